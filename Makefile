@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PARTS := spec layers kernels backends conformance cli
+INSTALLED := .venv/installed
+
+.PHONY: test test-slow lint demo bench
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
+
+# mypy cannot follow the editable install's mapping of folders, so it gets a link to follow.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/isolayer
+	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml $(PARTS:%=-p isolayer.%)
+
+demo: $(INSTALLED)
+	$(BIN)/isolayer build examples/models.py
+	$(BIN)/python examples/train_digits.py
+	$(BIN)/isolayer check examples/models.py --kernels require
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/top_k.py
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,183 @@
+"""`Setup`: what a generated constructor asks for its arrays and its children."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError
+from isolayer.spec.initializer import Initializer
+from isolayer.spec.structure import join
+
+KERNEL_MODES = ("auto", "off", "require", "interpret")
+RANDOM_MODES = ("native", "portable")
+
+
+class Given(enum.Enum):
+    GIVEN = "the array that the spec was given"
+
+
+GIVEN = Given.GIVEN
+_SUPPLIED: ContextVar[Mapping[str, NDArray[Any]] | None] = ContextVar("given", default=None)
+
+
+@contextmanager
+def supplying(arrays: Mapping[str, NDArray[Any]]) -> Iterator[None]:
+    """Stands in for the data file while a model that has no files on disk is made."""
+    token = _SUPPLIED.set(arrays)
+    try:
+        yield
+    finally:
+        _SUPPLIED.reset(token)
+
+
+class Slot(NamedTuple):
+    role: Literal["trainable", "buffer", "constant"]
+    dtype: str  # a spec's dtype, so "float" follows the model
+    mask: str | None = None
+
+
+@dataclass
+class Manifest:
+    """What isolayer knows about one native module. It is complete once the module is made."""
+
+    backend: str
+    dtype: str
+    kernels: str
+    random: str
+    # Not compared, so that like modules from different places are like pytrees.
+    path: str = field(default="", compare=False)
+    slots: dict[str, Slot] = field(default_factory=dict)
+    children: list[str] = field(default_factory=list)
+    shares_layers: bool = False
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
+
+
+class Setup(ABC):
+    """The model's options, at one place in its tree."""
+
+    backend: ClassVar[str]
+
+    def __init__(
+        self,
+        seed: int,
+        dtype: Any,
+        kernels: str,
+        random: str,
+        given: Mapping[str, NDArray[Any]] | None = None,
+    ) -> None:
+        if not isinstance(seed, Integral) or isinstance(seed, bool):
+            raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
+        self.manifest = Manifest(
+            self.backend,
+            _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS),
+            _one_of("kernels", kernels, KERNEL_MODES),
+            _one_of("random", random, RANDOM_MODES),
+        )
+        self._seed = int(seed)
+        self._given = given if given is not None else _SUPPLIED.get() or {}
+        self._modules: dict[str, Any] = {}
+        self._lineage = [self.manifest]
+        self._flags: dict[str, NDArray[Any]] = {}
+
+    @abstractmethod
+    def convert(self, array: NDArray[Any], dtype: str) -> Any:
+        """The framework's own copy of an array, as "bool", "int" or a named float."""
+
+    def adopt(self, module: Any) -> Manifest:
+        self._modules[self.manifest.path] = module
+        return self.manifest
+
+    def at(self, path: str) -> Self:
+        """The setup of the child at this path."""
+        parent, child = self.manifest, copy.copy(self)
+        parent.children.append(path)
+        child.manifest = Manifest(
+            parent.backend, parent.dtype, parent.kernels, parent.random, join(parent.path, path)
+        )
+        child._lineage = [*self._lineage, child.manifest]
+        child._flags = {}
+        return child
+
+    def shared(self, path: str, first: str) -> Any:
+        """The child at this path, which was already made at `first`, counted from the root."""
+        self.manifest.children.append(path)
+        for manifest in self._lineage:
+            manifest.shares_layers = True
+        return self._modules[first]
+
+    def trainable(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        initial: Initializer | Given,
+        dtype: Any = float,
+        mask: str | None = None,
+    ) -> Any:
+        array = self._initial(name, shape, initial)
+        if mask:
+            array = np.where(self._flags[mask], array, np.zeros((), array.dtype))
+        return self._add(name, array, Slot("trainable", dtypes.parse(dtype), mask))
+
+    def buffer(
+        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: Any = float
+    ) -> Any:
+        array, slot = self._initial(name, shape, initial), Slot("buffer", dtypes.parse(dtype))
+        if slot.dtype == dtypes.BOOL:
+            self._flags[name] = array
+        return self._add(name, array, slot)
+
+    def constant(self, name: str, values: Any, dtype: Any = float) -> Any:
+        """An array that a method uses. It moves with the model, but is part of the code."""
+        array = self._read_given(name) if values is GIVEN else np.asarray(values)
+        return self._add(name, array, Slot("constant", dtypes.parse(dtype)))
+
+    def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
+        if isinstance(initial, Given):
+            return self._read_given(name)
+        return initial.draw(self._seed, join(self.manifest.path, name), shape)
+
+    def _read_given(self, name: str) -> NDArray[Any]:
+        path = join(self.manifest.path, name)
+        if path not in self._given:
+            raise SpecError(
+                f"{path} starts from an array that the spec was given, which this class does not "
+                "hold. Make another model with lower(spec, ...), or copy one."
+            )
+        return self._given[path]
+
+    def _add(self, name: str, array: NDArray[Any], slot: Slot) -> Any:
+        self.manifest.slots[name] = slot
+        return self.convert(
+            array, self.manifest.dtype if slot.dtype == dtypes.FLOAT else slot.dtype
+        )
+
+
+def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """A new array in a named dtype. NumPy does the rounding, so every backend gets the same bits."""
+    return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of NumPy's or any framework's dtype."""
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+    return name.removeprefix("torch.")
+
+
+def _one_of(option: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise SpecError(f"{option}={value!r} is unknown. Use one of: {', '.join(choices)}.")
+    return value

@@ -1,0 +1,118 @@
+"""Chooses between an op's kernels and its plain form. The rules are the same on every backend."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends.arguments import refuse
+from isolayer.backends.building import rounded
+from isolayer.backends.registry import install_command
+from isolayer.kernels.kernel import Kernel, Layout, find
+
+Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
+# Runs a probe and its sizes through the GPU kernel and the plain form, and gives both results.
+Comparison: TypeAlias = Callable[[NDArray[Any], tuple[int, ...]], tuple[Any, Any]]
+
+_COMPILERS = {"cpu": ("numba", "cpu"), "gpu": ("triton", "triton")}  # package and extra
+
+
+class KernelWarning(UserWarning):
+    """A kernel failed, so the plain form runs in its place."""
+
+
+class FastOp:
+    """An op with kernels, as one generated file uses it."""
+
+    def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
+        self.kernel = find(name)
+        self.attributes = dict(attributes)
+
+    def plan(
+        self, mode: str, device: str, dtype: str, obstacle: str | None, compare: Comparison
+    ) -> tuple[Route, str | None]:
+        """The route for a "cpu", a "gpu" or another device, and why the mode cannot be met.
+
+        `obstacle` says why the framework cannot call a kernel here, if it cannot.
+        """
+        if mode == "off" or (device not in _COMPILERS and mode != "interpret"):
+            return "plain", None
+        route: Route = "interpret" if mode == "interpret" else "cpu" if device == "cpu" else "gpu"
+        if route == "interpret" and device != "cpu":
+            obstacle = f"the interpreter runs on the CPU, and the input is on {device}"
+        if dtype not in self.kernel.dtypes:
+            obstacle = f"it does not take {dtype}"
+        reason = obstacle or self._failure(route, dtype, compare, warns=mode == "auto")
+        if reason is None:
+            return route, None
+        return "plain", None if mode == "auto" else reason
+
+    def refuse(self, layer: Any, reason: str) -> None:
+        refuse(
+            layer,
+            f'kernels="{layer._manifest.kernels}" cannot run the {self.kernel.name} kernel: '
+            f'{reason}. With kernels="auto" the plain form runs wherever a kernel cannot.',
+        )
+
+    def _failure(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
+        key = self.kernel.name, repr(self.attributes), route, dtype, compare.__module__
+        if key not in _FAILURES:
+            _FAILURES[key] = self._missing(route) or self._first_use(route, dtype, compare, warns)
+        return _FAILURES[key]
+
+    def _missing(self, route: Route) -> str | None:
+        package, extra = _COMPILERS["cpu" if route == "cpu" else "gpu"]
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed (run: {install_command(extra)})"
+        return None
+
+    def _first_use(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
+        try:
+            self.kernel.part("cpu" if route == "cpu" else "gpu")
+            for probe, sizes in self.kernel.probes() if route == "gpu" else ():
+                fast, plain = (
+                    np.asarray(y, np.float64) for y in compare(rounded(probe, dtype), sizes)
+                )
+                if not np.array_equal(fast, plain, equal_nan=True):
+                    raise ArithmeticError("its result differs from the plain form's")
+        except Exception as error:
+            failure = f"it failed on first use ({type(error).__name__}: {error})"
+            if warns:
+                warn_of_fallback(self.kernel.name, failure)
+            return failure
+        return None
+
+
+_FAILURES: dict[tuple[str, ...], str | None] = {}
+_WARNED: set[str] = set()
+
+
+def warn_of_fallback(kernel: str, failure: str) -> None:
+    if kernel not in _WARNED:
+        _WARNED.add(kernel)
+        message = f"The plain form replaces the {kernel} kernel: {failure}"
+        warnings.warn(message, KernelWarning, stacklevel=2)
+
+
+def run_on_host(
+    kernel: Kernel,
+    route: str,
+    x: NDArray[Any],
+    outputs: Sequence[NDArray[Any]],
+    sizes: Sequence[int],
+    attributes: Mapping[str, Any],
+    threads: int,
+) -> None:
+    """Fills `outputs` by the CPU kernel, or by the Triton source in the interpreter."""
+    if x.size == 0:
+        return
+    x = np.ascontiguousarray(x)
+    if route == "cpu":
+        kernel.part("cpu").run(x, *outputs, *sizes, **attributes, threads=threads)
+    else:
+        from isolayer.kernels.interpreter import interpret
+
+        interpret(kernel.launch(Layout.of(x), sizes, **attributes), [x], outputs)

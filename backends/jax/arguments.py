@@ -1,0 +1,60 @@
+"""Arguments of a generated JAX method."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends import arguments
+from isolayer.backends.building import dtype_name, rounded
+from isolayer.spec.errors import SpecError
+from isolayer.spec.patterns import Entries
+
+
+def from_numpy(array: NDArray[Any], dtype: str, what: str) -> jax.Array:
+    """Refuses what JAX would narrow in silence."""
+    array = rounded(array, dtype)
+    narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if narrowed is not array and (dtype == "float64" or not np.array_equal(array, narrowed)):
+        raise SpecError(
+            f"{what} needs {array.dtype}, which JAX would narrow to {narrowed.dtype}. "
+            'Call jax.config.update("jax_enable_x64", True) first.'
+        )
+    return jnp.asarray(narrowed)
+
+
+def model_dtype(layer: Any) -> Any:
+    return jnp.dtype(layer._manifest.dtype)
+
+
+def accept(
+    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+) -> jax.Array:
+    """Checks an array, or converts a foreign one. `dtype` is JAX's, or int, bool or any float."""
+    if not isinstance(x, jax.Array):
+        array = arguments.foreign_array(layer, name, x, dtype)
+        wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
+        x = from_numpy(array, wanted, f"{arguments.subject(layer)}: {name}")
+    elif x.dtype is not dtype:
+        x = _in_dtype(layer, name, x, dtype)
+    arguments.check_shape(layer, name, x.shape, shape, sizes)
+    return x
+
+
+def _in_dtype(layer: Any, name: str, x: jax.Array, dtype: Any) -> jax.Array:
+    if dtype is bool:
+        fits = x.dtype == bool
+    elif dtype is int:
+        fits = jnp.issubdtype(x.dtype, jnp.integer)
+    else:
+        is_flexible = dtype is float or jax.typeof(x).weak_type
+        fits = jnp.issubdtype(x.dtype, jnp.floating) and (is_flexible or x.dtype == dtype)
+    if not fits:
+        arguments.refuse_dtype(layer, name, x.dtype, dtype)
+    return x if dtype is float else x.astype(dtype)
+
+
+def accept_size(layer: Any, name: str, size: Any) -> int:
+    return size if jax.export.is_symbolic_dim(size) else arguments.check_size(layer, name, size)

@@ -1,0 +1,103 @@
+"""`lower` and `native`: from a spec to a model, with no file on disk."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from isolayer.backends.building import supplying
+from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_recipe
+from isolayer.backends.printing.files import print_file
+from isolayer.backends.registry import find_backend
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.tracer import trace
+
+
+def lower(
+    spec: Layer,
+    backend: str,
+    *,
+    seed: int = 0,
+    dtype: Any = "float32",
+    kernels: str = "auto",
+    random: str = "native",
+) -> Any:
+    """A model of "torch", "jax", "tensorflow" or "numpy" (the float64 reference).
+
+    `kernels` is "auto", "off", "require" or "interpret".
+    """
+    return model_maker(spec, backend)(seed=seed, dtype=dtype, kernels=kernels, random=random)
+
+
+def model_maker(spec: Layer, backend: str) -> Callable[..., Any]:
+    """Traces and prints once, for any number of models."""
+    cls, arrays = _model_class(spec, backend)
+
+    def make(**options: Any) -> Any:
+        with supplying(arrays):
+            return cls(**options)
+
+    return make
+
+
+_OPTIONS = [p for p in inspect.signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
+
+
+def _model_class(spec: Layer, name: str) -> tuple[Any, Any]:
+    backend = find_backend(name)
+    backend.require_installed()
+    program = trace(spec)
+    if backend.dialect is None:
+        return backend.runtime.model_class(program)
+    file = print_file({type(spec).__name__: program}, backend.dialect)
+    [(class_name, arrays)] = file.arrays.items()
+    return load_class(file.source, class_name), arrays
+
+
+def native(spec_class: type[Layer], backend: str) -> Any:
+    """A framework's class whose constructor is the spec's, plus the keywords of `lower`."""
+    if not (isinstance(spec_class, type) and issubclass(spec_class, Layer)):
+        raise SpecError(
+            f"native takes a subclass of Layer, not {spec_class!r}. For an instance, use lower."
+        )
+    return _native(spec_class, find_backend(backend).name)
+
+
+@functools.cache
+def _native(spec_class: type[Layer], backend: str) -> type:
+    fields = inspect.signature(spec_class).parameters
+    for option in _OPTIONS:
+        if option.name in fields:
+            raise SpecError(
+                f"{spec_class.__name__}: the field {option.name!r} clashes with native's own "
+                f"keyword. Rename the field, or use lower(spec, {backend!r})."
+            )
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
+        generated, arrays = _model_class(spec_class(*args, **kwargs), backend)
+        # Static fields are part of the code, so the methods are known only now.
+        self.__class__ = _specialized(type(self), generated)
+        with supplying(arrays):
+            generated.__init__(self, **options)
+
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    __init__.__signature__ = inspect.Signature([this, *fields.values(), *_OPTIONS])  # type: ignore[attr-defined]
+    members = {"__init__": __init__, "__doc__": spec_class.__doc__, "__module__": __name__}
+    cls = type(spec_class.__name__, (find_backend(backend).runtime.Module,), members)
+    set_recipe(cls, _native, spec_class, backend)
+    return cls
+
+
+@functools.cache
+def _specialized(public: type, generated: type) -> type:
+    if "_public" in vars(public):  # type(model)(...) starts again from the class that users see
+        return _specialized(vars(public)["_public"], generated)
+    members = {"_public": public, "__module__": public.__module__}
+    cls = type(public.__name__, (public, generated), members)
+    set_recipe(cls, _specialized_from_recipes, recipe_of(public), recipe_of(generated))
+    return cls
+
+
+def _specialized_from_recipes(public: Any, generated: Any) -> type:
+    return _specialized(from_recipe(public), from_recipe(generated))

@@ -1,0 +1,108 @@
+"""Walks a native model of any backend."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends.building import Manifest, Slot
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError
+from isolayer.spec.structure import join
+
+_Model = TypeVar("_Model")
+
+
+class Place(NamedTuple):
+    """Where a model keeps one array."""
+
+    module: Any
+    name: str
+    slot: Slot
+
+    @property
+    def array(self) -> Any:
+        return getattr(self.module, self.name)
+
+
+def manifest_of(model: Any) -> Manifest:
+    manifest = getattr(model, "_manifest", None)
+    if not isinstance(manifest, Manifest):
+        raise SpecError(
+            f"{type(model).__name__} is not a model that isolayer made. "
+            "Make one with lower(spec, backend), or with a generated class."
+        )
+    return manifest
+
+
+def runtime_of(model: Any) -> Any:
+    from isolayer.backends.registry import find_backend  # each runtime imports this module
+
+    return find_backend(manifest_of(model).backend).runtime
+
+
+def member(holder: Any, key: str) -> Any:
+    """One step along a path, through a module or a framework's list or dict."""
+    if hasattr(holder, "_manifest"):
+        return getattr(holder, key)
+    return holder[key] if hasattr(holder, "keys") else holder[int(key)]
+
+
+def reach(model: Any, path: str) -> Any:
+    for key in path.split("."):
+        model = member(model, key)
+    return model
+
+
+def walk(model: Any) -> Iterator[tuple[str, Any, str]]:
+    """Each path to a module, with the module and its first path. A shared one is entered once."""
+    first_paths: dict[int, str] = {}
+
+    def visit(module: Any, path: str) -> Iterator[tuple[str, Any, str]]:
+        first = first_paths.setdefault(id(module), path)
+        yield path, module, first
+        if first == path:
+            for name in manifest_of(module).children:
+                # A user may have swapped a child for a module of their own.
+                if hasattr(child := reach(module, name), "_manifest"):
+                    yield from visit(child, join(path, name))
+
+    return visit(model, "")
+
+
+def modules(model: Any) -> dict[str, Any]:
+    return {path: module for path, module, first in walk(model) if path == first}
+
+
+def places(model: Any) -> dict[str, Place]:
+    """Every array by path, a method's constants included."""
+    return {
+        join(path, name): Place(module, name, slot)
+        for path, module in modules(model).items()
+        for name, slot in manifest_of(module).slots.items()
+    }
+
+
+def state(model: Any) -> dict[str, NDArray[Any]]:
+    """Copies of the trainables and buffers by path. Masked weights are 0 where the mask is false."""
+    to_numpy = runtime_of(model).to_numpy
+    arrays = {}
+    for path, place in places(model).items():
+        if place.slot.role == "constant":
+            continue
+        array = np.array(
+            to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None
+        )
+        if place.slot.mask:
+            array[np.logical_not(to_numpy(getattr(place.module, place.slot.mask)))] = 0
+        arrays[path] = array
+    return arrays
+
+
+def move(model: _Model, device: Any) -> _Model:
+    """The model with all its arrays on a device, named as its framework names devices.
+
+    Use the result: on JAX it is a new model, and elsewhere the same one.
+    """
+    return runtime_of(model).move(model, device)

@@ -1,0 +1,115 @@
+"""Models of the reference: plain objects that hold NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy import asarray as to_numpy
+from numpy.typing import NDArray
+
+from isolayer.backends import arguments, building
+from isolayer.backends.loading import PicklesByRecipe, set_recipe
+from isolayer.backends.models import places
+from isolayer.spec import Layer, SpecError, dtypes
+from isolayer.spec.graph import Program
+from isolayer.spec.initializer import Initializer
+from isolayer.spec.methods import Parameter
+from isolayer.spec.reference import Reference, in_reference_dtype
+from isolayer.spec.structure import array_fields, join, structure_of
+from isolayer.spec.tracer import trace
+
+__all__ = ["Module", "model_class", "move", "to_numpy"]
+
+_KINDS = {dtypes.FLOAT: float, dtypes.INT: int, dtypes.BOOL: bool}
+
+
+class _Setup(building.Setup):
+    backend = "numpy"
+
+    def convert(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+        return np.array(in_reference_dtype(array, dtype))
+
+
+class Module(PicklesByRecipe):
+    def _build(self, layer: Layer, program: Program, setup: _Setup) -> Module:
+        self._manifest, self._layer = setup.adopt(self), layer
+        self._parameters = {name: m.parameters for name, m in program.methods[layer].items()}
+        structure = structure_of(layer)
+        vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
+        for name, field in structure.arrays.items():
+            initial = field.initial if isinstance(field.initial, Initializer) else building.GIVEN
+            mask = {"mask": field.mask} if field.mask else {}
+            setattr(
+                self,
+                name,
+                getattr(setup, field.role)(name, field.shape, initial, field.dtype, **mask),
+            )
+
+        def built(holder: Any, path: str) -> Any:
+            if isinstance(holder, dict):
+                return {key: built(item, f"{path}.{key}") for key, item in holder.items()}
+            if isinstance(holder, list | tuple):
+                return [built(item, f"{path}.{index}") for index, item in enumerate(holder)]
+            if not isinstance(holder, Layer):
+                return None
+            if program.paths[holder] != join(program.paths[layer], path):
+                return setup.shared(path, program.paths[holder])
+            return Module()._build(holder, program, setup.at(path))
+
+        vars(self).update({name: built(holder, name) for name, holder in structure.holders.items()})
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_parameters", ()):
+            raise AttributeError(f"{type(self).__name__} has no field or method {name!r}")
+        return functools.partial(self._run, name)
+
+    def _run(self, method: str, /, *args: Any, training: bool = False, **kwargs: Any) -> Any:
+        given = getattr(type(self._layer), method).bind(*args, **kwargs)
+        sizes: dict[str, Any] = {}
+        accepted = {p.name: self._accept(p, given[p.name], sizes) for p in self._parameters[method]}
+        found = places(self)
+        arrays = {path: place.array for path, place in found.items()}
+        result = Reference(self._layer, arrays, training=training).run(method, accepted)
+        for path, place in found.items():
+            setattr(place.module, place.name, arrays[path])
+        if isinstance(result, tuple):
+            return tuple(np.array(tensor.value) for tensor in result)
+        return np.array(result.value)
+
+    def _accept(self, parameter: Parameter, value: Any, sizes: dict[str, Any]) -> Any:
+        name, pattern = parameter.name, parameter.pattern
+        if pattern is None:
+            return arguments.check_size(self, name, value)
+        if value is None and parameter.optional:
+            return None
+        array = arguments.foreign_array(self, name, value, _KINDS[pattern.dtype])
+        arguments.check_shape(self, name, array.shape, pattern.entries, sizes)
+        return in_reference_dtype(array, pattern.dtype)
+
+
+def model_class(program: Program) -> tuple[type, dict[str, NDArray[Any]]]:
+    """A class that takes the keywords of `lower`, and the arrays that the spec was given."""
+
+    def __init__(self: Module, **options: Any) -> None:
+        self._build(program.root, program, _Setup(**options))
+
+    cls = type(type(program.root).__name__, (Module,), {"__init__": __init__})
+    set_recipe(cls, _class_of, program.root)
+    initials = {path: field.initial for path, field in array_fields(program.root).items()}
+    return cls, {path: x for path, x in initials.items() if not isinstance(x, Initializer)}
+
+
+def _class_of(spec: Layer) -> type:
+    return model_class(trace(spec))[0]
+
+
+def move(model: Module, device: Any) -> Module:
+    if device != "cpu":
+        raise SpecError(f'the reference cannot move to {device!r}. Its only device is "cpu".')
+    return model

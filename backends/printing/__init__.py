@@ -1,0 +1,1 @@
+"""Prints programs as Python source. A backend supplies only a `Dialect`."""

@@ -1,0 +1,43 @@
+"""How one backend's generated code is spelled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from isolayer.spec.ops.record import Spelling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """Strings with `{}` are format strings. The rest are spellings, as in an op's record."""
+
+    backend: str
+    framework: str
+    imports: Mapping[str, str]  # each global name, and the line that imports it
+    # Attributes of the base class, which no field or method may hide.
+    reserved: frozenset[str]
+    reserved_keys: frozenset[str] = frozenset()  # the same, for the keys of a dict of layers
+    # By op name. These come before the spellings in the ops' own records.
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+
+    tensor_type: str
+    named_dtype: str
+    int_dtype: str
+    wide_dtype: str  # over `dtype`
+    scalar: str  # over `number`
+    size_as_scalar: str  # over `number`
+    size_as_operand: str = "number"
+    shape: str = "x.shape"
+    rank: str = "x.ndim"
+
+    trainable: str = "{array}"
+    buffer: str = "{array}"
+    constant: str = "{array}"
+    sequence: tuple[str, str] = ("[", "]")
+    mapping: tuple[str, str] = ("{", "}")
+
+    read_float_buffer: str = "field"  # may also use `path`
+    snapshot: str = "field"  # a read that a later assignment must not change
+    read_as_result: str = "field"
+    assign: str  # over `field` and `value`
+    mode_is_argument: bool = False  # `training=`, rather than `self.training`
+    stateful_decorator: str | None = None  # for a method that assigns in evaluation mode

@@ -1,0 +1,57 @@
+"""What the methods of one generated class can refer to."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends.printing.syntax import literal
+from isolayer.spec import Layer, dtypes
+from isolayer.spec.graph import Constant, Program
+from isolayer.spec.structure import first_paths, structure_of
+
+
+class LayerScope:
+    def __init__(self, layer: Layer, program: Program, assigned: set[tuple[Layer, str]]) -> None:
+        self.layer = layer
+        self.assigned = assigned  # the buffers that some method in the program assigns
+        self._paths = first_paths(layer)
+        self.constants: dict[str, tuple[NDArray[Any], str]] = {}
+        self._names: dict[Any, str] = {}
+        for node in program.nodes(layer):
+            if isinstance(node, Constant) and _identity(node) not in self._names:
+                name = self._names[_identity(node)] = f"_constant_{len(self._names)}"
+                dtype = node.outputs[0].type.dtype
+                self.constants[name] = (
+                    np.asarray(node.array, dtypes.as_numpy_dtype(dtype), "C"),
+                    dtype,
+                )
+
+    def constant_name(self, node: Constant) -> str:
+        return self._names[_identity(node)]
+
+    def access(self, descendant: Layer) -> str:
+        """The expression for a layer, such as `self.layers[0]`."""
+        code, holder = "self", self.layer
+        for key in filter(None, self._paths[descendant].split(".")):
+            if isinstance(holder, Layer):
+                code, holder = f"{code}.{key}", structure_of(holder).holders[key]
+            else:
+                index = key if isinstance(holder, dict) else int(key)
+                code, holder = f"{code}[{literal(index)}]", holder[index]
+        return code
+
+    @functools.cached_property
+    def float_field(self) -> str | None:
+        """An array whose dtype is the model's float, however the framework has cast the model."""
+        for layer in self._paths:
+            for field in structure_of(layer).arrays.values():
+                if field.dtype == dtypes.FLOAT:
+                    return f"{self.access(layer)}.{field.name}"
+        floats = (name for name, (_, dtype) in self.constants.items() if dtype == dtypes.FLOAT)
+        return next((f"self.{name}" for name in floats), None)
+
+
+def _identity(node: Constant) -> Any:
+    return node.array.shape, node.array.dtype, node.array.tobytes()

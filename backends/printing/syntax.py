@@ -1,0 +1,113 @@
+"""Builds Python syntax. Text from a spec enters it only as a literal or a checked name."""
+
+import ast
+import json
+import keyword
+import math
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+LINE_LENGTH = 100
+INDENT = "    "
+Binding = Callable[[], ast.expr]
+
+
+def is_name(text: str) -> bool:
+    is_normal = unicodedata.normalize("NFKC", text) == text
+    return text.isidentifier() and is_normal and not keyword.iskeyword(text)
+
+
+def is_literal(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(is_literal, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "math.nan" if math.isnan(value) else "math.inf" if value > 0 else "-math.inf"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+    return repr(value)
+
+
+def docstring(text: str) -> list[str]:
+    def escaped(character: str) -> str:
+        is_plain = character.isprintable() and character != "\\"
+        return character if is_plain else repr(character)[1:-1]
+
+    lines = ["".join(map(escaped, line)).replace('"""', r"\"\"\"") for line in text.split("\n")]
+    if len(lines) == 1 and not lines[0].endswith('"'):
+        return [f'"""{lines[0]}"""']
+    return [f'"""{lines[0]}', *lines[1:], '"""']
+
+
+def expression(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+class _Filler(ast.NodeTransformer):
+    def __init__(self, bindings: Mapping[str, Binding], macros: Mapping[str, Any]) -> None:
+        self._bindings, self._macros = bindings, macros
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._bindings[node.id]() if node.id in self._bindings else node
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        if isinstance(node.func, ast.Name) and node.func.id in self._macros:
+            return self._macros[node.func.id](ast.unparse(node.args[0]))
+        bound = [k for k in node.keywords if getattr(k.value, "id", None) in self._bindings]
+        self.generic_visit(node)
+        node.keywords = [k for k in node.keywords if k not in bound or not _is_off(k.value)]
+        return node
+
+
+def _is_off(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and (node.value is None or node.value is False)
+
+
+def fill(spelling: str, bindings: Mapping[str, Binding], **macros: Any) -> Any:
+    """A spelling with its names replaced. A keyword that is bound to None or False is left out."""
+    [statement] = ast.parse(spelling).body
+    filled = _Filler(bindings, macros).visit(statement)
+    return filled.value if isinstance(filled, ast.Expr) else filled
+
+
+class _Unparser(ast.NodeTransformer):
+    """Prefers double quotes, as formatters do."""
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        return ast.Name(literal(node.value)) if isinstance(node.value, str) else node
+
+
+def unparse(node: ast.AST) -> str:
+    return ast.unparse(_Unparser().visit(node))
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [INDENT + line if line else "" for line in lines]
+
+
+def bracketed(opening: str, items: Sequence[str], closing: str, width: int) -> list[str]:
+    """On one line if that fits, then with the items on one line, then with a line for each."""
+    joined = ", ".join(items)
+    if len(opening + joined + closing) <= width:
+        return [opening + joined + closing]
+    inner = [joined] if len(INDENT + joined) <= width else [f"{item}," for item in items]
+    return [opening, *indented(inner), closing]
+
+
+def wrapped(prefix: str, node: ast.expr, width: int) -> list[str]:
+    line = prefix + unparse(node)
+    if len(line) <= width:
+        return [line]
+    if not isinstance(node, ast.Call):
+        return [f"{prefix}(", INDENT + unparse(node), ")"]
+    items = [*map(unparse, node.args), *map(unparse, node.keywords)]
+    bare = unparse(ast.Call(node.func, [], []))
+    return bracketed(prefix + bare[:-1], items, ")", width)

@@ -1,0 +1,35 @@
+"""TensorFlow: a model is a `tf.Module`."""
+
+from isolayer.backends.printing.dialect import Dialect
+from isolayer.backends.registry import Backend
+
+_MODULE_ATTRIBUTES = """
+    name name_scope non_trainable_variables submodules trainable_variables variables
+    with_name_scope _flatten _name _name_scope
+"""
+
+BACKEND = Backend(
+    "tensorflow",
+    order=2,
+    dialect=Dialect(
+        backend="tensorflow",
+        framework="TensorFlow",
+        imports={"tf": "import tensorflow as tf"},
+        reserved=frozenset(_MODULE_ATTRIBUTES.split()),
+        tensor_type="tf.Tensor",
+        named_dtype="tf.{}",
+        int_dtype="tf.int64",
+        wide_dtype="iso.at_least_float32(dtype)",
+        scalar="tf.constant(number, DTYPE)",
+        size_as_scalar="tf.cast(number, DTYPE)",
+        size_as_operand="tf.cast(number, DTYPE)",
+        shape="iso.shape(x)",
+        rank="x.shape.rank",
+        trainable="tf.Variable({array}, name={name})",
+        buffer="tf.Variable({array}, trainable=False, name={name})",
+        snapshot="field.read_value()",
+        read_as_result="tf.identity(field)",
+        assign="field.assign(value)",
+        mode_is_argument=True,
+    ),
+)

@@ -1,0 +1,66 @@
+"""Arguments of a generated TensorFlow method."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from isolayer.backends import arguments
+from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.tensorflow.functions import unconverted
+from isolayer.spec.patterns import Entries
+
+
+def model_dtype(layer: Any) -> tf.DType:
+    return tf.as_dtype(layer._manifest.dtype)
+
+
+@unconverted
+def accept(
+    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+) -> tf.Tensor:
+    """Checks a tensor, or converts an array. `dtype` is TensorFlow's, or int, bool or any float."""
+    if not tf.is_tensor(x):
+        array = arguments.foreign_array(layer, name, x, dtype)
+        x = tf.constant(rounded(array, dtype_name(model_dtype(layer) if dtype is float else dtype)))
+    else:
+        x = _in_dtype(
+            layer, name, x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x), dtype
+        )
+    if x.shape.rank is None:
+        arguments.refuse(
+            layer,
+            f"{name} has an unknown number of axes. Give its TensorSpec a shape such as [None, 8].",
+        )
+    arguments.check_shape(layer, name, tuple(x.shape.as_list()), shape, sizes)
+    return x
+
+
+def _in_dtype(layer: Any, name: str, x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    if dtype is int and x.dtype.is_integer:
+        return tf.cast(x, tf.int64)
+    fits = (
+        x.dtype.is_floating
+        if dtype is float
+        else x.dtype.is_bool
+        if dtype is bool
+        else x.dtype is dtype
+    )
+    if not fits:
+        arguments.refuse_dtype(layer, name, x.dtype, dtype)
+    return x
+
+
+@unconverted
+def accept_size(layer: Any, name: str, size: Any) -> Any:
+    if tf.is_tensor(size) and size.dtype.is_integer and size.shape.rank == 0:
+        return int(size) if tf.executing_eagerly() else tf.cast(size, tf.int64)
+    return arguments.check_size(layer, name, size)
+
+
+@unconverted
+def require(layer: Any, condition: Any, message: str, **given: Any) -> None:
+    """A limit on a size that is unknown while tracing is checked when the graph runs."""
+    if tf.is_tensor(condition):
+        tf.debugging.Assert(condition, [f"{arguments.subject(layer)}: {message}"])
+    else:
+        arguments.require(layer, condition, message, **given)

@@ -1,0 +1,51 @@
+"""The base class of generated TensorFlow modules."""
+
+from typing import Any
+
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from isolayer.backends import building
+from isolayer.backends.loading import PicklesByRecipe
+from isolayer.backends.models import places
+from isolayer.spec.errors import SpecError
+
+
+class Setup(building.Setup):
+    backend = "tensorflow"
+
+    def convert(self, array: NDArray[Any], dtype: str) -> tf.Tensor:
+        with tf.init_scope():  # a constant must outlive a tf.function that makes the model
+            return tf.constant(building.rounded(array, dtype))
+
+
+class Module(PicklesByRecipe, tf.Module):
+    def __init__(self, setup: Setup) -> None:
+        name = type(self).__name__
+        super().__init__(name=None if name.isascii() and name[0] != "_" else "module")
+        self._manifest = setup.adopt(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward`. Pass `training=True` to train."""
+        return self.forward(*args, **kwargs)
+
+
+def move(model: Module, device: Any) -> Module:
+    """A variable cannot change its device, so this makes new ones: move before compiling."""
+    device = getattr(device, "name", device)
+    with tf.device(device):
+        # TensorFlow would quietly use another device in place of one that is missing.
+        wanted, actual = (tf.DeviceSpec.from_string(d) for d in (device, tf.identity(0.0).device))
+        if actual.make_merged_spec(wanted) != actual:
+            names = ", ".join(known.name for known in tf.config.list_logical_devices())
+            raise SpecError(f"TensorFlow has no device {device!r}. Use one of: {names}.")
+        moved = [(place, _copy(place.array, place.name)) for place in places(model).values()]
+    for place, array in moved:
+        setattr(place.module, place.name, array)
+    return model
+
+
+def _copy(array: Any, name: str) -> Any:
+    if isinstance(array, tf.Variable):
+        return tf.Variable(tf.identity(array), trainable=array.trainable, name=name)
+    return tf.identity(array)

@@ -1,0 +1,53 @@
+"""Arguments of a generated PyTorch method."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from isolayer.backends import arguments
+from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.torch.arrays import from_numpy
+from isolayer.spec.patterns import Entries
+
+
+def model_dtype(layer: Any) -> torch.dtype:
+    return layer._placement.dtype
+
+
+def model_device(layer: Any) -> torch.device:
+    return next(itertools.chain(layer.parameters(), layer.buffers(), [layer._placement])).device
+
+
+def accept(
+    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+) -> torch.Tensor:
+    """Checks a tensor, or converts an array. `dtype` is PyTorch's, or int, bool or any float."""
+    if not isinstance(x, torch.Tensor):
+        array = arguments.foreign_array(layer, name, x, dtype)
+        wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
+        x = from_numpy(rounded(array, wanted)).to(model_device(layer))
+    elif x.dtype is not dtype:
+        x = _in_dtype(layer, name, x, dtype)
+    arguments.check_shape(layer, name, x.shape, shape, sizes)
+    return x
+
+
+def _in_dtype(layer: Any, name: str, x: torch.Tensor, dtype: Any) -> torch.Tensor:
+    if dtype is bool:
+        fits = x.dtype == torch.bool
+    elif dtype is int:
+        fits = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    else:
+        fits = x.is_floating_point() and (dtype is float or _is_autocast(x.device.type))
+    if not fits:
+        arguments.refuse_dtype(layer, name, x.dtype, dtype)
+    return x.long() if dtype is int else x
+
+
+def _is_autocast(device: str) -> bool:
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def accept_size(layer: Any, name: str, size: Any) -> int:
+    return size if isinstance(size, torch.SymInt) else arguments.check_size(layer, name, size)  # type: ignore[return-value]

@@ -1,0 +1,29 @@
+"""Every call of PyTorch's private functions."""
+
+import torch
+from torch.utils import _python_dispatch, _pytree, backend_registration
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+tree_map = _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def add_python_device(name: str) -> None:
+    """Adds a kind of device whose ops Python implements. It must precede any backward pass."""
+    backend_registration._setup_privateuseone_for_python_backend(rename=name)
+
+
+def wrapper_like(
+    cls: type[torch.Tensor], inner: torch.Tensor, device: torch.device
+) -> torch.Tensor:
+    """A tensor with no storage that claims to be on `device`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
+    )

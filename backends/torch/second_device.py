@@ -1,0 +1,71 @@
+"""A second device for machines with no GPU. It holds real values, and refuses to mix with the CPU.
+
+The `meta` device would not do: it lets a matmul mix devices.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from isolayer.backends.torch import private
+
+NAME = "second"
+
+
+@functools.cache
+def register() -> torch.device:
+    private.add_python_device(NAME)
+    return torch.device(NAME, 0)
+
+
+class _Remote(torch.Tensor):
+    inner: torch.Tensor
+
+    def __new__(cls, inner: torch.Tensor) -> Any:
+        tensor: Any = private.wrapper_like(cls, inner, register())
+        tensor.inner = inner
+        return tensor
+
+    # With these two, `Module.to` swaps a parameter whole instead of replacing its storage.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, torch.Tensor], *details: Any) -> torch.Tensor:
+        return _Remote(parts["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _run(op, args, kwargs or {})
+
+
+class Active(private.DispatchMode):
+    """While this is entered, tensors can be made on the device."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(op, args, kwargs or {})
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    remote = {id(x.inner): x for x in tensors if isinstance(x, _Remote)}
+    # As on a GPU, only scalars and explicit copies cross over.
+    has_local = any(x.ndim and not isinstance(x, _Remote) for x in tensors)
+    if remote and has_local and op is not torch.ops.aten.copy_.default:
+        raise RuntimeError(f"{op} got tensors on two devices, {register()} and cpu")
+    target = kwargs.get("device")
+    stays = bool(remote) if target is None else torch.device(target).type == NAME
+    if target is not None and stays:
+        kwargs = {**kwargs, "device": torch.device("cpu")}
+    args, kwargs = private.tree_map(
+        lambda x: x.inner if isinstance(x, _Remote) else x, (args, kwargs)
+    )
+    result = op(*args, **kwargs)
+
+    def placed(x: Any) -> Any:
+        if not stays or not isinstance(x, torch.Tensor) or any(x is given for given in tensors):
+            return x
+        return remote[id(x)] if id(x) in remote else _Remote(x)
+
+    return private.tree_map(placed, result)

@@ -1,0 +1,3 @@
+from isolayer.cli import main
+
+raise SystemExit(main())

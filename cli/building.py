@@ -1,0 +1,70 @@
+"""`isolayer build`: prints every file first, so that a failed build changes nothing."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from isolayer.backends import array_files
+from isolayer.backends.printing.files import HEADER, Arrays, print_file
+from isolayer.backends.registry import find_generated_backend, generated_backends
+from isolayer.cli.spec_files import load_specs, module_stem
+from isolayer.spec import SpecError
+from isolayer.spec.tracer import trace
+
+
+def generate(file: Path, folder: Path, names: Sequence[str] | None) -> dict[Path, bytes]:
+    backends = [*map(find_generated_backend, names)] if names else generated_backends()
+    programs = {name: trace(spec) for name, spec in load_specs(file).items()}
+    stem = module_stem(file)
+    data_path = folder / f"{stem}_arrays.safetensors"
+    code: dict[Path, bytes] = {}
+    data: dict[Path, bytes] = {}
+
+    def data_file(arrays: Arrays) -> tuple[str, str]:
+        if not data:  # every backend has the same arrays
+            data[data_path] = array_files.encode(arrays)
+        return data_path.name, array_files.digest(data[data_path])
+
+    for backend in backends:
+        assert backend.dialect
+        generated = print_file(programs, backend.dialect, origin=file.name, data_file=data_file)
+        code[folder / f"{stem}_{backend.name}.py"] = generated.source.encode()
+    return code | data
+
+
+def is_current(path: Path, content: bytes) -> bool:
+    try:
+        found = path.read_bytes()
+    except OSError:
+        return False
+    # Git on Windows may have changed the line endings.
+    return content == (found.replace(b"\r\n", b"\n") if path.suffix == ".py" else found)
+
+
+def _is_generated(path: Path) -> bool:
+    content = path.read_bytes()
+    return content.startswith(HEADER.encode()) or array_files.format_version(content) is not None
+
+
+def write_all(files: Mapping[Path, bytes]) -> None:
+    drafts = {path: path.with_name(f".{path.name}.draft") for path in files}
+    try:
+        for path in files:
+            if path.exists() and not _is_generated(path):
+                raise SpecError(
+                    f"{path} exists, and isolayer did not generate it. "
+                    "Move it away, or choose another folder with -o."
+                )
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(files[path])
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise SpecError(
+            f"cannot write {error.filename}: {error.strerror}. Choose another folder with -o."
+        ) from None
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()

@@ -1,0 +1,61 @@
+"""Runs a user's spec file, and finds its specs."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.errors import Line, failing_line, located
+
+
+def module_stem(file: Path) -> str:
+    """A name that Python can import, from a file's name."""
+    stem = re.sub(r"\W", "_", file.stem)
+    return stem if stem.isidentifier() else f"_{stem}"
+
+
+def load_specs(file: Path) -> dict[str, Layer]:
+    """Each layer that has a public module-level name, under that name in CamelCase."""
+    specs: dict[str, Layer] = {}
+    variables: dict[str, str] = {}
+    for variable, value in vars(_run(file)).items():
+        if isinstance(value, Layer) and not variable.startswith("_"):
+            name = "".join(word[:1].upper() + word[1:] for word in variable.split("_"))
+            if name in specs:
+                raise SpecError(
+                    f"{variables[name]} and {variable} would both become the class {name}. "
+                    "Rename one."
+                )
+            specs[name], variables[name] = value, variable
+    if not specs:
+        raise SpecError(
+            f"{file} holds no spec. Assign one to a module-level name, "
+            "as in `model = Dense(4, 2)`: a class alone has no sizes."
+        )
+    return specs
+
+
+def _run(file: Path) -> ModuleType:
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise SpecError(f"cannot read {file}: {error.strerror}. Give a Python file.") from None
+    # Its own name might be that of a module that is in use, such as `random`.
+    module = ModuleType(f"isolayer_spec_{module_stem(file)}")
+    module.__file__ = str(file.absolute())
+    sys.modules[module.__name__] = module
+    sys.path.append(str(file.absolute().parent))  # for imports from its neighbours
+    importlib.invalidate_caches()
+    try:
+        exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:
+        line = Line(error.filename or module.__file__, error.lineno or 1)
+        raise located(str(file), f"SyntaxError: {error.msg}", ("at", line)) from None
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SpecError) and error.located:
+            raise
+        problem = error if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
+        raise located(str(file), problem, ("at", failing_line(error))) from None
+    return module

@@ -1,0 +1,84 @@
+"""Compiles a Launch with no GPU present, and describes XLA's custom call that runs its PTX.
+
+That call is internal to XLA, so its name and attributes stand only here.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from isolayer.kernels.interpreter import TRITON_LOCK
+from isolayer.kernels.kernel import Launch, Layout
+
+# Newer Triton defaults to a version that CUDA 13.0 cannot read.
+_PTX_VERSION = 87
+_POINTERS = {
+    "bool": "*u1",
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "float32": "*fp32",
+    "float64": "*fp64",
+}
+
+
+@dataclass(frozen=True)
+class XlaCall:
+    """Takes the launch's inputs, and gives its outputs followed by unused scratch buffers."""
+
+    outputs: tuple[Layout, ...]
+    texts: dict[str, str]
+    numbers: dict[str, int]  # each an int32
+    target = "__gpu$xla.gpu.ptx"
+
+
+def compile_launch(launch: Launch, architecture: int) -> Any:
+    """Builds machine code for a compute capability such as 90, with the sizes compiled in."""
+    buffers = launch.inputs + launch.outputs
+    constants = {**launch.sizes, **launch.constants}
+    types = [_POINTERS[buffer.dtype] for buffer in buffers] + ["constexpr"] * len(constants)
+    source = ASTSource(
+        launch.function,
+        dict(zip(launch.function.arg_names, types, strict=True)),
+        constexprs=constants,
+        # XLA aligns its buffers; knowing so lets Triton load whole vectors.
+        attrs={(index,): [["tt.divisibility", 16]] for index in range(len(buffers))},
+    )
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "ptx_version": _PTX_VERSION,
+        "enable_fp_fusion": True,
+    }
+    with TRITON_LOCK:
+        return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+
+
+def entry_parameters(ptx: str) -> list[str]:
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", ptx, re.DOTALL)
+    return [parameter.strip() for parameter in entry[1].split(",")] if entry else []
+
+
+def xla_call(launch: Launch, architecture: int) -> XlaCall:
+    compiled = compile_launch(launch, architecture)
+    ptx, metadata = compiled.asm["ptx"], compiled.metadata
+    # XLA passes every buffer as a pointer, and accepts any PTX at all.
+    parameters = entry_parameters(ptx)
+    scratch = len(parameters) - len(launch.inputs + launch.outputs)
+    needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    if scratch < 0 or needs_scratch or not all(".ptr" in p for p in parameters):
+        raise RuntimeError(f"XLA cannot supply the parameters of {compiled.name}: {parameters}")
+    return XlaCall(
+        outputs=launch.outputs + (Layout((16,), "uint8"),) * scratch,
+        texts={"name": compiled.name, "kernel_type": "ptx", "kernel_data": ptx},
+        numbers={
+            **dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True)),
+            "block_x": 32 * metadata.num_warps,
+            "block_y": 1,
+            "block_z": 1,
+            "shared_mem_bytes": metadata.shared,
+        },
+    )

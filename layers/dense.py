@@ -1,0 +1,43 @@
+"""Fully connected layers."""
+
+from isolayer.layers.activation import Activation, resolve
+from isolayer.spec import Buffer, Layer, Tensor, Trainable, buffer, init, shaped, static, trainable
+
+
+class Dense(Layer):
+    """`activation(x @ weight + bias)`. Pass `bias=None` for no bias."""
+
+    n_in: int = static()
+    n_out: int = static()
+    activation: Activation = static(default=None)
+    weight: Trainable = trainable("n_in n_out", default=init.glorot)
+    bias: Trainable = trainable("n_out", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        resolve(self.activation)
+
+    @shaped("... n_in")
+    def forward(self, x: Tensor) -> Tensor:
+        return _connect(x, self.weight, self.bias, self.activation)
+
+
+class MaskedDense(Layer):
+    """`activation(x @ where(mask, weight, 0) + bias)`. The mask is saved, but never trained."""
+
+    n_in: int = static()
+    n_out: int = static()
+    mask: Buffer = buffer("n_in n_out", dtype=bool)
+    activation: Activation = static(default=None)
+    weight: Trainable = trainable("n_in n_out", default=init.glorot, mask="mask")
+    bias: Trainable = trainable("n_out", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        resolve(self.activation)
+
+    @shaped("... n_in")
+    def forward(self, x: Tensor) -> Tensor:
+        return _connect(x, self.weight, self.bias, self.activation)
+
+
+def _connect(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    return resolve(activation)(x @ weight if bias is None else x @ weight + bias)

@@ -1,0 +1,57 @@
+"""The dtypes of a spec. They are symbolic, so that one graph serves a model of any precision."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from isolayer.spec.errors import SpecError
+
+BOOL = "bool"
+INT = "int"
+FLOAT = "float"  # whichever float the model has
+WIDE = "wide"  # the wider of the model's float and float32
+NAMED_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def is_float(dtype: str) -> bool:
+    return dtype not in (BOOL, INT)
+
+
+def parse(dtype: Any) -> str:
+    """Reads `bool`, `int`, `float`, a NumPy dtype, or the name of one."""
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    if name in (BOOL, INT, FLOAT, WIDE, *NAMED_FLOATS):
+        return name
+    if name in ("int32", "int64"):
+        return INT
+    raise SpecError(
+        f"{dtype!r} is not a dtype of a spec. Use bool, int, float (the model's own float), "
+        f"or one of {', '.join(NAMED_FLOATS)}."
+    )
+
+
+def kind_of(dtype: np.dtype[Any]) -> str | None:
+    """Whether a NumPy dtype is bool, int or float; None if it is none of them."""
+    if dtype.name == "bfloat16":
+        return FLOAT
+    return {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}.get(dtype.kind)
+
+
+def as_numpy_dtype(dtype: str) -> np.dtype[Any]:
+    """How NumPy holds a dtype. The model's own float is the reference's: float64."""
+    special = {INT: np.int64, FLOAT: np.float64, WIDE: np.float64, "bfloat16": ml_dtypes.bfloat16}
+    return np.dtype(special.get(dtype, dtype))
+
+
+def promote(dtypes: Iterable[str]) -> str:
+    present = set(dtypes)
+    floats = {dtype for dtype in present if is_float(dtype)}
+    if not floats:
+        return INT if INT in present else BOOL
+    if len(floats) == 1:
+        return floats.pop()
+    if "float64" in floats:
+        return "float64"
+    return WIDE if floats & {FLOAT, WIDE} else "float32"

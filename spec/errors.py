@@ -1,0 +1,74 @@
+"""Errors that a user can cause, and the line of the user's code that each one points at."""
+
+import linecache
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+FRAMEWORKS = ("numpy", "torch", "jax", "jaxlib", "tensorflow", "keras")
+_MACHINERY = ("isolayer.spec", "isolayer.backends", "isolayer.conformance", "isolayer.cli")
+
+
+class SpecError(Exception):
+    """A layer is declared or called wrongly. The message names the cause and the fix."""
+
+    __module__ = "isolayer.spec"
+    located = False
+
+
+class NotConcreteError(SpecError, TypeError):
+    """Python asked for a value that exists only at run time.
+
+    It is a TypeError because `*shape` probes `len(shape)` and forgives only that.
+    """
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
+    def quoted(self) -> str:
+        source = linecache.getline(self.file, self.number).strip()
+        return f"{self}: {source}" if source else str(self)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs a spec's code. The catalogue counts as such."""
+    package = package_of(frame)
+    if package in FRAMEWORKS or package in sys.stdlib_module_names:
+        return False
+    return not str(frame.f_globals.get("__name__")).startswith(_MACHINERY)
+
+
+def current_line() -> Line | None:
+    """The innermost line of a spec's code that is running now."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if is_users(frame):
+            return Line(frame.f_code.co_filename, number)
+    return None
+
+
+def failing_line(error: BaseException) -> Line | None:
+    """The innermost line of a spec's code that `error` passed through."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame):
+            return Line(frame.f_code.co_filename, number)
+    return None
+
+
+def located(subject: str, problem: object, *places: tuple[str, Line | None]) -> SpecError:
+    """An error about `subject`, followed by the labelled lines that it concerns."""
+    lines = [f"  {label} {line.quoted()}" for label, line in places if line]
+    error = SpecError("\n".join([f"{subject}: {problem}", *lines]))
+    error.located = True
+    return error

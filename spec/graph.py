@@ -1,0 +1,122 @@
+"""The typed graph of one method, and the program that holds every method of a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from isolayer.spec.errors import Line
+from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Parameter
+from isolayer.spec.ops.record import Op
+from isolayer.spec.shapes import TensorType
+from isolayer.spec.sizes import Atom, Condition
+
+
+@dataclass(eq=False)
+class Value:
+    type: TensorType
+    name: str | None = None  # the variable that held it in the spec
+
+
+@dataclass(eq=False)
+class Node:
+    inputs: tuple[Any, ...]  # Values, Python numbers and Sizes
+    outputs: tuple[Value, ...]
+    line: Line | None
+
+    @property
+    def has_effect(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Apply(Node):
+    op: Op
+    attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Constant(Node):
+    array: NDArray[Any]
+
+
+@dataclass(eq=False)
+class Load(Node):
+    layer: Layer
+    field: str
+
+
+@dataclass(eq=False)
+class Store(Node):
+    layer: Layer
+    field: str
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Call(Node):
+    """A call of a method that has a graph of its own, with an input for each name in `passed`."""
+
+    layer: Layer
+    method: TracedMethod
+    graph: Graph
+    passed: tuple[str, ...]
+
+    @property
+    def has_effect(self) -> bool:
+        return self.graph.has_effect
+
+
+class Requirement(NamedTuple):
+    condition: Condition
+    message: str
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+    returns_tuple: bool = False
+    requirements: list[Requirement] = field(default_factory=list)
+    size_names: dict[Atom, str] = field(default_factory=dict)
+    reads_training: bool = False
+    has_effect: bool = False
+
+
+class Variant(NamedTuple):
+    """What a method may branch on: the mode, and which optional arguments are None."""
+
+    training: bool
+    absent: frozenset[str]
+
+
+@dataclass(eq=False)
+class TracedMethod:
+    name: str
+    doc: str | None
+    parameters: tuple[Parameter, ...]
+    graphs: dict[Variant, Graph]
+
+    @property
+    def reads_training(self) -> bool:
+        return any(graph.reads_training for graph in self.graphs.values())
+
+
+@dataclass(eq=False)
+class Program:
+    root: Layer
+    paths: dict[Layer, str]
+    methods: dict[Layer, dict[str, TracedMethod]]
+
+    def nodes(self, layer: Layer) -> Iterator[Node]:
+        for method in self.methods[layer].values():
+            for graph in dict.fromkeys(method.graphs.values()):
+                yield from graph.nodes

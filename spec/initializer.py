@@ -1,0 +1,83 @@
+"""Initial values, drawn from the seed and the field's path alone."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError
+
+
+class _Stream:
+    """Uniform numbers from PCG64's raw bits: NumPy keeps those stable, unlike its distributions."""
+
+    def __init__(self, seed: int, path: str, shape: tuple[int, ...]) -> None:
+        digest = hashlib.sha256(f"{seed}/{path}".encode()).digest()
+        self._bits = np.random.PCG64(int.from_bytes(digest, "little"))
+        self.shape = shape
+
+    def unit(self) -> NDArray[np.float64]:
+        return (self._bits.random_raw(self.shape or (1,)) >> 11).reshape(self.shape) * 2.0**-53
+
+    def fans(self) -> tuple[int, int]:
+        *window, fan_in, fan_out = self.shape if len(self.shape) > 1 else (self.shape or (1,)) * 2
+        return math.prod(window) * fan_in, math.prod(window) * fan_out
+
+
+def _uniform(stream: _Stream, low: float, high: float) -> NDArray[np.float32]:
+    # Rounded to float32, so that the float64 reference starts from a float32 model's very numbers.
+    return (low + (high - low) * stream.unit()).astype(np.float32)
+
+
+def _normal(stream: _Stream, std: float) -> NDArray[np.float32]:
+    radius = np.sqrt(-2 * np.log1p(-stream.unit()))
+    return (std * radius * np.cos(2 * np.pi * stream.unit())).astype(np.float32)
+
+
+def _scaled(stream: _Stream, fan: int) -> NDArray[np.float32]:
+    limit = math.sqrt(6 / max(fan, 1))
+    return _uniform(stream, -limit, limit)
+
+
+_DRAWS: dict[str, Callable[..., Any]] = {
+    "zeros": lambda stream: np.zeros(stream.shape, bool),
+    "ones": lambda stream: np.ones(stream.shape, bool),
+    "constant": lambda stream, value: np.full(stream.shape, value),
+    "bernoulli": lambda stream, p: stream.unit() < p,
+    "uniform": _uniform,
+    "normal": _normal,
+    "glorot": lambda stream: _scaled(stream, sum(stream.fans())),
+    "he": lambda stream: _scaled(stream, stream.fans()[0]),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Initializer:
+    name: str
+    arguments: tuple[float, ...] = ()
+
+    def draw(self, seed: int, path: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.asarray(_DRAWS[self.name](_Stream(seed, path, shape), *self.arguments))
+
+    @property
+    def kind(self) -> str:
+        """The narrowest of bool, int and float that holds the values."""
+        return dtypes.kind_of(self.draw(0, "", (0,)).dtype) or dtypes.FLOAT
+
+    def __repr__(self) -> str:
+        arguments = f"({', '.join(map(repr, self.arguments))})" if self.arguments else ""
+        return f"init.{self.name}{arguments}"
+
+
+def checked_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        raise SpecError(f"init.{name} got {value!r}. Give a number from {low} to {high}.")
+    if isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)

@@ -1,0 +1,107 @@
+"""`Layer`: a frozen dataclass that checks its fields as it is made."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import TYPE_CHECKING, Any, NoReturn, dataclass_transform
+
+from isolayer.spec.context import active_run, entered
+from isolayer.spec.errors import SpecError, current_line, located
+from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
+from isolayer.spec.methods import Method
+from isolayer.spec.structure import (
+    STRUCTURE,
+    describe,
+    inspect_layer,
+    refuse_class_arrays,
+)
+
+
+class _LayerType(type):
+    def _construct(cls, *args: Any, **kwargs: Any) -> Any:
+        origin = current_line()
+        try:
+            # A layer made inside a method must see its own fields as declared.
+            with entered(None):
+                layer = super().__call__(*args, **kwargs)
+                vars(layer)[STRUCTURE] = inspect_layer(layer, Layer, origin)
+        except SpecError as error:
+            if error.located:
+                raise
+            raise located(cls.__name__, error, ("at", origin)) from None
+        return layer
+
+    if not TYPE_CHECKING:  # type checkers should see each dataclass's own constructor
+        __call__ = _construct
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        signature = inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
+        return signature.replace(return_annotation=signature.empty)
+
+
+@dataclass_transform(
+    field_specifiers=(trainable, buffer, static), frozen_default=True, eq_default=False
+)
+class Layer(metaclass=_LayerType):
+    """The declaration of a layer: tagged fields, children, and methods written with `ops`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        try:
+            _make_dataclass(cls)
+        except SpecError as error:
+            raise located(cls.__name__, error, ("at", current_line())) from None
+        forward = inspect.getattr_static(cls, "forward", None)
+        if inspect.isfunction(forward):
+            cls.forward = Method(forward, None)  # type: ignore[attr-defined]
+            cls.forward.name = "forward"  # type: ignore[attr-defined]
+
+    @property
+    def training(self) -> bool:
+        """Whether the model is in training mode. A method may branch on it."""
+        return active_run("self.training").training
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = getattr(self, "forward", None)
+        if forward is None:
+            raise SpecError(f"{type(self).__name__} is called, so it needs a `forward` method.")
+        return forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return describe(self, children=True)
+
+
+def _make_dataclass(cls: type[Layer]) -> None:
+    refuse_class_arrays(cls)
+    if "training" in inspect.get_annotations(cls):
+        raise SpecError("`training` is the model's mode, so it cannot be a field. Rename it.")
+    documented = cls.__doc__
+    cls.__doc__ = cls.__name__  # or dataclass would write one from the constructor
+    try:
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
+    except (TypeError, ValueError) as error:
+        raise SpecError(
+            f"{error}. Write each field as `name: type = tag(...)`, those with a default last."
+        ) from None
+    cls.__doc__ = documented
+    cls.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if tag_of(field):
+            setattr(cls, field.name, ArrayAttribute(field.name))
+
+
+def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
+    field = vars(type(layer))["__dataclass_fields__"].get(name)
+    tag = field and tag_of(field)
+    if field is None:
+        reason = "a layer has only its declared fields. Use a local variable, a property or @child"
+    elif tag is None:
+        reason = "it is static. Make a changed copy with dataclasses.replace, or tag it buffer"
+    elif tag.role == "trainable":
+        reason = "it is trainable, so only the optimiser changes it. Tag it buffer to assign to it"
+    else:
+        reason = f"it is a buffer. Write self.{name}.assign(value)"
+    raise SpecError(f"{type(layer).__name__}.{name} cannot be assigned: {reason}.")

@@ -1,0 +1,75 @@
+"""The functions that a layer's methods compute with. Each means the same on every backend."""
+
+from isolayer.spec.ops.arithmetic import (
+    abs,
+    add,
+    astype,
+    divide,
+    exp,
+    log,
+    multiply,
+    negative,
+    pow,
+    sqrt,
+    subtract,
+)
+from isolayer.spec.ops.linear import matmul
+from isolayer.spec.ops.logic import (
+    equal,
+    greater,
+    greater_equal,
+    isnan,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    not_equal,
+    stop_gradient,
+    where,
+)
+from isolayer.spec.ops.network import gelu, log_softmax, one_hot, relu, sigmoid, softmax, tanh
+from isolayer.spec.ops.reductions import mean, sum
+from isolayer.spec.ops.shaping import matrix_transpose, moveaxis, require, reshape
+from isolayer.spec.ops.top_k import keep_top_k
+
+__all__ = [
+    "abs",
+    "add",
+    "astype",
+    "divide",
+    "equal",
+    "exp",
+    "gelu",
+    "greater",
+    "greater_equal",
+    "isnan",
+    "keep_top_k",
+    "less",
+    "less_equal",
+    "log",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "matmul",
+    "matrix_transpose",
+    "mean",
+    "moveaxis",
+    "multiply",
+    "negative",
+    "not_equal",
+    "one_hot",
+    "pow",
+    "relu",
+    "require",
+    "reshape",
+    "sigmoid",
+    "softmax",
+    "sqrt",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "tanh",
+    "where",
+]

@@ -1,0 +1,71 @@
+"""Matrix products."""
+
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ops.record import Op, Operand, trial
+from isolayer.spec.shapes import TensorType, agree, broadcast, expose, rank, show
+from isolayer.spec.tensor import Tensor
+
+
+def _product(a: TensorType, b: TensorType) -> TensorType:
+    if not dtypes.is_float(a.dtype):
+        raise SpecError("neither operand is a float. Convert one with ops.astype(x, float).")
+    message = (
+        f"the shapes {show(a.shape)} and {show(b.shape)} cannot be multiplied. The last axis of "
+        "the first must match the rows of the second: check the sizes, or transpose with .T."
+    )
+    left, right = expose(a.shape, back=1), expose(b.shape, back=2)
+    if not left or not right:
+        raise SpecError(message)
+    agree(left[-1], right[-2:][0], message)
+    if len(right) <= 2:
+        return TensorType(left[:-1] + right[1:], a.dtype)
+    left = expose(left, back=2)
+    return TensorType(broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-1:], a.dtype)
+
+
+def _as_matrices(g: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
+    if b.ndim == 1:
+        g, b = g[..., None], b[:, None]
+    if a.ndim == 1:
+        g, a = g[..., None, :], a[None]
+    return g, a, b
+
+
+def _left_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+    g, _, right = _as_matrices(g, a, b)
+    return g @ right.mT
+
+
+def _right_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+    g, left, _ = _as_matrices(g, a, b)
+    return left.mT @ g if b.ndim > 1 else (left.mT @ g)[..., 0]
+
+
+def _tensorflow(a: TensorType, b: TensorType) -> str:
+    are_matrices = (rank(a.shape) == 2) is True and (rank(b.shape) == 2) is True
+    return "a @ b" if are_matrices else "iso.matmul(a, b)"
+
+
+MATMUL = Op(
+    "matmul",
+    {"a": "number", "b": "number"},
+    _product,
+    np.matmul,
+    (_left_gradient, _right_gradient),
+    {"torch": "a @ b", "jax": "a @ b", "tensorflow": _tensorflow},
+    trials=(
+        trial(lambda a, b: a @ b, "... k", "k n"),
+        trial(lambda a, b: a @ b, "... m k", "... k n"),
+        trial(lambda a, b: (a @ b, b @ b, b @ a.T), "batch m k", "k"),
+    ),
+)
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """`a @ b`, with NumPy's rules for vectors and for leading axes."""
+    return MATMUL(a, b)

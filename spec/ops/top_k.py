@@ -1,0 +1,106 @@
+"""Top-k in place: the first op with kernels."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ops import arithmetic, logic, reductions
+from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
+from isolayer.spec.ops.shaping import moveaxis
+from isolayer.spec.shapes import TensorType, demand, size_at, sliced
+from isolayer.spec.tensor import Tensor
+
+# The plain form needs these two, which are not public and have no gradient. Frameworks disagree
+# on how NaN ranks and on which tie wins, but not on the least of the k largest numbers.
+LARGEST: Op = Op(
+    "largest",
+    {"x": "float", "k": "size"},
+    lambda x, k: TensorType((*sliced(x.shape, None, -1), k), x.dtype),
+    lambda x, k: np.sort(x)[..., x.shape[-1] - k :],
+    (None, None),
+    {
+        "torch": "x.detach().topk(k, sorted=False).values",
+        "jax": "jax.lax.top_k(jax.lax.stop_gradient(x), k)[0]",
+        "tensorflow": "tf.math.top_k(tf.stop_gradient(x), k, sorted=False).values",
+    },
+    rounding="exact",
+    trials=(trial(lambda x: reductions.sum(LARGEST(x, x.shape[-1] // 2), -1), "... n"),),
+)
+
+LEAST: Op = Op(
+    "least",
+    {"x": "float"},
+    lambda x: TensorType((*sliced(x.shape, None, -1), 1), x.dtype),
+    lambda x: x.min(-1, keepdims=True, initial=np.inf),
+    (None,),
+    {
+        "torch": "nn.functional.pad(x, (0, 1), value=math.inf).amin(dim=-1, keepdim=True)",
+        "jax": "x.min(axis=-1, keepdims=True, initial=math.inf)",
+        "tensorflow": "tf.reduce_min(x, axis=-1, keepdims=True)",
+    },
+    rounding="exact",
+    trials=(trial(lambda x: LEAST(LARGEST(x, x.shape[-1] // 2)), "... n"),),
+)
+
+
+def _kept(x: Any, k: int, by: str) -> Any:
+    score = np.abs(x) if by == "magnitude" else x
+    # The sort is stable, so ties keep their order; its last key counts most.
+    order = np.lexsort((-np.nan_to_num(score, posinf=np.inf, neginf=-np.inf), ~np.isnan(score)))
+    kept = np.zeros(x.shape, bool)
+    np.put_along_axis(kept, order[..., :k], True, axis=-1)
+    return kept
+
+
+def _plain(x: Tensor, k: Any, by: str) -> Tensor:
+    """Keeps each row's k largest entries. NaN ranks first, and ties go to the lowest index."""
+    is_nan = logic.isnan(x)
+    score = logic.where(is_nan, math.inf, arithmetic.abs(x) if by == "magnitude" else x)
+    largest = LARGEST(score, k)
+    threshold = LEAST(largest)
+    only_nans = reductions.sum(is_nan, -1, keepdims=True) >= k
+    above = ~only_nans & (is_nan | (score > threshold))
+    tied = (score == threshold) & (is_nan == only_nans)
+    room = k - reductions.sum(above, -1, keepdims=True)
+    first_tied = tied & (reductions.RUNNING_COUNT(tied) <= room)
+    return logic.where(above | first_tied, x, 0)
+
+
+KEEP_TOP_K = Op(
+    "keep_top_k",
+    {"x": "float", "k": "size"},
+    lambda x, k, by: x,
+    lambda x, k, by: np.where(_kept(x, k, by), x, 0),
+    (lambda g, y, x, k, by: np.where(_kept(x, k, by), g, 0), None),
+    plain=_plain,
+    rounding="exact",
+    choices=_kept,
+    trials=(
+        trial(lambda x: keep_top_k(x, x.shape[-1] // 2), "... n"),
+        trial(lambda x: keep_top_k(x, 2, axis=0, by="magnitude"), "m n"),
+    ),
+)
+
+
+def keep_top_k(
+    x: Operand, k: Any, axis: int = -1, by: Literal["value", "magnitude"] = "value"
+) -> Tensor:
+    """Keeps the `k` largest entries along `axis` where they are, and sets the rest to 0.
+
+    NaN ranks above infinity, and ties go to the lowest index. Only kept entries get a gradient.
+    """
+    x, k = as_tensor(x), checked_size("ops.keep_top_k: k", k)
+    if by not in ("value", "magnitude"):
+        raise SpecError(f'ops.keep_top_k got by={by!r}. Use "value" or "magnitude".')
+    if not dtypes.is_float(x.dtype):
+        raise SpecError(f"ops.keep_top_k got {x.type}. Convert it with ops.astype(x, float).")
+    size = size_at(x.type.shape, axis)
+    count = f"k={k}" if isinstance(k, int) else "k"
+    demand(k >= 0, f"{count} is negative. Use 0 or more.")
+    demand(k <= size, f"{count} is above the number of entries to rank. Lower k.")
+    if axis == -1:
+        return KEEP_TOP_K(x, k, by=by)
+    return moveaxis(KEEP_TOP_K(moveaxis(x, axis, -1), k, by=by), -1, axis)

@@ -1,0 +1,91 @@
+"""The reference: a spec's own code, run directly on float64 NumPy and not through the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.spec import dtypes
+from isolayer.spec.context import entered
+from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Method
+from isolayer.spec.ops.record import Op
+from isolayer.spec.recorder import checked_results
+from isolayer.spec.run import Run, blamed
+from isolayer.spec.shapes import TensorType
+from isolayer.spec.sizes import Condition
+from isolayer.spec.structure import first_paths, join, statics_of
+from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracer import checked_arguments
+
+
+def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
+    return np.asarray(array, np.float64 if dtypes.is_float(dtype) else dtypes.as_numpy_dtype(dtype))
+
+
+class Reference(Run):
+    """Reads fields from `arrays`, by path, and writes assigned buffers back to it."""
+
+    def __init__(
+        self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
+    ) -> None:
+        self.owner = root
+        self.paths = first_paths(root)
+        self.arrays = arrays
+        self._root = root
+        self._training = training
+
+    def run(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        """Runs a method of the root on arrays, ints and Nones; returns a Tensor or a tuple."""
+        with entered(self), np.errstate(all="ignore"):
+            inputs = {
+                name: self.input(name, given) if isinstance(given, np.ndarray) else given
+                for name, given in arguments.items()
+            }
+            return self.call(self._root, getattr(type(self._root), method), inputs)
+
+    def input(self, name: str, array: NDArray[Any]) -> Tensor:
+        return self.constant(array, TensorType(array.shape, str(dtypes.kind_of(array.dtype))))
+
+    @property
+    def training(self) -> bool:
+        return self._training
+
+    def apply(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        values = [x.value if isinstance(x, Tensor) else x for x in operands]
+        return self.constant(op.numpy(*values, **attributes), result)
+
+    def constant(self, array: NDArray[Any], type: TensorType) -> Tensor:
+        value = in_reference_dtype(array, type.dtype)
+        assert value.shape == type.shape, f"a shape rule gave {type}, but NumPy {value.shape}"
+        return Tensor(self, type, value)
+
+    def require(self, condition: Condition, message: str) -> None:
+        raise AssertionError(f"the reference has only real sizes, but was asked about {condition}")
+
+    def knows(self, layer: Layer) -> bool:
+        return layer in self.paths
+
+    def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
+        caller, self.owner = self.owner, layer
+        with blamed(layer, self.paths[layer], method.name):
+            if method.shapes is not None:
+                parameters = method.parameters(statics_of(layer))
+                arguments = arguments | checked_arguments(parameters, arguments)
+            result = method.invoke(layer, arguments)
+            if method.shapes is not None or layer is self._root:
+                results = checked_results(result)
+                result = tuple(results) if isinstance(result, tuple) else results[0]
+        self.owner = caller
+        return result
+
+    def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
+        return self.constant(self.arrays[join(self.paths[layer], name)], type)
+
+    def store(self, layer: Layer, name: str, value: Tensor) -> None:
+        self.arrays[join(self.paths[layer], name)] = np.array(value.value)

@@ -1,0 +1,226 @@
+"""What a layer consists of: arrays, children and statics, and the path of each layer in a tree."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from isolayer.spec import dtypes
+from isolayer.spec.context import entered
+from isolayer.spec.errors import Line, SpecError
+from isolayer.spec.fields import (
+    ArrayField,
+    Tag,
+    checked_initial,
+    child,
+    is_array,
+    tag_of,
+)
+from isolayer.spec.methods import Method
+from isolayer.spec.patterns import Statics, field_shape
+from isolayer.spec.shapes import show
+
+if TYPE_CHECKING:
+    from isolayer.spec.layer import Layer
+
+STRUCTURE = "_isolayer_structure"
+
+
+@dataclass(frozen=True)
+class Structure:
+    arrays: dict[str, ArrayField]  # masks come before the weights that they mask
+    absent: tuple[str, ...]  # optional arrays that are None
+    statics: dict[str, Any]
+    holders: dict[str, Any]  # attributes that hold a layer, or a container with layers in it
+    children: dict[str, Layer]  # by path from this layer
+    origin: Line | None
+
+
+def structure_of(layer: Layer) -> Structure:
+    return vars(layer)[STRUCTURE]
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def first_paths(root: Layer) -> dict[Layer, str]:
+    """Each layer of a tree, parents first, with the first path that leads to it."""
+    paths: dict[Layer, str] = {}
+
+    def visit(layer: Layer, path: str) -> None:
+        if layer not in paths:
+            paths[layer] = path
+            for name, member in structure_of(layer).children.items():
+                visit(member, join(path, name))
+
+    visit(root, "")
+    return paths
+
+
+def array_fields(root: Layer) -> dict[str, ArrayField]:
+    """Every array of a tree by path, with each `mask` as a path too."""
+    return {
+        join(path, name): dataclasses.replace(field, mask=field.mask and join(path, field.mask))
+        for layer, path in first_paths(root).items()
+        for name, field in structure_of(layer).arrays.items()
+    }
+
+
+def methods_of(layer: Layer) -> dict[str, Method]:
+    members = _class_members(type(layer))
+    return {name: member for name, member in members.items() if isinstance(member, Method)}
+
+
+def statics_of(layer: Layer) -> Statics:
+    """Looks up the names that a shape string may use."""
+
+    def lookup(name: str) -> Any:
+        member = inspect.getattr_static(layer, name, None)
+        if name == "training" or isinstance(member, Method) or inspect.isfunction(member):
+            return None
+        with entered(None):
+            return getattr(layer, name) if member is not None else None
+
+    return lookup
+
+
+def label(layer: Layer, path: str) -> str:
+    return f"{type(layer).__name__} at {path}" if path else type(layer).__name__
+
+
+def describe(layer: Layer, *, children: bool = False) -> str:
+    """The layer's constructor call, without its arrays and with no memory addresses."""
+    structure = vars(layer).get(STRUCTURE)
+    shown = {**structure.statics, **(structure.holders if children else {})} if structure else {}
+    arguments = (f"{name}={_stable_repr(value)}" for name, value in shown.items())
+    return f"{type(layer).__name__}({', '.join(arguments)})"
+
+
+def _stable_repr(value: Any) -> str:
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_stable_repr, value)))}}}"
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    return type(value).__name__ if " at 0x" in text else text
+
+
+def _class_members(cls: type) -> dict[str, Any]:
+    return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+
+
+def _untagged(name: str) -> SpecError:
+    return SpecError(
+        f"the field {name!r} holds an array but is not tagged as one. Declare it with "
+        'trainable("shape") if the optimiser should change it, or with buffer("shape") if not.'
+    )
+
+
+def refuse_class_arrays(cls: type) -> None:
+    for name, member in vars(cls).items():
+        if not name.startswith("__") and any(is_array(item) for _, item in _leaves(member, name)):
+            raise _untagged(name)
+    for name, annotation in inspect.get_annotations(cls).items():
+        member = vars(cls).get(name)
+        is_tagged = isinstance(member, dataclasses.Field) and tag_of(member)
+        annotated = (
+            annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+        )
+        if annotated in ("Trainable", "Buffer") and not is_tagged:
+            raise _untagged(name)
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}.{index}")
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}")
+    else:
+        yield path, value
+
+
+def _own_copy(value: Any, name: str) -> Any:
+    """Copies containers of layers, so that later edits by the caller cannot reach the spec."""
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str) or not key or "." in key:
+                raise SpecError(
+                    f"the field {name!r} has the key {key!r}. "
+                    "Keys become parts of dotted paths, so use strings without dots."
+                )
+        return {key: _own_copy(item, name) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_own_copy(item, name) for item in value)
+    return value
+
+
+def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Structure:
+    """Sorts a new layer's attributes into arrays, children and statics, checking each."""
+    if not dataclasses.is_dataclass(layer):
+        raise SpecError("it is only a base class. Declare a subclass with fields and `forward`.")
+    tags = {field.name: tag_of(field) for field in dataclasses.fields(layer)}
+    for name, member in _class_members(type(layer)).items():
+        if isinstance(member, child):
+            getattr(layer, name)
+    statics, holders, children = {}, {}, {}
+    for name, value in list(vars(layer).items()):
+        if tags.get(name):
+            continue
+        leaves = dict(_leaves(value, name))
+        if any(map(is_array, leaves.values())):
+            raise _untagged(name)
+        if layers := {path: leaf for path, leaf in leaves.items() if isinstance(leaf, base)}:
+            holders[name] = vars(layer)[name] = _own_copy(value, name)
+            children.update(layers)
+        elif name in tags:
+            statics[name] = value
+    arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
+    absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
+    return Structure(arrays, absent, statics, holders, children, origin)
+
+
+def _arrays(layer: Layer, tags: dict[str, Tag]) -> dict[str, ArrayField]:
+    masks = {tag.mask for tag in tags.values()}
+    arrays: dict[str, ArrayField] = {}
+    for name in sorted(tags, key=lambda name: name not in masks):
+        try:
+            _check_mask_tag(tags[name], tags)
+            if vars(layer)[name] is not None:
+                arrays[name] = _array(layer, name, tags[name], arrays)
+        except SpecError as error:
+            raise SpecError(f"field {name!r}: {error}") from None
+    return arrays
+
+
+def _check_mask_tag(tag: Tag, tags: dict[str, Tag]) -> None:
+    if tag.mask is None:
+        return
+    mask = tags.get(tag.mask) if isinstance(tag.mask, str) else None
+    if mask is None or mask.role != "buffer" or dtypes.parse(mask.dtype) != dtypes.BOOL:
+        name = tag.mask if isinstance(tag.mask, str) else "mask"
+        raise SpecError(
+            f"its mask {name!r} is not a bool buffer of this layer. "
+            f'Declare `{name}: Buffer = buffer("{tag.shape}", dtype=bool)` and pass mask="{name}".'
+        )
+
+
+def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) -> ArrayField:
+    shape, dtype = field_shape(tag.shape, statics_of(layer)), dtypes.parse(tag.dtype)
+    if tag.role == "trainable" and not dtypes.is_float(dtype):
+        raise SpecError(f"dtype {dtype} has no gradient. Make it a float, or tag it buffer.")
+    mask = earlier.get(tag.mask or "")
+    if mask and mask.shape != shape:
+        raise SpecError(
+            f"it has shape {show(shape)}, but its mask {mask.name!r} has {show(mask.shape)}. "
+            "Give both the same shape."
+        )
+    initial = checked_initial(vars(layer)[name], shape, dtype)
+    return ArrayField(name, tag.role, shape, dtype, initial, mask.name if mask else None)

@@ -1,0 +1,237 @@
+"""Traces every method of a tree of layers, once for each mode and set of optional arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+from isolayer.spec import dtypes, ops
+from isolayer.spec.errors import SpecError
+from isolayer.spec.graph import Call, Graph, Program, TracedMethod, Variant
+from isolayer.spec.layer import Layer
+from isolayer.spec.limits import broken_limit
+from isolayer.spec.methods import Method, Parameter
+from isolayer.spec.ops.record import as_tensor
+from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
+from isolayer.spec.recorder import Recorder
+from isolayer.spec.run import blamed
+from isolayer.spec.shapes import Arguments, TensorType, same_shape
+from isolayer.spec.sizes import Axes, Size
+from isolayer.spec.structure import first_paths, label, methods_of, statics_of
+from isolayer.spec.tensor import Tensor
+
+
+def trace(root: Layer) -> Program:
+    if isinstance(root, type) and issubclass(root, Layer):
+        raise SpecError(
+            f"{root.__name__} is a class. Make a layer from it, as in {root.__name__}(...), "
+            "or get a framework's class with isolayer.backends.native."
+        )
+    if not isinstance(root, Layer):
+        raise SpecError(f"{root!r} is not a spec. Give an instance of a subclass of Layer.")
+    tracer = _Tracer(root)
+    for layer in tracer.program.paths:
+        for method in methods_of(layer).values():
+            # Further down, a method without @shaped exists only if some caller gives it shapes.
+            if layer is root or method.shapes is not None:
+                tracer.method(layer, method)
+    if not tracer.program.methods[root]:
+        raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
+    return tracer.program
+
+
+class _LearnedShapes(BaseException):
+    """Restarts a `forward` without @shaped, now that a child has said what it takes."""
+
+    def __init__(self, patterns: dict[str, Pattern]) -> None:
+        self._patterns = patterns
+
+    def applied_to(self, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+        return tuple(
+            dataclasses.replace(p, pattern=self._patterns.get(p.name, p.pattern))
+            for p in parameters
+        )
+
+
+class _Tracer:
+    def __init__(self, root: Layer) -> None:
+        paths = first_paths(root)
+        self.program = Program(root, paths, {layer: {} for layer in paths})
+        self.callers: dict[tuple[Layer, str], tuple[Parameter, ...] | None] = {}
+        self._open: set[tuple[Layer, str]] = set()
+
+    def method(
+        self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None = None
+    ) -> TracedMethod:
+        traced, key = self.program.methods[layer], (layer, method.name)
+        if method.name in traced:
+            return traced[method.name]
+        if key in self._open:
+            raise SpecError(f"{method.name} calls itself. Write a loop with static bounds.")
+        self._open.add(key)
+        self.callers[key] = from_caller
+        earlier = len(self.callers)
+        with blamed(layer, self.program.paths[layer], method.name):
+            parameters = from_caller or method.parameters(statics_of(layer))
+            while True:
+                try:
+                    graphs = self._graphs(layer, method, parameters)
+                    break
+                except _LearnedShapes as learned:
+                    parameters = learned.applied_to(parameters)
+                    self._forget_after(earlier)
+        self._open.remove(key)
+        traced[method.name] = TracedMethod(method.name, method.__doc__, parameters, graphs)
+        return traced[method.name]
+
+    def _forget_after(self, count: int) -> None:
+        """Drops the methods that an abandoned attempt traced with vaguer shapes."""
+        while len(self.callers) > count:
+            (layer, name), _ = self.callers.popitem()
+            del self.program.methods[layer][name]
+
+    def _graphs(
+        self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
+    ) -> dict[Variant, Graph]:
+        def record(variant: Variant) -> Graph:
+            recorder = _MethodRecorder(self, layer, method, parameters, variant.training)
+            return recorder.record(
+                method.function,
+                lambda arguments: method.invoke(layer, arguments),
+                parameters,
+                variant.absent,
+            )
+
+        graphs = {}
+        optional = [parameter.name for parameter in parameters if parameter.optional]
+        for omitted in itertools.product((False, True), repeat=len(optional)):
+            absent = frozenset(itertools.compress(optional, omitted))
+            evaluating, training = Variant(False, absent), Variant(True, absent)
+            graph = graphs[evaluating] = record(evaluating)
+            graphs[training] = record(training) if graph.reads_training else graph
+        return graphs
+
+
+class _MethodRecorder(Recorder):
+    """Adds calls of the layer's own methods and of its descendants'."""
+
+    def __init__(
+        self,
+        tracer: _Tracer,
+        layer: Layer,
+        method: Method,
+        parameters: tuple[Parameter, ...],
+        training: bool,
+    ) -> None:
+        super().__init__(training=training)
+        self.owner = layer
+        self._tracer = tracer
+        self._family = first_paths(layer)
+        is_open = method.shapes is None
+        self._open = {p.name: p.pattern for p in parameters if is_open and _is_open(p.pattern)}
+
+    def knows(self, layer: Layer) -> bool:
+        return layer in self._family
+
+    def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
+        from_caller = None
+        if method.shapes is None:
+            from_caller = _parameters_for(method, arguments)
+            first = self._tracer.callers.get((layer, method.name), from_caller)
+            if from_caller is None or from_caller != first:
+                return super().call(layer, method, arguments)
+        traced = self._tracer.method(layer, method, from_caller)
+        self._learn_shapes(traced, arguments)
+        subject = label(layer, self._tracer.program.paths[layer])
+        try:
+            passed = checked_arguments(traced.parameters, arguments)
+        except SpecError as error:
+            raise SpecError(f"calling {subject}: {error}") from None
+        graph = traced.graphs[Variant(self._training, frozenset(arguments.keys() - passed.keys()))]
+        given = Arguments(
+            {k: v.type.shape if isinstance(v, Tensor) else v for k, v in passed.items()}
+        )
+        if problem := broken_limit(graph, given):
+            raise SpecError(f"calling {subject}: {problem}")
+        self.graph.reads_training |= traced.reads_training
+        types = [TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results]
+        results = self.add(Call, [*passed.values()], types, layer, traced, graph, tuple(passed))
+        return tuple(results) if graph.returns_tuple else results[0]
+
+    def _learn_shapes(self, callee: TracedMethod, arguments: dict[str, Any]) -> None:
+        learned = {}
+        for parameter, (name, own) in itertools.product(callee.parameters, self._open.items()):
+            given, wanted, value = (
+                arguments[parameter.name],
+                parameter.pattern,
+                self.graph.inputs.get(name),
+            )
+            if not (wanted and own and value and isinstance(given, Tensor)):
+                continue
+            if same_shape(given.type.shape, value.type.shape):
+                dtype = wanted.dtype if given.value is value else own.dtype
+                if not _is_open(wanted):
+                    learned[name] = Pattern(wanted.entries, dtype)
+                elif dtype != own.dtype == dtypes.FLOAT:
+                    learned[name] = Pattern(own.entries, dtype)
+        if learned:
+            raise _LearnedShapes(learned)
+
+
+def _is_open(pattern: Pattern | None) -> bool:
+    return pattern is not None and len(pattern.entries) == 1 and is_group(pattern.entries[0])
+
+
+def _parameters_for(method: Method, arguments: dict[str, Any]) -> tuple[Parameter, ...] | None:
+    """The signature that a call implies, or None if it passes more than tensors."""
+    names: dict[Any, str] = {}
+
+    def entry(size: Any) -> int | str:
+        if isinstance(size, int):
+            return size
+        is_axes = isinstance(size, Axes)
+        count = sum(name.startswith("...") == is_axes for name in names.values())
+        name = f"...{count or ''}" if is_axes else f"size_{count}"
+        return names.setdefault(size if is_axes else size.terms, name)
+
+    parameters = []
+    for name, given in arguments.items():
+        if not isinstance(given, Tensor) or given.dtype not in (
+            dtypes.FLOAT,
+            dtypes.INT,
+            dtypes.BOOL,
+        ):
+            return None
+        parameters.append(
+            Parameter(name, Pattern(tuple(map(entry, given.type.shape)), given.dtype))
+        )
+    return tuple(parameters) or None
+
+
+def checked_arguments(
+    parameters: tuple[Parameter, ...], arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments that are not None, as tensors of the declared dtypes and as sizes."""
+    passed: dict[str, Any] = {}
+    names: dict[str, Any] = {}
+    for parameter in parameters:
+        name, pattern, given = parameter.name, parameter.pattern, arguments[parameter.name]
+        if given is None and parameter.optional:
+            continue
+        if pattern is None:
+            if not isinstance(given, int | Size):
+                raise SpecError(f"{name} is a size, but was given {given!r}. Pass an int.")
+            passed[name] = given
+            continue
+        tensor = as_tensor(given)
+        if pattern.dtype != (dtypes.FLOAT if dtypes.is_float(tensor.dtype) else tensor.dtype):
+            raise SpecError(
+                f"{name} has dtype {tensor.dtype}, but should have dtype {pattern.dtype}. "
+                "Convert it with ops.astype."
+            )
+        earlier = dict(names)
+        if not could_fit(tensor.type.shape, pattern.entries, names):
+            raise SpecError(mismatch(name, tensor.type.shape, pattern.entries, earlier))
+        passed[name] = ops.astype(tensor, pattern.dtype)
+    return passed
