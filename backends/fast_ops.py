@@ -50,6 +50,10 @@ class FastOp:
             return route, None
         return "plain", None if mode == "auto" else reason
 
+    def is_too_small_for_callback(self, mode: str, entries: int | None) -> bool:
+        fewest = self.kernel.fewest_entries_for_callback
+        return mode == "auto" and entries is not None and entries < fewest
+
     def refuse(self, layer: Any, reason: str) -> None:
         refuse(
             layer,

@@ -2,20 +2,34 @@
 
 import functools
 import hashlib
+import importlib.abc
+import importlib.util
 import linecache
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, SupportsIndex
+
+
+class _InMemory(importlib.abc.InspectLoader):
+    """AutoGraph empties `linecache`, which then asks a module's loader for the source."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def get_source(self, fullname: str) -> str:
+        return self._source
 
 
 @functools.cache
 def _load(source: str) -> ModuleType:
     name = f"isolayer_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = f"<{name}>"
-    linecache.cache[module.__file__] = len(source), None, source.splitlines(True), module.__file__
-    exec(compile(source, module.__file__, "exec"), vars(module))
+    module = importlib.util.module_from_spec(ModuleSpec(name, _InMemory(source)))
+    module.__file__ = f"{name}.py"
+    sys.modules[name] = module
+    linecache.lazycache(module.__file__, vars(module))
+    exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     for member in vars(module).values():
         if isinstance(member, type) and member.__module__ == name:
             set_recipe(member, load_class, source, member.__name__)

@@ -76,7 +76,8 @@ class Judge:
             return
         self._record("values", expected, self._outputs(outcome, expected, difference))
         if not expected.has_gradients:
-            self.tallies["gradients"].undecided += 1
+            is_due = bool(expected.input_gradients or expected.field_gradients)
+            self.tallies["gradients"].undecided += is_due
             return
         self._record("gradients", expected, self._gradients(outcome, expected, difference))
         trained = outcome.step()

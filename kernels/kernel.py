@@ -55,6 +55,8 @@ class Kernel:
 
     name: str
     dtypes: tuple[str, ...]
+    # Compiled code runs the plain form of fewer entries faster than it can call back into Python.
+    fewest_entries_for_callback: int
     # Inputs and sizes that reach every strategy, for the check of a GPU kernel on first use.
     probes: Callable[[], Sequence[tuple[NDArray[Any], tuple[int, ...]]]]
 

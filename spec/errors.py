@@ -59,11 +59,10 @@ def current_line() -> Line | None:
 
 
 def failing_line(error: BaseException) -> Line | None:
-    """The innermost line of a spec's code that `error` passed through."""
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if is_users(frame):
-            return Line(frame.f_code.co_filename, number)
-    return None
+    """The innermost line of a spec's code that `error` passed through: the user's own, if any."""
+    frames = [(frame, n) for frame, n in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+    frames.sort(key=lambda entry: package_of(entry[0]) != "isolayer")
+    return Line(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
 
 
 def located(subject: str, problem: object, *places: tuple[str, Line | None]) -> SpecError:

@@ -116,6 +116,8 @@ def _explain(error: Exception) -> str:
         return f"a framework's function was applied to a traced tensor. {USE_OPS} ({text})"
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
         return f"a tensor has no attribute {error.name!r}. {USE_OPS}"
+    if isinstance(error, AttributeError) and error.name == "assign":
+        return "only a buffer can be assigned, and this is a static value. Tag the field buffer."
     if isinstance(error, AttributeError) and error.obj is ops:
         return f"there is no ops.{error.name}. Compose it from: {', '.join(ops.__all__)}."
     return text

@@ -90,18 +90,20 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             mode, dtype = layer._manifest.kernels, x.dtype.name
             is_symbolic = any(map(jax.export.is_symbolic_dim, (*x.shape, *sizes)))
             obstacle = "an exported function cannot hold it" if is_symbolic else None
-            on_gpu, refusal = "plain", None
-            if gpu_architecture():
-                on_gpu, refusal = op.plan(mode, "gpu", dtype, obstacle, compare)
-                # The GPU is the default device, so a CPU that lacks its kernel is no error.
-                on_cpu, _ = op.plan(mode, "cpu", dtype, obstacle, compare)
-            else:
-                on_cpu, refusal = op.plan(mode, "cpu", dtype, obstacle, compare)
+            routes: dict[str, Route] = {"cpu": "plain", "gpu": "plain"}
+            # The default device comes last: only there is a missing kernel an error.
+            for device in ("cpu", "gpu") if gpu_architecture() else ("cpu",):
+                is_small = device == "cpu" and op.is_too_small_for_callback(
+                    mode, None if is_symbolic else x.size
+                )
+                routes[device], refusal = op.plan(
+                    "off" if is_small else mode, device, dtype, obstacle, compare
+                )
             if refusal:
                 op.refuse(layer, refusal)
-            if on_cpu == on_gpu == "plain" or x.size == 0:
+            if mode == "off" or is_symbolic or x.size == 0:
                 return plain(x, *sizes)
-            return routed(x, sizes, (on_cpu, on_gpu))
+            return routed(x, sizes, (routes["cpu"], routes["gpu"]))
 
         return fast
 

@@ -109,13 +109,16 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
         @unconverted
         def fast(x: tf.Tensor, *sizes: Any, layer: Any) -> tf.Tensor:
             x, mode = tf.convert_to_tensor(x), layer._manifest.kernels
-            device = _device_kind(x)
+            device, entries = _device_kind(x), x.shape.num_elements()
+            is_callback = device == "cpu" and not tf.executing_eagerly()
+            if is_callback and op.is_too_small_for_callback(mode, entries):
+                return plain(x, *sizes)
             route, refusal = op.plan(
                 mode, device, x.dtype.name, _obstacle(device, x, sizes), compare
             )
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain" or x.shape.num_elements() == 0:
+            if route == "plain" or entries == 0:
                 return plain(x, *sizes)
             return _select(op, route, x, sizes)
 

@@ -10,9 +10,12 @@ from isolayer.backends.building import dtype_name
 from isolayer.backends.fast_ops import FastOp, run_on_host
 from isolayer.backends.torch.arrays import from_numpy, to_numpy
 from isolayer.backends.torch.private import is_transforming
-from isolayer.kernels.kernel import Launch, Layout, find
+from isolayer.kernels.kernel import Launch, Layout, aligned_empty, find
 
 _Function = Callable[..., torch.Tensor]
+# Memory of this size comes fresh from the system, and faulting it in takes longer than the kernel.
+# NumPy asks for huge pages, and PyTorch does not.
+_HUGE_PAGES_FROM = 16 << 20
 
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
@@ -21,14 +24,19 @@ def run_kernel(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Gives the result and the mask of kept entries. `attributes` is JSON."""
     kernel, options = find(name), json.loads(attributes)
-    x, outputs = x.contiguous(), _empty_outputs(x)
-    if route != "gpu":
-        arrays = [to_numpy(output) for output in outputs]
-        run_on_host(kernel, route, to_numpy(x), arrays, sizes, options, torch.get_num_threads())
-    elif x.numel():
-        layout = Layout(tuple(x.shape), dtype_name(x.dtype))
-        launch_on_gpu(kernel.launch(layout, sizes, **options), [x, *outputs])
-    return outputs
+    x, layout = x.contiguous(), Layout(tuple(x.shape), dtype_name(x.dtype))
+    if route == "gpu":
+        result, kept = _empty_outputs(x)
+        if x.numel():
+            launch_on_gpu(kernel.launch(layout, sizes, **options), [x, result, kept])
+        return result, kept
+    if x.nbytes < _HUGE_PAGES_FROM:
+        result, kept = _empty_outputs(x)
+    else:
+        result, kept = (from_numpy(aligned_empty(output)) for output in kernel.outputs(layout))
+    outputs = [to_numpy(result), to_numpy(kept)]
+    run_on_host(kernel, route, to_numpy(x), outputs, sizes, options, torch.get_num_threads())
+    return result, kept
 
 
 def launch_on_gpu(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:

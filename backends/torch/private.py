@@ -4,6 +4,7 @@ import torch
 from torch.utils import _python_dispatch, _pytree, backend_registration
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+correct_aliasing = _python_dispatch.return_and_correct_aliasing
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 

@@ -58,14 +58,14 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stays = bool(remote) if target is None else torch.device(target).type == NAME
     if target is not None and stays:
         kwargs = {**kwargs, "device": torch.device("cpu")}
-    args, kwargs = private.tree_map(
-        lambda x: x.inner if isinstance(x, _Remote) else x, (args, kwargs)
-    )
-    result = op(*args, **kwargs)
+    inner = private.tree_map(lambda x: x.inner if isinstance(x, _Remote) else x, (args, kwargs))
+    result = op(*inner[0], **inner[1])
 
     def placed(x: Any) -> Any:
         if not stays or not isinstance(x, torch.Tensor) or any(x is given for given in tensors):
             return x
         return remote[id(x)] if id(x) in remote else _Remote(x)
 
-    return private.tree_map(placed, result)
+    result = private.tree_map(placed, result)
+    changes_shape = remote and torch.Tag.inplace_view in op.tags
+    return private.correct_aliasing(op, args, kwargs, result) if changes_shape else result

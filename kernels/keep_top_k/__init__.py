@@ -29,4 +29,6 @@ def _probes() -> list[tuple[NDArray[Any], tuple[int, ...]]]:
     return probes
 
 
-KERNEL = Kernel("keep_top_k", tuple(INFINITY_BITS), _probes)
+KERNEL = Kernel(
+    "keep_top_k", tuple(INFINITY_BITS), fewest_entries_for_callback=4096, probes=_probes
+)

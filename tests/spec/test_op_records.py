@@ -48,21 +48,34 @@ def test_pullbacks_match_finite_differences(name):
     for shapes in admissible(method, next(iter(method.graphs)), seed=0):
         arguments = {}
         for parameter in method.parameters:
-            x = rng.uniform(0.3, 2, shapes[parameter.name]) * rng.choice([-1, 1], shapes[parameter.name])
+            x = rng.uniform(0.3, 2, shapes[parameter.name]) * rng.choice(
+                [-1, 1], shapes[parameter.name]
+            )
             kind = parameter.pattern.dtype
-            arguments[parameter.name] = np.asarray(x > 0 if kind == "bool" else x, dtypes.as_numpy_dtype(kind))
+            arguments[parameter.name] = np.asarray(
+                x > 0 if kind == "bool" else x, dtypes.as_numpy_dtype(kind)
+            )
         tape = Tape(spec, Case("forward", False, arguments, {}, True, 0), None)
-        upstream = [rng.normal(size=y.shape) if dtypes.is_float(y.dtype) else None for y in tape.outputs]
+        upstream = [
+            rng.normal(size=y.shape) if dtypes.is_float(y.dtype) else None for y in tape.outputs
+        ]
         gradients = tape.gradients(upstream)
         for argument, tensor in tape.inputs.items():
-            if dtypes.is_float(tensor.dtype):
+            if dtypes.is_float(tensor.dtype) and all(np.size(x) for x in arguments.values()):
                 direction = rng.normal(size=tensor.shape)
                 slope = np.sum(gradients.get(tensor, 0) * direction)
                 losses = [
-                    _loss(tape, spec, {**arguments, argument: np.asarray(arguments[argument] + h * direction)}, upstream)
+                    _loss(
+                        tape,
+                        spec,
+                        {**arguments, argument: np.asarray(arguments[argument] + h * direction)},
+                        upstream,
+                    )
                     for h in (1e-6, -1e-6)
                 ]
-                np.testing.assert_allclose(slope, (losses[0] - losses[1]) / 2e-6, rtol=1e-5, atol=1e-5)
+                np.testing.assert_allclose(
+                    slope, (losses[0] - losses[1]) / 2e-6, rtol=1e-5, atol=1e-5
+                )
 
 
 def _loss(unmoved, spec, arguments, upstream):

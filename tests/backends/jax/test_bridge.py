@@ -1,0 +1,66 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rows import LARGE_CASES
+
+from isolayer.backends import lower
+from isolayer.backends.jax import bridge
+from isolayer.kernels.ptx import XlaCall, entry_parameters
+from isolayer.layers import TopK
+from isolayer.spec import SpecError
+
+X = jnp.asarray(np.random.default_rng(0).normal(size=(3, 4, 6)), "float32")
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.vmap(f, in_axes=1),
+        lambda f: jax.vmap(jax.vmap(f)),
+        lambda f: jax.vmap(jax.grad(lambda x: (f(x) ** 2).sum())),
+        lambda f: jax.grad(lambda x: (jax.vmap(jax.checkpoint(f))(x) ** 2).sum()),
+        jax.jacfwd,
+        lambda f: jax.hessian(lambda x: (f(x) ** 3).sum()),
+    ],
+)
+def test_transforms_use_the_kernel_and_agree_with_the_plain_form(transform, routes):
+    fast, plain = (lower(TopK(k=2, axis=-1), "jax", kernels=mode) for mode in ("require", "off"))
+    np.testing.assert_allclose(*(jax.jit(transform(model.forward))(X) for model in (fast, plain)))
+    assert routes
+
+
+def test_auto_skips_the_callback_for_a_small_input(routes):
+    assert np.count_nonzero(lower(TopK(k=2), "jax")(X)) == 6
+    assert not routes
+
+
+def test_an_export_with_a_symbolic_batch_takes_the_plain_form():
+    def exported(kernels):
+        batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4, 6"), "float32")
+        return jax.export.export(jax.jit(lower(TopK(k=2), "jax", kernels=kernels).forward))(batch)
+
+    assert np.count_nonzero(exported("auto").call(X)) == 6
+    with pytest.raises(SpecError, match="exported function"):
+        exported("require")
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
+def test_the_gpu_call_matches_the_kernels_parameters(
+    layout, k, architecture, first_use, monkeypatch
+):
+    monkeypatch.setattr(bridge, "gpu_architecture", lambda: architecture)
+    model = lower(TopK(k=k), "jax", kernels="require")
+    step = jax.jit(jax.value_and_grad(lambda x: model(x).sum()))
+    text = step.trace(jax.ShapeDtypeStruct(*layout)).lower(lowering_platforms=("cuda",)).as_text()
+    [call] = [line for line in text.splitlines() if f"@{XlaCall.target}" in line]
+    ptx = re.sub(r"\\([0-9A-F]{2})", lambda m: chr(int(m[1], 16)), call)
+    buffers = re.findall(r"tensor<(\w+)>", call.rpartition("} : ")[2])
+    rows, width = layout.shape
+    assert buffers[:3] == [f"{rows}x{width}x{dtype}" for dtype in ("f32", "f32", "i1")]
+    assert len(buffers) == len(entry_parameters(ptx))
+    assert f".target sm_{architecture}" in ptx
+    assert f".reqntid {re.search(r'block_x = ([0-9]+)', call)[1]}" in ptx

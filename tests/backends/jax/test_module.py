@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
+
+from isolayer.backends import lower
+from isolayer.layers import Dense
+from isolayer.spec import SpecError
+
+X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
+
+
+def test_a_model_is_a_pytree_of_its_arrays():
+    model = lower(Offset(), "jax")
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+    assert paths[:4] == [".weight", ".offset", ".precise", ".order"]
+    assert list(model.params()) == ["weight"]
+    halved = jax.tree.map(lambda x: x.astype("bfloat16") if x.dtype == "float32" else x, model)
+    assert halved(X[:, :3]).dtype == jnp.bfloat16
+
+
+def test_models_of_one_spec_share_a_trace_and_can_be_stacked():
+    models, traces = [lower(sparse_network(), "jax", seed=seed) for seed in range(3)], []
+    call = jax.jit(lambda model: traces.append(1) or model(X))
+    expected = [call(model) for model in models]
+    assert len(traces) == 1
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    np.testing.assert_allclose(jax.vmap(lambda model: model(X))(stacked), expected, atol=1e-6)
+
+
+def test_a_shared_layer_is_stored_once_and_stays_shared():
+    model = jax.jit(lambda model: model)(lower(shared_stack(), "jax"))
+    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(model.layers[1])) == 1
+    assert model.layers[0] is model.layers[1].layers[0] is model.layers[1].layers[1]
+    assert model.bind({"layers.0.weight": jnp.float32(3)})([1.0]) == 27
+
+
+def test_calls_are_pure():
+    model = lower(Counter(), "jax")
+    assert model([1.0]) == model([1.0]) == 1
+    _, after = model.apply([1.0])
+    assert (model.calls, after.calls, after.training) == (0, 1, False)
+
+
+def test_buffers_thread_through_a_scan_that_is_differentiated():
+    model = lower(shared_centre(), "jax")
+
+    def loss(params):
+        def step(model, x):
+            y, model = model.apply(x, training=True)
+            return model, y
+
+        after, ys = jax.lax.scan(step, model.bind(params), jnp.ones((4, 2, 3)))
+        return ys.sum(), after
+
+    slopes, after = jax.grad(loss, has_aux=True)(model.params())
+    assert after.layers[0].calls == 8
+    assert slopes["layers.1.weight"].any()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_differentiating_a_buffer_raises(wrap):
+    with pytest.raises(SpecError, match=r"'mean' is a buffer.*model\.bind"):
+        jax.grad(wrap(lambda model: model(X).sum()), allow_int=True)(lower(Centre(4), "jax"))
+
+
+def test_misuse_says_what_to_do():
+    model = lower(Offset(), "jax")
+    for call, message in [
+        (lambda: model.bind({"offset": jnp.ones(1)}), "'offset' is not a trainable"),
+        (lambda: model.bind({"weight": jnp.ones(4)}), r"weight has shape \[3\], not \[4\]"),
+        (lambda: model(X, training=True), r"model\.apply"),
+        (lambda: model.apply(X, method="inverse"), "no method 'inverse'"),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            call()
+
+
+def test_nothing_is_narrowed_in_silence():
+    with pytest.raises(SpecError, match="jax_enable_x64"):
+        lower(Dense(1, 1), "jax", dtype="float64")
+    with pytest.raises(SpecError, match="jax_enable_x64"):
+        lower(Counter(calls=2**40), "jax")
+    with jax.enable_x64():
+        assert (
+            lower(sparse_network(), "jax", dtype="float64", kernels="require")(X).dtype == "float64"
+        )

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from specimens import Centre, Classifier, Offset, sparse_network
+
+from isolayer.backends import lower, move
+from isolayer.backends.tensorflow import BACKEND
+from isolayer.layers import TopK
+from isolayer.spec import SpecError
+
+X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
+
+
+def test_roles_are_tensorflows_own():
+    model = lower(Offset(), "tensorflow")
+    assert isinstance(model, tf.Module)
+    assert [variable.name for variable in model.trainable_variables] == ["weight:0"]
+    assert len(model.non_trainable_variables) == 3
+    assert model.order.dtype == tf.int64  # an int32 variable would stay on the host
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_unknown_sizes(jit_compile, caplog):
+    model = lower(sparse_network(), "tensorflow")
+    signature = [tf.TensorSpec([None, None, 4])]
+    compiled = tf.function(model, input_signature=signature, jit_compile=jit_compile)
+    for x in (X[None], X[:, None], X[:0, None]):
+        np.testing.assert_allclose(compiled(x), model(x), atol=1e-6)
+    assert "AutoGraph" not in caplog.text
+
+
+def test_sizes_that_are_tensors():
+    model = lower(Classifier(4), "tensorflow")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4]), tf.TensorSpec([], tf.int32)])
+    def strongest(x, count):
+        return model.strongest(x, count=count)
+
+    np.testing.assert_allclose(strongest(X, 2), model.strongest(X, count=2))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="k is above"):
+        strongest(X, 5)
+
+
+def test_an_unknown_rank_is_refused():
+    with pytest.raises(SpecError, match="unknown number of axes"):
+        tf.function(lower(TopK(k=1), "tensorflow")).get_concrete_function(tf.TensorSpec(None))
+
+
+def test_assignments_in_a_compiled_function():
+    model = lower(Centre(4), "tensorflow")
+    y = tf.function(model, jit_compile=True)(X, training=True)
+    np.testing.assert_allclose(y, np.broadcast_to(-X.sum(0) / 8, X.shape), atol=1e-7)
+    assert model.calls == 1
+
+
+def test_a_missing_device_is_refused():
+    with pytest.raises(SpecError, match=r"no device 'CPU:7'.*CPU:0"):
+        move(lower(Offset(), "tensorflow"), "CPU:7")
+
+
+def test_the_reserved_names_are_complete():
+    assert {
+        name for name in dir(tf.Module()) if not name.startswith("_")
+    } <= BACKEND.dialect.reserved

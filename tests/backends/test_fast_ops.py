@@ -1,0 +1,96 @@
+"""The four modes of `kernels=`, through each bridge."""
+
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from frameworks import each_framework, gradients, run
+from rows import awkward, kept
+
+from isolayer.backends import lower
+from isolayer.backends.fast_ops import FastOp, KernelWarning
+from isolayer.kernels.kernel import Kernel
+from isolayer.layers import TopK
+from isolayer.spec import SpecError
+
+X = awkward((2, 4099))
+
+
+@each_framework
+@pytest.mark.parametrize(
+    ("kernels", "expected"),
+    [("auto", ["cpu"]), ("off", []), ("require", ["cpu"]), ("interpret", ["interpret"])],
+)
+def test_each_mode_takes_its_route(backend, kernels, expected, routes):
+    y = run(lower(TopK(k=500), backend, kernels=kernels), X)
+    assert routes == expected
+    np.testing.assert_array_equal(y, np.where(kept(X, 500), X, 0))
+
+
+@each_framework
+@pytest.mark.parametrize(
+    ("shape", "k", "by"), [((37, 50), 9, "magnitude"), ((1, 100_352), 10_035, "value")]
+)
+def test_the_interpreted_kernel_equals_the_plain_form(backend, shape, k, by, routes):
+    x, upstream = awkward(shape), np.random.default_rng(1).normal(size=shape)
+    (fast, fast_slope), (plain, plain_slope) = (
+        gradients(lower(TopK(k=k, by=by), backend, kernels=kernels), x, upstream, compiler)
+        for kernels, compiler in (("interpret", "aot_eager"), ("off", None))
+    )
+    assert routes == ["interpret"]
+    assert fast.tobytes() == plain.tobytes()
+    np.testing.assert_array_equal(fast_slope["x"], plain_slope["x"])
+    np.testing.assert_array_equal(fast_slope["x"] != 0, kept(x, k, by))
+
+
+@each_framework
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("kernels", ["off", "require", "interpret"])
+def test_sixteen_bit_floats(backend, dtype, kernels):
+    x = awkward((3, 70))
+    y = run(lower(TopK(k=20), backend, dtype=dtype, kernels=kernels), x)
+    assert y.dtype.name == dtype
+    np.testing.assert_array_equal(y.astype("float32"), np.where(kept(x, 20), x, 0))
+
+
+@each_framework
+@pytest.mark.parametrize(
+    ("package", "kernels", "extra"),
+    [("numba", "require", "cpu"), ("triton", "interpret", "triton")],
+)
+def test_a_missing_extra(backend, package, kernels, extra, first_use, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", KernelWarning)
+        y = run(lower(TopK(k=5), backend), X)
+    np.testing.assert_array_equal(y, np.where(kept(X, 5), X, 0))
+    with pytest.raises(SpecError, match=rf"TopK.*{package} is not installed.*\[{extra}\]"):
+        run(lower(TopK(k=5), backend, kernels=kernels), X)
+
+
+def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
+    monkeypatch.setattr(Kernel, "part", lambda self, name: 1 / 0)
+    with pytest.warns(KernelWarning, match="ZeroDivisionError") as caught:
+        for dtype in ("float32", "float64", "float32"):
+            assert np.count_nonzero(run(lower(TopK(k=5), "torch", dtype=dtype), X)) == 10
+    assert len(caught) == 1
+
+
+def test_a_gpu_kernel_is_compared_with_the_plain_form_on_first_use(first_use):
+    op, probed = FastOp("keep_top_k", {"by": "value"}), []
+
+    def agreeing(probe, sizes):
+        probed.append(probe.shape)
+        return probe, probe
+
+    def differing(probe, sizes):
+        return probe, -probe
+
+    for _ in range(2):
+        assert op.plan("auto", "gpu", "float32", None, agreeing) == ("gpu", None)
+    assert len(probed) == len(op.kernel.probes())
+    with pytest.warns(KernelWarning, match="differs"):
+        assert op.plan("auto", "gpu", "float16", None, differing) == ("plain", None)
+    assert "differs" in op.plan("require", "gpu", "float16", None, differing)[1]
+    assert op.plan("require", "mps", "float32", None, differing) == ("plain", None)

@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from isolayer.backends import lower
+from isolayer.backends.torch import private
+from isolayer.backends.torch.bridge import run_kernel
+from isolayer.layers import TopK
+from isolayer.spec import SpecError
+
+X = torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_custom_op_passes_opcheck():
+    x = X.clone().transpose(1, 2).requires_grad_()
+    results = torch.library.opcheck(run_kernel, (x, [2], "keep_top_k", '{"by": "value"}', "cpu"))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def second_derivative(f, x):
+    [slope] = torch.autograd.grad((f(x.requires_grad_()) ** 3).sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.sum(), x)
+
+
+def dual(f, x):
+    with torch.autograd.forward_ad.dual_level():
+        return tuple(
+            torch.autograd.forward_ad.unpack_dual(f(torch.autograd.forward_ad.make_dual(x, x)))
+        )
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.grad(lambda x: f(x).square().sum())(x),
+        lambda f, x: torch.func.vmap(f, in_dims=1)(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: torch.func.hessian(lambda x: f(x).square().sum())(x),
+        lambda f, x: f(x.transpose(0, 2)),
+        lambda f, x: f(x[:1].expand(3, 4, 6)),
+        second_derivative,
+        dual,
+    ],
+)
+def test_transforms_use_the_kernel_and_agree_with_the_plain_form(transform, routes):
+    fast, plain = (lower(TopK(k=2, axis=-1), "torch", kernels=mode) for mode in ("require", "off"))
+    torch.testing.assert_close(transform(fast, X.clone()), transform(plain, X.clone()))
+    assert routes
+
+
+def test_an_export_takes_the_plain_form():
+    model = lower(TopK(k=2), "torch")
+    program = torch.export.export(model, (X,))
+    assert "isolayer" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
+    torch.testing.assert_close(program.module()(X), model(X))
+    with pytest.raises(SpecError, match="exported program"):
+        torch.export.export(lower(TopK(k=2), "torch", kernels="require"), (X,))
+
+
+def test_the_gpu_route_launches_with_the_right_arguments():
+    """Triton's own switch sends an ordinary launch to its interpreter, but spoils the process."""
+    script = """
+import torch
+from isolayer.backends.torch.bridge import run_kernel
+for x in (torch.randn(5, 70), torch.randn(2, 5000)):
+    results = [run_kernel(x, [9], "keep_top_k", '{"by": "value"}', route) for route in ("gpu", "cpu")]
+    torch.testing.assert_close(*results)
+"""
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_private_test_for_transforms():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(private.is_transforming()) or x)(X)
+    dual(lambda x: seen.append(private.is_transforming()) or x, X)
+    assert (seen, private.is_transforming()) == ([True, True], False)

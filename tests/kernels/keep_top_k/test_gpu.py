@@ -1,0 +1,76 @@
+"""The Triton source, interpreted and compiled. No GPU is involved."""
+
+import math
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import triton
+from rows import LARGE_CASES, assert_is_top_k, awkward
+
+from isolayer.kernels.interpreter import interpret
+from isolayer.kernels.keep_top_k import KERNEL
+from isolayer.kernels.kernel import MAX_GRID, Layout
+from isolayer.kernels.ptx import compile_launch, entry_parameters, xla_call
+
+SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
+
+
+@pytest.mark.parametrize("dtype", KERNEL.dtypes)
+@pytest.mark.parametrize("by", ["value", "magnitude"])
+@pytest.mark.parametrize("shape", [(3, 1), (35, 50), (2, 4099)], ids=str)
+def test_interpreted_with_guard_bands(shape, by, dtype):
+    x = awkward(shape, dtype)
+    for k in {0, shape[1] // 3, 2 * shape[1] // 3, shape[1]}:
+        result, mask = np.ones_like(x), np.ones(shape, bool)
+        interpret(KERNEL.launch(Layout.of(x), [k], by=by), [x], [result, mask])
+        assert_is_top_k(x, result, mask, k, by)
+
+
+@pytest.mark.parametrize("shape", [(4, 300), (2, 9000)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_keys_that_differ_only_in_their_last_bits(shape, dtype):
+    x = (np.random.default_rng(0).integers(0, 900, shape) * np.finfo(dtype).eps + 1).astype(dtype)
+    x[0] *= -1
+    result, mask = np.ones_like(x), np.ones(shape, bool)
+    interpret(KERNEL.launch(Layout.of(x), [77], by="value"), [x], [result, mask])
+    assert_is_top_k(x, result, mask, 77, "value")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [*(layout.shape for layout, _ in LARGE_CASES), (2**33, 1), (2**26, 64), (1, 2**32)],
+    ids=str,
+)
+def test_the_grid_is_legal_and_covers_every_row(shape):
+    launch = KERNEL.launch(Layout(shape, "float32"), [1], by="value")
+    assert all(1 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True))
+    assert (
+        0 <= math.prod(launch.grid) * launch.constants["ROWS"] - shape[0] < launch.constants["ROWS"]
+    )
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
+def test_it_compiles_to_vector_loads_with_no_spills(layout, k, architecture, tmp_path):
+    launch = KERNEL.launch(layout, [k], by="value")
+    compiled = compile_launch(launch, architecture)
+    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"STACK:0 .*LOCAL:0 ", usage), usage
+    assert f".target sm_{architecture}" in compiled.asm["ptx"]
+    assert "ld.global.v4" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= SHARED_MEMORY_WITHOUT_OPT_IN
+    call = xla_call(launch, architecture)
+    assert len(entry_parameters(call.texts["kernel_data"])) == len(launch.inputs + call.outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", KERNEL.dtypes)
+@pytest.mark.parametrize(
+    "shape", [(5, 1), (37, 50), (9, 4096), (3, 9001), (2**26, 64), (1, 2**32)], ids=str
+)
+def test_every_dtype_and_strategy_compiles(shape, dtype):
+    assert compile_launch(KERNEL.launch(Layout(shape, dtype), [1], by="magnitude"), 90).asm["cubin"]

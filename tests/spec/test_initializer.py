@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from isolayer.spec import SpecError, init
+
+
+def test_the_stream_is_pinned():
+    """Users' seeds must keep giving the same models."""
+    assert init.uniform().draw(0, "weight", (3,)).tolist() == [
+        0.9487342834472656,
+        0.04397765174508095,
+        0.00814056396484375,
+    ]
+    assert init.normal().draw(0, "weight", (3,)).tolist() == [
+        0.9434677958488464,
+        -0.2703794240951538,
+        -0.12571217119693756,
+    ]
+
+
+def test_values_depend_on_the_seed_and_the_path():
+    draws = [init.glorot.draw(seed, path, (4, 4)).tobytes() for seed in (0, 1) for path in "ab"]
+    assert len(set(draws)) == 4
+
+
+@pytest.mark.parametrize(
+    ("initializer", "mean", "variance"),
+    [
+        (init.glorot, 0, 2 / (3 * 100 + 3 * 400)),
+        (init.he, 0, 2 / (3 * 100)),
+        (init.normal(0.5), 0, 0.25),
+        (init.uniform(1, 4), 2.5, 0.75),
+        (init.bernoulli(0.2), 0.2, 0.16),
+        (init.constant(3), 3, 0),
+        (init.ones, 1, 0),
+    ],
+    ids=str,
+)
+def test_moments(initializer, mean, variance):
+    values = initializer.draw(0, "weight", (3, 100, 400)).astype(float)
+    assert values.mean() == pytest.approx(mean, abs=0.02 * variance**0.5)
+    assert values.var() == pytest.approx(variance, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: init.bernoulli(1.5),
+        lambda: init.normal(-1),
+        lambda: init.uniform(2, 1),
+        lambda: init.constant("1"),
+    ],
+)
+def test_bad_arguments(make):
+    with pytest.raises(SpecError, match="Give a number"):
+        make()
