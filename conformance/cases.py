@@ -152,29 +152,34 @@ def _method_cases(
         _numbers(24), strategies.booleans(), *[_numbers(3)] * min(arrays, 64)
     )
     for index, (entropy, is_dirty, *numbers) in enumerate(_examples(recipes, examples, seed)):
-        rng, picks = np.random.default_rng([seed, index, entropy]), itertools.cycle(numbers)
-
-        def styled(styles: tuple[Style, ...], like: NDArray[Any], dtype: str) -> NDArray[Any]:
-            style = styles[next(picks) % len(styles)]  # noqa: B023
-            return np.asarray(style(rng, like), _stored_as(dtype))  # noqa: B023
-
+        rng = np.random.default_rng([seed, index, entropy])
+        # A tie survives a layer only if every array has few bits, which chance seldom gives.
+        draw = _Drawer(rng, itertools.cycle(numbers), all_tied=index % 4 == 2)
         arguments = dict(choices[index % len(choices)])
         for parameter in method.parameters:
             if parameter.pattern and (shape := arguments[parameter.name]) is not None:
                 dtype = parameter.pattern.dtype
-                arguments[parameter.name] = styled(_INPUT_STYLES[dtype], np.ones(shape), dtype)
-        values = {
-            path: np.asarray(initial[path], _stored_as(f.dtype)) for path, f in fields.items()
-        }
-        for path, field in fields.items() if index else ():
-            values[path] = styled(_field_styles(field), initial[path], field.dtype)
+                arguments[parameter.name] = draw(_INPUT_STYLES[dtype], np.ones(shape), dtype)
+        is_as_built, values = index == 0, {}
+        for path, field in fields.items():
+            styles = (_unchanged,) if is_as_built else _field_styles(field)
+            values[path] = draw(styles, initial[path], field.dtype)
             if field.mask and not is_dirty:
-                values[path] = np.where(
-                    values[field.mask], values[path], np.zeros_like(values[path])
-                )
-        yield Case(
-            method.name, variant.training, arguments, values, not index, int(rng.integers(2**32))
-        )
+                values[path][~values[field.mask]] = 0
+        case_seed = int(rng.integers(2**32))
+        yield Case(method.name, variant.training, arguments, values, is_as_built, case_seed)
+
+
+@dataclass
+class _Drawer:
+    rng: np.random.Generator
+    picks: Iterator[int]
+    all_tied: bool
+
+    def __call__(self, styles: tuple[Style, ...], like: NDArray[Any], dtype: str) -> NDArray[Any]:
+        style = styles[next(self.picks) % len(styles)]
+        style = _tied if self.all_tied and _tied in styles else style
+        return np.array(style(self.rng, like), _stored_as(dtype))
 
 
 def _stored_as(dtype: str) -> np.dtype[Any]:

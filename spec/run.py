@@ -112,7 +112,7 @@ def _explain(error: Exception) -> str:
         return str(error)
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     packages = {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
-    if packages.intersection(FRAMEWORKS) and "Tensor" in str(error) or Tensor.__module__ in text:
+    if (packages.intersection(FRAMEWORKS) and "Tensor" in str(error)) or Tensor.__module__ in text:
         return f"a framework's function was applied to a traced tensor. {USE_OPS} ({text})"
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
         return f"a tensor has no attribute {error.name!r}. {USE_OPS}"

@@ -36,11 +36,9 @@ def _on_host(op: FastOp, route: Route, sizes: tuple[int, ...], x: jax.Array) -> 
     return buffer_callback(fill, outputs)(x)
 
 
-def _on_gpu(op: FastOp, sizes: tuple[int, ...], x: jax.Array) -> _Pair:
+def _on_gpu(op: FastOp, architecture: int, sizes: tuple[int, ...], x: jax.Array) -> _Pair:
     from isolayer.kernels.ptx import xla_call
 
-    architecture = gpu_architecture()
-    assert architecture
     launch = op.kernel.launch(Layout(x.shape, x.dtype.name), sizes, **op.attributes)
     call = xla_call(launch, architecture)
     numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
@@ -70,40 +68,36 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     op = FastOp(name, attributes)
 
     def decorate(plain: _Function) -> _Function:
-        @functools.partial(jax.jit, static_argnums=(1, 2))
-        def routed(x: jax.Array, sizes: tuple[int, ...], routes: tuple[Route, Route]) -> jax.Array:
-            on_cpu, on_gpu = routes
+        @functools.partial(jax.jit, static_argnums=(1, 2, 3))
+        def routed(x: jax.Array, sizes: tuple[int, ...], on_cpu: Route, gpu: int | None) -> Any:
             branches = {}
             if on_cpu != "plain":
                 branches["cpu"] = _differentiable(functools.partial(_on_host, op, on_cpu, sizes))
-            if on_gpu != "plain":
-                branches["cuda"] = _differentiable(functools.partial(_on_gpu, op, sizes))
+            if gpu:
+                branches["cuda"] = _differentiable(functools.partial(_on_gpu, op, gpu, sizes))
             # Only lowering knows the device that traced code will run on.
             return jax.lax.platform_dependent(x, default=lambda x: plain(x, *sizes), **branches)
 
         def compare(probe: Any, sizes: tuple[int, ...]) -> tuple[Any, Any]:
             with jax.core.eval_context():
                 x = jnp.asarray(probe)
-                return np.asarray(routed(x, sizes, ("plain", "gpu"))), np.asarray(plain(x, *sizes))
+                fast = routed(x, sizes, "plain", gpu_architecture())
+                return np.asarray(fast), np.asarray(plain(x, *sizes))
 
         def fast(x: jax.Array, *sizes: int, layer: Any) -> jax.Array:
-            mode, dtype = layer._manifest.kernels, x.dtype.name
+            mode, dtype, gpu = layer._manifest.kernels, x.dtype.name, gpu_architecture()
             is_symbolic = any(map(jax.export.is_symbolic_dim, (*x.shape, *sizes)))
             obstacle = "an exported function cannot hold it" if is_symbolic else None
-            routes: dict[str, Route] = {"cpu": "plain", "gpu": "plain"}
-            # The default device comes last: only there is a missing kernel an error.
-            for device in ("cpu", "gpu") if gpu_architecture() else ("cpu",):
-                is_small = device == "cpu" and op.is_too_small_for_callback(
-                    mode, None if is_symbolic else x.size
-                )
-                routes[device], refusal = op.plan(
-                    "off" if is_small else mode, device, dtype, obstacle, compare
-                )
+            is_small = not is_symbolic and op.is_too_small_for_callback(mode, x.size)
+            on_cpu, refusal = op.plan("off" if is_small else mode, "cpu", dtype, obstacle, compare)
+            if gpu:  # it is the default device, so only there is a missing kernel an error
+                on_gpu, refusal = op.plan(mode, "gpu", dtype, obstacle, compare)
+                gpu = gpu if on_gpu == "gpu" else None
             if refusal:
                 op.refuse(layer, refusal)
             if mode == "off" or is_symbolic or x.size == 0:
                 return plain(x, *sizes)
-            return routed(x, sizes, (routes["cpu"], routes["gpu"]))
+            return routed(x, sizes, on_cpu, gpu)
 
         return fast
 

@@ -108,6 +108,7 @@ def wrapped(prefix: str, node: ast.expr, width: int) -> list[str]:
         return [line]
     if not isinstance(node, ast.Call):
         return [f"{prefix}(", INDENT + unparse(node), ")"]
-    items = [*map(unparse, node.args), *map(unparse, node.keywords)]
-    bare = unparse(ast.Call(node.func, [], []))
-    return bracketed(prefix + bare[:-1], items, ")", width)
+    opening = prefix + unparse(ast.Call(node.func, [], [])).removesuffix(")")
+    if len(opening) > width and prefix:
+        return [f"{prefix}(", *indented(wrapped("", node, width - len(INDENT))), ")"]
+    return bracketed(opening, [*map(unparse, node.args), *map(unparse, node.keywords)], ")", width)

@@ -145,6 +145,9 @@ def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: b
 def run(
     x: NDArray[Any], result: NDArray[Any], kept: NDArray[Any], k: int, by: str, threads: int
 ) -> None:
+    # A TensorFlow graph may run this before its own check of k, and Numba checks no index.
+    if not 0 <= k <= x.shape[-1]:
+        raise ValueError(f"k is above the number of entries to rank, or negative: k={k}")
     if k == 0:
         result[...], kept[...] = 0, False
         return

@@ -139,5 +139,5 @@ def launch(x: Layout, k: int, by: str) -> Launch:
             "MAGNITUDE": by == "magnitude",
         },
         grid=(-(-rows // rows_per_program), 1, 1),
-        warps=rows_per_program * block // 256,
+        warps=8,  # with 16, long rows spill registers on sm_90
     )

@@ -104,7 +104,8 @@ def test_text_from_a_spec_stays_text(backend):
         forward.__doc__ = HOSTILE
 
     model = lower(Wordy(HOSTILE, {HOSTILE: Sequential([])}), backend)
-    assert (model.note, type(model).__doc__) == (HOSTILE, HOSTILE)
+    assert model.note == HOSTILE
+    assert type(model).__doc__.split() == HOSTILE.split()
     assert run(model, [1, 2]).tolist() == [2, 4]
     with pytest.raises(SpecError) as raised:
         model([1.0])

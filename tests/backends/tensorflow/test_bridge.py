@@ -42,8 +42,7 @@ def test_nested_tapes_and_forward_mode():
 
 def test_xla_takes_the_plain_form(routes):
     model = top_2()
-    inner = tf.function(model)
-    expected = inner(X)
+    inner, expected = tf.function(model), model(X)
     np.testing.assert_array_equal(tf.function(lambda x: inner(x), jit_compile=True)(X), expected)
     assert routes == ["cpu"]
     with pytest.raises(SpecError, match="XLA cannot call a CPU kernel"):

@@ -48,6 +48,12 @@ def test_each_kind_of_row_on_several_threads(style, shape):
         check(x, k)
 
 
+@pytest.mark.parametrize("k", [-1, 4])
+def test_k_out_of_range_reads_no_stray_memory(k):
+    with pytest.raises(ValueError, match="k is above"):
+        check(np.ones((2, 3), "float32"), k)
+
+
 def test_several_threads_may_call_it_at_once():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda seed: check(awkward((64, 4096), seed=seed), 100), range(8)))

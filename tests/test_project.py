@@ -1,0 +1,35 @@
+"""The wheel and the demo, as a user gets them."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from isolayer.cli import main
+
+ROOT = Path(__file__).parents[1]
+PARTS = ["spec", "layers", "kernels", "backends", "conformance", "cli"]
+
+
+def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
+    for part in PARTS:
+        shutil.copytree(ROOT / part, tmp_path / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    sources = [path for path in tmp_path.glob("*/**/*") if path.is_file()]
+    expected = {f"isolayer/{path.relative_to(tmp_path).as_posix()}" for path in sources}
+    command = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", tmp_path]
+    subprocess.run(command, check=True, capture_output=True)
+    [wheel] = (tmp_path / "dist").glob("*-py3-none-any.whl")
+    assert {
+        name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name
+    } == expected
+
+
+def test_the_demo_meets_its_own_targets(tmp_path):
+    """It exits 1 unless it is accurate, agrees across backends, and leaves its masks alone."""
+    assert main(["build", str(ROOT / "examples/models.py"), "-o", str(tmp_path)]) == 0
+    script = shutil.copy(ROOT / "examples/train_digits.py", tmp_path)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
