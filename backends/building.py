@@ -81,16 +81,16 @@ class Setup(ABC):
     ) -> None:
         if not isinstance(seed, Integral) or isinstance(seed, bool):
             raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
-        self.manifest = Manifest(
+        self.manifest: Manifest = Manifest(
             self.backend,
             _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS),
             _one_of("kernels", kernels, KERNEL_MODES),
             _one_of("random", random, RANDOM_MODES),
         )
-        self._seed = int(seed)
-        self._given = given if given is not None else _SUPPLIED.get() or {}
+        self._seed: int = int(seed)
+        self._given: Mapping[str, NDArray[Any]] = given or _SUPPLIED.get() or {}
         self._modules: dict[str, Any] = {}
-        self._lineage = [self.manifest]
+        self._lineage: list[Manifest] = [self.manifest]
         self._flags: dict[str, NDArray[Any]] = {}
 
     @abstractmethod
@@ -167,7 +167,7 @@ class Setup(ABC):
 
 
 def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """A new array in a named dtype. NumPy does the rounding, so every backend gets the same bits."""
+    """A new array in a named dtype. NumPy rounds it, so every backend gets the same bits."""
     return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
 
 

@@ -77,7 +77,7 @@ def _native(spec_class: type[Layer], backend: str) -> type:
         options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
         generated, arrays = _model_class(spec_class(*args, **kwargs), backend)
         # Static fields are part of the code, so the methods are known only now.
-        self.__class__ = _specialized(type(self), generated)
+        self.__class__ = _specialized(type(self), generated)  # type: ignore[arg-type]
         with supplying(arrays):
             generated.__init__(self, **options)
 

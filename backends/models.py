@@ -85,7 +85,7 @@ def places(model: Any) -> dict[str, Place]:
 
 
 def state(model: Any) -> dict[str, NDArray[Any]]:
-    """Copies of the trainables and buffers by path. Masked weights are 0 where the mask is false."""
+    """Copies of the trainables and buffers by path. A weight is 0 where its mask is false."""
     to_numpy = runtime_of(model).to_numpy
     arrays = {}
     for path, place in places(model).items():

@@ -1,4 +1,4 @@
-"""Finds backends. Each is a folder here whose `__init__` has a `BACKEND` and imports no framework."""
+"""Finds backends: the folders here whose `__init__` has a `BACKEND`. Those import no framework."""
 
 import functools
 import importlib

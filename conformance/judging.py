@@ -42,7 +42,8 @@ class Judge:
 
     def _record(self, check: str, expected: Expectation, problems: Problems) -> None:
         """A check that has nothing to compare does not count the case."""
-        tally, found = self.tallies[check], []
+        tally = self.tallies[check]
+        found: list[tuple[str | None, str | None]] = []
         try:
             found.extend(problems)
         except Exception as error:

@@ -1,8 +1,9 @@
 """What a check found, as data and as a table."""
 
+import dataclasses
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich import box
@@ -26,7 +27,7 @@ class Tally:
 
     judged: int = 0
     undecided: int = 0
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = dataclasses.field(default_factory=list)
     note: str | None = None  # the device, for placement
     obstacle: str | None = None  # why the check could not run
 
@@ -50,7 +51,7 @@ class Failure:
     backend: str
     field: str | None
     message: str
-    script: str = field(repr=False)  # Python source that runs into the same failure
+    script: str = dataclasses.field(repr=False)  # Python source that runs into the same failure
 
     def __str__(self) -> str:
         subject = f", {self.field}" if self.field else ""

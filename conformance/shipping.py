@@ -1,4 +1,4 @@
-"""Pickles specs by value, so that those from a notebook, a script or a test reach another process."""
+"""Pickles specs by value, so that those from a notebook or a script reach another process."""
 
 import sys
 import sysconfig

@@ -28,7 +28,7 @@ def broken_limit(graph: Graph, given: Arguments) -> str | None:
 
 
 def _broken_by_call(call: Call, given: Arguments) -> str | None:
-    passed = {
+    passed: dict[str, Any] = {
         name: given.shape(x.type.shape) if isinstance(x, Value) else given.size(x)
         for name, x in zip(call.passed, call.inputs, strict=True)
     }

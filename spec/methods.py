@@ -65,7 +65,7 @@ class Method:
         return dict(bound.arguments)
 
     def invoke(self, layer: Any, arguments: dict[str, Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, arguments)
         return self.function(layer, *bound.args, **bound.kwargs)
 
     def parameters(self, statics: Statics) -> tuple[Parameter, ...]:
@@ -113,4 +113,8 @@ def shaped(*shapes: str) -> Callable[[_Function], _Function]:
     """
     if not all(isinstance(shape, str) for shape in shapes):
         raise SpecError('@shaped takes one string for each tensor, as in @shaped("... n_in").')
-    return lambda function: cast(_Function, Method(function, shapes))
+
+    def decorate(function: _Function) -> _Function:
+        return cast(_Function, Method(function, shapes))
+
+    return decorate

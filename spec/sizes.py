@@ -289,7 +289,7 @@ def _bounds(size: Extent) -> tuple[float, float]:
             for inner, inner_factor in dividend:
                 polynomial[inner] += Fraction(factor * inner_factor, divisor)
             rounding = Fraction(-factor * (divisor - 1), divisor)
-            low, high = low + min(rounding, 0), high + max(rounding, 0)
+            low, high = low + min(rounding, Fraction()), high + max(rounding, Fraction())
         else:
             return -math.inf, math.inf
     constant = polynomial.pop((), 0)

@@ -17,11 +17,11 @@ def routes(monkeypatch):
     from isolayer.kernels.keep_top_k import cpu
 
     taken = []
-    for module, name, route in ((cpu, "run", "cpu"), (interpreter, "interpret", "interpret")):
 
-        def logged(*arguments, _real=getattr(module, name), _route=route, **keywords):
-            taken.append(_route)
-            return _real(*arguments, **keywords)
+    def log(module, name, route):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: taken.append(route) or real(*a, **k))
 
-        monkeypatch.setattr(module, name, logged)
+    log(cpu, "run", "cpu")
+    log(interpreter, "interpret", "interpret")
     return taken

@@ -22,9 +22,8 @@ def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
     command = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", tmp_path]
     subprocess.run(command, check=True, capture_output=True)
     [wheel] = (tmp_path / "dist").glob("*-py3-none-any.whl")
-    assert {
-        name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name
-    } == expected
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in names if "dist-info" not in name} == expected
 
 
 def test_the_demo_meets_its_own_targets(tmp_path):

@@ -56,5 +56,5 @@ def _in_dtype(layer: Any, name: str, x: jax.Array, dtype: Any) -> jax.Array:
     return x if dtype is float else x.astype(dtype)
 
 
-def accept_size(layer: Any, name: str, size: Any) -> int:
+def accept_size(layer: Any, name: str, size: Any) -> Any:
     return size if jax.export.is_symbolic_dim(size) else arguments.check_size(layer, name, size)

@@ -154,7 +154,7 @@ def frozen(buffer: jax.Array, name: str) -> jax.Array:
 def _refuse_gradient(name: str, primals: Any, tangents: Any) -> Any:
     raise SpecError(
         f"{name!r} is a buffer, but is being differentiated, so an optimiser would change it. "
-        "Differentiate only the trainables: jax.grad(lambda p: loss(model.bind(p)))(model.params())."
+        "Differentiate the trainables: jax.grad(lambda p: loss(model.bind(p)))(model.params())."
     )
 
 

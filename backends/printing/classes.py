@@ -57,7 +57,7 @@ class ClassPrinter:
         self._path, self._arrays = program.paths[scope.layer], arrays
 
     def lines(self, root_setup: Callable[[], str] | None = None) -> list[str]:
-        """A root takes the model's options, and starts with the expression that `root_setup` gives."""
+        """A root takes the model's options, and starts with what `root_setup` gives."""
         methods = self._program.methods[self._layer]
         self._check_names([*self._structure.arrays, *self._structure.holders, *methods])
         summary = inspect.cleandoc(type(self._layer).__doc__ or "").partition("\n\n")[0]

@@ -26,7 +26,7 @@ def gpu_architecture() -> int | None:
 
 
 def _device_kind(x: tf.Tensor) -> str:
-    """Where an op on `x` will run: in the enclosing `tf.device`, or else on the GPU if there is one."""
+    """Where an op will run: in the enclosing `tf.device`, or else on the GPU if there is one."""
     if not gpu_architecture():
         return "cpu"
     kind = tf.DeviceSpec.from_string(tf.identity(x).device).device_type

@@ -92,7 +92,7 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             return op.plan(mode, kind, dtype_name(dtype), obstacle, compare)
 
         def fast(x: torch.Tensor, *sizes: int, layer: Any) -> torch.Tensor:
-            exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+            exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
             route, refusal = plan(layer._manifest.kernels, x.device, x.dtype, exporting)
             if refusal:
                 op.refuse(layer, refusal)

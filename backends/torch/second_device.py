@@ -20,20 +20,20 @@ def register() -> torch.device:
 
 
 class _Remote(torch.Tensor):
-    inner: torch.Tensor
+    held: torch.Tensor
 
-    def __new__(cls, inner: torch.Tensor) -> Any:
-        tensor: Any = private.wrapper_like(cls, inner, register())
-        tensor.inner = inner
+    def __new__(cls, held: torch.Tensor) -> Any:
+        tensor: Any = private.wrapper_like(cls, held, register())
+        tensor.held = held
         return tensor
 
     # With these two, `Module.to` swaps a parameter whole instead of replacing its storage.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["held"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, torch.Tensor], *details: Any) -> torch.Tensor:
-        return _Remote(parts["inner"])
+        return _Remote(parts["held"])
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -49,7 +49,7 @@ class Active(private.DispatchMode):
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    remote = {id(x.inner): x for x in tensors if isinstance(x, _Remote)}
+    remote = {id(x.held): x for x in tensors if isinstance(x, _Remote)}
     # As on a GPU, only scalars and explicit copies cross over.
     has_local = any(x.ndim and not isinstance(x, _Remote) for x in tensors)
     if remote and has_local and op is not torch.ops.aten.copy_.default:
@@ -58,7 +58,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stays = bool(remote) if target is None else torch.device(target).type == NAME
     if target is not None and stays:
         kwargs = {**kwargs, "device": torch.device("cpu")}
-    inner = private.tree_map(lambda x: x.inner if isinstance(x, _Remote) else x, (args, kwargs))
+    inner = private.tree_map(lambda x: x.held if isinstance(x, _Remote) else x, (args, kwargs))
     result = op(*inner[0], **inner[1])
 
     def placed(x: Any) -> Any:

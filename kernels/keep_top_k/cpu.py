@@ -71,7 +71,7 @@ def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
         count = _count_reaching(keys, trial)
         if count == k:
             return trial, -1
-        idle = idle + 1 if count == reach or count == above else 0
+        idle = idle + 1 if (count == reach) | (count == above) else 0
         if count > k:
             low, reach, rose = trial, count, True
         else:
@@ -94,7 +94,7 @@ def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
 
 
 @_inlined
-def _end_of_ties(keys: Any, threshold: Any, room: int) -> int:
+def _end_of_ties(keys: Any, threshold: Any, room: Any) -> int:
     """The index after the first `room` keys that equal the threshold."""
     threshold = keys.dtype.type(threshold)
     end = 0

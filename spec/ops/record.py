@@ -218,7 +218,7 @@ def everywhere(spelling: Spelling) -> dict[str, Any]:
 
 
 # Promotion itself needs these two.
-ASTYPE = elementwise(
+ASTYPE: Op = elementwise(
     "astype",
     {"x": "any"},
     lambda x, dtype: np.asarray(x).astype(dtypes.as_numpy_dtype(dtype)),

@@ -56,7 +56,8 @@ def test_files_built_by_version_1_still_work(backend):
 
 def test_a_build_imports_no_framework_and_repeats_its_bytes(spec_file, tmp_path):
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'jax', 'tensorflow', 'numba', 'triton']));"
+        "import sys; missing = 'torch', 'jax', 'tensorflow', 'numba', 'triton';"
+        "sys.modules.update(dict.fromkeys(missing));"
         "from isolayer.cli import main; sys.exit(main())"
     )
     subprocess.run(
@@ -78,7 +79,8 @@ def test_check_notices_stale_files_and_writes_nothing(spec_file):
 
 def test_one_backend_from_a_file_as_windows_saves_it(tmp_path):
     (tmp_path / "sizes_of_mine.py").write_text("WIDTH = 2")
-    text = f"{DENSE}from sizes_of_mine import WIDTH\ndense = Dense(WIDTH, 1)\nwide_net = Sequential([dense])\n"
+    text = f"{DENSE}from sizes_of_mine import WIDTH\n"
+    text += "dense = Dense(WIDTH, 1)\nwide_net = Sequential([dense])\n"
     (tmp_path / "my model-2.py").write_text(text, "utf-8-sig", newline="\r\n")
     assert build(tmp_path / "my model-2.py", "--backend", "jax", "-o", tmp_path / "out") == 0
     assert list(contents(tmp_path / "out")) == ["my_model_2_jax.py"]

@@ -1,4 +1,4 @@
-"""Each fault is planted in the generated source, and must fail the right check at the right field."""
+"""Each fault is planted in generated source, and must fail the right check at the right field."""
 
 from typing import NamedTuple
 
@@ -58,7 +58,9 @@ FAULTS = {
         "jax",
         {
             # Kept outside the pytree, as a closure or a static field would keep it.
-            f"self.mask = {BOOL_MASK}": f"type(self).mask = {BOOL_MASK}; del self._manifest.slots['mask']",
+            f"self.mask = {BOOL_MASK}": (
+                f"type(self).mask = {BOOL_MASK}; del self._manifest.slots['mask']"
+            ),
         },
         "placement",
         MASK,
@@ -72,7 +74,9 @@ FAULTS = {
     "torch: gradient leaks through the mask": Fault(
         "torch",
         {
-            "torch.where(self.mask, self.weight, 0)": "self.weight - (self.weight * ~self.mask).detach()"
+            "torch.where(self.mask, self.weight, 0)": (
+                "self.weight - (self.weight * ~self.mask).detach()"
+            )
         },
         "sparsity",
         WEIGHT,
@@ -80,7 +84,9 @@ FAULTS = {
     "jax: gradient leaks through the mask": Fault(
         "jax",
         {
-            "jnp.where(self.mask, self.weight, 0)": "self.weight - jax.lax.stop_gradient(self.weight * ~self.mask)"
+            "jnp.where(self.mask, self.weight, 0)": (
+                "self.weight - jax.lax.stop_gradient(self.weight * ~self.mask)"
+            )
         },
         "sparsity",
         WEIGHT,
@@ -88,7 +94,9 @@ FAULTS = {
     "tensorflow: gradient leaks through the mask": Fault(
         "tensorflow",
         {
-            "tf.where(self.mask, self.weight, 0)": "self.weight - tf.stop_gradient(tf.where(self.mask, 0.0, self.weight))"
+            "tf.where(self.mask, self.weight, 0)": (
+                "self.weight - tf.stop_gradient(tf.where(self.mask, 0.0, self.weight))"
+            )
         },
         "sparsity",
         WEIGHT,
@@ -114,7 +122,9 @@ FAULTS = {
     "torch: ties go the other way": Fault(
         "torch",
         {
-            "keep_top_k_by_value(x, 2, layer=self)": "keep_top_k_by_value(x.flip(-1), 2, layer=self).flip(-1)"
+            "keep_top_k_by_value(x, 2, layer=self)": (
+                "keep_top_k_by_value(x.flip(-1), 2, layer=self).flip(-1)"
+            )
         },
         "gradients",
         "x",

@@ -66,8 +66,8 @@ def test_the_gpu_route_launches_with_the_right_arguments():
 import torch
 from isolayer.backends.torch.bridge import run_kernel
 for x in (torch.randn(5, 70), torch.randn(2, 5000)):
-    results = [run_kernel(x, [9], "keep_top_k", '{"by": "value"}', route) for route in ("gpu", "cpu")]
-    torch.testing.assert_close(*results)
+    call = x, [9], "keep_top_k", '{"by": "value"}'
+    torch.testing.assert_close(run_kernel(*call, "gpu"), run_kernel(*call, "cpu"))
 """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run(
