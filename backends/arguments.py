@@ -27,7 +27,7 @@ def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:
     refuse(
         layer,
         f"{name} has dtype {dtype_name(given)}, but should have dtype {dtype_name(wanted)}. "
-        "Convert it, or make the model with another dtype=.",
+        + ("Convert it." if wanted in (int, bool, float) else "Convert it, or change dtype=."),
     )
 
 

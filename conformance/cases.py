@@ -87,6 +87,11 @@ class Case:
     is_as_built: bool  # the fields are the initial ones, so the backend should have them already
     seed: int  # for upstream gradients and rounding noise
 
+    @property
+    def is_empty(self) -> bool:
+        """Such a case can fail a check, but is no evidence that it passes."""
+        return any(isinstance(x, np.ndarray) and not x.size for x in self.arguments.values())
+
     def __str__(self) -> str:
         shown = [
             f"{name}={x.dtype}{show(x.shape)}" if isinstance(x, np.ndarray) else f"{name}={x}"

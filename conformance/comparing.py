@@ -21,7 +21,8 @@ def difference(got: NDArray[Any], target: Target) -> str | None:
     with np.errstate(invalid="ignore"):
         is_near = (got == expected) | (np.abs(got - expected) <= target.tolerance)
     wrong = ~(is_near | (np.isnan(got) & np.isnan(expected)))
-    within = f" to within {target.tolerance:.1e}" if target.tolerance else ""
+    tolerance = target.tolerance[wrong].ravel()[:1].sum()
+    within = f" to within {tolerance:.1e}" if tolerance else ""
     return first_of(wrong, got, expected, within)
 
 

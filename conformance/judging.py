@@ -21,6 +21,10 @@ Problems: TypeAlias = Iterator[tuple[str | None, str | None]]
 Comparison: TypeAlias = Callable[[NDArray[Any], Target], str | None]
 
 _PLACEMENT_CASES = 2
+_NAN_HINT = (
+    "; ops.where hides a NaN from gradients only if the expression feeds that one branch, "
+    "so compute it afresh for each"
+)
 
 
 class Judge:
@@ -48,7 +52,7 @@ class Judge:
             found.extend(problems)
         except Exception as error:
             found.append((None, _raised(error)))
-        tally.judged += bool(found)
+        tally.judged += bool(found) and not expected.case.is_empty
         for field, problem in found:
             if problem and all(known.field != field for known in tally.findings):
                 tally.findings.append(Finding(field, problem, str(expected.case)))
@@ -114,7 +118,10 @@ class Judge:
                     is_due = np.any(np.abs(target.values) > target.tolerance)
                     yield name, "it got no gradient" if is_due else None
                     continue
-                problem = compare(self._to_numpy(gradients[name]), target)
+                gradient = self._to_numpy(gradients[name])
+                problem = compare(gradient, target)
+                if problem and np.isnan(gradient).any():
+                    problem += _NAN_HINT
                 yield name, problem and f"its gradient {problem}"
 
     def _roles(self, trained: Any, outcome: driving.Outcome, expected: Expectation) -> Problems:

@@ -8,24 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
-from isolayer.conformance.tape import AMPLIFICATION, Noise, Tape, epsilon
-from isolayer.spec import Layer, dtypes
+from isolayer.conformance.tape import AMPLIFICATION, Noise, Tape, epsilon, to_float32
+from isolayer.spec import Layer, SpecError, dtypes
 from isolayer.spec.structure import array_fields
+from isolayer.spec.tracer import NOT_REPEATABLE
 
 _NOISE_PAIRS = 3
 _MARGIN = 4  # on the largest change that the noise made
+_ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
 
 
 @dataclass(frozen=True)
 class Target:
     values: NDArray[Any]
     dtype: str
-    tolerance: float
+    tolerance: NDArray[Any]  # for each entry
     zeros: NDArray[Any]  # entries that are 0 by structure: no noise moves them
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.values).all() and np.isfinite(self.tolerance))
+        return bool(np.isfinite(self.values).all() and np.isfinite(self.tolerance).all())
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class Expectation:
 
 def expect(spec: Layer, case: Case) -> Expectation:
     noises = [Noise([case.seed, pair], sign) for pair in range(_NOISE_PAIRS) for sign in (1, -1)]
-    tapes = [Tape(spec, case, noise) for noise in [None, *noises]]
+    tapes = [Tape(spec, case, noise) for noise in (None, to_float32)]
+    tapes += [Tape(spec, case, noise) for noise in noises]
+    again = zip(tapes[0].outputs, Tape(spec, case, None).outputs, strict=True)
+    if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
+        raise SpecError(f"{type(spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
     exact, rng = tapes[0], np.random.default_rng(case.seed)
     upstream = [
         np.asarray(rng.normal(size=y.shape), _model_dtype(y.dtype))
@@ -80,7 +86,7 @@ def expect(spec: Layer, case: Case) -> Expectation:
         for path, field in fields.items()
         if field.role == "trainable"
     }
-    is_stable = all(np.isfinite(target.tolerance) for target in [*outputs, *buffers.values()])
+    is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     agrees = all(all(map(np.array_equal, exact.choices, tape.choices)) for tape in tapes)
     return Expectation(
         case, upstream, outputs, buffers, input_gradients, field_gradients, is_stable and agrees
@@ -99,11 +105,14 @@ def _target(runs: Sequence[Any], dtype: str) -> Target:
     """From the exact run, followed by the noisy ones."""
     exact, stacked = np.asarray(runs[0]), np.stack(runs)
     if not dtypes.is_float(dtype):
-        return Target(exact, dtype, 0.0, np.zeros(exact.shape, bool))
+        return Target(exact, dtype, np.zeros(exact.shape), np.zeros(exact.shape, bool))
     exact, stacked = exact.astype(np.float64), stacked.astype(np.float64)
     with np.errstate(invalid="ignore"):
         is_same = (stacked == exact) | (np.isnan(stacked) & np.isnan(exact))
-        spread = np.where(is_same, 0, np.abs(stacked - exact)).max(initial=0)
-    magnitude = np.abs(exact[np.isfinite(exact)]).max(initial=0)
-    tolerance = _MARGIN * spread + AMPLIFICATION * epsilon(dtype) * magnitude
-    return Target(exact, dtype, float(tolerance), (stacked == 0).all(0))
+        spread = np.where(is_same, 0, np.abs(stacked - exact)).max(0)
+    sizes, rounding = np.where(np.isfinite(exact), np.abs(exact), 0), AMPLIFICATION * epsilon(dtype)
+    largest = sizes.max(initial=0)
+    whole = _MARGIN * spread.max(initial=0) + rounding * largest
+    # One huge entry, such as a masked logit, must not excuse all the others.
+    own = _ENTRY_MARGIN * (spread + rounding * np.maximum(sizes, min(largest, 1)))
+    return Target(exact, dtype, np.asarray(np.minimum(whole, own)), (stacked == 0).all(0))

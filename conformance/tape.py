@@ -1,6 +1,6 @@
 """Runs a case on the reference with gradients, and optionally with float32's rounding as noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,11 @@ class Noise:
         return np.where(np.abs(noisy) > limits.max, noisy * np.inf, noisy)
 
 
+def to_float32(x: NDArray[Any], dtype: str, floor: float = 0) -> NDArray[Any]:
+    """Real rounding, which shows what noise cannot: a large number swallowing a small one."""
+    return x.astype(np.float32).astype(np.float64)
+
+
 def _is_short(x: Any) -> bool:
     """Whether values have so few bits that float32 adds and multiplies them exactly."""
     scaled = np.asarray(x, np.float64) * 2**10
@@ -56,7 +61,7 @@ class Step:
 
 
 class Tape(Reference):
-    def __init__(self, spec: Layer, case: Case, noise: Noise | None) -> None:
+    def __init__(self, spec: Layer, case: Case, noise: Callable[..., NDArray[Any]] | None) -> None:
         super().__init__(spec, dict(case.fields), training=case.training)
         self._noise = noise
         self.steps: list[Step] = []
@@ -81,8 +86,10 @@ class Tape(Reference):
         values = [x.value if isinstance(x, Tensor) else x for x in operands]
         tensor = super().apply(op, operands, attributes, result)
         is_float = dtypes.is_float(result.dtype)
-        may_round = is_float and op.rounding != "exact"
-        if self._noise and may_round and not all(map(_is_short, [*values, tensor.value])):
+        is_exact = op.rounding == "exact" or (
+            op.rounding == "exact_if_short" and all(map(_is_short, [*values, tensor.value]))
+        )
+        if self._noise and is_float and not is_exact:
             # Noise in the operands shows what cancellation makes of the rounding inside the op.
             values = [
                 self._noise(v, result.dtype) if _is_float(x) else v

@@ -17,9 +17,9 @@ from rich.table import Table
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-EPOCHS = 60
+EPOCHS = 40
 BATCH_SIZE = 32
-LEARNING_RATE = 0.2
+LEARNING_RATE = 0.5
 MASKED_LAYERS = (0, 2)
 
 

@@ -15,13 +15,28 @@ WIDE = "wide"  # the wider of the model's float and float32
 NAMED_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
+class Spelled(str):
+    """A tensor's `.dtype`: it equals each spelling of itself, so `x.dtype == float` holds."""
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return str(self) == parse(other)
+        except SpecError:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 def is_float(dtype: str) -> bool:
     return dtype not in (BOOL, INT)
 
 
 def parse(dtype: Any) -> str:
     """Reads `bool`, `int`, `float`, a NumPy dtype, or the name of one."""
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    name = str(dtype) if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     if name in (BOOL, INT, FLOAT, WIDE, *NAMED_FLOATS):
         return name
     if name in ("int32", "int64"):

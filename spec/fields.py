@@ -152,6 +152,11 @@ def checked_initial(value: Any, shape: tuple[int, ...], dtype: str) -> Initializ
         raise SpecError(
             f"its value is no array of numbers ({error}). Give an initialiser, an array or None."
         ) from None
+    if array.ndim == 0 and shape:
+        raise SpecError(
+            f"it should have shape {show(shape)}, but was given {value!r}, of shape []. Fill it "
+            "with init.constant(value), or leave an optional field out with None."
+        )
     if array.shape != shape:
         raise SpecError(
             f"it should have shape {show(shape)}, but was given shape {show(array.shape)}. "

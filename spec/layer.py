@@ -78,6 +78,11 @@ def _make_dataclass(cls: type[Layer]) -> None:
     refuse_class_arrays(cls)
     if "training" in inspect.get_annotations(cls):
         raise SpecError("`training` is the model's mode, so it cannot be a field. Rename it.")
+    if "__init__" in vars(cls):
+        raise SpecError(
+            "a layer gets its constructor from its fields. Remove __init__, declare each argument "
+            "as a field, and derive other values with properties or @child."
+        )
     documented = cls.__doc__
     cls.__doc__ = cls.__name__  # or dataclass would write one from the constructor
     try:

@@ -97,6 +97,8 @@ def _is_size(parameter: inspect.Parameter) -> bool:
 def _check_parameter(parameter: inspect.Parameter) -> None:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise SpecError(f"it takes *{parameter.name}. Give each argument a name.")
+    if parameter.name == "training":
+        raise SpecError("`training` cannot be an argument. Remove it, and read self.training.")
     allowed = int if _is_size(parameter) else type(None)
     if parameter.default is not parameter.empty and type(parameter.default) is not allowed:
         raise SpecError(

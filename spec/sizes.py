@@ -219,16 +219,13 @@ class Size:
     def __neg__(self) -> Extent:
         return self * -1
 
-    def __hash__(self) -> int:
-        return hash(self.terms)
-
     def _refuse(self) -> NoReturn:
         raise NotConcreteError(
             f"the size {self} is known only at run time, so it cannot become a Python value. "
             "Compute with it as it is, or make it a static field and name that in @shaped."
         )
 
-    __bool__ = __index__ = __int__ = __float__ = _refuse
+    __bool__ = __hash__ = __index__ = __int__ = __float__ = _refuse
 
     def __repr__(self) -> str:
         products = (

@@ -12,7 +12,7 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.context import entered
-from isolayer.spec.errors import Line, SpecError
+from isolayer.spec.errors import Line, SpecError, located
 from isolayer.spec.fields import (
     ArrayField,
     Tag,
@@ -70,6 +70,23 @@ def array_fields(root: Layer) -> dict[str, ArrayField]:
         for layer, path in first_paths(root).items()
         for name, field in structure_of(layer).arrays.items()
     }
+
+
+def refuse_shared_defaults(root: Layer) -> None:
+    """A field's default is one object, so two layers that rely on it would share its weights."""
+    owners: dict[Layer, Layer] = {}
+    for layer, path in first_paths(root).items():
+        structure = structure_of(layer)
+        for field in dataclasses.fields(layer):  # type: ignore[arg-type]
+            for name, default in _leaves(field.default, field.name):
+                if default is not structure.children.get(name, layer):
+                    continue
+                if owners.setdefault(default, layer) is not layer and array_fields(default):
+                    problem = (
+                        f"the default of {field.name!r} is one object, so every layer that takes "
+                        "it would share its weights. Derive it with @child, or pass each its own."
+                    )
+                    raise located(label(layer, path), problem, ("made at", structure.origin))
 
 
 def methods_of(layer: Layer) -> dict[str, Method]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from isolayer.spec import dtypes
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import NotConcreteError, SpecError
 from isolayer.spec.shapes import TensorType, as_public, rank, volume
@@ -19,6 +20,7 @@ USE_OPS = "Use the function from isolayer.spec.ops instead: those work on every 
 # What NumPy calls when its array stands on the left of one of a tensor's operators.
 _OPERATOR_UFUNCS = {
     np.true_divide: "divide",
+    np.power: "pow",
     np.bitwise_and: "logical_and",
     np.bitwise_or: "logical_or",
     **{
@@ -60,7 +62,7 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
-        return self.type.dtype
+        return dtypes.Spelled(self.type.dtype)
 
     @property
     def ndim(self) -> Any:
@@ -111,11 +113,11 @@ class Tensor:
 
     def _refuse_indexing(self, *args: Any) -> NoReturn:
         raise NotConcreteError(
-            "a tensor cannot be indexed or iterated over. Select with ops.where or ops.one_hot, "
-            "and add an axis with ops.reshape."
+            "a tensor cannot be indexed, iterated over or given to len(). Select with ops.where "
+            "or ops.one_hot, add an axis with ops.reshape, and read sizes from x.shape."
         )
 
-    __getitem__ = __setitem__ = __iter__ = _refuse_indexing
+    __getitem__ = __setitem__ = __iter__ = __len__ = _refuse_indexing
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
         is_operator = method == "__call__" and not kwargs and not isinstance(inputs[0], Tensor)

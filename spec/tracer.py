@@ -8,7 +8,7 @@ from typing import Any
 
 from isolayer.spec import dtypes, ops
 from isolayer.spec.errors import SpecError
-from isolayer.spec.graph import Call, Graph, Program, TracedMethod, Variant
+from isolayer.spec.graph import Call, Constant, Graph, Program, TracedMethod, Variant
 from isolayer.spec.layer import Layer
 from isolayer.spec.limits import broken_limit
 from isolayer.spec.methods import Method, Parameter
@@ -18,8 +18,19 @@ from isolayer.spec.recorder import Recorder
 from isolayer.spec.run import blamed
 from isolayer.spec.shapes import Arguments, TensorType, same_shape
 from isolayer.spec.sizes import Axes, Size
-from isolayer.spec.structure import first_paths, label, methods_of, statics_of
+from isolayer.spec.structure import (
+    first_paths,
+    label,
+    methods_of,
+    refuse_shared_defaults,
+    statics_of,
+)
 from isolayer.spec.tensor import Tensor
+
+NOT_REPEATABLE = (
+    "it gives other numbers each time it runs, but a model would keep those of one run for ever. "
+    "Draw random values outside and pass them in, or keep them in a buffer with an initialiser."
+)
 
 
 def trace(root: Layer) -> Program:
@@ -30,6 +41,7 @@ def trace(root: Layer) -> Program:
         )
     if not isinstance(root, Layer):
         raise SpecError(f"{root!r} is not a spec. Give an instance of a subclass of Layer.")
+    refuse_shared_defaults(root)
     tracer = _Tracer(root)
     for layer in tracer.program.paths:
         for method in methods_of(layer).values():
@@ -95,6 +107,12 @@ class _Tracer:
         self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
     ) -> dict[Variant, Graph]:
         def record(variant: Variant) -> Graph:
+            graph = record_once(variant)
+            if (constants := _constants(graph)) and constants != _constants(record_once(variant)):
+                raise SpecError(NOT_REPEATABLE)
+            return graph
+
+        def record_once(variant: Variant) -> Graph:
             recorder = _MethodRecorder(self, layer, method, parameters, variant.training)
             return recorder.record(
                 method.function,
@@ -177,6 +195,10 @@ class _MethodRecorder(Recorder):
                     learned[name] = Pattern(own.entries, dtype)
         if learned:
             raise _LearnedShapes(learned)
+
+
+def _constants(graph: Graph) -> list[bytes]:
+    return [node.array.tobytes() for node in graph.nodes if isinstance(node, Constant)]
 
 
 def _is_open(pattern: Pattern | None) -> bool:

@@ -13,6 +13,7 @@ BACKEND = Backend(
         reserved=frozenset({"apply", "bind", "params", "training", "_is_scratch"}),
         tensor_type="jax.Array",
         named_dtype="jnp.{}",
+        float64_dtype="iso.float64()",
         int_dtype="int",
         wide_dtype="jnp.promote_types(dtype, jnp.float32)",
         scalar="jnp.asarray(number, DTYPE)",

@@ -25,6 +25,10 @@ def from_numpy(array: NDArray[Any], dtype: str, what: str) -> jax.Array:
     return jnp.asarray(narrowed)
 
 
+def float64() -> Any:
+    return from_numpy(np.empty(0), "float64", "a cast to float64").dtype
+
+
 def model_dtype(layer: Any) -> Any:
     return jnp.dtype(layer._manifest.dtype)
 

@@ -202,6 +202,8 @@ class Body:
             return fill(self._dialect.wide_dtype, {"dtype": lambda: self._dtype(dtypes.FLOAT)})
         if dtype == dtypes.INT:
             return expression(self._dialect.int_dtype)
+        if dtype == "float64" and self._dialect.float64_dtype:
+            return expression(self._dialect.float64_dtype)
         if dtype != dtypes.FLOAT:
             return expression(self._dialect.named_dtype.format(dtype))
         if self._layer_scope and self._layer_scope.float_field:

@@ -21,6 +21,7 @@ class Dialect:
 
     tensor_type: str
     named_dtype: str
+    float64_dtype: str | None = None  # where that one needs a check
     int_dtype: str
     wide_dtype: str  # over `dtype`
     scalar: str  # over `number`

@@ -40,6 +40,7 @@ ADD = elementwise(
     np.add,
     lambda g, y, a, b: g,
     lambda g, y, a, b: g,
+    rounding="exact_if_short",
     **everywhere("a + b"),
 )
 
@@ -54,6 +55,7 @@ SUBTRACT = elementwise(
     np.subtract,
     lambda g, y, a, b: g,
     lambda g, y, a, b: -g,
+    rounding="exact_if_short",
     **everywhere("a - b"),
 )
 
@@ -69,6 +71,7 @@ MULTIPLY = elementwise(
     lambda g, y, a, b: g * b,
     lambda g, y, a, b: g * a,
     steep=lambda a, b: not (_is_finite_number(a) or _is_finite_number(b)),
+    rounding="exact_if_short",
     **everywhere("a * b"),
 )
 
@@ -142,9 +145,13 @@ POW = elementwise(
 )
 
 
-def pow(x: Operand, exponent: Any) -> Tensor:
+def _is_numpy_number(value: Any) -> bool:
+    return isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+
+
+def pow(x: Any, exponent: Any) -> Tensor:
     """`x ** exponent`, where one of the two is a Python number. `x ** 0` has gradient 0."""
-    exponent = exponent.item() if isinstance(exponent, np.generic) else exponent
+    x, exponent = (v.item() if _is_numpy_number(v) else v for v in (x, exponent))
     if isinstance(exponent, int | float):
         x = as_tensor(x)
         if not dtypes.is_float(x.dtype) and (isinstance(exponent, float) or exponent < 0):
@@ -154,7 +161,7 @@ def pow(x: Operand, exponent: Any) -> Tensor:
         return exp(multiply(exponent, math.log(x)))
     raise SpecError(
         "ops.pow needs a number as its exponent, or a positive number as its base. "
-        "Write ops.exp(exponent * ops.log(x))."
+        "For a positive x, write ops.exp(exponent * ops.log(x))."
     )
 
 

@@ -58,6 +58,7 @@ MATMUL = Op(
     np.matmul,
     (_left_gradient, _right_gradient),
     {"torch": "a @ b", "jax": "a @ b", "tensorflow": _tensorflow},
+    rounding="exact_if_short",
     trials=(
         trial(lambda a, b: a @ b, "... k", "k n"),
         trial(lambda a, b: a @ b, "... m k", "... k n"),

@@ -15,7 +15,7 @@ from isolayer.spec.context import active_run
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.shapes import TensorType, broadcast
-from isolayer.spec.sizes import Size
+from isolayer.spec.sizes import Condition, Size
 from isolayer.spec.tensor import Tensor
 
 Operand: TypeAlias = Tensor | Size | ArrayLike
@@ -67,8 +67,8 @@ class Op:
     elementwise: bool = False
     # Whether the slope can be infinite or NaN, so that `where` must guard it.
     steep: Callable[..., bool] = never
-    # How float arithmetic errs: not at all, in proportion to the result, or also near zero.
-    rounding: Literal["exact", "relative", "absolute"] = "relative"
+    # How it errs: not at all; not on numbers of few bits; in proportion; or near zero too.
+    rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: Callable[..., Any] | None = None
 
@@ -132,6 +132,11 @@ def _operand(value: Any) -> Any:
         return value
     if isinstance(value, Size):
         return value
+    if isinstance(value, Condition):
+        raise SpecError(
+            f"`{value}` compares sizes, which only ops.require takes. "
+            "To choose by a size, make it a tensor first: ops.astype(size, int) > 1."
+        )
     if is_array(value) and not isinstance(value, np.ndarray):
         raise SpecError(
             f"a {type(value).__name__} of {type(value).__module__.partition('.')[0]} belongs to "
@@ -223,6 +228,7 @@ ASTYPE: Op = elementwise(
     {"x": "any"},
     lambda x, dtype: np.asarray(x).astype(dtypes.as_numpy_dtype(dtype)),
     lambda g, y, x, dtype: g,
+    rounding="exact_if_short",
     torch="x.to(DTYPE)",
     jax="x.astype(DTYPE)",
     tensorflow="tf.cast(x, DTYPE)",
@@ -241,5 +247,6 @@ SCALAR = Op(
     numpy=np.asarray,
     pullbacks=(None,),
     spellings=everywhere("tensor(number)"),
+    rounding="exact_if_short",
     trials=(trial(lambda x: x * as_tensor(0.1) + 1 / (x.shape[-1] + 1), "... n"),),
 )

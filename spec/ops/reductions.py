@@ -34,7 +34,9 @@ def _count(x: Any, axis: Any) -> int:
 
 
 def _reduce(op: Op, x: Operand, axis: Axis, keepdims: bool) -> Tensor:
-    axis = tuple(axis) if isinstance(axis, Sequence) else axis
+    if axis is not None:
+        axis = np.asarray(axis).tolist()  # NumPy's integers become Python's
+        axis = tuple(axis) if isinstance(axis, list) else axis
     if axis == ():
         raise SpecError(f"ops.{op.name} was given no axes. Give some, or None for all of them.")
     return op(x, axis=axis, keepdims=bool(keepdims))
@@ -55,6 +57,7 @@ SUM = Op(
             else "tf.reduce_sum(x, axis=axis, keepdims=keepdims)"
         ),
     },
+    rounding="exact_if_short",
     trials=(
         trial(lambda x: (sum(x), sum(x, -1, keepdims=True), sum(x, (0, -1))), "m ... n"),
         trial(lambda flags: sum(flags, keepdims=True), "bool[m n]"),

@@ -9,6 +9,7 @@ from functions import as_layer
 from isolayer.backends import lower, state
 from isolayer.conformance import check
 from isolayer.conformance.cases import Case, draw_cases
+from isolayer.conformance.comparing import difference
 from isolayer.conformance.oracle import expect
 from isolayer.conformance.running import check_all
 from isolayer.layers import Dense, Sequential, TopK
@@ -19,6 +20,9 @@ SPECS = {
     "methods": specimens.Classifier(4),
     "constants": specimens.Offset(),
     "shared state": specimens.shared_centre(),
+    "padded softmax": as_layer(
+        lambda x, pad: ops.softmax(x * 3 + ops.where(pad, -1e9, 0)), "... 3", "bool[... 3]"
+    ),
     "large k": Sequential([TopK(k=100)]),
 }
 
@@ -69,10 +73,25 @@ def test_an_exact_tie_is_judged_and_a_near_tie_is_not(x, is_decided):
 def test_the_tolerance_follows_the_conditioning():
     case = Case("forward", False, {"a": np.float32([0.1, 0.7])}, {}, True, 0)
     benign, cancelling = (
-        expect(as_layer(function, "n"), case).outputs[0].tolerance
+        expect(as_layer(function, "n"), case).outputs[0].tolerance.max()
         for function in (lambda x: x + 0.3, lambda x: (x + 1000.3) - 1000)
     )
     assert benign < 1e-4 < 1e-3 < cancelling
+
+
+def test_one_huge_entry_does_not_excuse_the_others():
+    spec = as_layer(lambda x: ops.where(x < 3, x * 0.1, -1e9), "n")
+    [target] = expect(
+        spec, Case("forward", False, {"a": np.float32([1, 2, 3])}, {}, True, 0)
+    ).outputs
+    assert difference(np.float32([0.1, 0.2, -1e9]), target) is None
+    assert "at [1] is 0.21" in difference(np.float32([0.1, 0.21, -1e9]), target)
+
+
+def test_a_random_number_in_a_method_cannot_widen_the_tolerance():
+    rng = np.random.default_rng(0)
+    with pytest.raises(SpecError, match="other numbers each time"):
+        check(as_layer(lambda x: x + rng.random(), "n"), ["jax"])
 
 
 class TwoFaced(Layer):
@@ -100,8 +119,8 @@ def test_a_failure_has_a_script_that_reproduces_it(tmp_path):
 
 
 def test_a_check_that_judged_nothing_is_not_a_pass():
-    spec = as_layer(lambda x: ops.log(-x * x - 1), "3")
-    [report] = check_all({"undefined": spec}, ["jax"], 0, 3, "auto")
+    spec = as_layer(lambda x: ops.log(-x * x - 1), "batch 3")  # but for the empty batch
+    [report] = check_all({"undefined": spec}, ["jax"], 0, 5, "auto")
     assert (report.ok, report.failures) == (False, [])
     assert "not judged" in str(report)
 

@@ -200,6 +200,9 @@ MISTAKES = [
     (lambda self, x: x + torch.ones(2), ("torch", "NumPy array")),
     (lambda self, x: x.sigmoid(), ("'sigmoid'", "ops")),
     (lambda self, x: ops.fourier(x), ("no ops.fourier", "relu")),
+    (lambda self, x: x if x.shape[0] in {1, 2} else -x, ("run time",)),
+    (lambda self, x: ops.where(x.shape[0] > 1, x, 0), ("ops.astype(size, int)",)),
+    (lambda self, x: x / len(x), ("len()", "x.shape")),
     (lambda self, x: x[0], ("indexed",)),
     (lambda self, x: x + np.ones(3), ("ops.add", "[3]", "broadcast")),
     (lambda self, x: x @ np.ones((3, 3)), ("ops.matmul", "[3, 3]", "transpose")),
@@ -266,3 +269,38 @@ def test_a_spec_is_frozen_and_is_no_model():
     with refusal("Dense is a class", "native"):
         lower(Dense, "numpy")
     assert dataclasses.replace(spec, n_in=5).n_in == 5
+
+
+def test_a_method_may_not_draw_its_own_random_numbers():
+    rng = np.random.default_rng(0)
+    with refusal("Function", "other numbers each time", "buffer"):
+        lower(as_layer(lambda x: x * rng.random(8), "8"), "numpy")
+
+
+def test_two_layers_may_not_share_weights_through_a_default():
+    class Block(Layer):
+        inner: Layer = Dense(2, 2)
+
+        def forward(self, x):
+            return self.inner(x)
+
+    with refusal("Block at layers.1", "default of 'inner'", "@child"):
+        lower(Sequential([Block(), Block()]), "numpy")
+    assert lower(Sequential([Block(), Block(Dense(2, 2))]), "numpy")([0, 0]).shape == (2,)
+
+
+def test_habits_from_other_libraries():
+    with refusal("Dense", "'bias'", "None"):
+        Dense(2, 2, bias=False)
+    with refusal("Torchlike", "Remove __init__"):
+
+        class Torchlike(Layer):
+            def __init__(self, n):
+                self.n = n
+
+    class Keraslike(Layer):
+        def forward(self, x, training=False):
+            return x
+
+    with refusal("Keraslike", "self.training"):
+        lower(Keraslike(), "numpy")

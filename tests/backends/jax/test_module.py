@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from functions import as_layer
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower
 from isolayer.layers import Dense
-from isolayer.spec import SpecError
+from isolayer.spec import SpecError, ops
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
 
@@ -82,6 +83,8 @@ def test_nothing_is_narrowed_in_silence():
         lower(Dense(1, 1), "jax", dtype="float64")
     with pytest.raises(SpecError, match="jax_enable_x64"):
         lower(Counter(calls=2**40), "jax")
+    with pytest.raises(SpecError, match="jax_enable_x64"):
+        lower(as_layer(lambda x: ops.astype(x, "float64"), "n"), "jax")([1.0])
     with jax.enable_x64():
         assert (
             lower(sparse_network(), "jax", dtype="float64", kernels="require")(X).dtype == "float64"
