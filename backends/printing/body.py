@@ -12,7 +12,7 @@ from isolayer.backends.printing.syntax import Binding, expression, fill, literal
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
 from isolayer.spec.graph import Apply, Call, Constant, Graph, Load, Node, Requirement, Store, Value
-from isolayer.spec.shapes import Dims, TensorType, fold, same_shape
+from isolayer.spec.shapes import Dims, fold, same_shape
 from isolayer.spec.sizes import (
     Atom,
     Axes,
@@ -191,7 +191,7 @@ class Body:
             raise SpecError(f"ops.{op.name} has no spelling for {backend!r}. Add one to its table.")
         if isinstance(spelling, str):
             return spelling
-        types = (x.type if isinstance(x, Value) else TensorType((), "") for x in node.inputs)
+        types = (x.type if isinstance(x, Value) else x for x in node.inputs)
         return spelling(*types, **node.attributes)
 
     def _context(self, dtype: str) -> dict[str, Binding]:

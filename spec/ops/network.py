@@ -171,7 +171,11 @@ ONE_HOT = Op(
         # nn.functional.one_hot raises for an index that is out of range.
         "torch": "(indices[..., None] == torch.arange(n, device=indices.device)).to(DTYPE)",
         "jax": "jax.nn.one_hot(indices, n, dtype=DTYPE)",
-        "tensorflow": "tf.one_hot(indices, tf.cast(n, tf.int32), dtype=DTYPE)",
+        "tensorflow": lambda indices, n: (
+            "tf.one_hot(indices, n, dtype=DTYPE)"
+            if isinstance(n, int)
+            else "tf.one_hot(indices, tf.cast(n, tf.int32), dtype=DTYPE)"
+        ),
     },
     rounding="exact",
     trials=(trial(lambda i, x: one_hot(i, x.shape[-1]) * x, "int[...]", "... n"),),

@@ -22,8 +22,8 @@ Operand: TypeAlias = Tensor | Size | ArrayLike
 # Operands that are "float", "number" or "any" are promoted together, to at least that kind.
 # "bool" and "int" must be just that. A "size" is an int or a run-time size, and never a tensor.
 Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size"]
-# A Python expression over the operands and attributes, or a function of the operands' types and
-# the attributes that picks one. docs/architecture.md lists the other names that it may use.
+# A Python expression over the operands and attributes, or a function that picks one from the
+# tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
 
 OPS: dict[str, Op] = {}

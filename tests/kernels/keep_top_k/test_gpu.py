@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import triton
 from rows import LARGE_CASES, assert_is_top_k, awkward
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from isolayer.kernels.interpreter import interpret
 from isolayer.kernels.keep_top_k import KERNEL
@@ -65,6 +67,19 @@ def test_it_compiles_to_vector_loads_with_no_spills(layout, k, architecture, tmp
     assert compiled.metadata.shared <= SHARED_MEMORY_WITHOUT_OPT_IN
     call = xla_call(launch, architecture)
     assert len(entry_parameters(call.texts["kernel_data"])) == len(launch.inputs + call.outputs)
+
+
+@pytest.mark.parametrize("integer", ["i32", "i64"])
+@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
+def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(layout, k, integer):
+    launch = KERNEL.launch(layout, [k], by="value")
+    types = ["*fp32", "*fp32", "*u1", integer, integer] + ["constexpr"] * len(launch.constants)
+    signature = dict(zip(launch.function.arg_names, types, strict=True))
+    source = ASTSource(launch.function, signature, constexprs=dict(launch.constants))
+    options = {"num_warps": launch.warps, "enable_fp_fusion": True}
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    scalars = [p for p in entry_parameters(compiled.asm["ptx"]) if ".ptr" not in p]
+    assert len(scalars) == len(launch.sizes)
 
 
 @pytest.mark.slow
