@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import dtypes
+from isolayer.spec import dtypes, streams
 from isolayer.spec.errors import SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.structure import join
@@ -43,7 +43,7 @@ def supplying(arrays: Mapping[str, NDArray[Any]]) -> Iterator[None]:
 
 
 class Slot(NamedTuple):
-    role: Literal["trainable", "buffer", "constant"]
+    role: Literal["trainable", "buffer", "constant", "stream"]
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
 
@@ -70,6 +70,7 @@ class Setup(ABC):
     """The model's options, at one place in its tree."""
 
     backend: ClassVar[str]
+    has_generator: ClassVar[bool] = False  # a global one, for random="native"
 
     def __init__(
         self,
@@ -144,6 +145,16 @@ class Setup(ABC):
         """An array that a method uses. It moves with the model, but is part of the code."""
         array = self._read_given(name) if values is GIVEN else np.asarray(values)
         return self._add(name, array, Slot("constant", dtypes.parse(dtype)))
+
+    def stream(self) -> Any:
+        """The position of a layer that draws random numbers, or None if it needs none."""
+        if self.has_generator and self.manifest.random == "native":
+            return None
+        self.manifest.slots[streams.STREAM] = Slot("stream", dtypes.INT)
+        return self.convert_position(streams.first_position(self._seed, self.manifest.path))
+
+    def convert_position(self, position: NDArray[Any]) -> Any:
+        return self.convert(position, dtypes.INT)
 
     def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
         if isinstance(initial, Given):

@@ -76,7 +76,7 @@ def modules(model: Any) -> dict[str, Any]:
 
 
 def places(model: Any) -> dict[str, Place]:
-    """Every array by path, a method's constants included."""
+    """Every array by path, constants and random streams included."""
     return {
         join(path, name): Place(module, name, slot)
         for path, module in modules(model).items()
@@ -89,7 +89,7 @@ def state(model: Any) -> dict[str, NDArray[Any]]:
     to_numpy = runtime_of(model).to_numpy
     arrays = {}
     for path, place in places(model).items():
-        if place.slot.role == "constant":
+        if place.slot.role in ("constant", "stream"):
             continue
         array = np.array(
             to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None

@@ -25,6 +25,9 @@ class Setup(building.Setup):
     def convert(self, array: NDArray[Any], dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
 
+    def convert_position(self, position: NDArray[Any]) -> jax.Array:
+        return jax.numpy.asarray(position.astype("uint32"))
+
 
 class Module(PicklesByRecipe):
     """A pytree whose leaves are its trainables, buffers and constants."""

@@ -13,10 +13,14 @@ from isolayer.spec.errors import SpecError
 
 class Setup(building.Setup):
     backend = "tensorflow"
+    has_generator = True
 
     def convert(self, array: NDArray[Any], dtype: str) -> tf.Tensor:
         with tf.init_scope():  # a constant must outlive a tf.function that makes the model
             return tf.constant(building.rounded(array, dtype))
+
+    def convert_position(self, position: NDArray[Any]) -> tf.Variable:
+        return tf.Variable(super().convert_position(position), trainable=False, name="stream")
 
 
 class Module(PicklesByRecipe, tf.Module):

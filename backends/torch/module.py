@@ -14,9 +14,13 @@ from isolayer.spec import dtypes
 
 class Setup(building.Setup):
     backend = "torch"
+    has_generator = True
 
     def convert(self, array: NDArray[Any], dtype: str) -> torch.Tensor:
         return from_numpy(building.rounded(array, dtype)).to(torch.get_default_device())
+
+    def convert_position(self, position: NDArray[Any]) -> torch.Tensor:
+        return torch.nn.Buffer(super().convert_position(position), persistent=False)
 
 
 class Module(PicklesByRecipe, torch.nn.Module):
