@@ -1,5 +1,6 @@
 """Hypothesis draws the cases: inputs, weights, masks and upstream gradients."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,11 +12,11 @@ from hypothesis import strategies
 from numpy.typing import NDArray
 
 from isolayer.conformance.shapes import admissible
-from isolayer.spec import SpecError, dtypes
+from isolayer.spec import SpecError, dtypes, streams
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.graph import Program, TracedMethod, Variant
 from isolayer.spec.shapes import show
-from isolayer.spec.structure import array_fields, label
+from isolayer.spec.structure import array_fields, join, label
 
 # A style makes an array like the given one. Weights start from their initial values.
 Style = Callable[[np.random.Generator, NDArray[Any]], Any]
@@ -86,6 +87,7 @@ class Case:
     fields: Mapping[str, NDArray[Any]]
     is_as_built: bool  # the fields are the initial ones, so the backend should have them already
     seed: int  # for upstream gradients and rounding noise
+    streams: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)  # as built
 
     @property
     def is_empty(self) -> bool:
@@ -151,6 +153,8 @@ def _method_cases(
             "State its fixed sizes in @shaped."
         )
     fields = array_fields(program.root)
+    paths = [program.paths[layer] for layer in program.drawing]
+    positions = {join(path, streams.STREAM): streams.first_position(seed, path) for path in paths}
     arrays = len(fields) + len(method.parameters)
     # Large models reuse style numbers, since Hypothesis bounds the size of an example.
     recipes = strategies.tuples(
@@ -172,7 +176,9 @@ def _method_cases(
             if field.mask and not is_dirty:
                 values[path][~values[field.mask]] = 0
         case_seed = int(rng.integers(2**32))
-        yield Case(method.name, variant.training, arguments, values, is_as_built, case_seed)
+        yield Case(
+            method.name, variant.training, arguments, values, is_as_built, case_seed, positions
+        )
 
 
 @dataclass

@@ -76,7 +76,7 @@ def expect(spec: Layer, case: Case) -> Expectation:
     }
     input_gradients = {
         name: _target(
-            [found.get(tape.inputs[name], np.zeros(x.shape)) for tape, found in runs], x.dtype
+            [found.get(tape.inputs[name].key, np.zeros(x.shape)) for tape, found in runs], x.dtype
         )
         for name, x in exact.inputs.items()
         if dtypes.is_float(x.dtype)
@@ -98,7 +98,9 @@ def _model_dtype(dtype: str) -> np.dtype[Any]:
 
 
 def _field_gradient(path: str, shape: tuple[int, ...], tape: Tape, found: Mapping[Any, Any]) -> Any:
-    return sum((found.get(read, 0) for name, read in tape.reads if name == path), np.zeros(shape))
+    return sum(
+        (found.get(read.key, 0) for name, read in tape.reads if name == path), np.zeros(shape)
+    )
 
 
 def _target(runs: Sequence[Any], dtype: str) -> Target:

@@ -79,7 +79,7 @@ def _numbers(graph: Graph) -> Iterator[int]:
     for condition, _ in graph.requirements:
         for side in (condition.left, condition.right):
             yield from (abs(factor) for _, factor in terms_of(side))
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         if isinstance(node, Call):
             patterns = (p.pattern for p in node.method.parameters if p.pattern)
             yield from (e for pattern in patterns for e in pattern.entries if isinstance(e, int))

@@ -62,7 +62,7 @@ class Step:
 
 class Tape(Reference):
     def __init__(self, spec: Layer, case: Case, noise: Callable[..., NDArray[Any]] | None) -> None:
-        super().__init__(spec, dict(case.fields), training=case.training)
+        super().__init__(spec, {**case.fields, **case.streams}, training=case.training)
         self._noise = noise
         self.steps: list[Step] = []
         self.choices: list[NDArray[Any]] = []
@@ -100,32 +100,35 @@ class Tape(Reference):
         if op.choices or not is_float:
             self.choices.append(op.choices(*values, **attributes) if op.choices else tensor.value)
         if is_float:
-            self.steps.append(Step(op, operands, values, attributes, tensor))
+            held = [x.handle() if isinstance(x, Tensor) else x for x in operands]
+            self.steps.append(Step(op, held, values, attributes, tensor.handle()))
         return tensor
 
-    def gradients(self, upstream: Sequence[NDArray[Any] | None]) -> dict[Tensor, NDArray[Any]]:
-        """The gradient of each tensor that one reaches."""
-        totals: dict[Tensor, NDArray[Any]] = {}
+    def gradients(self, upstream: Sequence[NDArray[Any] | None]) -> dict[object, NDArray[Any]]:
+        """The gradient of each tensor that one reaches, by its key."""
+        totals: dict[object, NDArray[Any]] = {}
         # False where only untaken branches of `where` lead to an entry.
-        taken: dict[Tensor, NDArray[Any]] = {}
+        taken: dict[object, NDArray[Any]] = {}
 
         def add(tensor: Tensor, gradient: Any, is_taken: Any) -> None:
             gradient = np.asarray(gradient, np.float64)
             if self._noise:
                 gradient = self._noise(gradient, tensor.dtype)
             is_taken = np.broadcast_to(is_taken, np.broadcast_shapes(gradient.shape, tensor.shape))
-            totals[tensor] = totals.get(tensor, 0) + _summed_to(gradient, tensor.shape)
-            taken[tensor] = taken.get(tensor, False) | (_summed_to(is_taken, tensor.shape) > 0)
+            key = tensor.key
+            totals[key] = totals.get(key, 0) + _summed_to(gradient, tensor.shape)
+            taken[key] = taken.get(key, False) | (_summed_to(is_taken, tensor.shape) > 0)
 
         with np.errstate(all="ignore"):
             for output, gradient in zip(self.outputs, upstream, strict=True):
                 if gradient is not None:
                     add(output, gradient, True)
             for step in reversed(self.steps):
-                for position, operand in enumerate(step.operands if step.result in totals else ()):
+                key = step.result.key
+                for position, operand in enumerate(step.operands if key in totals else ()):
                     if (pullback := step.op.pullbacks[position]) and _is_float(operand):
-                        arguments = totals[step.result], step.result.value, *step.values
-                        is_taken = _taken_by(step, position, taken[step.result])
+                        arguments = totals[key], step.result.value, *step.values
+                        is_taken = _taken_by(step, position, taken[key])
                         add(
                             operand,
                             np.where(is_taken, pullback(*arguments, **step.attributes), 0),

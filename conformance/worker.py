@@ -65,7 +65,7 @@ def _run(backend: str, job: Job) -> Tallies:
         make = job.maker(job.spec, backend)
 
         def new_model(kernels: str | None) -> Any:
-            return make(seed=job.seed, kernels=kernels or job.kernels)
+            return make(seed=job.seed, kernels=kernels or job.kernels, random="portable")
 
         judge = Judge(job.spec, find_backend(backend), new_model)
         judge.run(job.expectations)

@@ -1,5 +1,6 @@
 """The `activation=` argument of a layer."""
 
+import inspect
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -10,7 +11,8 @@ Activation: TypeAlias = Callable[[Tensor], Tensor] | str | None
 
 def _takes_one_tensor(name: str) -> bool:
     function = getattr(ops, name)
-    return function.__code__.co_argcount - len(function.__defaults__ or ()) == 1
+    parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+    return [p.name for p in parameters if p.default is p.empty] == ["x"]
 
 
 def resolve(activation: Activation) -> Callable[[Tensor], Tensor]:

@@ -18,7 +18,7 @@ class Dense(Layer):
 
     @shaped("... n_in")
     def forward(self, x: Tensor) -> Tensor:
-        return _connect(x, self.weight, self.bias, self.activation)
+        return resolve(self.activation)(affine(x, self.weight, self.bias))
 
 
 class MaskedDense(Layer):
@@ -36,8 +36,8 @@ class MaskedDense(Layer):
 
     @shaped("... n_in")
     def forward(self, x: Tensor) -> Tensor:
-        return _connect(x, self.weight, self.bias, self.activation)
+        return resolve(self.activation)(affine(x, self.weight, self.bias))
 
 
-def _connect(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-    return resolve(activation)(x @ weight if bias is None else x @ weight + bias)
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x @ weight if bias is None else x @ weight + bias

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from isolayer.spec.errors import Line
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Parameter
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.sizes import Atom, Condition
@@ -32,11 +34,69 @@ class Node:
     def has_effect(self) -> bool:
         return False
 
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """Graphs inside this node. The outer values that they use are among its inputs."""
+        return ()
+
 
 @dataclass(eq=False)
 class Apply(Node):
     op: Op
     attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Draw(Apply):
+    """A random op, which moves its layer's stream on."""
+
+    layer: Layer
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Fused(Node):
+    """Several ops that a framework may have one call for. Its outputs are its body's results."""
+
+    op: FusedOp
+    arguments: Mapping[str, Any]  # Values and attributes
+    body: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Scan(Node):
+    """A loop. Its inputs are the first carries, then the sequences, then what the step uses."""
+
+    step: Graph
+    carries: int
+    reverse: bool
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.step,)
+
+
+@dataclass(eq=False)
+class CustomGradient(Node):
+    """`backward` takes the upstream gradient, the result and the inputs of `forward`.
+
+    It gives a gradient for each float operand; those stand first.
+    """
+
+    name: str
+    forward: Graph
+    backward: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.forward, self.backward
 
 
 @dataclass(eq=False)
@@ -90,6 +150,21 @@ class Graph:
     reads_training: bool = False
     has_effect: bool = False
 
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
+    def own_values(self) -> set[Value]:
+        return {*self.inputs.values(), *(value for node in self.nodes for value in node.outputs)}
+
+    def outer_values(self) -> list[Value]:
+        """What a body uses from the graph around it."""
+        own = self.own_values()
+        used = [*(x for node in self.nodes for x in node.inputs), *self.results]
+        return list(dict.fromkeys(x for x in used if isinstance(x, Value) and x not in own))
+
 
 class Variant(NamedTuple):
     """What a method may branch on: the mode, and which optional arguments are None."""
@@ -119,4 +194,10 @@ class Program:
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():
             for graph in dict.fromkeys(method.graphs.values()):
-                yield from graph.nodes
+                yield from graph.all_nodes()
+
+    @functools.cached_property
+    def drawing(self) -> set[Layer]:
+        """The layers that need a random stream."""
+        nodes = (node for layer in self.paths for node in self.nodes(layer))
+        return {node.layer for node in nodes if isinstance(node, Draw)}

@@ -19,7 +19,7 @@ def broken_limit(graph: Graph, given: Arguments) -> str | None:
             left, right = given.size(condition.left), given.size(condition.right)
             if RELATIONS[condition.relation](left, right) is False:
                 return f"{message} (Here {left} {condition.relation} {right} is false.)"
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         if isinstance(node, Call):
             with _if_decidable():
                 if problem := _broken_by_call(node, given):

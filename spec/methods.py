@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import SpecError
 from isolayer.spec.patterns import Pattern, Statics, argument_pattern
+from isolayer.spec.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -47,7 +48,11 @@ class Method:
         is_overridden = getattr(type(layer), self.name, None) is not self
         if is_overridden or not run.knows(layer):
             return self.function(layer, *args, **kwargs)
-        return run.call(layer, self, self.bind(*args, **kwargs))
+        given = self.bind(*args, **kwargs).items()
+        # What a method writes into an argument stays in that method, as in the generated code.
+        return run.call(
+            layer, self, {k: x.handle() if isinstance(x, Tensor) else x for k, x in given}
+        )
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from isolayer.spec import dtypes
-from isolayer.spec.graph import Apply, Call, Graph, Load, Node, Value
+from isolayer.spec.graph import Apply, Constant, Graph, Load, Node, Value
 from isolayer.spec.ops.logic import LOGICAL_NOT, STOP_GRADIENT, WHERE
 from isolayer.spec.ops.record import Op
 from isolayer.spec.shapes import TensorType, broadcast
@@ -21,13 +22,17 @@ def simplify(graph: Graph) -> None:
 
 
 def drop_dead_nodes(graph: Graph) -> None:
-    needed = set(graph.results)
+    graph.nodes = live_nodes(graph.nodes, graph.results)
+
+
+def live_nodes(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
+    needed = set(results)
     kept = []
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         if node.has_effect or needed.intersection(node.outputs):
             kept.append(node)
             needed.update(x for x in node.inputs if isinstance(x, Value))
-    graph.nodes = kept[::-1]
+    return kept[::-1]
 
 
 def guard_untaken_branches(graph: Graph) -> None:
@@ -154,7 +159,7 @@ class _Guard:
 
 def _values_with_gradients(graph: Graph) -> set[Value]:
     """Values that depend on an input or a trainable."""
-    varying = set(graph.inputs.values())
+    varying = {*graph.inputs.values(), *graph.outer_values()}
     for node in graph.nodes:
         if isinstance(node, Apply):
             pairs = zip(node.inputs, node.op.pullbacks, strict=True)
@@ -162,7 +167,7 @@ def _values_with_gradients(graph: Graph) -> set[Value]:
         elif isinstance(node, Load):
             varies = structure_of(node.layer).arrays[node.field].role == "trainable"
         else:
-            varies = isinstance(node, Call)
+            varies = not isinstance(node, Constant)
         if varies:
             varying.update(filter(_is_float, node.outputs))
     return varying

@@ -61,11 +61,20 @@ def argument_pattern(text: str, statics: Statics) -> Pattern:
         raise SpecError(f"{dtype}[...] is not a dtype of an argument. Use float, int or bool.")
     entries: list[int | str] = []
     for word in _words(text):
-        is_free = word == "..." or (word.isidentifier() and statics(word) is None)
-        entries += [word] if is_free else _fixed_sizes(word, statics)
+        value = statics(word) if word.isidentifier() else ()
+        if word == "..." or value is None:
+            entries.append(word)
+        elif isinstance(value, tuple) and value and all(map(_is_size_name, value)):
+            entries += value
+        else:
+            entries += _fixed_sizes(word, statics)
     if entries.count("...") > 1:
         raise SpecError(f"the shape {text!r} has `...` twice. Keep one, and name the other axes.")
     return Pattern(tuple(entries), dtype)
+
+
+def _is_size_name(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.isidentifier()
 
 
 def _words(text: str) -> list[str]:

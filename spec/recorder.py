@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
 
 from numpy.typing import NDArray
 
+from isolayer.spec import dtypes
 from isolayer.spec.context import entered
 from isolayer.spec.errors import SpecError, current_line, is_users
-from isolayer.spec.graph import Apply, Constant, Graph, Load, Node, Requirement, Store, Value
+from isolayer.spec.graph import (
+    Apply,
+    Constant,
+    CustomGradient,
+    Draw,
+    Fused,
+    Graph,
+    Load,
+    Node,
+    Requirement,
+    Scan,
+    Store,
+    Value,
+)
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.passes import simplify
 from isolayer.spec.patterns import is_group
-from isolayer.spec.run import Run
-from isolayer.spec.shapes import TensorType
+from isolayer.spec.run import Flat, Run
+from isolayer.spec.shapes import TensorType, around
 from isolayer.spec.sizes import Condition, IntArgument, Rank, Size, same
 from isolayer.spec.tensor import Tensor
 
@@ -35,6 +51,9 @@ class Recorder(Run):
         self._code: CodeType | None = None
         self._fields: dict[tuple[Layer, str], Tensor] = {}
         self._least_ranks: dict[str, int] = {}
+        self._target = self.graph  # where nodes go: this, or a body inside it
+        self._out_of_scope: set[Value] = set()
+        self._fused_files: set[str] = set()  # their variables lend their names too
 
     def record(
         self,
@@ -57,7 +76,7 @@ class Recorder(Run):
             result = invoke(arguments)
             self.graph.returns_tuple = isinstance(result, tuple)
             results = checked_results(result)
-            self.graph.results = tuple(tensor.value for tensor in results)
+            self.graph.results = self._values(results)
             simplify(self.graph)
         return self.graph
 
@@ -79,25 +98,98 @@ class Recorder(Run):
         self, kind: type[Node], operands: Sequence[Any], types: Sequence[TensorType], *details: Any
     ) -> list[Tensor]:
         self._learn_names()
-        inputs = tuple(x.value if isinstance(x, Tensor) else x for x in operands)
-        node = kind(inputs, tuple(map(Value, types)), current_line(), *details)
-        self.graph.nodes.append(node)
+        node = kind(self._values(operands), tuple(map(Value, types)), current_line(), *details)
         if node.has_effect:
+            if self._target is not self.graph:
+                raise SpecError(
+                    "the step of a scan, and a function with its own gradient, can neither assign "
+                    "a buffer nor draw random numbers. Do that outside, and pass the numbers in."
+                )
             self.graph.has_effect = True
             self._fields.clear()
+        self._target.nodes.append(node)
         return [Tensor(self, value.type, value) for value in node.outputs]
+
+    def _values(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        values = tuple(x.value if isinstance(x, Tensor) else x for x in operands)
+        if any(isinstance(x, Value) and x in self._out_of_scope for x in values):
+            raise SpecError(
+                "a tensor was kept from inside the step of a scan, or a function with its own "
+                "gradient. Return it from there instead."
+            )
+        return values
+
+    @contextmanager
+    def _recording_into(self, graph: Graph) -> Iterator[None]:
+        outer, self._target = self._target, graph
+        try:
+            yield
+        finally:
+            self._target = outer
+
+    def _body(self, function: Flat, types: Sequence[TensorType]) -> Graph:
+        body = Graph({str(index): Value(type) for index, type in enumerate(types)})
+        with self._recording_into(body):
+            results = function(*(Tensor(self, x.type, x) for x in body.inputs.values()))
+            body.results, body.returns_tuple = self._values(results), True
+        self._out_of_scope |= body.own_values()
+        simplify(body)
+        return body
+
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
+        self._learn_names()
+        self._fused_files.add(op.composed.__code__.co_filename)
+        body = Graph()
+        with self._recording_into(body):
+            result = op.composed(**arguments)
+        body.returns_tuple = isinstance(result, tuple)
+        body.results = self._values(checked_results(result))
+        simplify(body)
+        given = dict(zip(arguments, self._values(list(arguments.values())), strict=True))
+        inputs = tuple(x for x in given.values() if isinstance(x, Value))
+        self._target.nodes.append(Fused(inputs, body.results, current_line(), op, given, body))
+        return result
+
+    def scan(
+        self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[Tensor]:
+        rows = [TensorType(around(x.type.shape, 0)[2], x.type.dtype) for x in sequences]
+        types = [carry.type for carry in carries]
+        body, length = self._body(step, [*types, *rows]), sequences[0].shape[0]
+        for row in body.results[len(carries) :]:
+            types.append(TensorType((length, *row.type.shape), row.type.dtype))
+        inputs = [*carries, *sequences, *body.outer_values()]
+        return self.add(Scan, inputs, types, body, len(carries), reverse)
+
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        types = [x.type for x in operands]
+        ahead = self._body(forward, types)
+        result, ahead.returns_tuple = ahead.results[0].type, False
+        back = self._body(backward, [result, result, *types])
+        used = list(dict.fromkeys([*ahead.outer_values(), *back.outer_values()]))
+        constants = {node.outputs[0] for node in self.graph.nodes if isinstance(node, Constant)}
+        if any(dtypes.is_float(x.type.dtype) and x not in constants for x in used):
+            raise SpecError(
+                f"{name} has its own gradient, but uses a tensor or field from outside, which "
+                "would get none. Pass that as an argument."
+            )
+        return self.add(CustomGradient, [*operands, *used], [result], name, ahead, back)[0]
 
     def _learn_names(self) -> None:
         """Gives values the names of the variables that hold them, the method's own first."""
-        frames = []
+        frames: list[tuple[FrameType, tuple[str, ...]]] = []
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_code is self._code or is_users(frame):
-                frames.append(frame)
+                frames.append((frame, ()))
+            elif frame.f_code.co_filename in self._fused_files:
+                frames.append((frame, _parameters(frame)))
             if frame.f_code is self._code:
                 break
-        for frame in reversed(frames):
+        for frame, unwanted in reversed(frames):
             for name, held in frame.f_locals.items():
-                if isinstance(held, Tensor) and held.run is self:
+                if isinstance(held, Tensor) and held.run is self and name not in unwanted:
                     held.value.name = held.value.name or name
                 elif isinstance(held, Size) and held.atom:
                     self.graph.size_names.setdefault(held.atom, name)
@@ -107,8 +199,14 @@ class Recorder(Run):
     ) -> Tensor:
         return self.add(Apply, operands, [result], op, attributes)[0]
 
+    def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        return self.add(Draw, operands, [result], op, attributes, self.owner)[0]
+
     def constant(self, array: NDArray[Any], type: TensorType) -> Tensor:
-        return self.add(Constant, [], [type], array)[0]
+        with self._recording_into(self.graph):
+            return self.add(Constant, [], [type], array)[0]
 
     def require(self, condition: Condition, message: str) -> None:
         self._learn_names()
@@ -118,15 +216,23 @@ class Recorder(Run):
             if self._least_ranks[atom.argument] >= right:
                 return
             self._least_ranks[atom.argument] = right
+            self.graph.requirements = [
+                weaker
+                for weaker in self.graph.requirements
+                if not (same(weaker.condition.left, left) and weaker.condition.relation == ">=")
+                or not isinstance(weaker.condition.right, int)
+            ]
         for known, _ in self.graph.requirements:
+            gaps = [left - right, *[right - left] * (known.relation in ("==", "!="))]
             is_alike = known.relation == condition.relation
-            if is_alike and same(known.left - known.right, left - right):
+            if is_alike and any(same(known.left - known.right, gap) for gap in gaps):
                 return
         self.graph.requirements.append(Requirement(condition, message))
 
     def field(self, layer: Layer, name: str) -> Tensor:
         if (layer, name) not in self._fields:
-            self._fields[layer, name] = super().field(layer, name)
+            with self._recording_into(self.graph):  # once, and not in each turn of a loop
+                self._fields[layer, name] = super().field(layer, name)
         return self._fields[layer, name]
 
     def masked(self, name: str, weight: Tensor, mask: Tensor) -> Tensor:
@@ -150,6 +256,10 @@ class Recorder(Run):
             return method.invoke(layer, arguments)
         finally:
             self.owner = caller
+
+
+def _parameters(frame: FrameType) -> tuple[str, ...]:
+    return frame.f_code.co_varnames[: frame.f_code.co_argcount]
 
 
 def checked_results(result: Any) -> list[Tensor]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import dtypes
+from isolayer.spec import dtypes, ops, streams
 from isolayer.spec.context import entered
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op
 from isolayer.spec.recorder import checked_results
-from isolayer.spec.run import Run, blamed
+from isolayer.spec.run import Flat, Run, blamed
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.sizes import Condition
 from isolayer.spec.structure import first_paths, join, statics_of
@@ -27,7 +29,7 @@ def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
 
 
 class Reference(Run):
-    """Reads fields from `arrays`, by path, and writes assigned buffers back to it."""
+    """Reads fields and streams from `arrays`, by path, and writes their new values back to it."""
 
     def __init__(
         self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
@@ -42,7 +44,7 @@ class Reference(Run):
         """Runs a method of the root on arrays, ints and Nones; returns a Tensor or a tuple."""
         with entered(self), np.errstate(all="ignore"):
             inputs = {
-                name: self.input(name, given) if isinstance(given, np.ndarray) else given
+                name: self.input(name, given).handle() if isinstance(given, np.ndarray) else given
                 for name, given in arguments.items()
             }
             return self.call(self._root, getattr(type(self._root), method), inputs)
@@ -59,6 +61,57 @@ class Reference(Run):
     ) -> Tensor:
         values = [x.value if isinstance(x, Tensor) else x for x in operands]
         return self.constant(op.numpy(*values, **attributes), result)
+
+    def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        assert self.owner
+        path = join(self.paths[self.owner], streams.STREAM)
+        position = self.arrays[path]
+        self.arrays[path] = streams.Words().wrap(position + streams.ONE_DRAW)
+        uniform = functools.partial(streams.uniform, position)
+        return self.apply(op, operands, {**attributes, "uniform": uniform}, result)
+
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
+        return op.composed(**arguments)
+
+    def scan(
+        self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[Tensor]:
+        count, order = len(carries), -1 if reverse else 1
+        if not len(sequences[0]):  # one turn on zeros shows the shapes of the rows
+            blanks = [ops.zeros(x.shape[1:], x.dtype) for x in sequences]
+            rows = step(*carries, *blanks)[count:]
+            return [*carries, *(ops.zeros((0, *y.shape), y.dtype) for y in rows)]
+        turns = []
+        for index in range(len(sequences[0]))[::order]:
+            results = step(*carries, *(x[index].handle() for x in sequences))
+            carries = results[:count]
+            turns.append(results[count:])
+        return [*carries, *(ops.stack(rows[::order]) for rows in zip(*turns, strict=True))]
+
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        [result] = forward(*(x.handle() for x in operands))
+        types = [result.type, result.type, *(x.type for x in operands)]
+
+        def pullback(position: int, upstream: Any, y: Any, _: Any, *arrays: Any) -> Any:
+            run = Reference(self._root, self.arrays, training=self._training)
+            with entered(run):
+                return backward(*map(run.constant, (upstream, y, *arrays), types))[position].value
+
+        # An op that hands the result on, and sends its gradient to the operands by the rule.
+        rule = Op(
+            name,
+            dict.fromkeys(map(str, range(len(operands) + 1)), "any"),
+            lambda result, *operands: result,
+            lambda result, *arrays: result,
+            (None, *(functools.partial(pullback, i) for i in range(len(operands)))),
+            rounding="exact",
+            is_listed=False,
+        )
+        return self.apply(rule, [result, *operands], {}, result.type)
 
     def constant(self, array: NDArray[Any], type: TensorType) -> Tensor:
         value = in_reference_dtype(array, type.dtype)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
+import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -14,11 +16,15 @@ from isolayer.spec import dtypes, ops
 from isolayer.spec.errors import FRAMEWORKS, SpecError, failing_line, located, package_of
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.shapes import TensorType, same_shape, show
 from isolayer.spec.sizes import Condition, Size
 from isolayer.spec.structure import label, structure_of
 from isolayer.spec.tensor import USE_OPS, Tensor
+
+_NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+Flat: TypeAlias = Callable[..., Sequence[Tensor]]  # from tensors to tensors
 
 
 class Run(ABC):
@@ -34,6 +40,27 @@ class Run(ABC):
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor: ...
+
+    @abstractmethod
+    def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        """Applies a random op, at the position of the owner's stream."""
+
+    @abstractmethod
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def scan(
+        self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[Tensor]:
+        """`step` takes the carries and a row of each sequence, and gives carries and rows."""
+
+    @abstractmethod
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        """The functions are as in `graph.CustomGradient`."""
 
     @abstractmethod
     def constant(self, array: NDArray[Any], type: TensorType) -> Tensor: ...
@@ -115,9 +142,16 @@ def _explain(error: Exception) -> str:
     if (packages.intersection(FRAMEWORKS) and "Tensor" in str(error)) or Tensor.__module__ in text:
         return f"a framework's function was applied to a traced tensor. {USE_OPS} ({text})"
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
-        return f"a tensor has no attribute {error.name!r}. {USE_OPS}"
+        fix = f"Write ops.{error.name}(x, ...)." if error.name in ops.__all__ else USE_OPS
+        return f"a tensor has no attribute {error.name!r}. {fix}"
     if isinstance(error, AttributeError) and error.name == "assign":
         return "only a buffer can be assigned, and this is a static value. Tag the field buffer."
     if isinstance(error, AttributeError) and error.obj is ops:
-        return f"there is no ops.{error.name}. Compose it from: {', '.join(ops.__all__)}."
+        near = difflib.get_close_matches(str(error.name), ops.__all__)
+        return (
+            f"there is no ops.{error.name}{f' (near: {chr(32).join(near)})' * bool(near)}. "
+            "Compose it from other ops, or add it with ops.primitive."
+        )
+    if isinstance(error, TypeError) and (keyword := re.search(r"argument '(dim|keepdim)'", text)):
+        return f"{text}. ops follows NumPy: write {_NUMPY_KEYWORDS[keyword[1]]}=."
     return text

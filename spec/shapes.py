@@ -82,7 +82,7 @@ def expose(shape: Dims, front: int = 0, back: int = 0) -> Dims:
     if new == old:
         return shape
     needed = new.front + new.back
-    demand(Size.of(Rank(name)) >= needed, f"{name} needs at least {needed} axes. Add an axis.")
+    demand(Size.of(Rank(name)) >= needed, f"{name} needs {needed} or more axes. Add an axis.")
     before = [Size.of(Dim(name, index)) for index in range(old.front, new.front)]
     after = [Size.of(Dim(name, index)) for index in range(-new.back, -old.back)]
     return (*shape[:at], *before, new, *after, *shape[at + 1 :])
@@ -136,6 +136,47 @@ def agree(left: Extent, right: Extent, message: str) -> Extent:
     """Demands that two sizes be equal, and returns the one that says more."""
     demand(left == right, message)
     return right if isinstance(right, int) else left
+
+
+def with_rank(shape: Dims, count: int, message: str) -> Dims:
+    """Demands exactly so many axes, and returns them with no `...`."""
+    at = group_index(shape)
+    demand(rank(shape) == count, message)
+    if at is None:
+        return shape
+    if count < len(shape) - 1:
+        raise SpecError(message)
+    exposed = expose(shape, front=at + count - (len(shape) - 1))
+    return tuple(size for size in exposed if not isinstance(size, Axes))
+
+
+def agree_shapes(left: Dims, right: Dims, message: str) -> Dims:
+    """Demands that two shapes be equal, and returns the one that says more."""
+    if group_index(left) is None:
+        right = with_rank(right, len(left), message)
+    elif group_index(right) is None:
+        left = with_rank(left, len(right), message)
+    else:
+        left, right = _share_group(left, right, message)
+    if len(left) != len(right) or group_index(left) != group_index(right):
+        raise SpecError(message)
+    pairs = zip(left, right, strict=True)
+    return tuple(a if isinstance(a, Axes) else agree(a, b, message) for a, b in pairs)
+
+
+def around(shape: Dims, axis: int) -> tuple[Dims, Extent, Dims]:
+    """The sizes before an axis, its own, and those after it."""
+    shape, [at] = expose_axes(shape, [axis])
+    return shape[:at], shape[at], shape[at + 1 :]
+
+
+def one_group(shape: Dims) -> Dims:
+    if sum(isinstance(size, Axes) for size in shape) > 1:
+        raise SpecError(
+            f"the shape {show(shape)} would have `...` twice. Name the axes of one tensor in "
+            "@shaped, or flatten them with math.prod."
+        )
+    return shape
 
 
 def broadcast(left: Dims, right: Dims) -> Dims:

@@ -45,3 +45,8 @@ class Words:
 
 def uniform(position: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float64]:
     return np.reshape(Words().draw(position, np.arange(math.prod(shape))) * UNIT, shape)
+
+
+def on_grid(share: float) -> float:
+    """The nearest of the uniform numbers, with which a comparison is the same at any precision."""
+    return round(share / UNIT) * UNIT

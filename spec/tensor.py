@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -9,11 +11,12 @@ import numpy as np
 from isolayer.spec import dtypes
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import NotConcreteError, SpecError
-from isolayer.spec.shapes import TensorType, as_public, rank, volume
+from isolayer.spec.shapes import TensorType, as_public, rank, show, volume
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
     from isolayer.spec.run import Run
+    from isolayer.spec.sizes import Extent
 
 USE_OPS = "Use the function from isolayer.spec.ops instead: those work on every backend."
 
@@ -21,13 +24,14 @@ USE_OPS = "Use the function from isolayer.spec.ops instead: those work on every 
 _OPERATOR_UFUNCS = {
     np.true_divide: "divide",
     np.power: "pow",
-    np.bitwise_and: "logical_and",
-    np.bitwise_or: "logical_or",
+    np.left_shift: "bitwise_left_shift",
+    np.right_shift: "bitwise_right_shift",
     **{
         getattr(np, name): name
         for name in (
             *("add", "subtract", "multiply", "matmul", "equal", "not_equal"),
-            *("less", "less_equal", "greater", "greater_equal"),
+            *("less", "less_equal", "greater", "greater_equal", "floor_divide", "remainder"),
+            *("bitwise_and", "bitwise_or", "bitwise_xor"),
         )
     },
 }
@@ -53,7 +57,16 @@ class Tensor:
         self.run = run
         self.type = type
         self.value = value  # a node's output while tracing; real numbers in the reference
+        self.key = object()  # the same for every handle on this value
+        self.below: Extent | None = None  # for ints that are known to lie in range(below)
         self.field: tuple[Layer, str] | None = None
+        self.is_part = False  # indexing made it, so NumPy would write through it
+
+    def handle(self) -> Tensor:
+        """The same value, out of reach of `self[i] = v`."""
+        other = copy.copy(self)
+        other.field, other.is_part = None, False
+        return other
 
     @property
     def shape(self) -> Any:
@@ -76,6 +89,8 @@ class Tensor:
     def T(self) -> Tensor:
         return _op("matrix_transpose")(self)
 
+    mT = T
+
     def assign(self, value: Any) -> None:
         """Gives a buffer a new value, which carries no gradient: `self.count.assign(new)`."""
         if self.field is None:
@@ -88,12 +103,21 @@ class Tensor:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", mirrored=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", mirrored=True)
     __pow__, __rpow__ = _operator("pow"), _operator("pow", mirrored=True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", mirrored=True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", mirrored=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", mirrored=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", mirrored=True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", mirrored=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", mirrored=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", mirrored=True)
+    __lshift__ = _operator("bitwise_left_shift")
+    __rlshift__ = _operator("bitwise_left_shift", mirrored=True)
+    __rshift__ = _operator("bitwise_right_shift")
+    __rrshift__ = _operator("bitwise_right_shift", mirrored=True)
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __pos__, __neg__ = _operator("positive"), _operator("negative")
+    __abs__, __invert__ = _operator("abs"), _operator("bitwise_invert")
     __hash__ = object.__hash__
 
     def __bool__(self) -> NoReturn:
@@ -111,13 +135,40 @@ class Tensor:
 
     __array__ = __float__ = __int__ = __index__ = numpy = item = tolist = _refuse_escape
 
-    def _refuse_indexing(self, *args: Any) -> NoReturn:
-        raise NotConcreteError(
-            "a tensor cannot be indexed, iterated over or given to len(). Select with ops.where "
-            "or ops.one_hot, add an axis with ops.reshape, and read sizes from x.shape."
-        )
+    def __getitem__(self, key: Any) -> Tensor:
+        from isolayer.spec.ops.indexing import read
 
-    __getitem__ = __setitem__ = __iter__ = __len__ = _refuse_indexing
+        part = read(self, key).handle()
+        part.is_part = True
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Points this handle at a changed copy, so gradients reach both old and new entries."""
+        from isolayer.spec.ops.indexing import written
+
+        if self.field:
+            raise SpecError(
+                f"the field {self.field[1]!r} cannot be written to by index. Change "
+                "ops.copy(self.field), and give that to `assign` if the field is a buffer."
+            )
+        if self.is_part:
+            raise SpecError(
+                "this tensor is a part of another, which writing to it would not change. "
+                "Write out[i, j] = v rather than out[i][j] = v, or change ops.copy(out[i])."
+            )
+        vars(self).update(vars(written(self, key, value).handle()))
+
+    def __len__(self) -> int:
+        if not self.type.shape or not isinstance(self.type.shape[0], int):
+            raise NotConcreteError(
+                f"the shape {show(self.type.shape)} has no fixed first size, so it cannot be "
+                "iterated over or given to len(). Read sizes from x.shape, select rows with "
+                "ops.take, and loop with ops.scan."
+            )
+        return self.type.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[index] for index in range(len(self))])
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
         is_operator = method == "__call__" and not kwargs and not isinstance(inputs[0], Tensor)

@@ -16,7 +16,7 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.run import blamed
-from isolayer.spec.shapes import Arguments, TensorType, same_shape
+from isolayer.spec.shapes import Arguments, Dims, TensorType, same_shape
 from isolayer.spec.sizes import Axes, Size
 from isolayer.spec.structure import (
     first_paths,
@@ -29,7 +29,7 @@ from isolayer.spec.tensor import Tensor
 
 NOT_REPEATABLE = (
     "it gives other numbers each time it runs, but a model would keep those of one run for ever. "
-    "Draw random values outside and pass them in, or keep them in a buffer with an initialiser."
+    "Draw with ops.random, or keep the values in a buffer with an initialiser."
 )
 
 
@@ -146,8 +146,7 @@ class _MethodRecorder(Recorder):
         self.owner = layer
         self._tracer = tracer
         self._family = first_paths(layer)
-        is_open = method.shapes is None
-        self._open = {p.name: p.pattern for p in parameters if is_open and _is_open(p.pattern)}
+        self._open = {p.name: p.pattern for p in parameters if method.shapes is None}
 
     def knows(self, layer: Layer) -> bool:
         return layer in self._family
@@ -189,9 +188,9 @@ class _MethodRecorder(Recorder):
                 continue
             if same_shape(given.type.shape, value.type.shape):
                 dtype = wanted.dtype if given.value is value else own.dtype
-                if not _is_open(wanted):
+                if _says_more(wanted, own, value.type.shape):
                     learned[name] = Pattern(wanted.entries, dtype)
-                elif dtype != own.dtype == dtypes.FLOAT:
+                elif _is_open(own) and dtype != own.dtype == dtypes.FLOAT:
                     learned[name] = Pattern(own.entries, dtype)
         if learned:
             raise _LearnedShapes(learned)
@@ -203,6 +202,13 @@ def _constants(graph: Graph) -> list[bytes]:
 
 def _is_open(pattern: Pattern | None) -> bool:
     return pattern is not None and len(pattern.entries) == 1 and is_group(pattern.entries[0])
+
+
+def _says_more(wanted: Pattern, own: Pattern, shape: Dims) -> bool:
+    if _is_open(own):
+        return not _is_open(wanted)
+    fixes_rank = any(map(is_group, own.entries)) and not any(map(is_group, wanted.entries))
+    return fixes_rank and could_fit(shape, wanted.entries, {})
 
 
 def _parameters_for(method: Method, arguments: dict[str, Any]) -> tuple[Parameter, ...] | None:

@@ -7,7 +7,11 @@ from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
+from isolayer.backends.jax.control import scan, with_gradient
+from isolayer.backends.jax.functions import searchsorted, top_indices, wide, widened
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful
+from isolayer.backends.jax.random import dropout, normal, uniform
+from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "GIVEN",
@@ -16,12 +20,25 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "avg_pool",
+    "conv",
+    "conv_transpose",
+    "dropout",
     "float64",
     "frozen",
+    "max_pool",
     "model_dtype",
     "move",
+    "normal",
     "require",
+    "scan",
+    "searchsorted",
     "stateful",
     "to_numpy",
+    "top_indices",
+    "uniform",
+    "wide",
+    "widened",
+    "with_gradient",
     "with_kernels",
 ]

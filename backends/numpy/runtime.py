@@ -46,6 +46,8 @@ class Module(PicklesByRecipe):
                 name,
                 getattr(setup, field.role)(name, field.shape, initial, field.dtype, **mask),
             )
+        if layer in program.drawing:
+            self._stream = setup.stream()
 
         def built(holder: Any, path: str) -> Any:
             if isinstance(holder, dict):

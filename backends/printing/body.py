@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from isolayer.backends.printing.statements import Statement, Variable, render
-from isolayer.backends.printing.syntax import Binding, expression, fill, literal, unparse
+from isolayer.backends.printing.expressions import Expressions
+from isolayer.backends.printing.statements import Function, Statement, Variable, render
+from isolayer.backends.printing.syntax import Binding, expression, fill, unparse
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.graph import Apply, Call, Constant, Graph, Load, Node, Requirement, Store, Value
-from isolayer.spec.shapes import Dims, fold, same_shape
+from isolayer.spec.graph import (
+    Apply,
+    Call,
+    Constant,
+    CustomGradient,
+    Draw,
+    Fused,
+    Graph,
+    Load,
+    Node,
+    Requirement,
+    Scan,
+    Store,
+    Value,
+)
+from isolayer.spec.ops.record import Spelling, overflows_half
+from isolayer.spec.passes import live_nodes
 from isolayer.spec.sizes import (
     Atom,
-    Axes,
-    Dim,
     Extent,
-    IntArgument,
-    Quotient,
-    Rank,
     Size,
     evaluate,
-    from_terms,
-    terms_of,
 )
 from isolayer.spec.structure import structure_of
 
@@ -37,35 +46,35 @@ def _text(code: str) -> Binding:
     return lambda: expression(code)
 
 
-class Body:
-    """`scope` is None for a plain function, which has no layer."""
-
+class Body(Expressions):
     def __init__(
         self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
     ) -> None:
-        self._graph, self._file, self._dialect, self._layer_scope = graph, file, file.dialect, scope
-        self._arguments = {name: Variable(name) for name in arguments}
-        self._bindings: dict[Value, Binding] = {
-            value: self._arguments[name] for name, value in graph.inputs.items()
-        }
-        self._atoms: dict[Atom, Variable] = {}
-        self._statements: list[Statement] = []
+        super().__init__(graph, arguments, file, scope)
         self._fields: set[Value] = set()
-
-    @property
-    def _scope(self) -> LayerScope:
-        assert self._layer_scope, "a plain form may use only its operands"
-        return self._layer_scope
 
     def lines(self, width: int) -> list[str]:
         for requirement in self._graph.requirements:
             self._require(requirement)
-        for node in self._graph.nodes:
-            self._node(node)
-        results = [self._result(value) for value in self._graph.results]
-        result = ast.Tuple(results) if self._graph.returns_tuple else results[0]
-        self._statements.append(Statement(result, prefix="return "))
+        self._run(self._graph)
         return render(self._statements, [*self._arguments.values()], self._file.taken_names, width)
+
+    def _run(self, graph: Graph) -> None:
+        for node in live_nodes(self._unfused(graph.nodes), graph.results):
+            self._node(node)
+        results = [self._result(value) for value in graph.results]
+        result = ast.Tuple(results) if graph.returns_tuple else results[0]
+        self._statements.append(Statement(result, prefix="return "))
+
+    def _unfused(self, nodes: Sequence[Node]) -> list[Node]:
+        """With its parts in place of each fused op that this backend has no call for."""
+        kept = []
+        for node in nodes:
+            if isinstance(node, Fused) and self._dialect.backend not in node.op.spellings:
+                kept += self._unfused(node.body.nodes)
+            else:
+                kept.append(node)
+        return kept
 
     def _result(self, value: Value) -> ast.expr:
         spelling = self._dialect.read_as_result if value in self._fields else "field"
@@ -92,7 +101,14 @@ class Body:
 
     def _node(self, node: Node) -> None:
         if isinstance(node, Apply):
-            self._define(node, self._apply(node), f"{node.op.name}_result")
+            self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")
+        elif isinstance(node, Fused):
+            call = self._spelled(node, node.op.spellings[self._dialect.backend], {}, node.arguments)
+            self._define(node, call, f"{node.op.name}_result", node.body.returns_tuple)
+        elif isinstance(node, Scan):
+            self._scan(node)
+        elif isinstance(node, CustomGradient):
+            self._custom_gradient(node)
         elif isinstance(node, Call):
             self._define(node, self._call(node), "hidden", unpacks=node.graph.returns_tuple)
         elif isinstance(node, Load):
@@ -103,10 +119,57 @@ class Body:
             [value] = node.outputs
             self._read(value, f"self.{self._scope.constant_name(node)}", is_frozen=True)
 
-    def _define(self, node: Node, value: ast.expr, fallback: str, unpacks: bool = False) -> None:
+    def _function(
+        self, name: str, graph: Graph, wishes: Sequence[str], passed: Sequence[Value] = ()
+    ) -> Function:
+        """`passed` are outer values that it takes as further arguments, and does not capture."""
+        outer = self._statements, self._bindings, self._atoms
+        values = [*graph.inputs.values(), *passed]
+        wishes = [*wishes, *["constant"] * len(passed)]
+        arguments = [Variable(v.name or wish) for v, wish in zip(values, wishes, strict=True)]
+        function = Function(Variable(name), arguments, [])
+        self._statements, self._atoms = function.statements, dict(self._atoms)
+        self._bindings = self._bindings | dict(zip(values, arguments, strict=True))
+        self._run(graph)
+        self._statements, self._bindings, self._atoms = outer
+        return function
+
+    def _scan(self, node: Scan) -> None:
+        count = len(node.step.inputs)
+        wishes = ["carry" if index < node.carries else "row" for index in range(count)]
+        step = self._function("step", node.step, wishes)
+        groups = node.inputs[: node.carries], node.inputs[node.carries : count]
+        lists = [ast.List([*map(self._any, group)]) for group in groups]
+        keywords = [ast.keyword("reverse", ast.Constant(True))] * node.reverse
+        call = ast.Call(expression("iso.scan"), [step.variable(), *lists], keywords)
+        self._define(node, call, "scanned", unpacks=True, functions=(step,))
+
+    def _custom_gradient(self, node: CustomGradient) -> None:
+        wishes = ["operand"] * len(node.forward.inputs)
+        passed = node.inputs[len(wishes) :]
+        functions = (
+            self._function(node.name, node.forward, wishes, passed),
+            self._function(
+                f"{node.name}_gradient", node.backward, ["upstream", "result", *wishes], passed
+            ),
+        )
+        arguments = [*(function.variable() for function in functions), *map(self._any, node.inputs)]
+        call = ast.Call(expression("iso.with_gradient"), arguments, [])
+        self._define(node, call, f"{node.name}_result", functions=functions)
+
+    def _define(
+        self,
+        node: Node,
+        value: ast.expr,
+        fallback: str,
+        unpacks: bool = False,
+        functions: tuple[Function, ...] = (),
+    ) -> None:
         targets = tuple(Variable(v.name or fallback, bool(v.name)) for v in node.outputs)
         self._bindings.update(zip(node.outputs, targets, strict=True))
-        self._statements.append(Statement(value, targets, unpacks, node.has_effect))
+        self._statements.append(
+            Statement(value, targets, unpacks, node.has_effect, functions=functions)
+        )
 
     def _read(self, value: Value, code: str, is_frozen: bool) -> None:
         is_guarded = is_frozen and dtypes.is_float(value.type.dtype)
@@ -148,131 +211,60 @@ class Body:
         return call
 
     def _apply(self, node: Apply) -> ast.expr:
-        op, dialect = node.op, self._dialect
-        operands = dict(zip(op.operands, node.inputs, strict=True))
+        op, backend = node.op, self._dialect.backend
         if op.plain:
             layer = ast.keyword("layer", ast.Name("self"))
             function = ast.Name(self._file.plain_function(op, node.attributes))
             return ast.Call(function, [*map(self._any, node.inputs)], [layer])
+        spelling = self._dialect.spellings.get(op.name) or op.spellings.get(backend)
+        if spelling is None:
+            raise SpecError(
+                f'the op {op.name} has no spelling for {backend!r}. Give it one: {backend}="...".'
+            )
+        operands = dict(zip(op.operands, node.inputs, strict=True))
+        return self._spelled(node, spelling, operands, node.attributes, op.operands)
 
+    def _spelled(
+        self,
+        node: Node,
+        spelling: Spelling,
+        operands: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        kinds: Mapping[str, str] | None = None,
+    ) -> ast.expr:
+        dialect, given, kinds = self._dialect, {**operands, **attributes}, kinds or {}
         # Promotion has given the operands beside a number the dtype that the number should have.
-        tensors = [
-            x
-            for name, x in operands.items()
-            if isinstance(x, Value) and op.operands[name] != "bool"
-        ]
+        tensors = [x for k, x in operands.items() if isinstance(x, Value) and kinds[k] != "bool"]
         peer = (tensors or node.outputs)[-1]
 
+        def as_given(name: str) -> ast.expr:
+            return self._any(given[name])
+
         def number(name: str, spelling: str) -> ast.expr:
-            names = self._context(peer.type.dtype)
-            return fill(spelling, {**names, "number": lambda: self._any(operands[name])})
+            names = {**self._context(peer.type.dtype), "number": lambda: as_given(name)}
+            return fill(spelling, names)
 
         def as_tensor(name: str) -> ast.expr:
-            if isinstance(operands[name], Value):
-                return self._any(operands[name])
-            is_size = isinstance(operands[name], Size)
-            return number(name, dialect.size_as_scalar if is_size else dialect.scalar)
+            x = given[name]
+            if isinstance(x, Value):
+                return as_given(name)
+            if isinstance(x, Size):
+                return number(name, dialect.size_as_scalar)
+            is_large = overflows_half(x) and dtypes.is_float(peer.type.dtype)
+            return number(name, (is_large and dialect.large_scalar) or dialect.scalar)
 
         def operand(name: str) -> ast.expr:
-            is_number = isinstance(operands[name], Size) and op.operands[name] != "size"
-            return number(name, dialect.size_as_operand) if is_number else self._any(operands[name])
+            is_number = isinstance(given[name], Size) and kinds.get(name, "size") != "size"
+            return number(name, dialect.size_as_operand) if is_number else as_given(name)
 
         bindings: dict[str, Binding] = {
             **self._context(node.outputs[0].type.dtype),
-            **{name: functools.partial(operand, name) for name in operands},
-            **{name: functools.partial(self._any, x) for name, x in node.attributes.items()},
+            **{name: functools.partial(operand, name) for name in given},
         }
-        return fill(self._spelling(node), bindings, tensor=as_tensor)
-
-    def _spelling(self, node: Apply) -> str:
-        op, backend = node.op, self._dialect.backend
-        spelling = self._dialect.spellings.get(op.name) or op.spellings.get(backend)
-        if spelling is None:
-            raise SpecError(f"ops.{op.name} has no spelling for {backend!r}. Add one to its table.")
-        if isinstance(spelling, str):
-            return spelling
-        types = (x.type if isinstance(x, Value) else x for x in node.inputs)
-        return spelling(*types, **node.attributes)
-
-    def _context(self, dtype: str) -> dict[str, Binding]:
-        return {"DTYPE": lambda: self._dtype(dtype), "DEVICE": self._device}
-
-    def _dtype(self, dtype: str) -> ast.expr:
-        if dtype == dtypes.WIDE:
-            return fill(self._dialect.wide_dtype, {"dtype": lambda: self._dtype(dtypes.FLOAT)})
-        if dtype == dtypes.INT:
-            return expression(self._dialect.int_dtype)
-        if dtype == "float64" and self._dialect.float64_dtype:
-            return expression(self._dialect.float64_dtype)
-        if dtype != dtypes.FLOAT:
-            return expression(self._dialect.named_dtype.format(dtype))
-        if self._layer_scope and self._layer_scope.float_field:
-            return expression(f"{self._scope.float_field}.dtype")
-        for value in self._graph.inputs.values():
-            if value.type.dtype == dtypes.FLOAT:
-                return ast.Attribute(self._any(value), "dtype")
-        return expression("iso.model_dtype(self)")
-
-    def _device(self) -> ast.expr:
-        for value in self._graph.inputs.values():
-            return ast.Attribute(self._any(value), "device")
-        return expression("iso.model_device(self)")
-
-    def _any(self, value: Any) -> ast.expr:
-        if isinstance(value, Value):
-            return self._bindings[value]()
-        if isinstance(value, Size):
-            return self._size(value)
-        if isinstance(value, tuple):
-            return self._shape(value)
-        return expression(literal(value))
-
-    def _shape(self, shape: Dims) -> ast.expr:
-        if not all(isinstance(size, int) for size in shape):
-            for name, value in self._graph.inputs.items():
-                if same_shape(shape, value.type.shape):
-                    return self._axes(Axes(name))
-        shape = fold(shape)
-        if len(shape) == 1 and isinstance(shape[0], Axes):
-            return self._axes(shape[0])
-        return ast.Tuple(
-            [ast.Starred(self._axes(s)) if isinstance(s, Axes) else self._size(s) for s in shape]
-        )
-
-    def _axes(self, axes: Axes) -> ast.expr:
-        cut = repr(axes).removeprefix(f"{axes.argument}.shape")
-        return fill(self._dialect.shape + cut, {"x": self._arguments[axes.argument]})
-
-    def _size(self, size: Extent) -> ast.expr:
-        total: ast.expr | None = None
-        for atoms, factor in terms_of(size):
-            shown = factor if total is None else abs(factor)
-            factors = [*map(self._atom, atoms)]
-            if shown != 1 or not atoms:
-                factors.insert(0, expression(str(shown)))
-            term = functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors)
-            sign = ast.Add() if factor > 0 else ast.Sub()
-            total = term if total is None else ast.BinOp(total, sign, term)
-        return total or ast.Constant(0)
-
-    def _atom(self, atom: Atom) -> ast.expr:
-        if isinstance(atom, IntArgument):
-            return self._arguments[atom.argument]()
-        if isinstance(atom, Rank):
-            return fill(self._dialect.rank, {"x": self._arguments[atom.argument]})
-        if atom in self._atoms:
-            return self._atoms[atom]()
-        value: ast.expr
-        if isinstance(atom, Dim):
-            value = ast.Subscript(self._axes(Axes(atom.argument)), expression(str(atom.index)))
-        elif isinstance(atom, Quotient):
-            dividend, divisor = from_terms(atom.dividend), from_terms(atom.divisor)
-            value = ast.BinOp(self._size(dividend), ast.FloorDiv(), self._size(divisor))
-        else:
-            value = ast.Call(expression("math.prod"), [self._axes(atom.axes)], [])
-        name = self._graph.size_names.get(atom)
-        if name is None and isinstance(atom, Dim):
-            return value
-        variable = self._atoms[atom] = Variable(name or "size")
-        self._statements.append(Statement(value, (variable,)))
-        return variable()
+        if isinstance(node, Draw):
+            bindings["LAYER"] = _text(self._scope.access(node.layer))
+        if not isinstance(spelling, str):
+            types = (x.type if isinstance(x, Value) else x for x in operands.values())
+            spelling = spelling(*types, **attributes)
+        drops_off = not isinstance(node, Apply) or not node.op.is_users
+        return fill(spelling, bindings, drops_off, tensor=as_tensor, number=as_given)

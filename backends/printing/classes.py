@@ -28,6 +28,7 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.graph import Program
 from isolayer.spec.initializer import Initializer
+from isolayer.spec.streams import STREAM
 from isolayer.spec.structure import join, structure_of
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _WIDTH = LINE_LENGTH - 2 * len(INDENT)
 _LONGEST_INLINE_CONSTANT = 60
+_OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", STREAM)
 _OPTIONS = [
     *("self", "*", "seed: int = 0", 'dtype: str = "float32"'),
     *('kernels: str = "auto"', 'random: str = "native"'),
@@ -70,11 +72,7 @@ class ClassPrinter:
         return [line for section in sections if section for line in ("", *section)][1:]
 
     def _is_free(self, name: str) -> bool:
-        is_ours = name.startswith(("__", "_constant_")) or name in (
-            "_manifest",
-            "_recipe",
-            "_public",
-        )
+        is_ours = name.startswith(("__", "_constant_")) or name in _OUR_ATTRIBUTES
         return is_name(name) and not is_ours and name not in self._dialect.reserved
 
     def _check_names(self, names: list[str]) -> None:
@@ -101,6 +99,8 @@ class ClassPrinter:
             body += self._field(field)
         for name, (array, dtype) in self._scope.constants.items():
             body += self._constant(name, array, dtype)
+        if self._layer in self._program.drawing:
+            body.append(f"self.{STREAM} = setup.stream()")
         for name, holder in self._structure.holders.items():
             first, *rest = self._holder(holder, name)
             body += [f"self.{name} = {first}", *rest]

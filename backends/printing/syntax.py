@@ -52,8 +52,10 @@ def expression(text: str) -> ast.expr:
 
 
 class _Filler(ast.NodeTransformer):
-    def __init__(self, bindings: Mapping[str, Binding], macros: Mapping[str, Any]) -> None:
-        self._bindings, self._macros = bindings, macros
+    def __init__(
+        self, bindings: Mapping[str, Binding], drops_off: bool, macros: Mapping[str, Any]
+    ) -> None:
+        self._bindings, self._drops_off, self._macros = bindings, drops_off, macros
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return self._bindings[node.id]() if node.id in self._bindings else node
@@ -63,7 +65,8 @@ class _Filler(ast.NodeTransformer):
             return self._macros[node.func.id](ast.unparse(node.args[0]))
         bound = [k for k in node.keywords if getattr(k.value, "id", None) in self._bindings]
         self.generic_visit(node)
-        node.keywords = [k for k in node.keywords if k not in bound or not _is_off(k.value)]
+        if self._drops_off:
+            node.keywords = [k for k in node.keywords if k not in bound or not _is_off(k.value)]
         return node
 
 
@@ -71,10 +74,12 @@ def _is_off(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and (node.value is None or node.value is False)
 
 
-def fill(spelling: str, bindings: Mapping[str, Binding], **macros: Any) -> Any:
-    """A spelling with its names replaced. A keyword that is bound to None or False is left out."""
+def fill(
+    spelling: str, bindings: Mapping[str, Binding], drops_off: bool = True, **macros: Any
+) -> Any:
+    """A spelling with its names replaced. `drops_off` omits keywords bound to None or False."""
     [statement] = ast.parse(spelling).body
-    filled = _Filler(bindings, macros).visit(statement)
+    filled = _Filler(bindings, drops_off, macros).visit(statement)
     return filled.value if isinstance(filled, ast.Expr) else filled
 
 

@@ -41,8 +41,59 @@ def at_least_float32(dtype: tf.DType) -> tf.DType:
 
 
 @unconverted
-def widened(reduce: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
-    """Reduces 16-bit floats in float32."""
-    if x.dtype == at_least_float32(x.dtype):
-        return reduce(x, **options)
-    return tf.cast(reduce(tf.cast(x, tf.float32), **options), x.dtype)
+def wide(x: tf.Tensor) -> tf.Tensor:
+    """With at least float32's precision."""
+    return tf.cast(x, tf.float32) if x.dtype.size == 2 else x
+
+
+@unconverted
+def widened(function: Callable[..., tf.Tensor], *operands: Any, **options: Any) -> tf.Tensor:
+    """Computes with 16-bit floats in float32. Any numbers and sizes go straight to that dtype."""
+    tensors = [x for x in operands if tf.is_tensor(x)]
+    dtype = next((x.dtype for x in tensors if x.dtype.is_floating), tensors[0].dtype)
+    wider = at_least_float32(dtype)
+    operands = tuple(
+        tf.cast(x, wider) if tf.is_tensor(x) else tf.constant(x, wider) for x in operands
+    )
+    return tf.cast(function(*operands, **options), dtype)
+
+
+@unconverted
+def floor_divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Agrees with `%`, where `//` floors a quotient that has been rounded: 1 // 0.1 is 9."""
+    quotient = a / b
+    whole = tf.where(tf.math.is_finite(quotient), tf.round((a - a % b) / b), quotient)
+    return tf.where(False, a, tf.where(False, b, tf.stop_gradient(whole)))
+
+
+@unconverted
+def logaddexp(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    larger = tf.stop_gradient(tf.maximum(a, b))
+    offset = tf.where(tf.math.is_finite(larger), larger, 0)
+    # One of the two is exactly 1, so this keeps all of the other, however small.
+    first, second = tf.exp(a - offset), tf.exp(b - offset)
+    return offset + tf.math.log1p(tf.where(a > b, first - 1 + second, second - 1 + first))
+
+
+def _with_dense_gradient(x: tf.Tensor) -> tf.Tensor:
+    """The gradient of a gather is an IndexedSlices, and that of a reshape makes it dense."""
+    return tf.reshape(x, shape(x))
+
+
+@unconverted
+def take(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.gather(_with_dense_gradient(x), indices, axis=axis % x.shape.rank)
+
+
+@unconverted
+def take_along_axis(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    """As one gather from the flattened tensor, whose gradient takes any rank and empty axes."""
+    sizes, axis = shape(x), axis % x.shape.rank
+    positions, stride = 0, 1
+    for at in reversed(range(len(sizes))):
+        own = tf.reshape(tf.range(sizes[at], dtype=tf.int64), [-1] + [1] * (len(sizes) - 1 - at))
+        positions, stride = (
+            positions + (indices if at == axis else own) * stride,
+            stride * sizes[at],
+        )
+    return tf.gather(tf.reshape(x, [-1]), positions)

@@ -6,14 +6,33 @@ from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.tensorflow.arguments import accept, accept_size, model_dtype, require
 from isolayer.backends.tensorflow.bridge import with_kernels
+from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
+    floor_divide,
+    logaddexp,
     matmul,
     moveaxis,
     shape,
+    take,
+    take_along_axis,
+    wide,
     widened,
 )
 from isolayer.backends.tensorflow.module import Module, Setup, move
+from isolayer.backends.tensorflow.ordering import (
+    argmax,
+    argmin,
+    argsort,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_min,
+    searchsorted,
+    top_indices,
+)
+from isolayer.backends.tensorflow.random import dropout, normal, uniform
+from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "GIVEN",
@@ -22,14 +41,37 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "argmax",
+    "argmin",
+    "argsort",
     "at_least_float32",
+    "avg_pool",
+    "conv",
+    "conv_transpose",
+    "dropout",
+    "floor_divide",
+    "logaddexp",
     "matmul",
+    "max_pool",
+    "maximum",
+    "minimum",
     "model_dtype",
     "move",
     "moveaxis",
+    "normal",
+    "reduce_max",
+    "reduce_min",
     "require",
+    "scan",
+    "searchsorted",
     "shape",
+    "take",
+    "take_along_axis",
     "to_numpy",
+    "top_indices",
+    "uniform",
+    "wide",
     "widened",
+    "with_gradient",
     "with_kernels",
 ]

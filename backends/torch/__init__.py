@@ -31,6 +31,7 @@ BACKEND = Backend(
         int_dtype="torch.int64",
         wide_dtype="torch.promote_types(dtype, torch.float32)",
         scalar=_FULL,
+        large_scalar="torch.full((), number, dtype=torch.float64, device=DEVICE).to(DTYPE)",
         size_as_scalar=_FULL,
         trainable="nn.Parameter({array})",
         buffer="nn.Buffer({array})",

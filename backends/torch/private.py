@@ -16,6 +16,11 @@ def is_transforming() -> bool:
     )
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is running, as it is when a checkpoint repeats a forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def add_python_device(name: str) -> None:
     """Adds a kind of device whose ops Python implements. It must precede any backward pass."""
     backend_registration._setup_privateuseone_for_python_backend(rename=name)

@@ -5,8 +5,21 @@ from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
 from isolayer.backends.torch.arrays import to_numpy
+from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import with_kernels
+from isolayer.backends.torch.control import scan, with_gradient
+from isolayer.backends.torch.functions import (
+    batch_norm,
+    group_norm,
+    standardize,
+    take,
+    wide,
+    widened,
+)
 from isolayer.backends.torch.module import Module, Setup, move
+from isolayer.backends.torch.ordering import searchsorted, top_indices
+from isolayer.backends.torch.random import dropout, normal, uniform
+from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "GIVEN",
@@ -15,10 +28,28 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "conv_transpose",
+    "dropout",
+    "group_norm",
+    "max_pool",
     "model_device",
     "model_dtype",
     "move",
+    "normal",
     "require",
+    "scan",
+    "searchsorted",
+    "standardize",
+    "take",
     "to_numpy",
+    "top_indices",
+    "uniform",
+    "wide",
+    "widened",
+    "with_gradient",
     "with_kernels",
 ]

@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec import dtypes
-from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.logic import logical_and, logical_or
+from isolayer.spec.ops.logic import logical_and, logical_or, stop_gradient, where
 from isolayer.spec.ops.record import (
     ASTYPE,
     Operand,
+    Spelling,
     always,
     as_tensor,
     elementwise,
     everywhere,
+    overflows_half,
+    promoted,
     trial,
+    unary,
 )
+from isolayer.spec.shapes import TensorType
+from isolayer.spec.sizes import Size
 from isolayer.spec.tensor import Tensor
 
 
@@ -32,6 +37,27 @@ def _are_bool(*operands: Operand) -> bool:
 
 def _is_finite_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _scaling(name: str, usual: str) -> dict[str, Any]:
+    """JAX and TensorFlow would round a number to the tensor's dtype, and float16 is narrow."""
+
+    def may_not_fit(x: Any) -> bool:
+        is_tiny = isinstance(x, float) and 0 < abs(x) < 2**-14
+        return is_tiny or overflows_half(x) or isinstance(x, Size)
+
+    def spelling(module: str) -> Spelling:
+        def pick(*operands: Any) -> str:
+            may_be_half = any(
+                isinstance(x, TensorType) and x.dtype in (dtypes.FLOAT, "float16") for x in operands
+            )
+            if may_be_half and any(map(may_not_fit, operands)):
+                return f"iso.widened({module}.{name}, number(a), number(b))"
+            return usual
+
+        return pick
+
+    return {"torch": usual, "jax": spelling("jnp"), "tensorflow": spelling("tf")}
 
 
 ADD = elementwise(
@@ -72,7 +98,7 @@ MULTIPLY = elementwise(
     lambda g, y, a, b: g * a,
     steep=lambda a, b: not (_is_finite_number(a) or _is_finite_number(b)),
     rounding="exact_if_short",
-    **everywhere("a * b"),
+    **_scaling("multiply", "a * b"),
 )
 
 
@@ -91,7 +117,7 @@ DIVIDE = elementwise(
         trial(lambda a, b: a / (b * b + 0.5), "... n", "n"),
         trial(lambda a, b: a / (b * b + 1), "int[n]", "int[n]"),
     ),
-    **everywhere("a / b"),
+    **_scaling("divide", "a / b"),
 )
 
 
@@ -114,22 +140,89 @@ def negative(x: Operand) -> Tensor:
     return NEGATIVE(x)
 
 
-ABS = elementwise(
-    "abs",
-    {"x": "number"},
-    np.abs,
-    lambda g, y, x: g * np.sign(x),
-    rounding="exact",
-    choices=np.sign,
-    torch="x.abs()",
-    jax="x * jnp.sign(x)",  # jnp.abs has slope 1 at 0
-    tensorflow="tf.abs(x)",
+def positive(x: Operand) -> Tensor:
+    return as_tensor(x)
+
+
+_DIVISIONS = (
+    trial(
+        lambda a, b: (a % (b * b + 0.7), a // (-0.7 - b * b), a % 1.3, 2.1 // (b * b + 1)),
+        "... n",
+        "n",
+    ),
+    trial(
+        lambda a, b: (a % (b * b + 1), a // (-1 - b * b), a // 3, -7 % (b * b + 2)),
+        "int[n]",
+        "int[n]",
+    ),
+)
+
+REMAINDER = elementwise(
+    "remainder",
+    {"a": "number", "b": "number"},
+    np.remainder,
+    lambda g, y, a, b: g,
+    lambda g, y, a, b: -g * np.floor_divide(a, b),
+    steep=always,
+    rounding="exact_if_short",
+    choices=np.floor_divide,
+    trials=_DIVISIONS,
+    torch="tensor(a) % b",  # a number on the left has no derivative
+    jax="a % b",
+    tensorflow="a % b",
 )
 
 
-def abs(x: Operand) -> Tensor:
-    """The magnitude. Its gradient at 0 is 0."""
-    return ABS(x)
+def remainder(a: Operand, b: Operand) -> Tensor:
+    """`a % b`, which has the sign of `b`."""
+    return REMAINDER(a, b)
+
+
+def _floor_divide(usual: str, of_floats: str) -> Spelling:
+    def pick(*operands: Any) -> str:
+        is_float = any(isinstance(x, TensorType) and dtypes.is_float(x.dtype) for x in operands)
+        return of_floats if is_float else usual
+
+    return pick
+
+
+FLOOR_DIVIDE = elementwise(
+    "floor_divide",
+    {"a": "number", "b": "number"},
+    np.floor_divide,
+    lambda g, y, a, b: np.zeros_like(g),
+    lambda g, y, a, b: np.zeros_like(g),
+    rounding="exact_if_short",
+    choices=np.floor_divide,
+    trials=_DIVISIONS,
+    torch=_floor_divide("a // b", 'torch.div(tensor(a), b, rounding_mode="floor")'),
+    jax="a // b",
+    tensorflow=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
+)
+
+
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    return FLOOR_DIVIDE(a, b)
+
+
+square = unary(
+    "square", np.square, lambda x, y: 2 * x, "`x * x`.", kind="number", rounding="exact_if_short"
+)
+sqrt = unary(
+    "sqrt", np.sqrt, lambda x, y: 0.5 / y, "The square root.", domain=lambda x: x * x + 0.25
+)
+rsqrt = unary(
+    "rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    lambda x, y: -0.5 * y / x,
+    "`1 / sqrt(x)`.",
+    domain=lambda x: x * x + 0.25,
+    jax="jax.lax.rsqrt(x)",
+)
+
+
+def reciprocal(x: Operand) -> Tensor:
+    return divide(1, x)
 
 
 POW = elementwise(
@@ -141,7 +234,21 @@ POW = elementwise(
     torch="x ** exponent",
     jax="x ** exponent",
     tensorflow=lambda x, exponent: "x ** exponent" if exponent else "tf.where(False, x, 1)",
-    trials=(trial(lambda x: (x**3, x**0, (x * x + 1) ** -0.5, 2**x), "... n"),),
+    trials=(trial(lambda x: (x**3, x**0, (x * x + 1) ** -0.5, (x * x + 1) ** 1.3), "... n"),),
+)
+
+POWER = elementwise(
+    "power",
+    {"a": "number", "b": "number"},
+    lambda a, b: np.power(a, b, dtype=np.float64),
+    lambda g, y, a, b: g * b * np.power(a, b - 1.0),
+    lambda g, y, a, b: g * y * np.log(a),
+    steep=always,
+    trials=(
+        trial(lambda a, b: ((a * a + 0.5) ** b, 2**a), "... n", "n"),
+        trial(lambda a, b: ((a * a + 1) ** (b % 3), (b % 4) ** (b % 3)), "... n", "int[n]"),
+    ),
+    **everywhere("a ** b"),
 )
 
 
@@ -150,66 +257,19 @@ def _is_numpy_number(value: Any) -> bool:
 
 
 def pow(x: Any, exponent: Any) -> Tensor:
-    """`x ** exponent`, where one of the two is a Python number. `x ** 0` has gradient 0."""
+    """`x ** exponent`. `x ** 0` has gradient 0, and so has the exponent where `x <= 0`."""
     x, exponent = (v.item() if _is_numpy_number(v) else v for v in (x, exponent))
     if isinstance(exponent, int | float):
         x = as_tensor(x)
+        if abs(exponent) == 0.5:  # as NumPy and PyTorch read it, which shows at -inf
+            return sqrt(x) if exponent > 0 else rsqrt(x)
         if not dtypes.is_float(x.dtype) and (isinstance(exponent, float) or exponent < 0):
             x = astype(x, float)
         return POW(x, exponent=int(exponent) if exponent % 1 == 0 else exponent)
     if isinstance(x, int | float) and x > 0:
-        return exp(multiply(exponent, math.log(x)))
-    raise SpecError(
-        "ops.pow needs a number as its exponent, or a positive number as its base. "
-        "For a positive x, write ops.exp(exponent * ops.log(x))."
-    )
-
-
-EXP = elementwise(
-    "exp",
-    {"x": "float"},
-    np.exp,
-    lambda g, y, x: g * y,
-    steep=always,
-    torch="torch.exp(x)",
-    jax="jnp.exp(x)",
-    tensorflow="tf.exp(x)",
-)
-
-
-def exp(x: Operand) -> Tensor:
-    return EXP(x)
-
-
-LOG = elementwise(
-    "log",
-    {"x": "float"},
-    np.log,
-    lambda g, y, x: g / x,
-    steep=always,
-    torch="torch.log(x)",
-    jax="jnp.log(x)",
-    tensorflow="tf.math.log(x)",
-    trials=(trial(lambda x: log(x * x + 0.25), "... n"),),
-)
-
-
-def log(x: Operand) -> Tensor:
-    return LOG(x)
-
-
-SQRT = elementwise(
-    "sqrt",
-    {"x": "float"},
-    np.sqrt,
-    lambda g, y, x: g / (2 * y),
-    steep=always,
-    torch="torch.sqrt(x)",
-    jax="jnp.sqrt(x)",
-    tensorflow="tf.sqrt(x)",
-    trials=(trial(lambda x: sqrt(x * x + 0.25), "... n"),),
-)
-
-
-def sqrt(x: Operand) -> Tensor:
-    return SQRT(x)
+        return POWER(x, exponent)
+    x, exponent = promoted(x, exponent, kind="number")
+    if not dtypes.is_float(x.dtype):
+        return POWER(x, exponent)
+    base = where((x == 0) & (exponent == 0), 1, x)
+    return POWER(base, where(x > 0, exponent, stop_gradient(exponent)))

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec import dtypes
-from isolayer.spec.ops.record import Kind, Op, Operand, as_tensor, elementwise, everywhere, trial
+from isolayer.spec.ops.record import (
+    Kind,
+    Op,
+    Operand,
+    as_tensor,
+    elementwise,
+    everywhere,
+    trial,
+    unary,
+)
 from isolayer.spec.tensor import Tensor
 
 
@@ -26,6 +35,7 @@ GREATER = _test("greater", np.greater, "a > b", "number")
 GREATER_EQUAL = _test("greater_equal", np.greater_equal, "a >= b", "number")
 LOGICAL_AND = _test("logical_and", np.logical_and, "a & b", "bool")
 LOGICAL_OR = _test("logical_or", np.logical_or, "a | b", "bool")
+LOGICAL_XOR = _test("logical_xor", np.logical_xor, "a ^ b", "bool")
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
@@ -69,21 +79,33 @@ def logical_not(x: Operand) -> Tensor:
     return LOGICAL_NOT(x)
 
 
-ISNAN = elementwise(
-    "isnan",
-    {"x": "float"},
-    np.isnan,
-    dtype=dtypes.BOOL,
-    rounding="exact",
-    torch="torch.isnan(x)",
-    jax="jnp.isnan(x)",
-    tensorflow="tf.math.is_nan(x)",
-    trials=(trial(lambda x: isnan(x**0.5), "... n"),),
+def logical_xor(a: Operand, b: Operand) -> Tensor:
+    return LOGICAL_XOR(a, b)
+
+
+def _property(name: str, doc: str, **spellings: Any) -> Callable[[Operand], Tensor]:
+    return unary(
+        name,
+        getattr(np, name),
+        None,
+        doc,
+        domain=lambda x: where(x > 1, np.inf, where(x < -1, np.nan, x)),
+        dtype=dtypes.BOOL,
+        rounding="exact",
+        **spellings,
+    )
+
+
+isnan = _property("isnan", "Whether each entry is NaN.", tensorflow="tf.math.is_nan(x)")
+isinf = _property("isinf", "Whether each entry is infinite.", tensorflow="tf.math.is_inf(x)")
+isfinite = _property(
+    "isfinite", "Whether each entry is neither NaN nor infinite.", tensorflow="tf.math.is_finite(x)"
 )
-
-
-def isnan(x: Operand) -> Tensor:
-    return ISNAN(x)
+signbit = _property(
+    "signbit",
+    "Whether each entry is negative or -0.",
+    tensorflow="(x < 0) | ((x == 0) & (1 / x < 0))",
+)
 
 
 WHERE = elementwise(

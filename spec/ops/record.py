@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -14,14 +16,15 @@ from isolayer.spec import dtypes
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import as_numpy, is_array
-from isolayer.spec.shapes import TensorType, broadcast
-from isolayer.spec.sizes import Condition, Size
+from isolayer.spec.shapes import Dims, TensorType, broadcast, one_group
+from isolayer.spec.sizes import Axes, Condition, Size
 from isolayer.spec.tensor import Tensor
 
 Operand: TypeAlias = Tensor | Size | ArrayLike
 # Operands that are "float", "number" or "any" are promoted together, to at least that kind.
 # "bool" and "int" must be just that. A "size" is an int or a run-time size, and never a tensor.
-Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size"]
+# One that is "as_given" is a tensor of any dtype.
+Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_given"]
 # A Python expression over the operands and attributes, or a function that picks one from the
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
@@ -71,9 +74,16 @@ class Op:
     rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: Callable[..., Any] | None = None
+    # The result's entries are the first operand's, so indices that were in range still are.
+    rearranges: bool = False
+    # It is random. `numpy` and the pullbacks then also get `uniform`, a function of a shape.
+    draws: bool = False
+    is_listed: bool = True  # in OPS, whose trials the tests run
+    is_users: bool = False  # its spellings are printed whole, with no keyword left out
 
     def __post_init__(self) -> None:
-        OPS[self.name] = self
+        if self.is_listed:
+            OPS[self.name] = self
 
     def __call__(self, *operands: Any, **attributes: Any) -> Tensor:
         run = active_run(f"ops.{self.name}")
@@ -82,7 +92,9 @@ class Op:
             result = self.rule(*types, **attributes)
         except SpecError as error:
             raise SpecError(f"ops.{self.name}: {error}") from None
-        return run.apply(self, values, attributes, result)
+        tensor = (run.draw if self.draws else run.apply)(self, values, attributes, result)
+        tensor.below = values[0].below if self.rearranges else None
+        return tensor
 
     def _promoted(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
         kinds = list(self.operands.values())
@@ -112,8 +124,20 @@ def checked_size(name: str, size: Any) -> Any:
     return size
 
 
+def checked_number(name: str, number: Any) -> Any:
+    number = number.item() if isinstance(number, np.generic) else number
+    if not isinstance(number, int | float):
+        raise SpecError(f"{name} must be a Python number, not {number!r}.")
+    return number
+
+
+def overflows_half(x: Any) -> bool:
+    """Whether this is a Python number that is finite, but not as a float16."""
+    return isinstance(x, int | float) and 65504 < abs(x) < np.inf
+
+
 def _of_kind(name: str, tensor: Tensor, kind: str) -> Tensor:
-    if tensor.dtype != kind:
+    if kind not in (tensor.dtype, "as_given"):
         raise SpecError(
             f"{name} has dtype {tensor.dtype}, but must be {kind}. Convert it with ops.astype."
         )
@@ -177,7 +201,48 @@ def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
 
 def as_tensor(value: Any) -> Tensor:
     value = _operand(value)
-    return _in_dtype(value, _dtype_of(value), keeps_number=False)
+    return _in_dtype(value, _dtype_of(value), keeps_number=False).handle()
+
+
+def promoted(*operands: Any, kind: Kind = "any") -> list[Any]:
+    """Tensors of one dtype, which is at least of this kind. None stays None."""
+    values = [None if x is None else _operand(x) for x in operands]
+    dtype = _common_dtype([x for x in values if x is not None], kind)
+    return [None if x is None else _in_dtype(x, dtype, False).handle() for x in values]
+
+
+def widened(x: Tensor) -> Tensor:
+    """A float with at least float32's precision, to accumulate in."""
+    return _in_dtype(x, dtypes.promote([x.dtype, "float32"]), False)
+
+
+def narrowed(x: Any, like: Tensor) -> Tensor:
+    return _in_dtype(x, str(like.dtype), False)
+
+
+@contextmanager
+def named(function: str) -> Iterator[None]:
+    """Puts a public function's name on the errors of the ops that it is made of."""
+    try:
+        yield
+    except SpecError as error:
+        if error.located:
+            raise
+        problem = re.sub(r"^ops\.[\w.]+: ", "", str(error))
+        raise SpecError(f"ops.{function}: {problem}") from None
+
+
+def checked_shape(shape: Any) -> Dims:
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    return one_group(
+        tuple(size if isinstance(size, Axes) else checked_size("a size", size) for size in sizes)
+    )
+
+
+def checked_axes(axis: Any) -> Any:
+    """None, an int or a tuple of ints, with NumPy's integers as Python's."""
+    axis = None if axis is None else np.asarray(axis).tolist()
+    return tuple(axis) if isinstance(axis, list) else axis
 
 
 def elementwise(
@@ -218,8 +283,57 @@ def elementwise(
     )
 
 
+def unary(
+    name: str,
+    numpy: Callable[..., Any],
+    slope: Callable[[Any, Any], Any] | None,
+    doc: str,
+    *,
+    kind: Kind = "float",
+    domain: Callable[[Tensor], Tensor] = lambda x: x,
+    **details: Any,
+) -> Callable[[Operand], Tensor]:
+    """The public function of an elementwise op of one operand. `slope` takes x and the result.
+
+    Unless a backend's spelling is given, it is that backend's function of the same name.
+    """
+
+    def function(x: Operand) -> Tensor:
+        return op(x)
+
+    usual = {
+        "torch": f"torch.{name}(x)",
+        "jax": f"jnp.{name}(x)",
+        "tensorflow": f"tf.math.{name}(x)",
+        "steep": always if slope else never,
+        "trials": (trial(lambda x: function(domain(x)), "... n"),),
+    }
+    pullback = None if slope is None else lambda g, y, x: g * slope(x, y)
+    op = elementwise(name, {"x": kind}, numpy, pullback, **{**usual, **details})
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = __package__, doc
+    return function
+
+
 def everywhere(spelling: Spelling) -> dict[str, Any]:
     return dict.fromkeys(("torch", "jax", "tensorflow"), spelling)
+
+
+def _cast(usual: str) -> Spelling:
+    return lambda x, dtype: (
+        "iso.wide(x)" if (x.dtype, dtype) == (dtypes.FLOAT, dtypes.WIDE) else usual
+    )
+
+
+def accumulating(function: str, keywords: str) -> Spelling:
+    """The call of a framework's function that would add 16-bit floats up as they are."""
+
+    def pick(x: TensorType, **attributes: Any) -> str:
+        if x.dtype in (dtypes.FLOAT, "float16", "bfloat16"):
+            return f"iso.widened({function}, x, {keywords})"
+        return f"{function}(x, {keywords})"
+
+    return pick
 
 
 # Promotion itself needs these two.
@@ -229,9 +343,9 @@ ASTYPE: Op = elementwise(
     lambda x, dtype: np.asarray(x).astype(dtypes.as_numpy_dtype(dtype)),
     lambda g, y, x, dtype: g,
     rounding="exact_if_short",
-    torch="x.to(DTYPE)",
-    jax="x.astype(DTYPE)",
-    tensorflow="tf.cast(x, DTYPE)",
+    torch=_cast("x.to(DTYPE)"),
+    jax=_cast("x.astype(DTYPE)"),
+    tensorflow=_cast("tf.cast(x, DTYPE)"),
     trials=(
         trial(lambda x, flags: x * flags, "... n", "bool[n]"),
         trial(lambda x: ASTYPE(x, dtype=dtypes.INT) * 0.5, "n"),

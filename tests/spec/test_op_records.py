@@ -11,15 +11,16 @@ from isolayer.conformance.running import check_all
 from isolayer.conformance.shapes import admissible
 from isolayer.conformance.tape import Tape
 from isolayer.spec import dtypes, ops
-from isolayer.spec.graph import Apply
+from isolayer.spec.graph import Apply, Fused
+from isolayer.spec.ops.fusing import FUSED_OPS
 from isolayer.spec.ops.record import OPS
+from isolayer.spec.streams import STREAM, first_position
 from isolayer.spec.tracer import trace
 
-TRIALS = {
-    f"{op.name}-{index}": as_layer(trial.call, *trial.shapes)
-    for op in OPS.values()
-    for index, trial in enumerate(op.trials)
-}
+RECORDS = [*OPS.values(), *FUSED_OPS.values()]
+# Several records may share a trial.
+_NAMES = {id(t): (f"{op.name}-{i}", t) for op in RECORDS[::-1] for i, t in enumerate(op.trials)}
+TRIALS = {name: as_layer(trial.call, *trial.shapes) for name, trial in _NAMES.values()}
 
 
 @pytest.fixture(scope="module", params=[5, pytest.param(60, marks=pytest.mark.slow)])
@@ -33,12 +34,16 @@ def test_every_backend_agrees_with_the_reference(reports, name):
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_a_record_is_complete_and_its_trials_use_it(op):
+def test_a_record_is_complete(op):
     assert len(op.pullbacks) == len(op.operands)
     assert op.plain or set(op.spellings) == {backend.name for backend in generated_backends()}
+
+
+@pytest.mark.parametrize("op", RECORDS, ids=lambda op: op.name)
+def test_a_records_trials_use_it(op):
     programs = [trace(as_layer(trial.call, *trial.shapes)) for trial in op.trials]
     nodes = [node for program in programs for node in program.nodes(program.root)]
-    assert op in {node.op for node in nodes if isinstance(node, Apply)}
+    assert op in {node.op for node in nodes if isinstance(node, Apply | Fused)}
 
 
 @pytest.mark.parametrize("name", TRIALS)
@@ -55,7 +60,7 @@ def test_pullbacks_match_finite_differences(name):
             arguments[parameter.name] = np.asarray(
                 x > 0 if kind == "bool" else x, dtypes.as_numpy_dtype(kind)
             )
-        tape = Tape(spec, Case("forward", False, arguments, {}, True, 0), None)
+        tape = Tape(spec, _case(arguments), None)
         upstream = [
             rng.normal(size=y.shape) if dtypes.is_float(y.dtype) else None for y in tape.outputs
         ]
@@ -63,7 +68,7 @@ def test_pullbacks_match_finite_differences(name):
         for argument, tensor in tape.inputs.items():
             if dtypes.is_float(tensor.dtype) and all(np.size(x) for x in arguments.values()):
                 direction = rng.normal(size=tensor.shape)
-                slope = np.sum(gradients.get(tensor, 0) * direction)
+                slope = np.sum(gradients.get(tensor.key, 0) * direction)
                 losses = [
                     _loss(
                         tape,
@@ -76,6 +81,10 @@ def test_pullbacks_match_finite_differences(name):
                 np.testing.assert_allclose(
                     slope, (losses[0] - losses[1]) / 2e-6, rtol=1e-5, atol=1e-5
                 )
+
+
+def _case(arguments):
+    return Case("forward", False, arguments, {}, True, 0, {STREAM: first_position(0, "")})
 
 
 def _loss(unmoved, spec, arguments, upstream):
@@ -93,13 +102,14 @@ def _loss(unmoved, spec, arguments, upstream):
                     tensor.value = np.asarray(operands[0].value, float)
             return tensor
 
-    outputs = Held(spec, Case("forward", False, arguments, {}, True, 0), None).outputs
-    return sum(np.sum(y.value * g) for y, g in zip(outputs, upstream, strict=True) if g is not None)
+    outputs = Held(spec, _case(arguments), None).outputs
+    pairs = zip(outputs, upstream, strict=True)
+    return sum(np.nansum(y.value * g) for y, g in pairs if g is not None)
 
 
 def test_the_public_functions_are_those_listed():
     functions = {name for name, member in vars(ops).items() if callable(member)}
-    assert functions == set(ops.__all__)
+    assert functions == set(ops.__all__) - {"random"}
 
 
 def test_an_op_outside_a_model_says_how_to_make_one():

@@ -1,6 +1,5 @@
-"""Activations, and the pieces of a classifier's loss."""
+"""The pieces of a classifier's loss."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,107 +7,9 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.ops.logic import where
-from isolayer.spec.ops.record import (
-    Op,
-    Operand,
-    always,
-    as_tensor,
-    checked_size,
-    elementwise,
-    trial,
-)
+from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.shapes import TensorType, demand, expose_axes
 from isolayer.spec.tensor import Tensor
-
-RELU = elementwise(
-    "relu",
-    {"x": "number"},
-    lambda x: np.maximum(x, 0),
-    lambda g, y, x: np.where(x > 0, g, 0),
-    rounding="exact",
-    choices=lambda x: x > 0,
-    torch="torch.relu(x)",
-    jax="jax.nn.relu(x)",
-    tensorflow="tf.nn.relu(x)",
-)
-
-
-def relu(x: Operand) -> Tensor:
-    """`max(x, 0)`. Its gradient at 0 is 0."""
-    return RELU(x)
-
-
-TANH = elementwise(
-    "tanh",
-    {"x": "float"},
-    np.tanh,
-    lambda g, y, x: g * (1 - y * y),
-    steep=always,
-    torch="torch.tanh(x)",
-    jax="jnp.tanh(x)",
-    tensorflow="tf.tanh(x)",
-)
-
-
-def tanh(x: Operand) -> Tensor:
-    return TANH(x)
-
-
-def _sigmoid(x: Any) -> Any:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-SIGMOID = elementwise(
-    "sigmoid",
-    {"x": "float"},
-    _sigmoid,
-    lambda g, y, x: g * y * (1 - y),
-    steep=always,
-    rounding="absolute",
-    torch="torch.sigmoid(x)",
-    jax="jax.nn.sigmoid(x)",
-    tensorflow="tf.sigmoid(x)",
-)
-
-
-def sigmoid(x: Operand) -> Tensor:
-    return SIGMOID(x)
-
-
-def _normal_cdf(x: Any) -> Any:
-    return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
-
-
-def _tanh_gate(x: Any) -> Any:
-    return _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-
-
-def _gelu_slope(x: Any, approximate: bool) -> Any:
-    if not approximate:
-        return _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-    gate = _tanh_gate(x)
-    return gate + x * gate * (1 - gate) * 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x)
-
-
-GELU = elementwise(
-    "gelu",
-    {"x": "float"},
-    lambda x, approximate: x * (_tanh_gate(x) if approximate else _normal_cdf(x)),
-    lambda g, y, x, approximate: g * _gelu_slope(x, approximate),
-    steep=always,
-    rounding="absolute",
-    torch=lambda x, approximate: (
-        'nn.functional.gelu(x, approximate="tanh")' if approximate else "nn.functional.gelu(x)"
-    ),
-    jax=lambda x, approximate: f"jax.nn.gelu(x, approximate={approximate})",
-    tensorflow="tf.nn.gelu(x, approximate=approximate)",
-    trials=(trial(lambda x: (gelu(x), gelu(x, approximate=True)), "... n"),),
-)
-
-
-def gelu(x: Operand, approximate: bool = False) -> Tensor:
-    """`x` times the normal distribution function; with `approximate`, its tanh estimate."""
-    return GELU(x, approximate=bool(approximate))
 
 
 def _log_softmax(x: Any, axis: int) -> Any:
@@ -189,6 +90,6 @@ def one_hot(indices: Operand, n: Any) -> Tensor:
     """
     indices, n = as_tensor(indices), checked_size("ops.one_hot: n", n)
     demand(n >= 0, "ops.one_hot: n is negative. Give the number of classes.")
-    if indices.dtype == dtypes.INT:
+    if indices.dtype == dtypes.INT and indices.below is None:
         indices = where(indices < 0, indices + n, indices)
     return ONE_HOT(indices, n)

@@ -1,4 +1,4 @@
-"""Top-k in place: the first op with kernels."""
+"""Top-k in place, which has kernels."""
 
 import math
 from typing import Any, Literal
@@ -7,10 +7,11 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops import arithmetic, logic, reductions
+from isolayer.spec.ops import cumulative, logic, piecewise, reductions
+from isolayer.spec.ops.ordering import demand_rankable
 from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.ops.shaping import moveaxis
-from isolayer.spec.shapes import TensorType, demand, size_at, sliced
+from isolayer.spec.shapes import TensorType, sliced
 from isolayer.spec.tensor import Tensor
 
 # The plain form needs these two, which are not public and have no gradient. Frameworks disagree
@@ -58,14 +59,14 @@ def _kept(x: Any, k: int, by: str) -> Any:
 def _plain(x: Tensor, k: Any, by: str) -> Tensor:
     """Keeps each row's k largest entries. NaN ranks first, and ties go to the lowest index."""
     is_nan = logic.isnan(x)
-    score = logic.where(is_nan, math.inf, arithmetic.abs(x) if by == "magnitude" else x)
+    score = logic.where(is_nan, math.inf, piecewise.abs(x) if by == "magnitude" else x)
     largest = LARGEST(score, k)
     threshold = LEAST(largest)
     only_nans = reductions.sum(is_nan, -1, keepdims=True) >= k
     above = ~only_nans & (is_nan | (score > threshold))
     tied = (score == threshold) & (is_nan == only_nans)
     room = k - reductions.sum(above, -1, keepdims=True)
-    first_tied = tied & (reductions.RUNNING_COUNT(tied) <= room)
+    first_tied = tied & (cumulative.cumsum(tied, -1) <= room)
     return logic.where(above | first_tied, x, 0)
 
 
@@ -97,10 +98,7 @@ def keep_top_k(
         raise SpecError(f'ops.keep_top_k got by={by!r}. Use "value" or "magnitude".')
     if not dtypes.is_float(x.dtype):
         raise SpecError(f"ops.keep_top_k got {x.type}. Convert it with ops.astype(x, float).")
-    size = size_at(x.type.shape, axis)
-    count = f"k={k}" if isinstance(k, int) else "k"
-    demand(k >= 0, f"{count} is negative. Use 0 or more.")
-    demand(k <= size, f"{count} is above the number of entries to rank. Lower k.")
+    demand_rankable(x, k, axis)
     if axis == -1:
         return KEEP_TOP_K(x, k, by=by)
     return moveaxis(KEEP_TOP_K(moveaxis(x, axis, -1), k, by=by), -1, axis)

@@ -1,0 +1,32 @@
+"""Ops that take more than one call in JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def wide(x: jax.Array) -> jax.Array:
+    """With at least float32's precision."""
+    return x.astype(jnp.float32) if x.dtype.itemsize == 2 else x
+
+
+def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) -> jax.Array:
+    """Computes with 16-bit floats in float32. Any numbers and sizes go straight to that dtype."""
+    dtype = next(x.dtype for x in operands if isinstance(x, jax.Array))
+    wider = jnp.promote_types(dtype, jnp.float32)
+    return function(*(jnp.asarray(x, wider) for x in operands), **options).astype(dtype)
+
+
+def top_indices(x: jax.Array, k: int) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):  # top_k ranks -NaN lowest, and -0 below 0
+        x = jax.lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x)))
+    return jax.lax.top_k(x, k)[1].astype(int)
+
+
+def searchsorted(sequence: jax.Array, values: jax.Array, side: str) -> jax.Array:
+    def search(row: jax.Array, wanted: jax.Array) -> jax.Array:
+        return jnp.searchsorted(row, wanted, side).astype(int)
+
+    return jnp.vectorize(search, signature="(n),(k)->(k)")(sequence, values)

@@ -1,0 +1,82 @@
+"""Convolution and pooling of channels-last images."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from isolayer.backends.jax.functions import widened
+from isolayer.spec.windows import Padding, Steps, for_each_axis, spans
+
+
+def _convolved(
+    x: jax.Array,
+    weight: jax.Array,
+    stride: Steps,
+    padding: Any,
+    dilation: Steps,
+    groups: int,
+    spread: Steps = 1,
+) -> jax.Array:
+    count = weight.ndim - 2
+    axes = "DHW"[-count:]
+    return jax.lax.conv_general_dilated(
+        x,
+        weight,
+        for_each_axis(stride, count),
+        padding.upper() if isinstance(padding, str) else padding,
+        for_each_axis(spread, count),
+        for_each_axis(dilation, count),
+        (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        groups,
+    )
+
+
+def conv(
+    x: jax.Array,
+    weight: jax.Array,
+    *,
+    stride: Steps = 1,
+    padding: Padding = "valid",
+    dilation: Steps = 1,
+    groups: int = 1,
+) -> jax.Array:
+    return _convolved(x, weight, stride, padding, dilation, groups)
+
+
+def conv_transpose(
+    x: jax.Array, weight: jax.Array, *, stride: Steps = 1, dilation: Steps = 1, groups: int = 1
+) -> jax.Array:
+    window = weight.shape[:-2]
+    cells = [(span - 1, span - 1) for span in spans(window, dilation)]
+    flipped = jnp.flip(weight, tuple(range(len(window))))
+    return _convolved(x, flipped, 1, cells, dilation, groups, spread=stride)
+
+
+def _pooled(
+    x: jax.Array,
+    start: float,
+    combine: Any,
+    window: tuple[int, ...],
+    stride: Steps,
+    padding: Padding,
+) -> jax.Array:
+    cells = padding.upper() if isinstance(padding, str) else ((0, 0), *padding, (0, 0))
+    steps = (1, *for_each_axis(stride, len(window)), 1)
+    return jax.lax.reduce_window(x, start, combine, (1, *window, 1), steps, cells)
+
+
+def max_pool(
+    x: jax.Array, window: tuple[int, ...], *, stride: Steps = 1, padding: Padding = "valid"
+) -> jax.Array:
+    return _pooled(x, -math.inf, jax.lax.max, window, stride, padding)
+
+
+def avg_pool(
+    x: jax.Array, window: tuple[int, ...], *, stride: Steps = 1, padding: Padding = "valid"
+) -> jax.Array:
+    def mean(wide: jax.Array) -> jax.Array:
+        return _pooled(wide, 0.0, jax.lax.add, window, stride, padding) / math.prod(window)
+
+    return widened(mean, x)

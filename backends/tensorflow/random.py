@@ -1,0 +1,37 @@
+"""Random numbers: TensorFlow's own, or those of a layer's portable stream."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from isolayer.backends.tensorflow import functions
+from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
+from isolayer.spec import streams
+
+_WORDS = streams.Words(shift=tf.bitwise.right_shift)
+
+
+@unconverted
+def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
+    if layer._stream is None:
+        return tf.random.uniform(shape)
+    position = layer._stream.read_value()
+    bits = _WORDS.draw(position, tf.range(math.prod(shape), dtype=tf.int64))
+    layer._stream.assign(_WORDS.wrap(position + streams.ONE_DRAW))
+    return tf.reshape(tf.cast(bits, tf.float32) * streams.UNIT, shape)
+
+
+@unconverted
+def normal(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    if layer._stream is None:
+        return tf.random.normal(shape, dtype=dtype)
+    radius, angle = tf.unstack(tf.cast(uniform(layer, (2, *shape)), at_least_float32(dtype)), 2)
+    return tf.cast(tf.sqrt(-2 * tf.math.log1p(-radius)) * tf.cos(math.tau * angle), dtype)
+
+
+@unconverted
+def dropout(layer: Any, x: tf.Tensor, rate: float) -> tf.Tensor:
+    kept = uniform(layer, functions.shape(x)) >= streams.on_grid(rate)
+    return tf.where(kept, x * (1 / (1 - rate)), 0)

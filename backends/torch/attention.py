@@ -1,0 +1,59 @@
+"""PyTorch's fused attention, with the derivatives that its kernels lack."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from isolayer.backends.torch.private import is_transforming
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> torch.Tensor:
+    if causal and mask is not None:  # PyTorch takes only one of the two
+        shape = query.shape[-2], key.shape[-2]
+        earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
+        causal, mask = False, torch.where(earlier, mask, mask.is_floating_point() and -math.inf)
+    attend = functools.partial(scaled_dot_product_attention, is_causal=causal, scale=scale)
+    if torch.compiler.is_compiling():
+        return attend(query, key, value, mask)
+    if is_transforming():
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(query, key, value, mask)
+    y = attend(query, key, value, mask)
+    return _SecondOrder.apply(y, attend, query, key, value, mask) if y.requires_grad else y
+
+
+class _SecondOrder(torch.autograd.Function):
+    """Leaves the gradient to the fused kernel, unless that gradient is to be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, y: torch.Tensor, attend: Any, *operands: Any) -> torch.Tensor:
+        ctx.attend = attend
+        ctx.save_for_backward(*operands)
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            return upstream, *[None] * 5
+        # Views, since one tensor may be several of the operands. Autocast may have mixed dtypes.
+        operands = [
+            x.to(upstream.dtype).view_as(x) if x is not None and x.is_floating_point() else x
+            for x in ctx.saved_tensors
+        ]
+        with sdpa_kernel(SDPBackend.MATH):
+            y = ctx.attend(*operands)
+        needed = ctx.needs_input_grad[2:]
+        wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
+        found = iter(torch.autograd.grad(y, wanted, upstream, create_graph=True))
+        return None, None, *(next(found) if is_needed else None for is_needed in needed)

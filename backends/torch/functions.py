@@ -1,0 +1,62 @@
+"""Ops that take more than one call in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_Optional = torch.Tensor | None
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """With at least float32's precision."""
+    return x.float() if x.itemsize == 2 else x
+
+
+def widened(function: Callable[..., torch.Tensor], x: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Computes with 16-bit floats in float32."""
+    return function(wide(x), **options).to(x.dtype)
+
+
+def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+    axis %= x.ndim
+    if axis == 0 and x.ndim == 2:
+        return functional.embedding(indices, x)
+    rows = x.index_select(axis, indices.flatten())
+    return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def group_norm(
+    x: torch.Tensor, groups: int, scale: _Optional, shift: _Optional, eps: float
+) -> torch.Tensor:
+    # The channels-last kernel takes its variance in one pass, which a large offset swallows.
+    channels_first = x.movedim(-1, 1).contiguous()
+    return torch.group_norm(channels_first, groups, scale, shift, eps).movedim(1, -1)
+
+
+def _as_batch(x: torch.Tensor) -> torch.Tensor:
+    return x[None] if x.ndim == 1 else x.movedim(-1, 1)
+
+
+def batch_norm(
+    x: torch.Tensor, scale: _Optional, shift: _Optional, eps: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """With momentum 1, fresh running statistics become the batch's own."""
+    dtype = next(tensor.dtype for tensor in (scale, shift, x) if tensor is not None)
+    start = 0.0 if x.numel() else torch.nan
+    mean, var = (x.new_full(x.shape[-1:], start, dtype=dtype) for _ in range(2))
+    y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, 1.0, eps)
+    return y.movedim(1, -1), mean, var
+
+
+def standardize(
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    var: torch.Tensor,
+    scale: _Optional,
+    shift: _Optional,
+    eps: float,
+) -> torch.Tensor:
+    y = functional.batch_norm(_as_batch(x), mean.detach(), var.detach(), scale, shift, eps=eps)
+    return y[0] if x.ndim == 1 else y.movedim(1, -1)

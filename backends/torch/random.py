@@ -1,0 +1,42 @@
+"""Random numbers: PyTorch's own, or those of a layer's portable stream."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from isolayer.backends.arguments import refuse
+from isolayer.backends.torch.arguments import model_device
+from isolayer.backends.torch.private import is_in_backward
+from isolayer.spec import streams
+
+_WORDS = streams.Words()
+
+
+def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
+    position = layer._stream
+    if position is None:
+        return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
+    if not torch.compiler.is_compiling() and is_in_backward():
+        refuse(
+            layer,
+            'random="portable" cannot repeat a draw, which activation checkpointing asks for. '
+            'Use random="native", or keep this layer outside the checkpoint.',
+        )
+    bits = _WORDS.draw(position, torch.arange(math.prod(shape), device=position.device))
+    position.copy_(torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)]))
+    return (bits.float() * streams.UNIT).reshape(shape)
+
+
+def normal(layer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if layer._stream is None:
+        return torch.randn(shape, dtype=dtype, device=model_device(layer))
+    radius, angle = uniform(layer, (2, *shape)).to(torch.promote_types(dtype, torch.float32))
+    return (torch.sqrt(-2 * torch.log1p(-radius)) * torch.cos(math.tau * angle)).to(dtype)
+
+
+def dropout(layer: Any, x: torch.Tensor, rate: float) -> torch.Tensor:
+    if layer._stream is None:
+        return torch.nn.functional.dropout(x, rate)
+    return x * (uniform(layer, x.shape) >= streams.on_grid(rate)) / (1 - rate)

@@ -1,0 +1,98 @@
+"""Convolution and pooling. Images are [batch, *sizes, channels]."""
+
+from typing import Any
+
+from isolayer.layers.activation import Activation, resolve
+from isolayer.layers.options import Sizes, axis_names, check_divisor, window_of
+from isolayer.spec import Layer, SpecError, Tensor, Trainable, init, ops, shaped, static, trainable
+
+
+class Conv(Layer):
+    """`activation(conv(x, weight) + bias)`, on channels-last input.
+
+    `kernel_size` is a tuple of 1 to 3 sizes, or one number for a square. `padding` is "valid",
+    "same", a number of cells, or for each axis a number or a pair. Pass `bias=None` for no bias.
+    """
+
+    n_in: int = static()
+    n_out: int = static()
+    kernel_size: Sizes = static()
+    stride: Sizes = static(default=1)
+    padding: Any = static(default="valid")
+    dilation: Sizes = static(default=1)
+    groups: int = static(default=1)
+    transposed: bool = static(default=False)
+    output_padding: Sizes = static(default=0)
+    activation: Activation = static(default=None)
+    weight: Trainable = trainable("window n_in//groups n_out", default=init.glorot)
+    bias: Trainable = trainable("n_out", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        window_of("kernel_size", self.kernel_size)
+        check_divisor("groups", self.groups, n_in=self.n_in, n_out=self.n_out)
+        resolve(self.activation)
+        if self.output_padding and not self.transposed:
+            raise SpecError("field 'output_padding' needs transposed=True. Use `padding`.")
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return window_of("kernel_size", self.kernel_size)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return axis_names(self.window)
+
+    @shaped("batch axes n_in")
+    def forward(self, x: Tensor) -> Tensor:
+        options = {k: getattr(self, k) for k in ("stride", "padding", "dilation", "groups")}
+        if self.transposed:
+            options["output_padding"] = self.output_padding
+        convolve: Any = ops.conv_transpose if self.transposed else ops.conv
+        return resolve(self.activation)(convolve(x, self.weight, self.bias, **options))
+
+
+class _Pool(Layer):
+    kernel_size: Sizes = static()
+    stride: Sizes | None = static(default=None)
+    padding: Any = static(default="valid")
+
+    def __post_init__(self) -> None:
+        window_of("kernel_size", self.kernel_size)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return window_of("kernel_size", self.kernel_size)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return axis_names(self.window)
+
+
+class MaxPool(_Pool):
+    """The largest entry of each window.
+
+    The fields are as in `Conv`, but `stride` is by default the window.
+    """
+
+    @shaped("batch axes channels")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.max_pool(x, self.window, stride=self.stride, padding=self.padding)
+
+
+class AvgPool(_Pool):
+    """The mean of each window.
+
+    The fields are as in `MaxPool`. Padding counts as zeros, unless `count_padding` is false.
+    """
+
+    count_padding: bool = static(default=True)
+
+    @shaped("batch axes channels")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.avg_pool(
+            x,
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            count_padding=self.count_padding,
+        )

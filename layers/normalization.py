@@ -1,0 +1,98 @@
+"""Normalisation layers. Pass `scale=None` or `shift=None` to leave that field out."""
+
+import math
+
+from isolayer.layers.options import Sizes, check_divisor, check_share
+from isolayer.spec import (
+    Buffer,
+    Layer,
+    Tensor,
+    Trainable,
+    buffer,
+    init,
+    ops,
+    shaped,
+    static,
+    trainable,
+)
+
+
+def _count_axes(n: Sizes) -> int:
+    return len(n) if isinstance(n, tuple | list) else 1
+
+
+class LayerNorm(Layer):
+    """`(x - mean) / sqrt(var + eps) * scale + shift`, over the last axis.
+
+    With a tuple for `n`, it is over as many last axes.
+    """
+
+    n: Sizes = static()
+    eps: float = static(default=1e-5)
+    scale: Trainable = trainable("n", default=init.ones)
+    shift: Trainable = trainable("n", default=init.zeros)
+
+    @shaped("... n")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.scale, self.shift, eps=self.eps, n_axes=_count_axes(self.n))
+
+
+class RMSNorm(Layer):
+    """`x / sqrt(mean(x**2) + eps) * scale`, over the last axis.
+
+    With a tuple for `n`, it is over as many last axes.
+    """
+
+    n: Sizes = static()
+    eps: float = static(default=1e-5)
+    scale: Trainable = trainable("n", default=init.ones)
+
+    @shaped("... n")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.scale, eps=self.eps, n_axes=_count_axes(self.n))
+
+
+class GroupNorm(Layer):
+    """Normalises each sample over each of `groups` groups of its `n` channels."""
+
+    groups: int = static()
+    n: int = static()
+    eps: float = static(default=1e-5)
+    scale: Trainable = trainable("n", default=init.ones)
+    shift: Trainable = trainable("n", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        check_divisor("groups", self.groups, n=self.n)
+
+    @shaped("batch ... n")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, self.groups, self.scale, self.shift, eps=self.eps)
+
+
+class BatchNorm(Layer):
+    """Normalises each channel: by the batch in training, and by `mean` and `var` in evaluation.
+
+    Each training batch that is not empty has the weight `momentum` in those running averages.
+    """
+
+    n: int = static()
+    eps: float = static(default=1e-5)
+    momentum: float = static(default=0.1)
+    scale: Trainable = trainable("n", default=init.ones)
+    shift: Trainable = trainable("n", default=init.zeros)
+    mean: Buffer = buffer("n", default=init.zeros)
+    var: Buffer = buffer("n", default=init.ones)
+
+    def __post_init__(self) -> None:
+        check_share("momentum", self.momentum)
+
+    @shaped("... n")
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return ops.standardize(x, self.mean, self.var, self.scale, self.shift, eps=self.eps)
+        y, batch_mean, batch_var = ops.batch_norm(x, self.scale, self.shift, eps=self.eps)
+        is_empty = ops.asarray(math.prod(x.shape[:-1])) == 0
+        mean, var = self.mean, self.var
+        self.mean.assign(ops.where(is_empty, mean, mean + self.momentum * (batch_mean - mean)))
+        self.var.assign(ops.where(is_empty, var, var + self.momentum * (batch_var - var)))
+        return y

@@ -1,0 +1,41 @@
+"""Checks on static fields that several layers share."""
+
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+from isolayer.spec import SpecError
+
+Sizes: TypeAlias = int | tuple[int, ...]
+_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+
+
+def check_count(field: str, value: Any) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise SpecError(f"field {field!r} is {value!r}. Give a whole number from 1 up.")
+
+
+def check_divisor(field: str, value: Any, **multiples: int) -> None:
+    check_count(field, value)
+    for name, multiple in multiples.items():
+        check_count(name, multiple)
+        if multiple % value:
+            raise SpecError(f"field {field!r} is {value}. Give a divisor of {name}={multiple}.")
+
+
+def check_share(field: str, value: Any) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
+        raise SpecError(f"field {field!r} is {value!r}. Give a number from 0 to 1.")
+
+
+def window_of(field: str, sizes: Sizes) -> tuple[int, ...]:
+    """One number stands for a square."""
+    window = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes, sizes)
+    if len(window) not in _AXES:
+        raise SpecError(f"field {field!r} is {sizes!r}. Give a size for each of 1, 2 or 3 axes.")
+    for size in window:
+        check_count(field, size)
+    return window
+
+
+def axis_names(window: tuple[int, ...]) -> tuple[str, ...]:
+    return _AXES[len(window)]

@@ -1,0 +1,84 @@
+"""Running sums and products. Those of 16-bit floats accumulate in float32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.ops.joining import pad
+from isolayer.spec.ops.record import Op, Operand, accumulating, as_tensor, checked_axes, trial
+from isolayer.spec.ops.shaping import reshape
+from isolayer.spec.ops.slicing import along
+from isolayer.spec.shapes import TensorType, expose_axes
+from isolayer.spec.tensor import Tensor
+
+
+def _running(name: str, pullback: Callable[..., Any], **details: Any) -> Op:
+    def rule(x: TensorType, axis: int) -> TensorType:
+        expose_axes(x.shape, [axis])
+        return x
+
+    spellings = {
+        "torch": accumulating(f"torch.{name}", "dim=axis"),
+        "jax": accumulating(f"jnp.{name}", "axis=axis"),
+        "tensorflow": accumulating(f"tf.math.{name}", "axis=axis"),
+    }
+    return Op(name, {"x": "number"}, rule, getattr(np, name), (pullback,), spellings, **details)
+
+
+CUMSUM = _running(
+    "cumsum",
+    lambda g, y, x, axis: np.flip(np.cumsum(np.flip(g, axis), axis), axis),
+    rounding="exact_if_short",
+    trials=(trial(lambda x: (cumsum(x), cumsum(x, 0), cumsum(x > 0, -1)), "m ... n"),),
+)
+
+
+def _cumprod_pullback(g: Any, y: Any, x: Any, axis: int) -> Any:
+    """With no division, so that a 0 among the entries is an ordinary case."""
+    g, y, x = (np.moveaxis(array, axis, 0) for array in (g, y, x))
+    gradient, later = np.zeros(x.shape), 0
+    for index in reversed(range(len(x))):
+        total = g[index] + later
+        gradient[index], later = total * (y[index - 1] if index else 1), total * x[index]
+    return np.moveaxis(gradient, 0, axis)
+
+
+CUMPROD = _running(
+    "cumprod",
+    _cumprod_pullback,
+    trials=(trial(lambda x: (cumprod(x, 0), cumulative_prod(x, -1, True)), "m 4"),),
+)
+
+
+def _run(op: Op, x: Operand, axis: int | None, initial: int | None = None) -> Tensor:
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, checked_axes(axis))
+    y = op(x, axis=axis)
+    return y if initial is None else pad(y, {axis: (1, 0)}, initial)
+
+
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Running sums along `axis`, or along the flattened tensor."""
+    return _run(CUMSUM, x, axis)
+
+
+def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    return _run(CUMPROD, x, axis)
+
+
+def cumulative_sum(x: Operand, axis: int | None = None, include_initial: bool = False) -> Tensor:
+    """As `cumsum`. With `include_initial` a 0 comes first."""
+    return _run(CUMSUM, x, axis, 0 if include_initial else None)
+
+
+def cumulative_prod(x: Operand, axis: int | None = None, include_initial: bool = False) -> Tensor:
+    """As `cumprod`. With `include_initial` a 1 comes first."""
+    return _run(CUMPROD, x, axis, 1 if include_initial else None)
+
+
+def diff(x: Operand, n: int = 1, axis: int = -1) -> Tensor:
+    """Each entry less the one before it, `n` times over."""
+    x = as_tensor(x)
+    for _ in range(n):
+        x = along(x, axis, slice(1, None)) - along(x, axis, slice(None, -1))
+    return x

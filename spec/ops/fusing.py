@@ -1,0 +1,36 @@
+"""`FusedOp`: a function of other ops, for which some frameworks have one faster call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from isolayer.spec.context import active_run
+from isolayer.spec.ops.record import Spelling, Trial
+
+FUSED_OPS: dict[str, FusedOp] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class FusedOp:
+    name: str
+    # Its meaning, and what the backends with no spelling run. It takes tensors, which may be
+    # None, and then keyword-only attributes.
+    composed: Callable[..., Any]
+    spellings: Mapping[str, Spelling]
+    trials: tuple[Trial, ...]
+
+    def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        arguments = inspect.signature(self.composed).bind(*operands, **attributes).arguments
+        return active_run(f"ops.{self.name}").fuse(self, arguments)
+
+
+def fused(*trials: Trial, **spellings: Spelling) -> Callable[[Callable[..., Any]], FusedOp]:
+    def decorate(composed: Callable[..., Any]) -> FusedOp:
+        name = composed.__name__.lstrip("_")
+        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials)
+        return FUSED_OPS[name]
+
+    return decorate
