@@ -1,6 +1,9 @@
 """Turns a spec into a native model of PyTorch, JAX or TensorFlow, or into the NumPy reference."""
 
+from isolayer.backends.checkpoints.errors import CheckpointError
+from isolayer.backends.checkpoints.restoring import load
+from isolayer.backends.checkpoints.saving import save
 from isolayer.backends.lowering import lower, native
-from isolayer.backends.models import move, state
+from isolayer.backends.models import cast, move, state
 
-__all__ = ["lower", "move", "native", "state"]
+__all__ = ["CheckpointError", "cast", "load", "lower", "move", "native", "save", "state"]

@@ -49,10 +49,22 @@ def foreign_array(layer: Any, name: str, value: Any, dtype: Any) -> NDArray[Any]
     return array
 
 
+def plainly_fits(shape: Any, entries: Entries) -> bool:
+    """A shortcut for the usual patterns: "...", "... n" and "batch n". False settles nothing."""
+    if len(entries) != 2:
+        return entries == ("...",)
+    first, last = entries
+    if type(last) is not int or type(first) is int:
+        return False
+    return (len(shape) > 0 if first == "..." else len(shape) == 2) and shape[-1] == last
+
+
 def check_shape(
     layer: Any, name: str, shape: tuple[Any, ...], entries: Entries, sizes: dict[str, Any] | None
 ) -> None:
     """`sizes` carries the named sizes from one argument of a call to the next."""
+    if sizes is None and plainly_fits(shape, entries):
+        return
     found = {} if sizes is None else dict(sizes)
     if not fits(shape, entries, found):
         refuse(layer, mismatch(name, shape, entries, sizes or {}))

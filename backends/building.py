@@ -47,6 +47,10 @@ class Slot(NamedTuple):
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
 
+    @property
+    def is_field(self) -> bool:
+        return self.role in ("trainable", "buffer")
+
 
 @dataclass
 class Manifest:
@@ -61,6 +65,9 @@ class Manifest:
     slots: dict[str, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
     shares_layers: bool = False
+    # Each constant before it was rounded, and the stream's last known position. Not compared,
+    # because on JAX those are leaves, in which like pytrees may differ.
+    originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
@@ -84,7 +91,7 @@ class Setup(ABC):
             raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
         self.manifest: Manifest = Manifest(
             self.backend,
-            _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS),
+            float_name(dtype),
             _one_of("kernels", kernels, KERNEL_MODES),
             _one_of("random", random, RANDOM_MODES),
         )
@@ -144,6 +151,7 @@ class Setup(ABC):
     def constant(self, name: str, values: Any, dtype: Any = float) -> Any:
         """An array that a method uses. It moves with the model, but is part of the code."""
         array = self._read_given(name) if values is GIVEN else np.asarray(values)
+        self.manifest.originals[name] = array
         return self._add(name, array, Slot("constant", dtypes.parse(dtype)))
 
     def stream(self) -> Any:
@@ -151,7 +159,9 @@ class Setup(ABC):
         if self.has_generator and self.manifest.random == "native":
             return None
         self.manifest.slots[streams.STREAM] = Slot("stream", dtypes.INT)
-        return self.convert_position(streams.first_position(self._seed, self.manifest.path))
+        position = streams.first_position(self._seed, self.manifest.path)
+        self.manifest.originals[streams.STREAM] = position
+        return self.convert_position(position)
 
     def convert_position(self, position: NDArray[Any]) -> Any:
         return self.convert(position, dtypes.INT)
@@ -186,6 +196,11 @@ def dtype_name(dtype: Any) -> str:
     """The name of NumPy's or any framework's dtype."""
     name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
     return name.removeprefix("torch.")
+
+
+def float_name(dtype: Any) -> str:
+    """The name of a dtype that a model can have."""
+    return _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
 
 
 def _one_of(option: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -1,12 +1,12 @@
 """Walks a native model of any backend."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.building import Manifest, Slot
+from isolayer.backends.building import Manifest, Slot, float_name
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
 from isolayer.spec.structure import join
@@ -36,10 +36,18 @@ def manifest_of(model: Any) -> Manifest:
     return manifest
 
 
-def runtime_of(model: Any) -> Any:
+def _backend_of(model: Any) -> Any:
     from isolayer.backends.registry import find_backend  # each runtime imports this module
 
-    return find_backend(manifest_of(model).backend).runtime
+    return find_backend(manifest_of(model).backend)
+
+
+def runtime_of(model: Any) -> Any:
+    return _backend_of(model).runtime
+
+
+def storage_of(model: Any) -> Any:
+    return _backend_of(model).storage
 
 
 def member(holder: Any, key: str) -> Any:
@@ -49,26 +57,35 @@ def member(holder: Any, key: str) -> Any:
     return holder[key] if hasattr(holder, "keys") else holder[int(key)]
 
 
+@functools.cache
+def _keys(path: str) -> tuple[str, ...]:
+    return tuple(path.split("."))
+
+
 def reach(model: Any, path: str) -> Any:
-    for key in path.split("."):
-        model = member(model, key)
+    for key in _keys(path):
+        model = model[int(key)] if type(model) is list else member(model, key)
     return model
 
 
-def walk(model: Any) -> Iterator[tuple[str, Any, str]]:
+def walk(model: Any) -> list[tuple[str, Any, str]]:
     """Each path to a module, with the module and its first path. A shared one is entered once."""
-    first_paths: dict[int, str] = {}
+    found = [("", model, "")]
+    _visit(model, manifest_of(model), "", {id(model): ""}, found)
+    return found
 
-    def visit(module: Any, path: str) -> Iterator[tuple[str, Any, str]]:
-        first = first_paths.setdefault(id(module), path)
-        yield path, module, first
-        if first == path:
-            for name in manifest_of(module).children:
-                # A user may have swapped a child for a module of their own.
-                if hasattr(child := reach(module, name), "_manifest"):
-                    yield from visit(child, join(path, name))
 
-    return visit(model, "")
+def _visit(
+    module: Any, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
+) -> None:
+    for name in manifest.children:
+        child, path = reach(module, name), prefix + name
+        # A user may have swapped a child for a module of their own.
+        if inner := getattr(child, "_manifest", None):
+            first = firsts.setdefault(id(child), path)
+            found.append((path, child, first))
+            if inner.children and first == path:
+                _visit(child, inner, f"{path}.", firsts, found)
 
 
 def modules(model: Any) -> dict[str, Any]:
@@ -89,7 +106,7 @@ def state(model: Any) -> dict[str, NDArray[Any]]:
     to_numpy = runtime_of(model).to_numpy
     arrays = {}
     for path, place in places(model).items():
-        if place.slot.role in ("constant", "stream"):
+        if not place.slot.is_field:
             continue
         array = np.array(
             to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None
@@ -106,3 +123,11 @@ def move(model: _Model, device: Any) -> _Model:
     Use the result: on JAX it is a new model, and elsewhere the same one.
     """
     return runtime_of(model).move(model, device)
+
+
+def cast(model: _Model, dtype: Any) -> _Model:
+    """The model in another float. Bools, integers and fields that name their dtype keep theirs.
+
+    Use the result: on JAX it is a new model, and elsewhere the same one.
+    """
+    return storage_of(model).cast(model, float_name(dtype))

@@ -39,6 +39,11 @@ class Backend:
         """How the conformance suite differentiates, trains and moves this backend's models."""
         return self._part("driver")
 
+    @property
+    def storage(self) -> Any:
+        """How `load` and `cast` change this backend's arrays."""
+        return self._part("storage")
+
     def _part(self, part: str) -> Any:
         self.require_installed()
         return importlib.import_module(f"isolayer.backends.{self.name}.{part}")

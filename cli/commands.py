@@ -44,6 +44,17 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--kernels", default="auto", metavar="MODE", help="auto, off, require or interpret"
     )
+    show = commands.add_parser(
+        "show",
+        help="print the layers and fields of each spec, or the generated code",
+        description="Prints each field's tag, dtype, shape, count and sparsity. "
+        "It needs no framework, and writes no file.",
+    )
+    show.add_argument("file", type=Path, metavar="FILE", help="a Python file with specs")
+    show.add_argument(
+        "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
+    )
+    show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
     return parser
 
 
@@ -52,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from isolayer.spec import SpecError
 
     try:
-        return _build(options) if options.command == "build" else _check(options)
+        return {"build": _build, "check": _check, "show": _show}[options.command](options)
     except SpecError as error:
         print(f"error: {error}", file=sys.stderr)
         return COULD_NOT_RUN
@@ -68,6 +79,16 @@ def _build(options: argparse.Namespace) -> int:
     for path in files:
         print(f"{('stale' if options.check else 'wrote') if path in stale else 'current'} {path}")
     return DISAGREES if options.check and stale else AGREES
+
+
+def _show(options: argparse.Namespace) -> int:
+    from isolayer.cli.showing import show_code, show_trees
+
+    if options.code is None:
+        show_trees(options.file, options.seed)
+    else:
+        show_code(options.file, options.code)
+    return AGREES
 
 
 def _check(options: argparse.Namespace) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -10,11 +9,11 @@ from typing import Any, Self
 import jax
 from numpy.typing import NDArray
 
-from isolayer.backends import building
+from isolayer.backends import building, describing
 from isolayer.backends.arguments import refuse
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import member, modules, places, reach, walk
+from isolayer.backends.models import member, modules, reach, walk
 from isolayer.spec.errors import SpecError
 from isolayer.spec.shapes import show
 
@@ -31,6 +30,9 @@ class Setup(building.Setup):
 
 class Module(PicklesByRecipe):
     """A pytree whose leaves are its trainables, buffers and constants."""
+
+    # The manifest has a slot of its own, so that `vars` holds just the children of the pytree.
+    __slots__ = ("_manifest",)
 
     training = False
     _is_scratch = False  # true for the copy that `apply` lets a method assign to
@@ -49,14 +51,17 @@ class Module(PicklesByRecipe):
             refuse(self, "a call only evaluates. Use `y, model = model.apply(x, training=True)`.")
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
+    def __repr__(self) -> str:
+        return describing.tree(self)
+
     def apply(
         self, *args: Any, training: bool = False, method: str = "forward", **kwargs: Any
     ) -> tuple[Any, Self]:
         """Runs a method, and gives its result and the model with its buffers' new values."""
         if not callable(getattr(self, method, None)):
             refuse(self, f"there is no method {method!r}. Name forward, or one marked @shaped.")
-        model = _copy(self)
-        members = modules(model).values()
+        members: list[Module] = []
+        model = copied(self, members)
         for module in members:
             module.training, module._is_scratch = training, True
         result = getattr(model, method)(*args, **kwargs)
@@ -66,39 +71,77 @@ class Module(PicklesByRecipe):
 
     def params(self) -> dict[str, jax.Array]:
         """The trainables by path: what `jax.grad` and an optimiser should see."""
-        return {path: p.array for path, p in places(self).items() if p.slot.role == "trainable"}
+        return {
+            f"{path}.{name}" if path else name: getattr(module, name)
+            for path, module, first in walk(self)
+            if path == first
+            for name, slot in module._manifest.slots.items()
+            if slot.role == "trainable"
+        }
 
     def bind(self, params: Mapping[str, Any]) -> Self:
         """A model with these trainables, which may be only some of them."""
-        model = _copy(self)
-        found = places(model)
+        model = copied(self)
+        owners = modules(model)
         for path, array in params.items():
-            place = found.get(path)
-            if place is None or place.slot.role != "trainable":
+            owner, _, name = str(path).rpartition(".")
+            module = owners.get(owner)
+            slot = None if module is None else module._manifest.slots.get(name)
+            if slot is None or slot.role != "trainable":
                 refuse(self, f"{path!r} is not a trainable. Use the paths of model.params().")
+            new, old = array.shape, getattr(module, name).shape
             # Leading axes are free, for a stack of models under vmap.
-            new, old = array.shape, place.array.shape
-            if (
-                new[len(new) - min(len(new), len(old)) :]
-                != old[len(old) - min(len(new), len(old)) :]
-            ):
+            if new != old and any(a != b for a, b in zip(new[::-1], old[::-1], strict=False)):
                 refuse(self, f"{path} has shape {show(old)}, not {show(new)}. Check the array.")
-            setattr(place.module, place.name, array)
+            setattr(module, name, array)
         return model
 
 
-def _copy(model: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf, model)
+def copied(model: Any, members: list[Module] | None = None) -> Any:
+    """New modules around the same arrays. `members` collects them."""
+    copies: dict[int, Module] = {}
+    model = _copied(model, copies)
+    if members is not None:
+        members += copies.values()
+    return model
 
 
+def _copied(holder: Any, copies: dict[int, Module]) -> Any:
+    if isinstance(holder, Module):
+        if (module := copies.get(id(holder))) is None:
+            module = copies[id(holder)] = _shallow_copy(holder)
+            members, slots = module.__dict__, module._manifest.slots
+            for name, value in members.items():
+                if name not in slots:
+                    members[name] = _copied(value, copies)
+        return module
+    if type(holder) is list:
+        return [_copied(item, copies) for item in holder]
+    if type(holder) is dict:
+        return {key: _copied(item, copies) for key, item in holder.items()}
+    # A pytree of the user's own may hold modules too.
+    leaves, structure = jax.tree.flatten(holder, lambda node: isinstance(node, Module))
+    return structure.unflatten(_copied(x, copies) if isinstance(x, Module) else x for x in leaves)
+
+
+def _shallow_copy(holder: Any) -> Any:
+    if not isinstance(holder, Module):
+        return holder.copy()
+    module = object.__new__(type(holder))
+    module._manifest, module.__dict__ = holder._manifest, holder.__dict__.copy()
+    return module
+
+
+# The next three run for each module on every call of a jitted function. The structure is a plain
+# tuple, which Python compares by the identity of its parts before it calls any `__eq__`.
 def _flatten(module: Module) -> tuple[Iterable[Any], Any]:
+    manifest = module._manifest
     aliases: tuple[tuple[str, str], ...] = ()
-    if module._manifest.shares_layers:
-        aliases = tuple((path, first) for path, _, first in walk(module) if path != first)
+    if manifest.shares_layers:
+        aliases = tuple([(path, first) for path, _, first in walk(module) if path != first])
         for path, _ in aliases:
             module = _replaced(module, path.split("."), None)
-    members = dict(vars(module))
-    manifest = members.pop("_manifest")
+    members = module.__dict__
     return members.values(), (manifest, tuple(members), aliases)
 
 
@@ -108,9 +151,9 @@ def _flatten_with_keys(module: Module) -> tuple[Iterable[Any], Any]:
 
 
 def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Module:
-    manifest, names, aliases = structure
     module = object.__new__(cls)
-    vars(module).update(zip(names, members, strict=True), _manifest=manifest)
+    module._manifest, names, aliases = structure
+    module.__dict__ = dict(zip(names, members))  # noqa: B905 (a keyword doubles zip's cost)
     for path, first in aliases:
         try:
             parent, _, key = path.rpartition(".")
@@ -123,7 +166,7 @@ def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Mod
 def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
     """A shallow copy along a path, with `value` at its end."""
     key, *rest = keys
-    changed = copy.copy(holder)
+    changed = _shallow_copy(holder)
     _put(changed, key, _replaced(member(holder, key), rest, value) if rest else value)
     return changed
 

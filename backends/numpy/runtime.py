@@ -9,7 +9,7 @@ import numpy as np
 from numpy import asarray as to_numpy
 from numpy.typing import NDArray
 
-from isolayer.backends import arguments, building
+from isolayer.backends import arguments, building, describing
 from isolayer.backends.loading import PicklesByRecipe, set_recipe
 from isolayer.backends.models import places
 from isolayer.spec import Layer, SpecError, dtypes
@@ -66,6 +66,9 @@ class Module(PicklesByRecipe):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __repr__(self) -> str:
+        return describing.tree(self, _heading)
+
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_parameters", ()):
             raise AttributeError(f"{type(self).__name__} has no field or method {name!r}")
@@ -93,6 +96,12 @@ class Module(PicklesByRecipe):
         array = arguments.foreign_array(self, name, value, _KINDS[pattern.dtype])
         arguments.check_shape(self, name, array.shape, pattern.entries, sizes)
         return in_reference_dtype(array, pattern.dtype)
+
+
+def _heading(module: Module) -> describing.Heading:
+    """The reference has no class for each layer, so this asks the spec."""
+    structure = structure_of(module._layer)
+    return type(module._layer).__name__, {**structure.statics, **dict.fromkeys(structure.absent)}
 
 
 def model_class(program: Program) -> tuple[type, dict[str, NDArray[Any]]]:

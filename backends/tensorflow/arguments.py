@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.patterns import Entries
 
@@ -14,24 +15,26 @@ def model_dtype(layer: Any) -> tf.DType:
     return tf.as_dtype(layer._manifest.dtype)
 
 
-@unconverted
+@private.left_unconverted
 def accept(
     layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
 ) -> tf.Tensor:
     """Checks a tensor, or converts an array. `dtype` is TensorFlow's, or int, bool or any float."""
-    if not tf.is_tensor(x):
+    if isinstance(x, tf.Tensor):
+        if x.dtype is not dtype:
+            x = _in_dtype(layer, name, x, dtype)
+    elif tf.is_tensor(x):
+        x = _in_dtype(layer, name, tf.convert_to_tensor(x), dtype)
+    else:
         array = arguments.foreign_array(layer, name, x, dtype)
         x = tf.constant(rounded(array, dtype_name(model_dtype(layer) if dtype is float else dtype)))
-    else:
-        x = _in_dtype(
-            layer, name, x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x), dtype
-        )
-    if x.shape.rank is None:
+    known = x.shape
+    if known.rank is None:
         arguments.refuse(
             layer,
             f"{name} has an unknown number of axes. Give its TensorSpec a shape such as [None, 8].",
         )
-    arguments.check_shape(layer, name, tuple(x.shape.as_list()), shape, sizes)
+    arguments.check_shape(layer, name, tuple(known.as_list()), shape, sizes)
     return x
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from isolayer.backends import building
+from isolayer.backends import building, describing
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import places
 from isolayer.spec.errors import SpecError
@@ -32,6 +32,9 @@ class Module(PicklesByRecipe, tf.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward`. Pass `training=True` to train."""
         return self.forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return describing.tree(self)
 
 
 def move(model: Module, device: Any) -> Module:

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api
 from tensorflow.python.saved_model import save_context
+
+# Marks a function for AutoGraph to skip. `do_not_convert` wraps it too, which slows each call.
+left_unconverted = api.autograph_artifact
 
 
 def is_saving() -> bool:

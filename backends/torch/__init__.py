@@ -12,7 +12,7 @@ _MODULE_ATTRIBUTES = """
     register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module
     register_parameter register_state_dict_post_hook register_state_dict_pre_hook requires_grad_
     set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
-    zero_grad _apply _buffers _modules _parameters _placement _version
+    zero_grad _apply _buffers _load_from_state_dict _modules _parameters _placement _version
 """
 _RESERVED = frozenset(_MODULE_ATTRIBUTES.split())
 _FULL = "torch.full((), number, dtype=DTYPE, device=DEVICE)"

@@ -4,8 +4,10 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from isolayer.backends import arguments
+from isolayer.backends.arguments import plainly_fits
 from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.torch.arrays import from_numpy
 from isolayer.spec.patterns import Entries
@@ -23,13 +25,15 @@ def accept(
     layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
 ) -> torch.Tensor:
     """Checks a tensor, or converts an array. `dtype` is PyTorch's, or int, bool or any float."""
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, Tensor):
         array = arguments.foreign_array(layer, name, x, dtype)
         wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
         x = from_numpy(rounded(array, wanted)).to(model_device(layer))
-    elif x.dtype is not dtype:
+    elif x.dtype is not dtype and not (dtype is float and x.is_floating_point()):
         x = _in_dtype(layer, name, x, dtype)
-    arguments.check_shape(layer, name, x.shape, shape, sizes)
+    # This runs in every method, so the usual case saves even the call of `check_shape`.
+    if sizes is not None or not plainly_fits(x.shape, shape):
+        arguments.check_shape(layer, name, x.shape, shape, sizes)
     return x
 
 
@@ -39,7 +43,7 @@ def _in_dtype(layer: Any, name: str, x: torch.Tensor, dtype: Any) -> torch.Tenso
     elif dtype is int:
         fits = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
     else:
-        fits = x.is_floating_point() and (dtype is float or _is_autocast(x.device.type))
+        fits = x.is_floating_point() and _is_autocast(x.device.type)
     if not fits:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
     return x.long() if dtype is int else x

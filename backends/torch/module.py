@@ -1,14 +1,17 @@
 """The base class of generated PyTorch modules."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from numpy.typing import NDArray
 
-from isolayer.backends import building
+from isolayer.backends import building, describing
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.torch.arrays import from_numpy
+from isolayer.backends.models import modules, places
+from isolayer.backends.torch import private
+from isolayer.backends.torch.arrays import from_numpy, to_numpy
 from isolayer.spec import dtypes
 
 
@@ -30,6 +33,9 @@ class Module(PicklesByRecipe, torch.nn.Module):
         # Follows `.to()`, so that even a layer with no arrays knows its device and dtype.
         self._placement = torch.empty(0, dtype=getattr(torch, self._manifest.dtype))
 
+    def extra_repr(self) -> str:
+        return "\n".join([*describing.own_lines(self), *describing.sharing_lines(self)])
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Every move and cast comes through here. A field that names its dtype keeps it."""
         slots = self._manifest.slots
@@ -42,8 +48,92 @@ class Module(PicklesByRecipe, torch.nn.Module):
                 return tensor.to(converted.device)
             return converted
 
-        self._placement = fn(self._placement)
-        return super()._apply(convert if fixed else fn, recurse)
+        unsaved = {name: getattr(self, name) for name in self._manifest.originals}
+        _place(self, fn(self._placement))
+        super()._apply(convert if fixed else fn, recurse)
+        for name, before in unsaved.items():
+            _refill(self, name, before)
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """`load_state_dict` calls this on each module, parents first, whatever the root is."""
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        is_assigning = private.is_assigning(local_metadata)
+        for name, slot in self._manifest.slots.items():
+            if slot.mask:
+                _zero_masked(self, name, getattr(self, slot.mask), is_assigning)
+        if is_assigning:
+            _follow_assigned(self, state_dict, prefix)
+
+
+def _place(module: Module, placement: torch.Tensor) -> None:
+    module._placement = placement
+    if (dtype := building.dtype_name(placement.dtype)) != module._manifest.dtype:
+        module._manifest = dataclasses.replace(module._manifest, dtype=dtype)
+
+
+def _refill(module: Module, name: str, before: torch.Tensor) -> None:
+    """Gives a constant or a stream its values back: no `state_dict` will, after `to_empty`."""
+    manifest, after = module._manifest, getattr(module, name)
+    slot = manifest.slots[name]
+    if after is before:
+        return
+    if slot.role == "stream" and not before.is_meta:
+        if after.is_meta:
+            originals = {**manifest.originals, name: to_numpy(before).copy()}
+            module._manifest = dataclasses.replace(manifest, originals=originals)
+        else:
+            after.copy_(before)
+    elif not after.is_meta:
+        dtype = building.dtype_name(after.dtype)
+        dtype = dtype if dtype in dtypes.NAMED_FLOATS else slot.dtype
+        after.copy_(from_numpy(building.rounded(manifest.originals[name], dtype)))
+
+
+def _zero_masked(module: Module, name: str, mask: torch.Tensor, is_assigning: bool) -> None:
+    weight = getattr(module, name)
+    if weight.is_meta or mask.is_meta:
+        return
+    values, absent = weight.detach(), mask.to(weight.device).logical_not()
+    if not is_assigning:
+        values.masked_fill_(absent, 0)
+    elif values.ne(0).logical_and(absent).any():  # its memory is the caller's, so leave that alone
+        zeroed = torch.nn.Parameter(values.masked_fill(absent, 0), weight.requires_grad)
+        setattr(module, name, zeroed)
+
+
+def _follow_assigned(root: Module, state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Takes what no `state_dict` holds to the device and dtype of the tensors being assigned.
+
+    A layer with no fields follows its nearest parent that has some.
+    """
+    given = [
+        (tensor, place.slot)
+        for path, place in places(root).items()
+        if isinstance(tensor := state_dict.get(prefix + path), torch.Tensor)
+    ]
+    floats = [t.dtype for t, slot in given if slot.dtype == dtypes.FLOAT and t.is_floating_point()]
+    if given:
+        device = given[0][0].device
+    elif root._placement.is_meta and not list(root.state_dict()):
+        device = torch.get_default_device()
+    else:
+        return
+    for module in modules(root).values():
+        # A descendant with fields follows those, when its own turn comes.
+        fields = [name for name, slot in module._manifest.slots.items() if slot.is_field]
+        if module is not root and fields:
+            continue
+        dtype = floats[0] if floats else module._placement.dtype
+        _place(module, torch.empty(0, dtype=dtype, device=device))
+        for name in module._manifest.originals:
+            before = getattr(module, name)
+            follows = module._manifest.slots[name].dtype == dtypes.FLOAT
+            after = torch.empty_like(before, dtype=dtype if follows else None, device=device)
+            setattr(module, name, after)
+            _refill(module, name, before)
 
 
 def move(model: Module, device: Any) -> Module:

@@ -1,5 +1,8 @@
 """Every call of PyTorch's private functions."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch.utils import _python_dispatch, _pytree, backend_registration
 
@@ -19,6 +22,11 @@ def is_transforming() -> bool:
 def is_in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpoint repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_assigning(local_metadata: Mapping[str, Any]) -> bool:
+    """Whether `load_state_dict` was given `assign=True`."""
+    return bool(local_metadata.get("assign_to_params_buffers"))
 
 
 def add_python_device(name: str) -> None:

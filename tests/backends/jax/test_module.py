@@ -6,7 +6,7 @@ from functions import as_layer
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower
-from isolayer.layers import Dense
+from isolayer.layers import Dense, Sequential
 from isolayer.spec import SpecError, ops
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -89,3 +89,10 @@ def test_nothing_is_narrowed_in_silence():
         assert (
             lower(sparse_network(), "jax", dtype="float64", kernels="require")(X).dtype == "float64"
         )
+
+
+def test_a_copy_reaches_modules_inside_a_users_own_container():
+    model = lower(Sequential([Counter()]), "jax")
+    model.layers = tuple(model.layers)
+    _, after = model.apply([1.0])
+    assert (model.layers[0].calls, after.layers[0].calls) == (0, 1)

@@ -1,11 +1,13 @@
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from specimens import Centre, Classifier, Offset, sparse_network
 
-from isolayer.backends import lower, move
-from isolayer.backends.tensorflow import BACKEND
-from isolayer.layers import TopK
+from isolayer.backends import arguments, lower, move
+from isolayer.backends.tensorflow import BACKEND, runtime
+from isolayer.layers import Dense, TopK
 from isolayer.spec import SpecError
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -62,3 +64,14 @@ def test_the_reserved_names_are_complete():
     assert {
         name for name in dir(tf.Module()) if not name.startswith("_")
     } <= BACKEND.dialect.reserved
+
+
+def test_autograph_leaves_accept_alone(monkeypatch):
+    model, callers = lower(Dense(4, 2), "tensorflow"), []
+
+    def check_shape(*given):
+        callers.append(sys._getframe(1).f_code)
+
+    monkeypatch.setattr(arguments, "check_shape", check_shape)
+    tf.function(model)(X)
+    assert callers == [runtime.accept.__code__]

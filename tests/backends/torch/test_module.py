@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from functions import as_layer
 from specimens import Centre, Classifier, Offset, sparse_network
+from stream_holders import positions, stream_holder
 
 from isolayer.backends import lower, move, state
 from isolayer.backends.torch import BACKEND
-from isolayer.layers import Dense, Sequential, TopK
+from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, SpecError
 
 
@@ -79,3 +81,61 @@ def test_a_key_that_a_module_dict_uses_is_refused():
 
     with pytest.raises(SpecError, match="Attention: 'keys' cannot be a key of parts"):
         lower(Attention({"keys": Dense(1, 1)}), "torch")
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_stores_zero_under_the_mask(assign):
+    model = torch.nn.Sequential(lower(MaskedDense(2, 1, [[True], [True]], bias=None), "torch"))
+    weight, mask = torch.tensor([[1.0], [torch.nan]]), torch.tensor([[True], [False]])
+    model.load_state_dict({"0.weight": weight, "0.mask": mask}, assign=assign)
+    assert model[0].weight.tolist() == [[1], [0]]
+    assert weight[1].isnan()
+    model.load_state_dict({"0.mask": ~mask}, strict=False, assign=assign)
+    assert [parameter.tolist() for parameter in model.parameters()] == [[[0], [0]]]
+    assert model[0].weight.requires_grad
+
+
+@pytest.mark.parametrize("made_on", ["meta", "cpu"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_constants_and_streams_survive_the_meta_device(made_on, assign):
+    def make():
+        scaled = as_layer(lambda x: x * np.array([0.1, 0.2, 0.3]), "... 3")
+        layers = lower(Sequential([Offset(), scaled, TopK(k=2)]), "torch", kernels="off")
+        return torch.nn.ModuleList([layers, stream_holder("torch")])
+
+    expected = make().double()
+    with torch.device(made_on):
+        model = make()
+    if made_on == "cpu":
+        model[1]._stream[2] = expected[1]._stream[2] = 7
+    model.to("meta")
+    if not assign:
+        model.to_empty(device="cpu").double()
+    model.load_state_dict(expected.state_dict(), assign=assign)
+    x = np.ones((2, 3))
+    assert torch.equal(model[0](x), expected[0](x))
+    assert model[0].layers[2](x).dtype == torch.float64
+    assert positions(model[1]) == positions(expected[1])
+    assert list(model.state_dict()) == list(expected.state_dict())
+
+
+def test_to_empty_keeps_a_streams_position():
+    model = stream_holder("torch", depth=0)
+    model._stream[2] = 7
+    before = positions(model)
+    assert positions(model.to_empty(device="cpu")) == before
+
+
+def test_pytorchs_own_casts_round_constants_afresh():
+    model = lower(Offset(), "torch").half()
+    assert model._manifest.dtype == "float16"
+    assert torch.equal(model.float()._constant_3, torch.tensor([0.1, 0.2, 0.3]))
+    assert model.double()._constant_3.tolist() == [0.1, 0.2, 0.3]
+
+
+def test_export_with_a_symbolic_batch():
+    model = lower(Sequential([Dense(4, 3), Centre(3)]), "torch").eval()
+    sizes = [{0: torch.export.Dim("batch")}]
+    exported = torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=sizes).module()
+    x = torch.randn(7, 4)
+    torch.testing.assert_close(exported(x), model(x))

@@ -1,0 +1,1 @@
+"""`save` and `load`: one safetensors file that every backend reads and writes."""

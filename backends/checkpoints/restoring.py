@@ -1,0 +1,195 @@
+"""`load`. It reads a checkpoint twice: once to check all of it, and once to write it.
+
+So it changes everything or nothing, and yet never holds a second copy of the model.
+"""
+
+import contextlib
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from isolayer.backends.checkpoints import files, renaming, transfers
+from isolayer.backends.checkpoints.errors import CheckpointError, Problems
+from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
+from isolayer.backends.checkpoints.renaming import Origin, Rename
+from isolayer.backends.checkpoints.transfers import Transfer, Values
+from isolayer.backends.models import Place, places, runtime_of, storage_of, walk
+from isolayer.spec.fields import as_numpy
+from isolayer.spec.streams import STREAM
+from isolayer.spec.structure import join
+
+_Model = TypeVar("_Model")
+_SPOOL_BYTES = 2**24  # beyond this, transformed arrays wait in a temporary file
+
+
+def load(
+    model: _Model,
+    path_or_dict: str | os.PathLike[str] | Mapping[str, Any],
+    strict: bool = True,
+    rename: Rename | None = None,
+) -> _Model:
+    """The model with the values of a safetensors file, or of a dict of arrays by path.
+
+    Use the result: on JAX it is a new model, and elsewhere the same one, written in place.
+    `strict=False` lets paths be missing. `rename` is a dict or a function that takes a name in the
+    checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
+    one `CheckpointError` lists it all, and the model is unchanged.
+    """
+    storage = storage_of(model)
+    loaded = storage.editable(model)
+    with contextlib.ExitStack() as stack:
+        if isinstance(path_or_dict, Mapping):
+            source, contents = "the dict", Contents(path_or_dict, {})
+        else:
+            path = files.as_path(path_or_dict, "Give a file's name, or a dict of arrays by path.")
+            source, contents = str(path), stack.enter_context(files.opened(path))
+        spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
+        summary = f"cannot load {source} into {type(model).__name__}, which is unchanged."
+        try:
+            plan = _Planner(loaded, spool).plan(contents, strict, rename, summary)
+        except OSError as error:
+            raise CheckpointError(f"{summary} {files.reason(error)}.") from error
+        try:
+            with _uninterrupted():
+                for transfer in plan:
+                    storage.write(transfer.place, transfer.blocks())
+        except OSError as error:
+            raise CheckpointError(
+                f"{source} was readable, but no longer is: {files.reason(error)}. "
+                + ("The model is partly loaded, so load it again." if loaded is model else "")
+            ) from error
+    return loaded
+
+
+class _Planner:
+    """Finds and checks the values for each array, and changes nothing."""
+
+    def __init__(self, model: Any, spool: IO[bytes]) -> None:
+        self._model, self._spool, self._problems = model, spool, Problems()
+        self._places = {path: p for path, p in places(model).items() if p.slot.role != "constant"}
+
+    def plan(
+        self, contents: Contents, strict: bool, rename: Rename | None, summary: str
+    ) -> list[Transfer]:
+        problems, storage = self._problems, storage_of(self._model)
+        for path, place in self._places.items():
+            if obstacle := storage.obstacle(place, writing=True):
+                problems.add("Cannot be written", f"{path} {obstacle}")
+        problems.raise_any(summary)
+
+        origins = renaming.origins(contents.entries, rename, problems)
+        fields = {path: place for path, place in self._places.items() if place.slot.is_field}
+        self._compare_names(origins, fields, strict)
+        labels = {path: origins[path].label(path) for path in fields if path in origins}
+        given = self._streams(contents.streams)
+        for path, label in labels.items():
+            values = self._read(contents.entries[origins[path].name], origins[path], label)
+            if values is not None and transfers.fits(values, fields[path], label, problems):
+                given[path] = values
+        self._set_aside_aliases(given)
+
+        plan = []
+        for path, place in self._places.items():
+            if place.slot.mask:  # even a weight that is kept must obey its mask
+                mask = given.get(join(path.rpartition(".")[0], place.slot.mask))
+                plan.append(Transfer(place, given.get(path), mask))
+            elif path in given:
+                plan.append(Transfer(place, given[path], None))
+            if path in given:
+                plan[-1].check(labels.get(path, path), problems)
+        problems.raise_any(summary)
+        return plan
+
+    def _compare_names(
+        self, origins: Mapping[str, Origin], fields: Mapping[str, Place], strict: bool
+    ) -> None:
+        missing = [path for path in fields if path not in origins]
+        extra = [path for path in origins if path not in fields]
+        for path in missing if strict else ():
+            self._problems.add("Missing (strict=False keeps the model's own values)", path)
+        shared = {f"{path}.": first for path, _, first in walk(self._model) if path != first}
+        for path in extra:
+            note = next(
+                (
+                    f", as that layer is shared with {shared[p]}"
+                    for p in shared
+                    if path.startswith(p)
+                ),
+                "",
+            )
+            heading = "Not in the model (rename it to a path, or to None to skip it)"
+            self._problems.add(heading, origins[path].label(path) + note)
+        self._problems.hints += renaming.prefix_hints(extra, missing)
+
+    def _streams(self, streams: Mapping[str, Any]) -> dict[str, Values]:
+        given: dict[str, Values] = {}
+        for layer, words in streams.items():
+            path, label = join(layer, STREAM), f"the stream of {layer or 'the model'}"
+            is_three = isinstance(words, list) and len(words) == 3
+            if not (is_three and all(type(word) is int and 0 <= word < 2**32 for word in words)):
+                line = f"{label} is not three unsigned 32-bit words"
+                self._problems.add("Damaged (save it again)", line)
+            elif path in self._places:
+                position = np.array(words, np.int64)
+                if transfers.fits(position, self._places[path], label, self._problems):
+                    given[path] = position
+        return given
+
+    def _read(self, entry: Any, origin: Origin, label: str) -> Values | None:
+        if isinstance(entry, Unreadable):
+            heading = "Of a dtype that no field has (convert it, and pass a dict)"
+            self._problems.add(heading, f"{label} holds {entry.dtype}")
+            return None
+        try:
+            values = entry if isinstance(entry, Stored) else as_numpy(entry)
+        except Exception as error:  # each framework has its own
+            self._problems.add("No array of numbers", label, error)
+            return None
+        if origin.transform is None:
+            return values
+        own = values[...] if isinstance(values, Stored) else values.copy()
+        try:
+            transformed = as_numpy(origin.transform(own))
+        except Exception as error:
+            self._problems.add("Its transform failed, or gave no array", label, error)
+            return None
+        return Stored.append(transformed, self._spool)
+
+    def _set_aside_aliases(self, given: dict[str, Values]) -> None:
+        """A dict may hold the model's own memory, which one write would change for the next."""
+        arrays = {
+            path: values
+            for path, values in given.items()
+            if isinstance(values, np.ndarray) and self._places[path].slot.is_field
+        }
+        if not arrays:
+            return
+        to_numpy = runtime_of(self._model).to_numpy
+        starts, ends = np.array([byte_bounds(to_numpy(p.array)) for p in self._places.values()]).T
+        for path, array in arrays.items():
+            start, end = byte_bounds(array)
+            if np.any((starts < end) & (start < ends)):
+                given[path] = Stored.append(array, self._spool)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C, which would leave a model half old and half new."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    received: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: received.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if received:
+            previous(*received[0])

@@ -1,0 +1,61 @@
+"""Makes JAX models with other arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.jax.arguments import float64
+from isolayer.backends.jax.module import Module, copied
+from isolayer.backends.models import Place
+from isolayer.backends.storing import Blocks, gathered, replace_floats
+
+
+def editable(model: Module) -> Module:
+    return copied(model)
+
+
+def _has_values(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, jax.core.Tracer) and not leaf.is_deleted()
+    return isinstance(leaf, np.ndarray)
+
+
+def obstacle(place: Place, writing: bool) -> str | None:
+    if not _has_values(place.array):
+        return "holds no values. Use a model of real arrays that were not donated, outside jax.jit."
+    if writing and jax.dtypes.canonicalize_dtype(place.array.dtype) != place.array.dtype:
+        return 'would be narrowed. Call jax.config.update("jax_enable_x64", True) first.'
+    return None
+
+
+def write(place: Place, blocks: Blocks) -> None:
+    setattr(place.module, place.name, _placed(gathered(blocks, place.array), place.array))
+
+
+def _placed(values: NDArray[Any], like: Any) -> jax.Array:
+    """Committing an array that was free to move would recompile every function that takes it."""
+    if not isinstance(like, jax.Array):
+        return jax.device_put(values)
+    if like.committed:
+        return jax.device_put(values, like.sharding)
+    with jax.default_device(next(iter(like.devices()))):
+        return jax.device_put(values)
+
+
+def cast(model: Module, dtype: str) -> Module:
+    if dtype == "float64":
+        float64()
+
+    def converted(place: Place) -> Any:
+        array, original = place.array, place.module._manifest.originals.get(place.name)
+        # A constant is a leaf, so it may have been traced, stacked or swapped since it was made.
+        if original is not None and _has_values(array):
+            expected = rounded(original, dtype_name(array.dtype))
+            if expected.shape == array.shape and expected.tobytes() == np.asarray(array).tobytes():
+                return _placed(rounded(original, dtype), array)
+        return array.astype(jax.numpy.dtype(dtype))
+
+    return replace_floats(copied(model), dtype, converted)

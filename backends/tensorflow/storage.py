@@ -1,0 +1,49 @@
+"""Writes and casts the arrays of TensorFlow models."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from isolayer.backends.building import rounded
+from isolayer.backends.models import Place
+from isolayer.backends.storing import Blocks, gathered, replace_floats
+from isolayer.backends.tensorflow.module import Module
+
+
+def editable(model: Module) -> Module:
+    return model
+
+
+def obstacle(place: Place, writing: bool) -> str | None:
+    if not tf.executing_eagerly():
+        return "has no value while a graph is traced. Make this call outside tf.function."
+    return None
+
+
+def write(place: Place, blocks: Blocks) -> None:
+    # Assigning slices would need less memory, but would make each later read copy the variable.
+    whole = gathered(blocks, place.array)
+    if whole.nbytes < 2**16:
+        place.array.assign(whole)
+        return
+    # TensorFlow copies a NumPy array, but adopts DLPack's memory. That lacks some dtypes.
+    is_flags = whole.dtype == bool
+    words = whole if is_flags else whole.view(f"int{8 * whole.itemsize}")
+    tensor = tf.experimental.dlpack.from_dlpack(words.__dlpack__())
+    place.array.assign(tensor if is_flags else tf.bitcast(tensor, place.array.dtype))
+
+
+def cast(model: Module, dtype: str) -> Module:
+    """A variable cannot change its dtype, so this makes new ones: cast before compiling."""
+
+    def converted(place: Place) -> Any:
+        array = place.array
+        if array.dtype == tf.as_dtype(dtype):
+            return array
+        with tf.init_scope(), tf.device(array.device):
+            if place.slot.role == "constant":
+                original = place.module._manifest.originals[place.name]
+                return tf.identity(tf.constant(rounded(original, dtype)))
+            return tf.Variable(tf.cast(array, dtype), trainable=array.trainable, name=place.name)
+
+    return replace_floats(model, dtype, converted)

@@ -1,0 +1,33 @@
+"""Writes and casts the arrays of PyTorch models."""
+
+import torch
+
+from isolayer.backends.models import Place
+from isolayer.backends.storing import Blocks
+from isolayer.backends.torch.arrays import from_numpy
+from isolayer.backends.torch.module import Module
+
+
+def editable(model: Module) -> Module:
+    return model
+
+
+def obstacle(place: Place, writing: bool) -> str | None:
+    if place.array.is_meta:
+        fix = ' Call model.to_empty(device="cpu") first.' if writing else ""
+        return f"is on the meta device, which holds no values.{fix}"
+    is_computed = place.slot.role == "trainable" and not isinstance(place.array, torch.nn.Parameter)
+    if writing and is_computed:
+        return "is computed from other tensors. Load before you prune or parametrize it."
+    return None
+
+
+def write(place: Place, blocks: Blocks) -> None:
+    with torch.inference_mode(place.array.is_inference()):
+        values = place.array.detach()
+        for rows, block in blocks:
+            values[rows].copy_(from_numpy(block))
+
+
+def cast(model: Module, dtype: str) -> Module:
+    return model.to(getattr(torch, dtype))

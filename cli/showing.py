@@ -1,0 +1,128 @@
+"""`isolayer show`: the layers and fields of each spec in a file, or its generated code."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from rich.cells import cell_len
+from rich.console import Console
+from rich.syntax import Syntax
+from rich.text import Text
+
+from isolayer.cli.building import generate
+from isolayer.cli.spec_files import load_specs
+from isolayer.spec import Layer
+from isolayer.spec.fields import ArrayField
+from isolayer.spec.initializer import Initializer
+from isolayer.spec.shapes import show
+from isolayer.spec.structure import array_fields, describe, first_paths, join, structure_of
+from isolayer.spec.tracer import trace
+
+_INDENT = "  "
+
+
+class _Row(NamedTuple):
+    field: str
+    tag: str
+    dtype: str
+    shape: str
+    entries: str
+    sparsity: str
+
+
+def show_code(file: Path, backend: str) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # what the spec prints is no part of the code
+        files = generate(file, file.parent, [backend])
+    [code] = [content for path, content in files.items() if path.suffix == ".py"]
+    if sys.stdout.isatty():
+        highlighted = Syntax("", "python", theme="ansi_dark").highlight(code.decode())
+        Console().print(highlighted, soft_wrap=True, end="")
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(code)  # with no change of encoding or line endings
+
+
+def show_trees(file: Path, seed: int) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        specs = load_specs(file)
+        for spec in specs.values():
+            trace(spec)  # refuses what `build` would
+    trees = [Text("\n").join(_tree(name, spec, seed)) for name, spec in specs.items()]
+    Console().print(Text("\n\n").join(trees), soft_wrap=True)
+
+
+def _tree(name: str, spec: Layer, seed: int) -> Iterator[Text]:
+    fields = array_fields(spec)
+    masks = {field.mask for field in fields.values() if field.mask}
+    by_mask = {path: _masked_out(fields[path], path, seed) for path in masks}
+    masked_out = by_mask | {path: by_mask[f.mask] for path, f in fields.items() if f.mask}
+    lines = list(_lines(spec, name, "", 0, first_paths(spec), masked_out))
+    if fields:
+        lines.insert(1, _Row(f"{_INDENT}field", "tag", "dtype", "shape", "count", "sparsity"))
+    rows = [line for line in lines if isinstance(line, _Row)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for line in lines:
+        if isinstance(line, Text):
+            yield line
+        else:
+            yield Text(_aligned(line, widths), "dim" if line is rows[0] else "")
+    yield Text(_totals(fields, masked_out), "bold")
+
+
+def _masked_out(mask: ArrayField, path: str, seed: int) -> int:
+    initial = mask.initial
+    flags = initial.draw(seed, path, mask.shape) if isinstance(initial, Initializer) else initial
+    return flags.size - int(np.count_nonzero(flags))
+
+
+def _lines(
+    layer: Layer,
+    name: str,
+    path: str,
+    depth: int,
+    firsts: dict[Layer, str],
+    masked_out: dict[str, int],
+) -> Iterator[Text | _Row]:
+    is_first = firsts[layer] == path
+    what = describe(layer) if is_first else f"shared with {firsts[layer]}"
+    yield Text.assemble(_INDENT * depth, (_printable(name), "bold"), ": ", _printable(what))
+    if not is_first:
+        return
+    structure = structure_of(layer)
+    for field in structure.arrays.values():
+        count, absent = math.prod(field.shape), masked_out.get(join(path, field.name))
+        sparsity = "" if absent is None else _share(absent, count)
+        label = _INDENT * (depth + 1) + field.name
+        yield _Row(label, field.role, field.dtype, show(field.shape), f"{count:,}", sparsity)
+    for key, child in structure.children.items():
+        yield from _lines(child, key, join(path, key), depth + 1, firsts, masked_out)
+
+
+def _aligned(row: _Row, widths: list[int]) -> str:
+    gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+    words = [cell + gap for cell, gap in zip(row[:-2], gaps[:-2], strict=True)]
+    numbers = [gap + cell for cell, gap in zip(row[-2:], gaps[-2:], strict=True)]
+    return "  ".join([*words, *numbers]).rstrip()
+
+
+def _totals(fields: dict[str, ArrayField], masked_out: dict[str, int]) -> str:
+    trainable, buffer = (
+        sum(math.prod(field.shape) for field in fields.values() if field.role == role)
+        for role in ("trainable", "buffer")
+    )
+    absent = [masked_out[path] for path, field in fields.items() if field.mask]
+    note = f" ({sum(absent):,} masked out, {_share(sum(absent), trainable)})" if absent else ""
+    return f"Total: {trainable:,} trainable{note}, {buffer:,} in buffers"
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / max(whole, 1):.1%}"
+
+
+def _printable(text: str) -> str:
+    """A key or a static's `repr` must not start a line, or send codes to the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from frameworks import each_backend, run
+from specimens import shared_stack
+
+from isolayer.backends import CheckpointError, load, lower, state
+from isolayer.layers import Dense, Sequential
+
+DENSE = {"weight": [[1.0], [2.0]], "bias": [3.0]}
+
+
+@each_backend
+def test_published_weights(backend, tmp_path):
+    linear, x, file = torch.nn.Linear(3, 2), torch.randn(4, 3), tmp_path / "linear.safetensors"
+    safetensors.torch.save_file({**linear.state_dict(), "step": torch.tensor(7)}, file)
+    rename = {"weight": ("weight", np.transpose), "step": None}
+    model = load(lower(Dense(3, 2), backend), file, rename=rename)
+    np.testing.assert_allclose(run(model, x.numpy()), linear(x).detach(), atol=1e-6)
+
+
+def test_a_transform_runs_once_and_on_a_copy():
+    source, calls = {"bias": np.array([3.0])}, []
+
+    def doubled(array):
+        calls.append(1)
+        array *= 2
+        return array
+
+    model = load(lower(Dense(2, 1), "numpy"), source, False, lambda name: (name, doubled))
+    assert (model.bias, source["bias"], calls) == (6, 3, [1])
+
+
+@pytest.mark.parametrize(
+    ("rename", "message"),
+    [
+        ({"weight": "bias"}, "bias, by both weight and bias"),
+        ({"weight": 3}, "weight became 3"),
+        ({"weight": ("weight", "T")}, r"weight became \('weight', 'T'\)"),
+        ({"weight": "kernel"}, r"kernel \(from weight\)"),
+        ({"bias": ("bias", lambda array: 1 / 0)}, "bias: ZeroDivisionError"),
+        ({"bias": ("bias", lambda array: None)}, "gave no array"),
+        (lambda name: {"weight": "weight"}[name], "bias: KeyError"),
+        ("weight", "rename is a str"),
+    ],
+)
+def test_a_bad_rename(rename, message):
+    model = lower(Dense(2, 1), "numpy")
+    before = model.weight.copy()
+    with pytest.raises(CheckpointError, match=message):
+        load(model, DENSE, rename=rename)
+    np.testing.assert_array_equal(model.weight, before)
+
+
+@pytest.mark.parametrize(("old", "new"), [("", "module."), ("layers.", ""), ("layers.", "net.h.")])
+def test_the_hint_about_a_prefix_is_a_rename_that_works(old, new):
+    spec = Sequential([Dense(2, 2), Dense(2, 2)])
+    arrays = state(lower(spec, "numpy", seed=1))
+    source = {new + path.removeprefix(old): array for path, array in arrays.items()}
+    with pytest.raises(CheckpointError, match="differ by a prefix") as raised:
+        load(lower(spec, "numpy"), source)
+    rename = eval(str(raised.value).partition("Try rename=")[2])
+    np.testing.assert_equal(state(load(lower(spec, "numpy"), source, rename=rename)), arrays)
+
+
+def test_the_other_paths_of_a_shared_layer_are_explained():
+    model = lower(shared_stack(), "torch")
+    with pytest.raises(CheckpointError, match=r"layers\.1\.weight, as .* shared with layers\.0"):
+        load(model, model.state_dict())
