@@ -2,13 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.patterns import Entries
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    # NumPy's own conversion fails on a bfloat16 scalar.
+    return np.asarray(array if array.shape.rank else array.numpy())
 
 
 def model_dtype(layer: Any) -> tf.DType:

@@ -1,10 +1,14 @@
 """What generated TensorFlow code imports as `iso`."""
 
-from numpy import asarray as to_numpy
-
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
-from isolayer.backends.tensorflow.arguments import accept, accept_size, model_dtype, require
+from isolayer.backends.tensorflow.arguments import (
+    accept,
+    accept_size,
+    model_dtype,
+    require,
+    to_numpy,
+)
 from isolayer.backends.tensorflow.bridge import with_kernels
 from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (

@@ -10,7 +10,6 @@ import tensorflow as tf
 from isolayer.backends.tensorflow.functions import shape, unconverted, widened
 from isolayer.spec.windows import Padding, Steps, for_each_axis, spans
 
-
 # Named each time, since the eager gradients of the 3D ops fail on the default.
 _LAYOUTS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
 
@@ -113,21 +112,41 @@ def conv_transpose(
     return _by_group(convolve, x, weight, groups)
 
 
+def _largest(x: tf.Tensor, window: tuple[int, ...], steps: tuple[int, ...], mode: str) -> tf.Tensor:
+    if len(window) < 3:
+        return tf.nn.max_pool(x, list(window), list(steps), mode, _LAYOUTS[len(window)])
+    # The gradient of the 3D op goes to every entry within 1e-5 of the largest.
+    batch, depth, *rest = shape(x)
+    planes = _largest(tf.reshape(x, [batch * depth, *rest]), window[1:], steps[1:], mode)
+    _, height, width, channels = shape(planes)
+    columns = tf.reshape(planes, [batch, depth, height * width, channels])
+    y = _largest(columns, (window[0], 1), (steps[0], 1), mode)
+    return tf.reshape(y, [batch, shape(y)[1], height, width, channels])
+
+
 @_never_empty
 def max_pool(
     x: tf.Tensor, window: tuple[int, ...], *, stride: Steps = 1, padding: Padding = "valid"
 ) -> tf.Tensor:
-    def pool(cells: tf.Tensor) -> tf.Tensor:
-        steps = list(for_each_axis(stride, len(window)))
-        return tf.nn.max_pool(cells, list(window), steps, mode, _LAYOUTS[len(window)])
+    values = tf.stop_gradient(x)
 
-    x, mode = _padded(x, padding, -math.inf)
-    y = pool(x)
-    # TensorFlow skips NaN, and may give its least finite number for -inf. Each window's worst
-    # kind of entry tells what is missing: 0 for -inf, 1 for a number, and 2 for NaN.
-    kinds = pool(tf.cast(x > -math.inf, x.dtype) + 2 * tf.cast(tf.math.is_nan(x), x.dtype))
-    missing = tf.where(kinds == 0, tf.constant(-math.inf, x.dtype), math.nan)
-    return y + tf.where(kinds == 1, tf.zeros((), x.dtype), missing)
+    def pool(cells: tf.Tensor, least: float) -> tf.Tensor:
+        cells, mode = _padded(cells, padding, least)
+        return _largest(cells, window, for_each_axis(stride, len(window)), mode)
+
+    def missing() -> tf.Tensor:
+        # TensorFlow skips NaN, and may give its least finite number for -inf. Each window's worst
+        # kind of entry tells what is missing: 0 for -inf, 1 for a number, and 2 for NaN.
+        is_number, is_nan = values > -math.inf, tf.math.is_nan(values)
+        kinds = pool(tf.cast(is_number, x.dtype) + 2 * tf.cast(is_nan, x.dtype), 0)
+        special = tf.where(kinds == 0, tf.constant(-math.inf, x.dtype), math.nan)
+        return tf.where(kinds == 1, tf.zeros((), x.dtype), special)
+
+    y = pool(x, -math.inf)
+    is_ordinary = tf.math.is_finite(tf.reduce_sum(values))
+    if tf.executing_eagerly():
+        return y if is_ordinary else y + missing()
+    return y + tf.stop_gradient(tf.cond(is_ordinary, lambda: tf.zeros_like(y), missing))
 
 
 @_never_empty

@@ -1,5 +1,6 @@
 """Ops that take more than one call in PyTorch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +32,9 @@ def group_norm(
     x: torch.Tensor, groups: int, scale: _Optional, shift: _Optional, eps: float
 ) -> torch.Tensor:
     # The channels-last kernel takes its variance in one pass, which a large offset swallows.
-    channels_first = x.movedim(-1, 1).contiguous()
-    return torch.group_norm(channels_first, groups, scale, shift, eps).movedim(1, -1)
+    # With three axes, no strides can be read as that layout.
+    cells = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+    return torch.group_norm(cells.mT.contiguous(), groups, scale, shift, eps).mT.reshape(x.shape)
 
 
 def _as_batch(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,66 @@
+"""A wrong call of an op names its cause, and the user's line."""
+
+import pytest
+from functions import as_layer
+
+from isolayer.backends import lower
+from isolayer.spec import SpecError, ops
+
+
+def write(x, key, value):
+    x[key] = value
+    return x
+
+
+def write_through(x):
+    x[0][1] = 0
+    return x
+
+
+# `x` has shape [batch, 4, 6].
+BAD_CALLS = [
+    (lambda x: x[:, 4], "the index 4 is out of range for an axis of size 4"),
+    (lambda x: x[0, 0, 0, 0], "4 indices are too many"),
+    (lambda x: x[x > 0], "size that depends on its values"),
+    (lambda x: x[..., x[0, 0]], "Give ints"),
+    (lambda x: x[..., ::0], "step"),
+    (write_through, "out[i, j] = v"),
+    (lambda x: write(x, x > 0, x), "one value for all"),
+    (lambda x: write(ops.astype(x, int), 0, 0.5), "without loss"),
+    (lambda x: write(x, (..., 0), x), "cannot be broadcast"),
+    (lambda x: list(x), "ops.scan"),
+    (lambda x: ops.concat([x, x[..., :2]], 1), "cannot be joined"),
+    (lambda x: ops.concat(x), "takes a list"),
+    (lambda x: ops.split(x, 4, -1), "size 6 cannot be split into 4"),
+    (lambda x: ops.squeeze(x, 1), "does not have size 1"),
+    (lambda x: ops.permute_dims(x, (0, 1)), "Name each axis once"),
+    (lambda x: ops.take_along_axis(x, [0]), "number of axes"),
+    (lambda x: ops.top_k(x, 7), "k=7 is above"),
+    (lambda x: ops.einsum("bij,bjk->bik", x, x), "'j' stands for both 6 and 4"),
+    (lambda x: ops.einsum("b i j -> b (i j)", x), "is no equation"),
+    (lambda x: ops.sum(x, dim=0), "write axis="),
+    (lambda x: x.sum(), "Write ops.sum(x, ...)"),
+    (lambda x: x & 1, "brackets"),
+    (lambda x: ops.conv(x, ops.ones((3, 5, 2))), "channels of one group"),
+    (lambda x: ops.conv(x, ops.ones((5, 6, 2))), "smaller than the window"),
+    (lambda x: ops.conv(x, ops.ones((3, 3, 6, 2))), "the channels last"),
+    (lambda x: ops.conv(x, ops.ones((3, 6, 2)), padding="SAME"), 'Use "valid", "same"'),
+    (lambda x: ops.max_pool(x, 2, padding=2), "only padding"),
+    (lambda x: ops.attention(x, x.T, x), "[..., source, depth]"),
+    (lambda x: ops.attention(x, x, x, ops.ones((4, 4), int)), "Make it bool"),
+    (lambda x: ops.layer_norm(x, ops.ones(4)), "scale has shape [4], but should have [6]"),
+    (lambda x: ops.group_norm(x, 4), "Give a divisor"),
+    (lambda x: ops.dropout(x, 1.5), "from 0 to 1"),
+    (lambda x: ops.random.integers(3, 2, 2), "no integer to draw"),
+    (lambda x: ops.scan(lambda c, row: c + row, 0.0, x), "Return a pair"),
+    (lambda x: ops.scan(lambda c, row: (c + row, None), 0.0, x), "Give `init` the shapes"),
+    (lambda x: ops.scan(lambda c, row: (c, ops.dropout(row, 0.5)), None, x), "Do that outside"),
+]
+
+
+@pytest.mark.parametrize(("function", "fragment"), BAD_CALLS, ids=[text for _, text in BAD_CALLS])
+def test_it_is_refused_as_the_model_is_built(function, fragment):
+    with pytest.raises(SpecError) as caught:
+        lower(as_layer(function, "batch 4 6"), "numpy")
+    assert fragment in str(caught.value)
+    assert "at test_bad_calls.py:" in str(caught.value)

@@ -1,0 +1,68 @@
+"""Every ready-made layer and a user's own, each with the shape of one sample."""
+
+import numpy as np
+
+from isolayer import layers
+from isolayer.backends import load, lower, native, state
+from isolayer.spec import Buffer, Layer, Trainable, buffer, init, ops, shaped, static, trainable
+
+
+class Gate(Layer):
+    """A user's layer: a mask, a float buffer that it assigns, an int one, a constant and noise."""
+
+    n: int = static()
+    mask: Buffer = buffer("n n", dtype=bool, default=init.bernoulli(0.7))
+    weight: Trainable = trainable("n n", default=init.glorot, mask="mask")
+    level: Buffer = buffer("", default=0.5)
+    order: Buffer = buffer("n", dtype=int, default=[2, 0, 3, 1])
+
+    @shaped("... n")
+    def forward(self, x):
+        if self.training:
+            self.level.assign(0.5 * self.level + ops.sum(x * x) / 64)
+            x = x + ops.random.normal(x.shape, std=0.1)
+        gate = ops.sigmoid(x @ self.weight + np.linspace(0, 1, self.n))
+        return ops.where(x > 0, ops.log1p(x), self.level * x) * gate[..., self.order]
+
+
+SEQUENCE, IMAGE = (6, 4), (3, 2, 4)
+SPECS = {
+    "Dense": (layers.Dense(4, 3, "tanh"), SEQUENCE),
+    "MaskedDense": (layers.MaskedDense(4, 3, init.bernoulli(0.5), "gelu"), SEQUENCE),
+    "TopK": (layers.TopK(k=5), SEQUENCE),
+    "Sequential": (layers.Sequential([layers.Dense(4, 2), ops.tanh]), SEQUENCE),
+    "Conv": (layers.Conv(4, 2, 2, padding="same"), IMAGE),
+    "MaxPool": (layers.MaxPool(2, stride=1), IMAGE),
+    "AvgPool": (layers.AvgPool(2, padding="same"), IMAGE),
+    "Flatten": (layers.Flatten(), IMAGE),
+    "Embedding": (layers.Embedding(3, 2), SEQUENCE),
+    "LayerNorm": (layers.LayerNorm(4), SEQUENCE),
+    "RMSNorm": (layers.RMSNorm(4), SEQUENCE),
+    "GroupNorm": (layers.GroupNorm(2, 4), IMAGE),
+    "BatchNorm": (layers.BatchNorm(4), IMAGE),
+    "Dropout": (layers.Dropout(0.25), SEQUENCE),
+    "MultiHeadAttention": (layers.MultiHeadAttention(4, 2, causal=True), SEQUENCE),
+    "GRU": (layers.GRU(12, 3), (2, 12)),
+    "LSTM": (layers.LSTM(12, 3, reverse=True), (2, 12)),
+    "Residual": (layers.Residual(layers.Dense(4, 4, "silu")), SEQUENCE),
+    "MLP": (layers.MLP([4, 5, 2], "tanh"), SEQUENCE),
+    "Gate": (Gate(4), SEQUENCE),
+}
+HOST = "inside a hand-written model"
+
+
+def model_of(name, backend, **options):
+    """With no field left at a plain 0 or 1, which could hide its absence."""
+    if name == "Gate":
+        model = native(Gate, backend)(4, **options)
+    else:
+        model = lower(SPECS[name][0], backend, **options)
+    rng = np.random.default_rng(options.get("seed", 0))
+    floats = {path: x for path, x in state(model).items() if x.dtype.kind not in "bi"}
+    shifted = {path: x + rng.uniform(0, 0.25, x.shape) for path, x in floats.items()}
+    return load(model, shifted, strict=False)
+
+
+def input_of(name, batch=3, seed=0):
+    shape, rng = (batch, *SPECS.get(name, (None, SEQUENCE))[1]), np.random.default_rng(seed)
+    return rng.integers(0, 3, shape) if name == "Embedding" else rng.normal(size=shape).astype("f4")
