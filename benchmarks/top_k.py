@@ -1,12 +1,10 @@
 """Top-k through a generated model, beside each framework's own top-k and scatter.
 
-Each contender runs eagerly and compiled, and the faster counts. They take turns, so that a busy
-moment slows all of them.
+Each contender runs eagerly and compiled, and the faster counts.
 """
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.timing import milliseconds, with_spread
 from isolayer.backends import lower
 from isolayer.layers import TopK
 
@@ -75,22 +74,10 @@ def both_modes(model: Any, own: Any, compiled: Any, x: Any, finish: Any) -> Runs
     }
 
 
-def milliseconds(runs: Mapping[Any, Callable[[], Any]]) -> dict[Any, list[float]]:
-    times: dict[Any, list[float]] = {key: [] for key in runs}
-    for _ in range(ROUNDS):
-        for key, run in runs.items():
-            run()  # so that no contender pays for the caches and threads of the one before
-            started = time.perf_counter()
-            run()
-            times[key].append(1000 * (time.perf_counter() - started))
-    return times
-
-
 def fastest(times: Mapping[Any, list[float]], contender: str) -> tuple[float, str]:
     medians = {key: statistics.median(times[key]) for key in times if key[0] == contender}
     key = min(medians, key=medians.__getitem__)
-    low, _, high = statistics.quantiles(times[key])
-    return medians[key], f"{medians[key]:.1f} ±{(high - low) / 2:.1f} {key[1]}"
+    return medians[key], f"{with_spread(times[key], 1)} {key[1]}"
 
 
 def main() -> None:
@@ -107,7 +94,7 @@ def main() -> None:
             # Sorted, because the frameworks break ties in their own ways.
             results = [np.sort(np.reshape(run(), (shape[0], -1))) for run in runs.values()]
             assert all(np.array_equal(result, results[0]) for result in results)
-            times = milliseconds({**runs, ("copy", ""): array.copy})
+            times = milliseconds({**runs, ("copy", ""): array.copy}, ROUNDS)
             (ours, ours_text), (own, own_text), (_, copy_text) = (
                 fastest(times, contender) for contender in ("isolayer", "own", "copy")
             )

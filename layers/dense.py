@@ -1,7 +1,18 @@
 """Fully connected layers."""
 
 from isolayer.layers.activation import Activation, resolve
-from isolayer.spec import Buffer, Layer, Tensor, Trainable, buffer, init, shaped, static, trainable
+from isolayer.spec import (
+    Buffer,
+    Layer,
+    Tensor,
+    Trainable,
+    buffer,
+    init,
+    ops,
+    shaped,
+    static,
+    trainable,
+)
 
 
 class Dense(Layer):
@@ -18,7 +29,7 @@ class Dense(Layer):
 
     @shaped("... n_in")
     def forward(self, x: Tensor) -> Tensor:
-        return resolve(self.activation)(affine(x, self.weight, self.bias))
+        return resolve(self.activation)(ops.linear(x, self.weight, self.bias))
 
 
 class MaskedDense(Layer):
@@ -36,8 +47,4 @@ class MaskedDense(Layer):
 
     @shaped("... n_in")
     def forward(self, x: Tensor) -> Tensor:
-        return resolve(self.activation)(affine(x, self.weight, self.bias))
-
-
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x @ weight if bias is None else x @ weight + bias
+        return resolve(self.activation)(ops.linear(x, self.weight, self.bias))

@@ -1,6 +1,5 @@
 """Recurrent layers over [batch, time, n_in]. Their gates stand in the order that PyTorch's do."""
 
-from isolayer.layers.dense import affine
 from isolayer.spec import Layer, Tensor, Trainable, init, ops, shaped, static, trainable
 
 
@@ -27,13 +26,13 @@ class GRU(Layer):
         """Starts from a given state, and gives the outputs and the last state."""
         if hidden is None:
             hidden = ops.zeros((x.shape[0], self.n))
-        inputs = affine(x, self.input_weight, self.input_bias)
+        inputs = ops.linear(x, self.input_weight, self.input_bias)
         hidden, outputs = ops.scan(self._step, hidden, inputs, axis=1, reverse=self.reverse)
         return outputs, hidden
 
     def _step(self, hidden: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         x_reset, x_update, x_new = ops.split(inputs, 3, axis=-1)
-        recurrent = affine(hidden, self.hidden_weight, self.hidden_bias)
+        recurrent = ops.linear(hidden, self.hidden_weight, self.hidden_bias)
         h_reset, h_update, h_new = ops.split(recurrent, 3, axis=-1)
         candidate = ops.tanh(x_new + ops.sigmoid(x_reset + h_reset) * h_new)
         hidden = candidate + ops.sigmoid(x_update + h_update) * (hidden - candidate)
@@ -64,7 +63,7 @@ class LSTM(Layer):
         """Starts from a given state, and gives the outputs and the last hidden and cell states."""
         zeros = ops.zeros((x.shape[0], self.n))
         start = zeros if hidden is None else hidden, zeros if cell is None else cell
-        inputs = affine(x, self.input_weight, self.bias)
+        inputs = ops.linear(x, self.input_weight, self.bias)
         (hidden, cell), outputs = ops.scan(self._step, start, inputs, axis=1, reverse=self.reverse)
         return outputs, hidden, cell
 

@@ -20,6 +20,10 @@ def widened(function: Callable[..., torch.Tensor], x: torch.Tensor, **options: A
     return function(wide(x), **options).to(x.dtype)
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return torch.addmm(bias, x, weight) if x.ndim == 2 else functional.linear(x, weight.T, bias)
+
+
 def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     axis %= x.ndim
     if axis == 0 and x.ndim == 2:

@@ -11,6 +11,7 @@ from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.functions import (
     batch_norm,
     group_norm,
+    linear,
     standardize,
     take,
     wide,
@@ -35,6 +36,7 @@ __all__ = [
     "conv_transpose",
     "dropout",
     "group_norm",
+    "linear",
     "max_pool",
     "model_device",
     "model_dtype",

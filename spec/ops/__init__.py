@@ -73,7 +73,6 @@ from isolayer.spec.ops.joining import (
     tile,
     unstack,
 )
-from isolayer.spec.ops.linear import matmul
 from isolayer.spec.ops.logic import (
     equal,
     greater,
@@ -116,6 +115,7 @@ from isolayer.spec.ops.piecewise import (
 from isolayer.spec.ops.pooling import avg_pool, max_pool
 from isolayer.spec.ops.primitives import primitive
 from isolayer.spec.ops.probabilities import log_softmax, one_hot, softmax
+from isolayer.spec.ops.products import linear, matmul
 from isolayer.spec.ops.random import dropout
 from isolayer.spec.ops.reductions import (
     all,
@@ -245,6 +245,7 @@ __all__ = [
     "leaky_relu",
     "less",
     "less_equal",
+    "linear",
     "linspace",
     "log",
     "log1p",

@@ -50,7 +50,7 @@ def loss_of(y):
 def step(model, x, call=None):
     """The output, every gradient, and the buffers afterwards."""
     torch.manual_seed(0)
-    y = (call or model)(x)
+    y = (model if call is None else call)(x)
     varied = [*model.parameters(), *[x] * x.requires_grad]
     return y, torch.autograd.grad(loss_of(y), varied), dict(model.named_buffers())
 

@@ -6,8 +6,18 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.record import Op, Operand, trial
-from isolayer.spec.shapes import TensorType, agree, broadcast, expose, rank, show
+from isolayer.spec.ops.fusing import fused
+from isolayer.spec.ops.record import Op, Operand, named, promoted, trial
+from isolayer.spec.shapes import (
+    TensorType,
+    agree,
+    agree_shapes,
+    broadcast,
+    expose,
+    rank,
+    show,
+    with_rank,
+)
 from isolayer.spec.tensor import Tensor
 
 
@@ -70,3 +80,24 @@ MATMUL = Op(
 def matmul(a: Operand, b: Operand) -> Tensor:
     """`a @ b`, with NumPy's rules for vectors and for leading axes."""
     return MATMUL(a, b)
+
+
+@fused(
+    trial(lambda x, w, b: (linear(x, w, b), linear(w.T, w, b)), "... k", "k n", "n"),
+    torch="iso.linear(x, weight, bias)",
+)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return MATMUL(x, weight) + bias
+
+
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
+    """`x @ weight + bias`, for a matrix and a vector. PyTorch's autocast treats it as one op."""
+    with named("linear"):
+        x, weight, bias = promoted(x, weight, bias, kind="float")
+        message = f"the weight has shape {show(weight.shape)}. Give a matrix, [n_in, n_out]."
+        n_out = with_rank(weight.type.shape, 2, message)[1:]
+        if bias is None:
+            return MATMUL(x, weight)
+        message = f"the bias has shape {show(bias.shape)}, but should have {show(n_out)}."
+        agree_shapes(n_out, bias.type.shape, message)
+        return _linear(x, weight, bias)
