@@ -1,7 +1,5 @@
 """Normalisation layers. Pass `scale=None` or `shift=None` to leave that field out."""
 
-import math
-
 from isolayer.layers.options import Sizes, check_divisor, check_share
 from isolayer.spec import (
     Buffer,
@@ -88,11 +86,10 @@ class BatchNorm(Layer):
 
     @shaped("... n")
     def forward(self, x: Tensor) -> Tensor:
+        fields = self.mean, self.var, self.scale, self.shift
         if not self.training:
-            return ops.standardize(x, self.mean, self.var, self.scale, self.shift, eps=self.eps)
-        y, batch_mean, batch_var = ops.batch_norm(x, self.scale, self.shift, eps=self.eps)
-        is_empty = ops.asarray(math.prod(x.shape[:-1])) == 0
-        mean, var = self.mean, self.var
-        self.mean.assign(ops.where(is_empty, mean, mean + self.momentum * (batch_mean - mean)))
-        self.var.assign(ops.where(is_empty, var, var + self.momentum * (batch_var - var)))
+            return ops.standardize(x, *fields, eps=self.eps)
+        y, mean, var = ops.batch_norm(x, *fields, momentum=self.momentum, eps=self.eps)
+        self.mean.assign(mean)
+        self.var.assign(var)
         return y

@@ -24,9 +24,11 @@ def padding_cells(
     """With "same" there is one result for each stride, and any odd cell goes at the end."""
     if not isinstance(padding, str):
         return list(padding)
+    if padding == "valid":
+        return [(0, 0)] * len(reach)
     cells = []
     for size, span, step in zip(sizes, reach, for_each_axis(stride, len(reach)), strict=True):
-        total = max(span - 1 - (size - 1) % step, 0) if padding == "same" else 0
+        total = max(span - 1 - (size - 1) % step, 0)
         cells.append((total // 2, total - total // 2))
     return cells
 

@@ -1,5 +1,7 @@
 """Ops that take more than one call in JAX."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,3 +32,25 @@ def searchsorted(sequence: jax.Array, values: jax.Array, side: str) -> jax.Array
         return jnp.searchsorted(row, wanted, side).astype(int)
 
     return jnp.vectorize(search, signature="(n),(k)->(k)")(sequence, values)
+
+
+# As jax.nn does: an eager call then costs one dispatch.
+@functools.partial(jax.jit, static_argnames=("momentum", "eps"), inline=True)
+def batch_norm(
+    x: jax.Array,
+    mean: jax.Array,
+    var: jax.Array,
+    scale: jax.Array | None,
+    shift: jax.Array | None,
+    momentum: float,
+    eps: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    axes, count = range(x.ndim - 1), math.prod(x.shape[:-1])
+    centre, variance = wide(x).mean(axes), wide(x).var(axes)
+    y = ((x - centre) * jax.lax.rsqrt(variance + eps)).astype(x.dtype)
+    y = y if scale is None else y * scale
+    if count != 0:
+        mean = (1 - momentum) * wide(mean) + momentum * centre
+        var = (1 - momentum) * wide(var) + momentum * variance * count / (count - 1)
+    mean, var = jax.lax.stop_gradient((mean.astype(x.dtype), var.astype(x.dtype)))
+    return y if shift is None else y + shift, mean, var

@@ -24,6 +24,7 @@ from isolayer.backends.tensorflow.functions import (
     widened,
 )
 from isolayer.backends.tensorflow.module import Module, Setup, move
+from isolayer.backends.tensorflow.normalization import batch_norm
 from isolayer.backends.tensorflow.ordering import (
     argmax,
     argmin,
@@ -50,6 +51,7 @@ __all__ = [
     "argsort",
     "at_least_float32",
     "avg_pool",
+    "batch_norm",
     "conv",
     "conv_transpose",
     "dropout",

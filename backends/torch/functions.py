@@ -46,13 +46,16 @@ def _as_batch(x: torch.Tensor) -> torch.Tensor:
 
 
 def batch_norm(
-    x: torch.Tensor, scale: _Optional, shift: _Optional, eps: float
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    var: torch.Tensor,
+    scale: _Optional,
+    shift: _Optional,
+    momentum: float,
+    eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """With momentum 1, fresh running statistics become the batch's own."""
-    dtype = next(tensor.dtype for tensor in (scale, shift, x) if tensor is not None)
-    start = 0.0 if x.numel() else torch.nan
-    mean, var = (x.new_full(x.shape[-1:], start, dtype=dtype) for _ in range(2))
-    y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, 1.0, eps)
+    mean, var = mean.detach().clone(), var.detach().clone()  # PyTorch updates them in place
+    y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, momentum, eps)
     return y.movedim(1, -1), mean, var
 
 

@@ -6,10 +6,12 @@ from typing import Any
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ops.arithmetic import rsqrt, square
 from isolayer.spec.ops.fusing import fused
-from isolayer.spec.ops.logic import stop_gradient
+from isolayer.spec.ops.logic import stop_gradient, where
 from isolayer.spec.ops.record import (
     Operand,
+    as_tensor,
     checked_number,
+    everywhere,
     named,
     narrowed,
     promoted,
@@ -121,38 +123,62 @@ def group_norm(
 
 
 @fused(
-    trial(lambda x, s: (*batch_norm(x, s, s * s), batch_norm(x)[0]), "batch ... n", "n"),
-    torch="iso.batch_norm(x, scale, shift, eps)",
+    trial(
+        lambda x, s: (*batch_norm(x, -s, s * s, s, s * s), batch_norm(x, s, s * s)[0]),
+        "batch ... n",
+        "n",
+    ),
+    **everywhere("iso.batch_norm(x, running_mean, running_var, scale, shift, momentum, eps)"),
 )
-def _batch_norm(x: Tensor, scale: Any, shift: Any, *, eps: float) -> tuple[Tensor, ...]:
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    scale: Any,
+    shift: Any,
+    *,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
     leading, channels, _ = around(x.type.shape, -1)
     count = volume(leading)
     rows = widened(reshape(x, (count, channels)))
     centre = mean(rows, 0)
-    centred = rows - centre
-    variance = mean(square(centred), 0)
+    variance = mean(square(rows - centre), 0)
     # Scaling the factor first would turn the NaN of an empty batch into the gradient of `scale`.
-    standard = narrowed(centred * rsqrt(variance + eps), x)
+    standard = narrowed((rows - centre) * rsqrt(variance + eps), x)
+
+    def updated(old: Tensor, new: Tensor) -> Tensor:
+        average = narrowed((1 - momentum) * widened(old) + momentum * new, x)
+        return stop_gradient(where(as_tensor(count) == 0, old, average))
+
     y = reshape(_affine(standard, scale, shift), x.shape)
-    unbiased = variance * count / (count - 1)
-    return y, narrowed(stop_gradient(centre), x), narrowed(stop_gradient(unbiased), x)
+    return y, updated(running_mean, centre), updated(running_var, variance * count / (count - 1))
 
 
 def batch_norm(
-    x: Operand, scale: Operand | None = None, shift: Operand | None = None, *, eps: float = 1e-5
+    x: Operand,
+    mean: Operand,
+    var: Operand,
+    scale: Operand | None = None,
+    shift: Operand | None = None,
+    *,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalises each channel, the last axis, over all the other axes.
 
-    It also gives each channel's mean and unbiased variance, with no gradient, for running
-    averages. Those of an empty batch are NaN.
+    It also gives the running averages `mean` and `var` after this batch, whose mean and unbiased
+    variance have the weight `momentum` unless it is empty. Those two carry no gradient.
     """
     with named("batch_norm"):
-        _, tensors = _checked(x, 1, scale=scale, shift=shift)
+        _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
         demand(
             volume(around(tensors[0].type.shape, -1)[0]) != 1,
             "one value for each channel has no variance. Train on a larger batch, or evaluate.",
         )
-        return _batch_norm(*tensors, eps=checked_number("eps", eps))
+        momentum, eps = checked_number("momentum", momentum), checked_number("eps", eps)
+        return _batch_norm(*tensors, momentum=momentum, eps=eps)
 
 
 @fused(

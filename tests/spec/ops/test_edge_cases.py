@@ -217,9 +217,11 @@ DEFAULTS = {
     "logsumexp": Case(ops.logsumexp, [[-inf, -inf]], -inf),
     "layer_norm's eps": Case(ops.layer_norm, [[0.0, 0.002]], [-0.3015114, 0.3015114]),
     "batch_norm's eps": Case(
-        lambda x: ops.batch_norm(x)[0], [[[0.0], [0.02]]], [[-0.9534626], [0.9534626]]
+        lambda x: ops.batch_norm(x, [0], [1])[0], [[[0.0], [0.02]]], [[-0.9534626], [0.9534626]]
     ),
-    "batch_norm's variance": Case(lambda x: ops.batch_norm(x)[2], [[[0.0], [2.0]]], [2]),
+    "batch_norm's variance": Case(
+        lambda x: ops.batch_norm(x, [0], [1])[2], [[[0.0], [2.0]]], [1.1]
+    ),
     "avg_pool": Case(
         lambda x: ops.avg_pool(image(x, 3), (3,), stride=1, padding="same")[0, :, 0],
         [[1.0, 2.0, 3.0]],
@@ -252,7 +254,7 @@ LARGE_OFFSET = {
     "var": Case(ops.var, [STEPS], 2 / 3),
     "layer_norm": Case(ops.layer_norm, [STEPS], STANDARD),
     "group_norm": Case(lambda x: ops.group_norm(image(x, 3, 1), 1)[0, :, 0, 0], [STEPS], STANDARD),
-    "batch_norm": Case(lambda x: ops.batch_norm(x[:, None])[0][:, 0], [STEPS], STANDARD),
+    "batch_norm": Case(lambda x: ops.batch_norm(x[:, None], [0], [1])[0][:, 0], [STEPS], STANDARD),
 }
 CASES = {
     f"{area.lower()}: {name}": case
@@ -306,7 +308,7 @@ def test_so_does_the_reference(name):
         (lambda x: ops.top_k(x, 3), 2, "k=3 is above the number of entries"),
         (ops.max, 0, "no entry to choose from"),
         (ops.argmax, 0, "no entry to choose from"),
-        (lambda x: ops.batch_norm(x[:, None]), 1, "one value for each channel"),
+        (lambda x: ops.batch_norm(x[:, None], [0], [1]), 1, "one value for each channel"),
     ],
 )
 def test_what_has_no_answer_is_refused(backend, function, size, message):
