@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
+BENCHMARKS ?= top_k training lowering loading
 INSTALLED := .venv/installed
 
-.PHONY: test test-slow lint demo bench
+.PHONY: test test-slow lint demo bench gpt2
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -25,7 +26,12 @@ demo: $(INSTALLED)
 	$(BIN)/isolayer check examples/models.py --kernels require
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/top_k.py
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+gpt2: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python examples/gpt2.py
+	$(BIN)/pytest -q -s -m download tests/examples
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -88,6 +88,16 @@ def test_nested_tapes_match_finite_differences(name):
     assert_close(along(outer.gradient(slope, variables)), expected, 1e-6)
 
 
+def test_the_fused_batch_norm_has_the_second_derivative_of_the_plain_one():
+    found = []
+    for dtype in ("float32", "float64"):
+        model, x = make("BatchNorm", dtype=dtype), tf.Variable(tensor_for("BatchNorm", dtype))
+        with tf.GradientTape() as outer:
+            penalty = tf.reduce_sum(step(model, x)[1][-1] ** 2)
+        found.append(outer.gradient(penalty, x))
+    assert_close(*found)
+
+
 @each_to_compile
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_function_with_an_unknown_batch(name, jit_compile):

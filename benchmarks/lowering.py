@@ -1,0 +1,33 @@
+"""How long `lower` takes for GPT-2 of several depths, apart from imports and initial values."""
+
+import functools
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.timing import milliseconds, with_spread
+from examples.gpt2 import BACKENDS, GPT2
+from isolayer.backends import loading
+from isolayer.backends.lowering import model_maker
+
+DEPTHS = [6, 12, 120]
+
+
+def lower_afresh(depth: int, backend: str) -> None:
+    """Makes the spec, traces it, prints its code and runs that."""
+    loading._load.cache_clear()
+    model_maker(GPT2(depth=depth), backend)
+
+
+def main() -> None:
+    table = Table("backend", *(f"{n} blocks, ms" for n in DEPTHS), "120 / 12", box=box.MARKDOWN)
+    for backend in BACKENDS:
+        times = milliseconds({n: functools.partial(lower_afresh, n, backend) for n in DEPTHS}, 3)
+        ratio = f"{min(times[120]) / min(times[12]):.1f}"
+        table.add_row(backend, *(with_spread(times[n], 0) for n in DEPTHS), ratio)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
