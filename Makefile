@@ -7,10 +7,10 @@ INSTALLED := .venv/installed
 .PHONY: test test-slow lint demo bench gpt2
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not download"
 
 # mypy cannot follow the editable install's mapping of folders, so it gets a link to follow.
 lint: $(INSTALLED)

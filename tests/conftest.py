@@ -1,6 +1,26 @@
+import os
+from unittest import mock
+
 import pytest
 
 from isolayer.backends import fast_ops
+
+QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick-xla", action="store_true", help="compile JAX's code in half the time")
+
+
+def pytest_collection(session):
+    if session.config.getoption("quick_xla") and not session.config.pluginmanager.has_plugin(
+        "dsession"
+    ):
+        import jax
+
+        # JAX reads the flags once. TensorFlow's XLA would abort on them, so they do not stay.
+        with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_XLA):
+            jax.jit(abs)(-1)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from isolayer.cli import main
 from isolayer.spec import ops
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def examples(page):
@@ -33,7 +33,7 @@ def test_a_pages_examples_and_their_assertions(page):
 
 
 def test_every_op_is_listed_and_every_link_leads_somewhere():
-    listed = re.findall(r"`(\w+)`", (ROOT / "docs/specs.md").read_text("utf-8"))
+    listed = re.findall(r"`(\w+)`", (ROOT / "docs/ops.md").read_text("utf-8"))
     assert set(ops.__all__) <= set(listed)
     for page in [ROOT / "README.md", *PAGES]:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):

@@ -121,7 +121,8 @@ def _copied(holder: Any, copies: dict[int, Module]) -> Any:
         return {key: _copied(item, copies) for key, item in holder.items()}
     # A pytree of the user's own may hold modules too.
     leaves, structure = jax.tree.flatten(holder, lambda node: isinstance(node, Module))
-    return structure.unflatten(_copied(x, copies) if isinstance(x, Module) else x for x in leaves)
+    leaves = [_copied(x, copies) if isinstance(x, Module) else x for x in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _shallow_copy(holder: Any) -> Any:

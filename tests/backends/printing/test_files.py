@@ -115,7 +115,7 @@ def test_text_from_a_spec_stays_text(backend):
 def test_a_backend_may_bring_its_own_spellings():
     program = trace(as_layer(ops.relu, "n"))
     dialect = dataclasses.replace(find_backend("jax").dialect, backend="other")
-    with pytest.raises(SpecError, match=r"ops\.relu has no spelling for 'other'"):
+    with pytest.raises(SpecError, match=r"the op relu has no spelling for 'other'"):
         print_file({"Model": program}, dialect)
     dialect = dataclasses.replace(dialect, spellings={"relu": "jnp.maximum(x, 0)"})
     assert "return jnp.maximum(a, 0)" in print_file({"Model": program}, dialect).source

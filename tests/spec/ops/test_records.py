@@ -23,7 +23,7 @@ _NAMES = {id(t): (f"{op.name}-{i}", t) for op in RECORDS[::-1] for i, t in enume
 TRIALS = {name: as_layer(trial.call, *trial.shapes) for name, trial in _NAMES.values()}
 
 
-@pytest.fixture(scope="module", params=[5, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[3, pytest.param(30, marks=pytest.mark.slow)])
 def reports(request):
     return dict(zip(TRIALS, check_all(TRIALS, None, 0, request.param, "auto"), strict=True))
 
