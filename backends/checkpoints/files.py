@@ -147,7 +147,7 @@ def _contents(path: Path, file: IO[bytes]) -> Contents:
 
 
 def _diagnosis(start: bytes, error: Exception) -> str:
-    is_pickle = start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5" and start[4:8].strip(b"\0")
+    is_pickle = start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5" and start[8:9] != b"{"
     if start.startswith(b"PK\3\4") or is_pickle:
         return (
             "it is a pickle or a zip archive, as .pt and .bin files are, and not safetensors. "

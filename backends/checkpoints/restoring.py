@@ -92,6 +92,11 @@ class _Planner:
             values = self._read(contents.entries[origins[path].name], origins[path], label)
             if values is not None and transfers.fits(values, fields[path], label, problems):
                 given[path] = values
+        kept = {path: place for path, place in fields.items() if path not in given}
+        if blanks := [path for path, p in kept.items() if storage.obstacle(p, writing=False)]:
+            for path in blanks:
+                problems.add("Given no values, and has none of its own", path)
+            problems.raise_any(summary)
         self._set_aside_aliases(given)
 
         plan = []

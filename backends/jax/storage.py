@@ -9,12 +9,18 @@ from numpy.typing import NDArray
 from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.jax.arguments import float64
 from isolayer.backends.jax.module import Module, copied
-from isolayer.backends.models import Place
+from isolayer.backends.models import Place, places
 from isolayer.backends.storing import Blocks, gathered, replace_floats
 
 
 def editable(model: Module) -> Module:
-    return copied(model)
+    """A model from `jax.eval_shape` gets back what no checkpoint need hold."""
+    model = copied(model)
+    for place in places(model).values():
+        original = place.module._manifest.originals.get(place.name)
+        if original is not None and isinstance(place.array, jax.ShapeDtypeStruct):
+            write(place, [(..., original)])
+    return model
 
 
 def _has_values(leaf: Any) -> bool:
@@ -24,7 +30,8 @@ def _has_values(leaf: Any) -> bool:
 
 
 def obstacle(place: Place, writing: bool) -> str | None:
-    if not _has_values(place.array):
+    is_fillable = writing and isinstance(place.array, jax.ShapeDtypeStruct)
+    if not (is_fillable or _has_values(place.array)):
         return "holds no values. Use a model of real arrays that were not donated, outside jax.jit."
     if writing and jax.dtypes.canonicalize_dtype(place.array.dtype) != place.array.dtype:
         return 'would be narrowed. Call jax.config.update("jax_enable_x64", True) first.'
@@ -38,7 +45,7 @@ def write(place: Place, blocks: Blocks) -> None:
 def _placed(values: NDArray[Any], like: Any) -> jax.Array:
     """Committing an array that was free to move would recompile every function that takes it."""
     if not isinstance(like, jax.Array):
-        return jax.device_put(values)
+        return jax.device_put(values, getattr(like, "sharding", None))
     if like.committed:
         return jax.device_put(values, like.sharding)
     with jax.default_device(next(iter(like.devices()))):

@@ -23,11 +23,17 @@ def scan(
             turns.append(results[count:])
         return [*carries, *(tf.stack(rows[::order]) for rows in zip(*turns, strict=True))]
     # One turn on zeros shows the shapes of the rows.
-    blanks = [tf.zeros(shape(x)[1:], x.dtype) for x in sequences]
+    blanks = [_blank_row(x) for x in sequences]
     examples = step(*carries, *blanks)[count:]
     if not tf.is_tensor(length) and not length:
         return [*carries, *(y[None][:0] for y in examples)]
     return _while_loop(step, carries, sequences, examples, reverse)
+
+
+def _blank_row(x: tf.Tensor) -> tf.Tensor:
+    if x.shape[0] == 0 and x.dtype.is_floating:
+        return tf.reduce_sum(x, 0)  # so that the gradient is empty, and not None
+    return tf.zeros(shape(x)[1:], x.dtype)
 
 
 def _while_loop(

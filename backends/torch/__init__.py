@@ -38,7 +38,7 @@ BACKEND = Backend(
         constant="nn.Buffer({array}, persistent=False)",
         sequence=("nn.ModuleList([", "])"),
         mapping=("nn.ModuleDict({", "})"),
-        snapshot="field.clone()",
+        snapshot="iso.snapshot(field)",
         assign="field.copy_(value.detach())",
     ),
 )

@@ -8,6 +8,7 @@ import torch
 
 from isolayer.backends.arguments import refuse
 from isolayer.backends.torch.arguments import model_device
+from isolayer.backends.torch.buffers import snapshot
 from isolayer.backends.torch.private import is_in_backward
 from isolayer.spec import streams
 
@@ -15,8 +16,7 @@ _WORDS = streams.Words()
 
 
 def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
-    position = layer._stream
-    if position is None:
+    if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
     if not torch.compiler.is_compiling() and is_in_backward():
         refuse(
@@ -24,8 +24,9 @@ def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
             'random="portable" cannot repeat a draw, which activation checkpointing asks for. '
             'Use random="native", or keep this layer outside the checkpoint.',
         )
+    position = snapshot(layer._stream)
     bits = _WORDS.draw(position, torch.arange(math.prod(shape), device=position.device))
-    position.copy_(torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)]))
+    layer._stream.copy_(torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)]))
     return (bits.float() * streams.UNIT).reshape(shape)
 
 

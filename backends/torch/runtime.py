@@ -7,6 +7,7 @@ from isolayer.backends.torch.arguments import accept, accept_size, model_device,
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import with_kernels
+from isolayer.backends.torch.buffers import snapshot
 from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.functions import (
     batch_norm,
@@ -45,6 +46,7 @@ __all__ = [
     "require",
     "scan",
     "searchsorted",
+    "snapshot",
     "standardize",
     "take",
     "to_numpy",

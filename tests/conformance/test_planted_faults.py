@@ -112,12 +112,12 @@ FAULTS = {
     ),
     "torch: a gradient is 1% off": Fault(
         "torch",
-        {"+ self.bias": "+ (self.bias + 0.01 * (self.bias - self.bias.detach()))"},
+        {"weight, self.bias": "weight, self.bias + 0.01 * (self.bias - self.bias.detach())"},
         "gradients",
         "layers.0.bias",
     ),
     "torch: a trainable is frozen": Fault(
-        "torch", {"+ self.bias": "+ self.bias.detach()"}, "roles", "layers.0.bias"
+        "torch", {"weight, self.bias": "weight, self.bias.detach()"}, "roles", "layers.0.bias"
     ),
     "torch: ties go the other way": Fault(
         "torch",
@@ -130,9 +130,11 @@ FAULTS = {
         "x",
     ),
     "torch: a constant is made on the CPU": Fault(
-        "torch", {"+ self.bias": "+ self.bias + torch.zeros(6)"}, "placement", None
+        "torch", {"weight, self.bias": "weight, self.bias + torch.zeros(6)"}, "placement", None
     ),
-    "torch: it raises": Fault("torch", {"+ self.bias": "+ self.bias[:2]"}, "values", None),
+    "torch: it raises": Fault(
+        "torch", {"weight, self.bias": "weight, self.bias[:2]"}, "values", None
+    ),
 }
 
 

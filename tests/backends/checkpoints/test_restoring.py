@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 from isolayer.backends import CheckpointError, load, lower, move, save, state, storing
 from isolayer.backends.numpy import storage as numpy_storage
-from isolayer.layers import Dense, MaskedDense, Sequential
+from isolayer.layers import Dense, Dropout, MaskedDense, Sequential
 from isolayer.spec import init
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -156,7 +156,7 @@ def test_a_model_that_cannot_take_values_says_so():
     for call, message in [
         (lambda: load(lower(Dense(1, 1), "torch").to("meta"), source), "meta device.*to_empty"),
         (lambda: load(pruned, source), "weight is computed from other tensors"),
-        (lambda: load(jax.eval_shape(lambda: lower(Dense(1, 1), "jax")), source), "no values"),
+        (lambda: jax.jit(lambda m: load(m, source))(lower(Dense(1, 1), "jax")), "outside jax.jit"),
         (tf.function(lambda: load(variables, source), autograph=False), "outside tf.function"),
         (lambda: load(variables, [source]), "list is not a path"),
     ]:
@@ -208,3 +208,14 @@ def test_streams_are_restored_where_both_sides_have_one(backend, file):
     assert positions(load(deeper, file)) == expected
     assert positions(load(stream_holder(backend, depth=0), file)) == {"": expected[""]}
     assert positions(load(source, {})) == positions(stream_holder("jax", seed=1))
+
+
+def test_a_jax_model_of_shapes_alone_can_be_filled(file):
+    spec, x = Sequential([Offset(), Dropout(0.5)]), np.ones((4, 3))
+    save(source := lower(spec, "jax"), file)
+    shapes = jax.eval_shape(lambda: lower(spec, "jax"))
+    for given in (file, state(source)):
+        got, expected = (m.apply(x, training=True)[0] for m in (load(shapes, given), source))
+        np.testing.assert_array_equal(got, expected)
+    with pytest.raises(CheckpointError, match=r"none of its own:\n  layers\.0\.weight"):
+        load(shapes, {}, strict=False)
