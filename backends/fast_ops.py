@@ -8,10 +8,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.arguments import refuse
+from isolayer.backends.arguments import subject
 from isolayer.backends.building import rounded
 from isolayer.backends.registry import install_command
 from isolayer.kernels.kernel import Kernel, Layout, find
+from isolayer.spec.errors import SpecError
 
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
 # Runs a probe and its sizes through the GPU kernel and the plain form, and gives both results.
@@ -22,6 +23,10 @@ _COMPILERS = {"cpu": ("numba", "cpu"), "gpu": ("triton", "triton")}  # package a
 
 class KernelWarning(UserWarning):
     """A kernel failed, so the plain form runs in its place."""
+
+
+class KernelUnavailableError(SpecError):
+    """A kernel was demanded where it cannot run."""
 
 
 class FastOp:
@@ -55,23 +60,19 @@ class FastOp:
         return mode == "auto" and entries is not None and entries < fewest
 
     def refuse(self, layer: Any, reason: str) -> None:
-        refuse(
-            layer,
-            f'kernels="{layer._manifest.kernels}" cannot run the {self.kernel.name} kernel: '
-            f'{reason}. With kernels="auto" the plain form runs wherever a kernel cannot.',
+        raise KernelUnavailableError(
+            f'{subject(layer)}: kernels="{layer._manifest.kernels}" cannot run the '
+            f'{self.kernel.name} kernel: {reason}. With kernels="auto" the plain form runs '
+            "wherever a kernel cannot."
         )
 
     def _failure(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
         key = self.kernel.name, repr(self.attributes), route, dtype, compare.__module__
         if key not in _FAILURES:
-            _FAILURES[key] = self._missing(route) or self._first_use(route, dtype, compare, warns)
+            _FAILURES[key] = missing_compiler(route) or self._first_use(
+                route, dtype, compare, warns
+            )
         return _FAILURES[key]
-
-    def _missing(self, route: Route) -> str | None:
-        package, extra = _COMPILERS["cpu" if route == "cpu" else "gpu"]
-        if importlib.util.find_spec(package) is None:
-            return f"{package} is not installed (run: {install_command(extra)})"
-        return None
 
     def _first_use(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
         try:
@@ -92,6 +93,17 @@ class FastOp:
 
 _FAILURES: dict[tuple[str, ...], str | None] = {}
 _WARNED: set[str] = set()
+
+
+def missing_compiler(route: str) -> str | None:
+    package, extra = _COMPILERS["cpu" if route == "cpu" else "gpu"]
+    if importlib.util.find_spec(package) is None:
+        return f"{package} is not installed (run: {install_command(extra)})"
+    return None
+
+
+def edge_shapes(op: str) -> tuple[tuple[int, ...], ...]:
+    return find(op).edge_shapes
 
 
 def warn_of_fallback(kernel: str, failure: str) -> None:

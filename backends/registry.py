@@ -37,7 +37,7 @@ class Backend:
     @property
     def driver(self) -> Any:
         """How the conformance suite differentiates, trains and moves this backend's models."""
-        return self._part("driver")
+        return self._part("driver").Driver
 
     @property
     def storage(self) -> Any:

@@ -1,38 +1,152 @@
-"""Compares one array with its target, and says how they differ."""
+"""Compares what a model gave with its targets, and says how they differ."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.conformance.oracle import Target
+from isolayer.conformance.experiments import Observation
+from isolayer.conformance.oracle import Expectation, Target, centred_on
+from isolayer.conformance.tape import Source
 from isolayer.spec import dtypes
 from isolayer.spec.shapes import show
 
+_NAN_HINT = (
+    "; ops.where hides a NaN from gradients only if the expression feeds that one branch, "
+    "so compute it afresh for each"
+)
 
-def difference(got: NDArray[Any], target: Target) -> str | None:
-    expected = target.values
-    if got.shape != expected.shape:
-        return f"has shape {show(got.shape)}, should have {show(expected.shape)}"
-    wanted = "float32" if target.dtype in (dtypes.FLOAT, dtypes.WIDE) else target.dtype
-    if wanted not in (got.dtype.name, dtypes.kind_of(got.dtype)):
-        return f"has dtype {got.dtype}, should have {wanted}"
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        is_near = (got == expected) | (np.abs(got - expected) <= target.tolerance)
-    wrong = ~(is_near | (np.isnan(got) & np.isnan(expected)))
-    tolerance = target.tolerance[wrong].ravel()[:1].sum()
-    within = f" to within {tolerance:.1e}" if tolerance else ""
-    return first_of(wrong, got, expected, within)
+
+class Problem(NamedTuple):
+    field: str | None  # a path or an argument
+    text: str
+    got: NDArray[Any] | None = None
+    expected: NDArray[Any] | None = None
+    locus: int | Source | None = None  # the output or the gradient, if it is one
+
+
+@dataclass
+class Verdict:
+    """One check on one case."""
+
+    is_judged: bool = True
+    doubt: str | None = None  # why some or all of it was not
+    problems: list[Problem] = field(default_factory=list)
+    error: float = 0.0  # the largest, as a share of its tolerance
+    notes: list[str] = field(default_factory=list)
+    has_crashed: bool = False
+    patterns: dict[str, tuple[NDArray[Any], Target]] = field(default_factory=dict)
+
+    def add(self, field: str | None, text: str | None, *details: Any) -> None:
+        if text:
+            self.problems.append(Problem(field, text, *details))
+
+    def has_failed_to_run(self, seen: Observation) -> bool:
+        self.add(None, seen.error)
+        self.has_crashed |= seen.has_crashed
+        if seen.refusal:
+            self.is_judged = False
+            self.notes.append(seen.refusal)
+        return bool(seen.error or seen.refusal)
+
+    def compare(self, got: NDArray[Any], target: Target) -> str | None:
+        """Also notes the error."""
+        if problem := wrong_type(got, target):
+            return problem
+        got, expected = got.astype(np.float64), target.values.astype(np.float64)
+        with np.errstate(all="ignore"):
+            is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+            shares = np.where(is_same, 0, np.abs(got - expected) / target.tolerance)
+        shares = np.where(np.isnan(shares), np.inf, shares)
+        self.error = max(self.error, float(shares.max(initial=0)))
+        tolerance = target.tolerance[shares > 1].ravel()[:1].sum()
+        within = f" to within {tolerance:.1e}" if tolerance else ""
+        return first_of(shares > 1, got, expected, within)
+
+    def outputs(self, seen: Observation, expected: Expectation, compare: "Comparison") -> Self:
+        if (count := len(expected.outputs)) != len(seen.outputs):
+            self.add(None, f"it gives {len(seen.outputs)} outputs, and should give {count}")
+            return self
+        for index, (got, target) in enumerate(zip(seen.outputs, expected.outputs, strict=True)):
+            name, problem = output_name(index, count), compare(got, target)
+            self.add(None, problem and f"{name} {problem}", got, target.values, index)
+        return self
+
+    def gradients(self, seen: Observation, expected: Expectation, compare: "Comparison") -> Self:
+        for source, target in expected.gradients.items():
+            if (got := seen.gradients.get(source)) is None:
+                is_due = np.any(np.abs(target.values) > target.tolerance)
+                problem = "it got no gradient" if is_due and not expected.gradient_doubt else None
+            elif problem := compare(got, target):
+                problem = f"its gradient {problem}" + _NAN_HINT * bool(np.isnan(got).any())
+            self.add(source.name, problem, got, target.values, source)
+        return self
+
+    def buffers(self, arrays: Mapping[str, NDArray[Any]], expected: Expectation) -> Self:
+        for path, target in expected.buffers.items():
+            got = arrays[path]  # a port may keep a mask as floats
+            problem = self.compare(got, dataclasses.replace(target, dtype=got.dtype))
+            self.add(path, problem and f"after the call, this buffer {problem}", got, target.values)
+        return self
+
+    def results(self, seen: Observation, expected: Expectation) -> Self:
+        """Outputs and buffers, and gradients where they are defined."""
+        self.outputs(seen, expected, self.compare).buffers(seen.after_call, expected)
+        return self if expected.gradient_doubt else self.gradients(seen, expected, self.compare)
+
+    def prefixed(self, text: str) -> Self:
+        self.problems = [p._replace(text=f"{text}, {p.text}") for p in self.problems]
+        return self
+
+
+Comparison = Callable[[NDArray[Any], Target], str | None]
+
+
+def output_name(index: int, count: int) -> str:
+    return f"output {index}" if count > 1 else "the output"
+
+
+def like(seen: Observation, expected: Expectation) -> Expectation:
+    """The same tolerances, around what another run gave."""
+    outputs = dict(enumerate(seen.outputs))
+    return dataclasses.replace(
+        expected,
+        outputs=[centred_on(t, outputs.get(index)) for index, t in enumerate(expected.outputs)],
+        buffers={p: centred_on(t, seen.after_call.get(p)) for p, t in expected.buffers.items()},
+        gradients={
+            source: centred_on(t, seen.gradients.get(source, np.zeros(t.values.shape, t.dtype)))
+            for source, t in expected.gradients.items()
+        },
+    )
+
+
+def wrong_type(got: NDArray[Any], target: Target) -> str | None:
+    if got.shape != target.values.shape:
+        return f"has shape {show(got.shape)}, should have {show(target.values.shape)}"
+    is_int = dtypes.kind_of(got.dtype) == dtypes.kind_of(target.dtype) == dtypes.INT
+    if got.dtype != target.dtype and not is_int:  # JAX's ints have 32 bits
+        return f"has dtype {got.dtype}, should have {target.dtype}"
+    return None
 
 
 def broken_zeros(got: NDArray[Any], target: Target) -> str | None:
     """Structural zeros must be exactly 0, and what is clearly not 0 must not be."""
-    if got.shape != target.values.shape or not dtypes.is_float(target.dtype):
+    if got.shape != target.values.shape or dtypes.kind_of(target.dtype) != dtypes.FLOAT:
         return None
-    got = got.astype(np.float64)
-    vanished = (got == 0) & (np.abs(target.values) > target.tolerance)
-    return first_of((target.zeros & (got != 0)) | vanished, got, target.values)
+    leaked, vanished = zero_faults(got, target)
+    return first_of(leaked | vanished, got, target.values)
+
+
+def zero_faults(got: NDArray[Any], target: Target) -> tuple[NDArray[Any], NDArray[Any]]:
+    return target.zeros & (got != 0), (got == 0) & (np.abs(target.values) > target.tolerance)
+
+
+def inequality(got: NDArray[Any], expected: NDArray[Any], where: Any = True) -> str | None:
+    a, b = got.astype(np.float64), expected.astype(np.float64)
+    return first_of((a != b) & ~(np.isnan(a) & np.isnan(b)) & where, a, b)
 
 
 def first_of(wrong: Any, got: NDArray[Any], expected: NDArray[Any], suffix: str = "") -> str | None:

@@ -1,205 +1,230 @@
-"""The five checks, for one spec on one backend."""
+"""Runs the checks on one backend, and turns each wrong verdict into failures that can be acted on."""
 
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from isolayer.backends import driving
+from isolayer.backends.fast_ops import missing_compiler
+from isolayer.conformance import pictures
+from isolayer.conformance.agenda import Agenda
+from isolayer.conformance.cases import Case, is_empty
+from isolayer.conformance.checks import Checks
+from isolayer.conformance.comparing import Problem, Verdict
+from isolayer.conformance.locating import first_diverging_op
+from isolayer.conformance.oracle import Expectation, expect
+from isolayer.conformance.report import Failure, Tally
+from isolayer.conformance.scripts import script
+from isolayer.conformance.settings import Settings
+from isolayer.conformance.shrinking import shrunk
+from isolayer.conformance.worker import UnavailableError
+from isolayer.spec import SpecError
 
-from isolayer.backends import driving, move
-from isolayer.backends.models import places, reach
-from isolayer.backends.registry import Backend
-from isolayer.conformance.comparing import broken_zeros, difference, first_of
-from isolayer.conformance.oracle import Expectation, Target
-from isolayer.conformance.report import CHECKS, Finding, Tally
-from isolayer.spec import Layer
-from isolayer.spec.structure import array_fields
+Probe: TypeAlias = Callable[[Expectation], Verdict]
 
-# The field or argument concerned, if there is one, and what is wrong, if anything is.
-Problems: TypeAlias = Iterator[tuple[str | None, str | None]]
-Comparison: TypeAlias = Callable[[NDArray[Any], Target], str | None]
-
-_PLACEMENT_CASES = 2
-_NAN_HINT = (
-    "; ops.where hides a NaN from gradients only if the expression feeds that one branch, "
-    "so compute it afresh for each"
+_ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
+_SAMPLE, _DEEP_SAMPLE = 2, 5
+_PRECISIONS = ("bfloat16", "float16", "float64")
+_CLOSER_LOOK_PAIRS = 16
+_MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
+_CANNOT_FOLLOW = (
+    "a port cannot repeat the reference's random draws, so cases that draw are left out"
 )
 
 
+class _Task(NamedTuple):
+    check: str
+    probe: Probe
+    case: Case
+    precision: str = "float32"
+
+
 class Judge:
-    """`make(kernels)` gives a new model; with None it takes the mode under test."""
-
-    def __init__(self, spec: Layer, backend: Backend, make: Callable[[str | None], Any]) -> None:
-        self._fields, self._make = array_fields(spec), make
-        self._driver, self._to_numpy = backend.driver, backend.runtime.to_numpy
-        self.tallies = {check: Tally() for check in CHECKS}
-
-    def run(self, expectations: Sequence[Expectation]) -> None:
-        for expected in expectations:
-            if expected.is_decided:
-                self._judge_training(expected)
-            else:
-                self.tallies["values"].undecided += 1
-        for expected in _for_placement(expectations):
-            self._record("placement", expected, self._placement(expected))
-
-    def _record(self, check: str, expected: Expectation, problems: Problems) -> None:
-        """A check that has nothing to compare does not count the case."""
-        tally = self.tallies[check]
-        found: list[tuple[str | None, str | None]] = []
-        try:
-            found.extend(problems)
-        except Exception as error:
-            found.append((None, _raised(error)))
-        tally.judged += bool(found) and not expected.case.is_empty
-        for field, problem in found:
-            if problem and all(known.field != field for known in tally.findings):
-                tally.findings.append(Finding(field, problem, str(expected.case)))
-
-    def _model_for(self, expected: Expectation, kernels: str | None = None) -> Any:
-        model = self._make(kernels)
-        return (
-            model if expected.case.is_as_built else self._driver.write(model, expected.case.fields)
+    def __init__(
+        self,
+        agenda: Agenda,
+        backend: str,
+        checks: Checks,
+        settings: Settings,
+        tallies: dict[str, Tally],
+        variation: str,
+    ) -> None:
+        """`variation` says how the subject differs from the spec that was given, if it does."""
+        self._agenda, self._subject, self._settings = agenda, agenda.subject, settings
+        self.backend, self.checks, self._tallies, self._variation = (
+            backend,
+            checks,
+            tallies,
+            variation,
         )
+        self._small_cases: list[Case] = []
+        self._shrinks: Counter[str] = Counter()
 
-    def _differentiate(
-        self, model: Any, expected: Expectation, device: Any = None
-    ) -> driving.Outcome:
-        case = expected.case
-        call = driving.Invocation(case.method, case.training, case.arguments, expected.upstream)
-        return self._driver.differentiate(model, call, device)
+    def run(self, advance: Callable[[float], None]) -> None:
+        """`advance` gets each share of the work as it is done."""
+        chosen, cases = self._settings.checks, self._agenda.cases
+        sampled = [check for check in chosen if check not in _ON_EVERY_CASE]
+        for case in cases:
+            for check in chosen:
+                if check in _ON_EVERY_CASE:
+                    self._record(_Task(check, getattr(self.checks, check), case))
+            advance(1 / (1 + len(sampled)) / len(cases))
+        for check in sampled:
+            for task in self._sampled(check):
+                self._record(task)
+            advance(1 / (1 + len(sampled)))
+        for path, sign in self._agenda.unreached().items() if "gradients" in chosen else ():
+            text = f"no gradient ever reaches this trainable: {sign}. Use it, or tag it buffer"
+            self._fail("gradients", Problem(path, text), None, None)
 
-    def _judge_training(self, expected: Expectation) -> None:
-        model = self._model_for(expected)
-        if expected.case.is_as_built:
-            self._record("roles", expected, self._initial_values(model, expected))
+    def compare_with(self, other: "Judge") -> None:
+        for check in ("values", "gradients"):
+            probe = functools.partial(
+                self.checks.agreement, other=other.checks, name=other.backend, check=check
+            )
+            for case in self._agenda.cases if check in self._settings.checks else ():
+                if not (self._tallies[check].failures or other._cannot_follow(case)):
+                    self._record(_Task(check, probe, case), is_counted=False)
+
+    def _sampled(self, check: str) -> Iterator[_Task]:
+        checks, traits, deep = self.checks, self.checks.traits, self._settings.deep
+        cases = self._agenda.sample(_DEEP_SAMPLE if deep else _SAMPLE)
+        # The first few cases whose plain run pointed at this check.
+        suspects = [case for case, name in checks.suspects.items() if name == check]
+        cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
+        options: list[dict[str, Any]] = [{}]
+        if check == "dtype":
+            is_sound = not any(tally.failures for tally in self._tallies.values())
+            probe = functools.partial(checks.dtype, are_numbers_sound=is_sound)
+            runs = [
+                case for case in cases if not checks.baseline(self._agenda.expected(case))[0].error
+            ]
+            yield from (_Task(check, probe, case, dtype) for dtype in _PRECISIONS for case in runs)
+            return
+        if check == "state":
+            options = [
+                {"is_own_format": own} for own in (True, False)[: 1 if checks.is_port else 2]
+            ]
+        elif check == "compiled":
+            options = [
+                {"compiler": name} for name in traits.compilers + traits.deep_compilers * deep
+            ]
+        elif check == "kernels":
+            options = self._kernel_options() if checks.has_kernels else []
+        for each in options:
+            probe = functools.partial(getattr(checks, check), **each)
+            yield from (_Task(check, probe, case) for case in cases)
+
+    def _kernel_options(self) -> list[dict[str, Any]]:
+        options = []
+        for mode, route in (("require", "cpu"), ("interpret", "interpret")):
+            if missing := missing_compiler(route):
+                self._tallies["kernels"].lacks.add(missing)
+            if not missing or (mode == "require" and self.checks.traits.has_gpu):
+                places = (False, True) if self.checks.traits.has_gpu else (False,)
+                options += [{"mode": mode, "moves": moves} for moves in places]
+        return options
+
+    def _cannot_follow(self, case: Case) -> bool:
+        return self.checks.is_port and self._agenda.expected(case).draws
+
+    def _record(self, task: _Task, is_counted: bool = True) -> None:
+        tally = self._tallies[task.check]
+        if self._cannot_follow(task.case):
+            tally.notes.add(_CANNOT_FOLLOW)
+            return
+        expected = self._agenda.expected(task.case, task.precision)
+        verdict = task.probe(expected)
+        if self._new(task.check, verdict) and not verdict.has_crashed:
+            # More noise, before any blame: a few runs can miss a near tie.
+            expected = self._expect(task, task.case, expected, _CLOSER_LOOK_PAIRS)
+            verdict = task.probe(expected)
+        tally.notes.update(verdict.notes)
+        if is_counted and not is_empty(task.case):
+            form = self._variation, self._agenda.form(task.case)
+            tally.count(form, verdict.is_judged, verdict.doubt, verdict.error)
+        pictures.collect(tally.pictures, verdict.patterns)
+        if self._new(task.check, verdict):
+            self._report(task, expected, verdict)
+
+    def _new(self, check: str, verdict: Verdict) -> list[Problem]:
+        """The first problem of each field that has not yet failed this check."""
+        known = {failure.field for failure in self._tallies[check].failures}
+        firsts: dict[str | None, Problem] = {}
+        for problem in verdict.problems:
+            if problem.field not in known:
+                firsts.setdefault(problem.field, problem)
+        return list(firsts.values())
+
+    def _expect(self, task: _Task, case: Case, like: Expectation, *pairs: int) -> Expectation:
+        rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
+        return expect(self._subject, rounded, task.precision, like.slopes, *pairs)
+
+    def _report(self, task: _Task, expected: Expectation, verdict: Verdict) -> None:
+        found = [(task.case, expected, verdict)]
+        is_worth_it = self._settings.shrinks and self._shrinks[task.check] < _MOST_SHRUNK
         try:
-            outcome = self._differentiate(model, expected)
-        except Exception as error:
-            self._record("values", expected, iter([(None, _raised(error))]))
-            return
-        self._record("values", expected, self._outputs(outcome, expected, difference))
-        if not expected.has_gradients:
-            is_due = bool(expected.input_gradients or expected.field_gradients)
-            self.tallies["gradients"].undecided += is_due
-            return
-        self._record("gradients", expected, self._gradients(outcome, expected, difference))
-        trained = outcome.step()
-        self._record("roles", expected, self._roles(trained, outcome, expected))
-        self._record("sparsity", expected, self._sparsity(trained, outcome, expected))
+            if is_worth_it and not verdict.has_crashed:
+                self._shrinks[task.check] += 1
+                small = self._shrunk(task, expected, self._new(task.check, verdict)[0])
+                closer = self._expect(task, small, expected, _CLOSER_LOOK_PAIRS)
+                found.insert(0, (small, closer, task.probe(closer)))
+        finally:  # a crash on the way must not lose the failure
+            for case, expected, verdict in found:
+                for problem in self._new(task.check, verdict):
+                    op = self._op(task.check, expected, problem) if is_worth_it else None
+                    self._fail(task.check, problem, case, op)
 
-    def _stored(self, model: Any, path: str) -> NDArray[Any]:
-        return self._to_numpy(reach(model, path))
+    def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
+        def fails(case: Case) -> bool:
+            try:
+                verdict = task.probe(self._expect(task, case, expected))
+            except SpecError:
+                return False
+            kinds = [(p.field, p.got is None) for p in verdict.problems]
+            return (problem.field, problem.got is None) in kinds and not verdict.has_crashed
 
-    def _initial_values(self, model: Any, expected: Expectation) -> Problems:
-        for path, initial in expected.case.fields.items():
-            stored = self._stored(model, path)
-            problem = first_of(stored != initial, stored, initial)
-            yield path, problem and f"its initial value {problem}"
+        form = self._agenda.form(task.case)
+        earlier = (c for c in self._small_cases if self._agenda.form(c) == form and fails(c))
+        small = next(earlier, None) or shrunk(
+            self._subject, task.case, fails, self._settings.domains
+        )
+        self._small_cases.append(small)
+        return small
 
-    def _outputs(
-        self, outcome: driving.Outcome, expected: Expectation, compare: Comparison
-    ) -> Problems:
-        for index, (got, target) in enumerate(zip(outcome.outputs, expected.outputs, strict=True)):
-            problem = compare(self._to_numpy(got), target)
-            name = f"output {index}" if len(expected.outputs) > 1 else "the output"
-            yield None, problem and f"{name} {problem}"
-
-    def _gradients(
-        self, outcome: driving.Outcome, expected: Expectation, compare: Comparison
-    ) -> Problems:
-        for gradients, targets in (
-            (outcome.field_gradients, expected.field_gradients),
-            (outcome.input_gradients, expected.input_gradients),
-        ):
-            for name, target in targets.items():
-                if gradients.get(name) is None:
-                    is_due = np.any(np.abs(target.values) > target.tolerance)
-                    yield name, "it got no gradient" if is_due else None
-                    continue
-                gradient = self._to_numpy(gradients[name])
-                problem = compare(gradient, target)
-                if problem and np.isnan(gradient).any():
-                    problem += _NAN_HINT
-                yield name, problem and f"its gradient {problem}"
-
-    def _roles(self, trained: Any, outcome: driving.Outcome, expected: Expectation) -> Problems:
-        for path, target in expected.buffers.items():
-            problem = difference(self._stored(trained, path), target)
-            if path in outcome.field_gradients:
-                problem = "is among the trainables" + (f", and {problem}" if problem else "")
-            yield path, problem and f"after a step with weight decay, this buffer {problem}"
-        for path, target in expected.field_gradients.items():
-            before = expected.case.fields[path].astype(np.float64)
-            step = driving.LEARNING_RATE * (target.values + driving.WEIGHT_DECAY * before)
-            is_due = np.any(
-                (np.abs(target.values) > target.tolerance) & (np.abs(step) > np.abs(before) / 16)
+    def _op(self, check: str, expected: Expectation, problem: Problem) -> str | None:
+        if problem.locus is None or check not in ("values", "gradients", "sparsity", "dtype"):
+            return None
+        options = self.checks.baseline(expected)[1] if check != "dtype" else {}
+        try:
+            seen = self.checks.observe(
+                expected, records=True, **options | {"manner": driving.EAGER}
             )
-            is_stuck = is_due and np.array_equal(self._stored(trained, path), before)
-            yield path, "the optimiser did not change this trainable" if is_stuck else None
+        except UnavailableError:
+            return None
+        if seen.error:
+            return None
+        return first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
 
-    def _sparsity(self, trained: Any, outcome: driving.Outcome, expected: Expectation) -> Problems:
-        targets = [
-            *expected.outputs,
-            *expected.field_gradients.values(),
-            *expected.input_gradients.values(),
-        ]
-        if not any(target.zeros.any() for target in targets):
+    def _fail(self, check: str, problem: Problem, case: Case | None, op: str | None) -> None:
+        if any(failure.field == problem.field for failure in self._tallies[check].failures):
             return
-        yield from self._outputs(outcome, expected, broken_zeros)
-        for name, problem in self._gradients(outcome, expected, broken_zeros):
-            mask = self._fields[name].mask if name in self._fields else None
-            yield name, problem and problem + (f"; its mask is {mask}" if mask else "")
-        before = expected.case.fields
-        for path, field in self._fields.items():
-            if field.mask and not np.any(before[path][~before[field.mask]]):
-                stored = self._stored(trained, path)
-                problem = first_of(
-                    ~before[field.mask] & (stored != 0), stored, np.zeros(stored.shape)
-                )
-                yield path, problem and f"after training, where {field.mask} is false, it {problem}"
-
-    def _placement(self, expected: Expectation) -> Problems:
-        # XLA, which is what notices a misplaced TensorFlow variable, cannot call a CPU kernel.
-        model = self._model_for(expected, "auto")
-        with self._driver.second_device() as (device, description):
-            self.tallies["placement"].note = description
-
-            def misplaced(what: str, arrays: Mapping[Any, Any]) -> Problems:
-                for name, array in arrays.items():
-                    found = device if array is None else self._driver.device_of(array)
-                    field = name if isinstance(name, str) else None
-                    yield field, None if found == device else f"{what} on {found}, not on {device}"
-
-            model = move(model, device)
-            fields = {path: reach(model, path) for path in [*self._fields, *places(model)]}
-            left = list(misplaced("the move left it", fields))
-            yield from left
-            if any(problem for _, problem in left):
-                return
-            outcome = self._differentiate(model, expected, device)
-            yield from misplaced("the output is", dict(enumerate(outcome.outputs)))
-            yield from misplaced(
-                "its gradient is", {**outcome.field_gradients, **outcome.input_gradients}
-            )
-            # A fault that shows on the first device too is not one of placement.
-            if not self.tallies["values"].findings:
-                yield from self._outputs(outcome, expected, difference)
-            if expected.has_gradients and not self.tallies["gradients"].findings:
-                yield from self._gradients(outcome, expected, difference)
-
-
-def _for_placement(expectations: Sequence[Expectation]) -> Iterator[Expectation]:
-    """The first few decided cases of each method, mode and set of arguments."""
-    taken: dict[Any, int] = {}
-    for expected in expectations:
-        case = expected.case
-        key = case.method, case.training, tuple(x is None for x in case.arguments.values())
-        if expected.is_decided and taken.setdefault(key, 0) < _PLACEMENT_CASES:
-            taken[key] += 1
-            yield expected
-
-
-def _raised(error: Exception) -> str:
-    return "it raised " + "".join(traceback.format_exception_only(error)).strip()[:2000]
+        settings = self._settings
+        options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
+        options |= {"deep": True} if settings.deep else {}
+        port = settings.ports.get(self.backend)
+        message = problem.text + (f", in {case}" if case else "") + self._variation
+        source = script(self._subject.spec, port, self.backend, case, options)
+        failure = Failure(
+            check,
+            self.backend,
+            problem.field,
+            message,
+            source,
+            op,
+            case,
+            problem.got,
+            problem.expected,
+        )
+        self._tallies[check].failures.append(failure)

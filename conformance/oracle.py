@@ -1,6 +1,7 @@
 """What a backend should give for a case, and how near it must come."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,20 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
-from isolayer.conformance.tape import AMPLIFICATION, Noise, Tape, epsilon, to_float32
-from isolayer.spec import Layer, SpecError, dtypes
-from isolayer.spec.structure import array_fields
+from isolayer.conformance.differences import Slope, slope_along
+from isolayer.conformance.noise import Rounding, noises
+from isolayer.conformance.subject import Subject, stored_as
+from isolayer.conformance.tape import Source, Step, Tape, is_float
+from isolayer.spec import SpecError, dtypes
 from isolayer.spec.tracer import NOT_REPEATABLE
 
-_NOISE_PAIRS = 3
+NOISE_PAIRS = 3
+UNDECIDED, UNDEFINED = "undecided", "undefined"
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
+_STEEPEST = 8  # a kink's slopes, as opposed to a jump
 
 
 @dataclass(frozen=True)
 class Target:
     values: NDArray[Any]
-    dtype: str
+    dtype: np.dtype[Any]
     tolerance: NDArray[Any]  # for each entry
     zeros: NDArray[Any]  # entries that are 0 by structure: no noise moves them
 
@@ -33,88 +38,152 @@ class Target:
 @dataclass(frozen=True)
 class Expectation:
     case: Case
+    precision: str
     upstream: Sequence[NDArray[Any] | None]
     outputs: Sequence[Target]
     buffers: Mapping[str, Target]  # after the call
-    input_gradients: Mapping[str, Target]
-    field_gradients: Mapping[str, Target]
-    # False when rounding may flip a choice or leave float32's range, so that no answer is wrong.
-    is_decided: bool
-
-    @property
-    def has_gradients(self) -> bool:
-        """Gradients are not defined where the reference meets a NaN or an infinity."""
-        targets = [*self.outputs, *self.input_gradients.values(), *self.field_gradients.values()]
-        return self.is_decided and all(target.is_finite for target in targets)
+    gradients: Mapping[Source, Target]
+    reached: Collection[Source]  # by some path from an output
+    slopes: Mapping[Source, Slope | None]
+    draws: bool
+    # UNDECIDED where rounding may flip a choice or leave the dtype's range, so that no answer is
+    # wrong. Gradients are UNDEFINED where the reference meets a NaN or an infinity.
+    value_doubt: str | None
+    gradient_doubt: str | None
 
 
-def expect(spec: Layer, case: Case) -> Expectation:
-    noises = [Noise([case.seed, pair], sign) for pair in range(_NOISE_PAIRS) for sign in (1, -1)]
-    tapes = [Tape(spec, case, noise) for noise in (None, to_float32)]
-    tapes += [Tape(spec, case, noise) for noise in noises]
-    again = zip(tapes[0].outputs, Tape(spec, case, None).outputs, strict=True)
+def gradient_sources(subject: Subject, case: Case) -> dict[Source, tuple[Any, str]]:
+    """The shape and dtype of each array that has a gradient."""
+    trainables = {p: f for p, f in subject.fields.items() if f.role == "trainable"}
+    return {
+        Source(path, True): (field.shape, field.dtype) for path, field in trainables.items()
+    } | {
+        Source(name, False): (x.shape, dtypes.FLOAT)
+        for name, x in case.arguments.items()
+        if isinstance(x, np.ndarray) and dtypes.kind_of(x.dtype) == dtypes.FLOAT
+    }
+
+
+def expect(
+    subject: Subject,
+    case: Case,
+    precision: str = "float32",
+    probed: Collection[Source] = (),
+    pairs: int = NOISE_PAIRS,
+) -> Expectation:
+    """`probed` get a finite difference. More `pairs` of noisy runs miss fewer near ties."""
+    rounding, exact = Rounding(precision), Tape(subject, case)
+    again = zip(exact.outputs, Tape(subject, case).outputs, strict=True)
     if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
-        raise SpecError(f"{type(spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
-    exact, rng = tapes[0], np.random.default_rng(case.seed)
-    upstream = [
-        np.asarray(rng.normal(size=y.shape), _model_dtype(y.dtype))
-        if dtypes.is_float(y.dtype)
-        else None
-        for y in exact.outputs
-    ]
-    runs = [(tape, tape.gradients(upstream)) for tape in tapes]
-    fields = array_fields(spec)
-
+        raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
+    tapes = [exact, *(Tape(subject, case, noise) for noise in noises(precision, case.seed, pairs))]
+    upstream = _upstream(exact, case, precision)
+    backwards = [tape.backward(upstream) for tape in tapes]
     outputs = [
-        _target([tape.outputs[index].value for tape in tapes], output.dtype)
+        target_of([tape.outputs[index].value for tape in tapes], output.dtype, rounding)
         for index, output in enumerate(exact.outputs)
     ]
     buffers = {
-        path: _target([tape.arrays[path] for tape in tapes], field.dtype)
-        for path, field in fields.items()
+        path: target_of([tape.arrays[path] for tape in tapes], field.dtype, rounding)
+        for path, field in subject.fields.items()
         if field.role == "buffer"
     }
-    input_gradients = {
-        name: _target(
-            [found.get(tape.inputs[name].key, np.zeros(x.shape)) for tape, found in runs], x.dtype
-        )
-        for name, x in exact.inputs.items()
-        if dtypes.is_float(x.dtype)
-    }
-    field_gradients = {
-        path: _target([_field_gradient(path, field.shape, *run) for run in runs], field.dtype)
-        for path, field in fields.items()
-        if field.role == "trainable"
-    }
+    gradients, reached = {}, set()
+    for source, (shape, dtype) in gradient_sources(subject, case).items():
+        runs = [tape.gradient(source, back) for tape, back in zip(tapes, backwards, strict=True)]
+        if runs[0] is not None:
+            reached.add(source)
+        filled = [np.zeros(shape) if run is None else run for run in runs]
+        gradients[source] = target_of(filled, dtype, rounding)
+    with np.errstate(all="ignore"):
+        bends, jumps = _flips(tapes)
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
-    agrees = all(all(map(np.array_equal, exact.choices, tape.choices)) for tape in tapes)
+    value_doubt = UNDECIDED if jumps or not is_stable else None
+    gradient_doubt = value_doubt or (UNDECIDED if bends else None)
+    if not all(np.isfinite(target.values).all() for target in [*outputs, *gradients.values()]):
+        gradient_doubt = UNDEFINED
+    elif not all(target.is_finite for target in gradients.values()):
+        gradient_doubt = UNDECIDED
+    slopes = {
+        source: None
+        if gradient_doubt
+        else slope_along(subject, case, exact, backwards[0], upstream, source)
+        for source in probed
+        if source in gradients
+    }
+    draws = any(step.op.draws for step in exact.steps)
     return Expectation(
-        case, upstream, outputs, buffers, input_gradients, field_gradients, is_stable and agrees
+        case,
+        precision,
+        upstream,
+        outputs,
+        buffers,
+        gradients,
+        reached,
+        slopes,
+        draws,
+        value_doubt,
+        gradient_doubt,
     )
 
 
-def _model_dtype(dtype: str) -> np.dtype[Any]:
-    return dtypes.as_numpy_dtype("float32" if dtype in (dtypes.FLOAT, dtypes.WIDE) else dtype)
+def _upstream(exact: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:
+    rng, drawn = np.random.default_rng(case.seed), []
+    for y in exact.outputs:
+        g = np.asarray(rng.normal(size=y.shape))
+        if case.layout == "broadcast" and g.ndim:  # as the gradient of a sum is
+            g = np.repeat(g[:1], len(g), 0)
+        drawn.append(g.astype(stored_as(y.dtype, precision)) if is_float(y) else None)
+    return drawn
 
 
-def _field_gradient(path: str, shape: tuple[int, ...], tape: Tape, found: Mapping[Any, Any]) -> Any:
-    return sum(
-        (found.get(read.key, 0) for name, read in tape.reads if name == path), np.zeros(shape)
-    )
+def _flips(tapes: Sequence[Tape]) -> tuple[bool, bool]:
+    """Whether the noise flipped a choice that bends the result, and one that makes it jump."""
+    bends = False
+    for index in tapes[0].live_steps():
+        exact = tapes[0].steps[index]
+        if (choices := exact.choices()) is None:
+            continue
+        for step in (tape.steps[index] for tape in tapes[1:]):
+            if not np.array_equal(choices, step.choices(), equal_nan=True):
+                if _jumps(exact, step):
+                    return True, True
+                bends = True
+    return bends, False
 
 
-def _target(runs: Sequence[Any], dtype: str) -> Target:
+def _jumps(exact: Step, noisy: Step) -> bool:
+    def distance(a: Any, b: Any) -> Any:
+        return np.max(np.abs(np.subtract(a, b)), initial=0, where=np.not_equal(a, b))
+
+    if not is_float(exact.result):
+        return True
+    moved = sum(map(distance, exact.values, noisy.values))
+    return not distance(exact.result.value, noisy.result.value) <= _STEEPEST * moved
+
+
+def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:
     """From the exact run, followed by the noisy ones."""
-    exact, stacked = np.asarray(runs[0]), np.stack(runs)
+    exact, stored = np.asarray(runs[0]), stored_as(dtype, rounding.precision)
     if not dtypes.is_float(dtype):
-        return Target(exact, dtype, np.zeros(exact.shape), np.zeros(exact.shape, bool))
-    exact, stacked = exact.astype(np.float64), stacked.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        is_same = (stacked == exact) | (np.isnan(stacked) & np.isnan(exact))
-        spread = np.where(is_same, 0, np.abs(stacked - exact)).max(0)
-    sizes, rounding = np.where(np.isfinite(exact), np.abs(exact), 0), AMPLIFICATION * epsilon(dtype)
+        return Target(exact, stored, np.zeros(exact.shape), np.zeros(exact.shape, bool))
+    exact, spread = exact.astype(np.float64), np.zeros(exact.shape)
+    for run in runs[1:]:
+        with np.errstate(invalid="ignore"):
+            is_same = (run == exact) | (np.isnan(run) & np.isnan(exact))
+            spread = np.maximum(spread, np.where(is_same, 0, np.abs(run - exact)))
+    sizes, error = np.where(np.isfinite(exact), np.abs(exact), 0), rounding.error(dtype)
     largest = sizes.max(initial=0)
-    whole = _MARGIN * spread.max(initial=0) + rounding * largest
+    whole = _MARGIN * spread.max(initial=0) + error * largest
     # One huge entry, such as a masked logit, must not excuse all the others.
-    own = _ENTRY_MARGIN * (spread + rounding * np.maximum(sizes, min(largest, 1)))
-    return Target(exact, dtype, np.asarray(np.minimum(whole, own)), (stacked == 0).all(0))
+    own = _ENTRY_MARGIN * (spread + error * np.maximum(sizes, min(largest, 1)))
+    zeros = np.asarray((exact == 0) & (spread == 0))
+    return Target(exact, stored, np.asarray(np.minimum(whole, own)), zeros)
+
+
+def centred_on(target: Target, values: NDArray[Any] | None) -> Target:
+    """For comparing two results with each other, as closely as either with the reference."""
+    if values is None or values.shape != target.values.shape:
+        return target
+    zeros = target.zeros & (values == 0)
+    return dataclasses.replace(target, values=values, dtype=values.dtype, zeros=zeros)

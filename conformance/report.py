@@ -1,91 +1,155 @@
-"""What a check found, as data and as a table."""
+"""What a run found, as data and as a table."""
+
+from __future__ import annotations
 
 import dataclasses
 import io
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
 from rich import box
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-CHECKS = ("values", "gradients", "roles", "placement", "sparsity")
+from isolayer.conformance.cases import Case
+from isolayer.conformance.oracle import UNDECIDED, UNDEFINED
+
+if TYPE_CHECKING:
+    from isolayer.conformance.pictures import Picture
+
+CHECKS = (
+    *("values", "gradients", "roles", "placement", "sparsity"),
+    *("dtype", "state", "compiled", "kernels"),
+)
+PASSED, FAILED, TOO_FEW, NOT_RUN, NOT_APPLICABLE = STATUSES = (
+    "passed",
+    "failed",
+    "too few",
+    "not run",
+    "not applicable",
+)
 _MOST_FAILURES_SHOWN = 12
+_LEAST_JUDGED_SHARE = 0.25
 
 
-class Finding(NamedTuple):
-    field: str | None
-    problem: str
-    case: str
-
-
-@dataclass
-class Tally:
-    """One check on one backend."""
-
-    judged: int = 0
-    undecided: int = 0
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    note: str | None = None  # the device, for placement
-    obstacle: str | None = None  # why the check could not run
-
-    @property
-    def could_not_run(self) -> bool:
-        return bool(self.obstacle or (self.undecided and not self.judged))
-
-    def cell(self) -> Text:
-        if self.findings:
-            return Text("FAILED", "bold red")
-        if self.could_not_run:
-            return Text("not run" if self.obstacle else "not judged", "yellow")
-        return Text(f"ok ({self.judged})", "green") if self.judged else Text("-", "dim")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Failure:
-    """One disagreement with the reference. `field` is a field's path, an argument, or None."""
+    """One disagreement. `field` is a field's path, an argument, or None for an output."""
 
     check: str
     backend: str
     field: str | None
     message: str
     script: str = dataclasses.field(repr=False)  # Python source that runs into the same failure
+    op: str | None = None  # the first one that diverges, with its line in the spec
+    case: Case | None = dataclasses.field(default=None, repr=False)
+    got: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+    expected: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
         subject = f", {self.field}" if self.field else ""
-        return f"{self.check} on {self.backend}{subject}: {self.message}"
+        op = f"\n  first diverging op: {self.op}" if self.op else ""
+        return f"{self.check} on {self.backend}{subject}: {self.message}{op}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One check on one backend. The counts leave out empty batches."""
+
+    check: str
+    backend: str
+    status: str  # "passed", "failed", "too few", "not run" or "not applicable"
+    judged: int
+    undecided: int  # rounding may decide some or all of the result
+    undefined: int  # the gradient meets a NaN or an infinity
+    errors: tuple[float, ...] = field(repr=False)  # each case's largest, over its tolerance
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Tally:
+    """A result in the making."""
+
+    counts: Counter[str | None] = field(default_factory=Counter)
+    forms: dict[Any, list[bool]] = field(default_factory=dict)  # whether each case was judged
+    errors: list[float] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
+    lacks: set[str] = field(default_factory=set)  # packages that a part of the check needs
+    obstacle: str | None = None  # why the check could not run
+    pictures: dict[str, Picture] = field(default_factory=dict)
+
+    def count(self, form: Any, is_judged: bool, doubt: str | None, error: float) -> None:
+        self.counts[doubt] += 1
+        if is_judged or doubt:
+            self.forms.setdefault(form, []).append(is_judged)
+        self.errors += [error] * is_judged
+
+    @property
+    def status(self) -> str:
+        if self.failures:
+            return FAILED
+        if self.obstacle or self.lacks:
+            return NOT_RUN
+        if any(sum(each) < _LEAST_JUDGED_SHARE * len(each) for each in self.forms.values()):
+            return TOO_FEW
+        return PASSED if self.errors else NOT_APPLICABLE
+
+    def result(self, check: str, backend: str) -> Result:
+        notes = (*filter(None, [self.obstacle]), *sorted(self.lacks), *sorted(self.notes))
+        doubts = self.counts[UNDECIDED], self.counts[UNDEFINED]
+        return Result(
+            check, backend, self.status, len(self.errors), *doubts, tuple(self.errors), notes
+        )
+
+
+def cell(result: Result) -> str:
+    return {
+        PASSED: f"ok ({result.judged})",
+        FAILED: "FAILED",
+        TOO_FEW: f"too few ({result.judged})" if result.judged else "not judged",
+        NOT_RUN: "not run",
+        NOT_APPLICABLE: "-",
+    }[result.status]
 
 
 class Report:
     """The result of `check`. Printing it gives a table of checks by backend."""
 
-    def __init__(
-        self, name: str, tallies: Mapping[str, Mapping[str, Tally]], scripts: Mapping[str, str]
-    ) -> None:
-        self._name, self._tallies = name, tallies
-        self.failures = [
-            Failure(
-                check, backend, found.field, f"{found.problem}, in {found.case}", scripts[backend]
-            )
-            for backend, by_check in tallies.items()
-            for check, tally in by_check.items()
-            for found in tally.findings
-        ]
+    def __init__(self, name: str, seed: int, tallies: Mapping[str, Mapping[str, Tally]]) -> None:
+        self.name, self.seed, self._tallies = name, seed, tallies
+        each = [(c, b, tally) for b, by_check in tallies.items() for c, tally in by_check.items()]
+        self.results = [tally.result(check, backend) for check, backend, tally in each]
+        self.failures = [failure for *_, tally in each for failure in tally.failures]
+        self.ok = not any(t.obstacle or t.status in (FAILED, TOO_FEW) for *_, t in each)
+        """Whether nothing failed, and every check ran whose packages are installed."""
 
-    @property
-    def ok(self) -> bool:
-        """Whether every check ran, and none failed."""
-        tallies = (tally for by_check in self._tallies.values() for tally in by_check.values())
-        return not self.failures and not any(tally.could_not_run for tally in tallies)
+    def to_json(self) -> str:
+        from isolayer.conformance.exporting import as_json
+
+        return as_json([self])
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        from isolayer.conformance.exporting import as_html
+
+        return as_html([self])
+
+    def _rows(self) -> dict[str, list[Result]]:
+        checks = dict.fromkeys(result.check for result in self.results)
+        return {check: [r for r in self.results if r.check == check] for check in checks}
 
     def __rich__(self) -> Group:
+        styles = {PASSED: "green", FAILED: "bold red", NOT_APPLICABLE: "dim"}
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for heading in (self._name, *self._tallies):
+        for heading in (self.name, *self._tallies):
             table.add_column(Text(heading))
-        for check in CHECKS:
-            table.add_row(check, *(by_check[check].cell() for by_check in self._tallies.values()))
+        for check, row in self._rows().items():
+            table.add_row(check, *(Text(cell(r), styles.get(r.status, "yellow")) for r in row))
         notes = [Text(note, "dim") for note in self._notes()]
         failures = [Text(str(failure), "red") for failure in self.failures[:_MOST_FAILURES_SHOWN]]
         if more := len(self.failures) - len(failures):
@@ -93,19 +157,26 @@ class Report:
         return Group(table, "", *notes, *failures)
 
     def _notes(self) -> list[str]:
-        notes = []
-        for backend, by_check in self._tallies.items():
-            if obstacle := by_check["values"].obstacle:
-                notes.append(f"{backend} could not run: {obstacle}")
-            if device := by_check["placement"].note:
-                notes.append(f"placement on {backend}: {device}")
-            if count := by_check["values"].undecided:
-                notes.append(f"Cases left out, because rounding may decide them: {count}")
-            if count := by_check["gradients"].undecided:
-                notes.append(
-                    f"Cases with no defined gradient, because of a NaN or infinity: {count}"
-                )
-        return sorted(set(notes), key=lambda note: (note.startswith("Cases"), notes.index(note)))
+        notes: dict[tuple[str, str], list[str]] = {}
+        for result in self.results:
+            for note in result.notes:
+                notes.setdefault((result.backend, note), []).append(result.check)
+        lines = [
+            f"{backend} could not run: {note}"
+            if self._tallies[backend][checks[0]].obstacle == note
+            else f"{', '.join(checks)} on {backend}: {note}"
+            for (backend, note), checks in notes.items()
+        ]
+        for kind, heading in (
+            (UNDECIDED, "Undecided cases, where rounding may flip a choice or overflow"),
+            (UNDEFINED, "Cases with no defined gradient, because of a NaN or infinity"),
+        ):
+            counts = {c: max(getattr(r, kind) for r in row) for c, row in self._rows().items()}
+            if shown := [f"{count} in {check}" for check, count in counts.items() if count]:
+                lines.append(f"{heading}: {', '.join(shown)}")
+        if any(result.status == TOO_FEW for result in self.results):
+            lines.append("To have more cases judged, narrow the inputs with domains= or --domain.")
+        return lines
 
     def __str__(self) -> str:
         console = Console(file=io.StringIO(), width=100, color_system=None)

@@ -1,110 +1,149 @@
 """`check`: draws the cases once, and has each backend judged on them."""
 
-import base64
-import importlib.util
-import textwrap
-from collections.abc import Iterable, Mapping
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
-from isolayer.backends import lower, state
-from isolayer.backends.registry import find_generated_backend, generated_backends, install_command
-from isolayer.conformance.report import Report
+from isolayer.conformance.agenda import Agenda
+from isolayer.conformance.cases import Case
+from isolayer.conformance.checks import Checks
+from isolayer.conformance.experiments import Job
+from isolayer.conformance.judging import Judge
+from isolayer.conformance.ports import Port, homes
+from isolayer.conformance.report import Report, Tally
+from isolayer.conformance.settings import Settings, settings_of
+from isolayer.conformance.styles import Domain
+from isolayer.conformance.subject import Subject
+from isolayer.conformance.trials import kernel_trials
+from isolayer.conformance.worker import UnavailableError, Workers
 from isolayer.spec import Layer, SpecError
-from isolayer.spec.tracer import trace
+from isolayer.spec.structure import structure_of
 
-DEFAULT_EXAMPLES = 25
+Progress: TypeAlias = Callable[[str, float], None]  # a backend, and a share of its work just done
 
 
 def check(
     spec: Layer,
     backends: Iterable[str] | None = None,
     *,
+    against: Mapping[str, Port | Callable[..., Any]] | None = None,
+    checks: Iterable[str] | None = None,
     seed: int = 0,
-    examples: int = DEFAULT_EXAMPLES,
+    examples: int | None = None,
     kernels: str = "auto",
+    deep: bool = False,
+    domains: Mapping[str, Domain] | None = None,
+    cases: Iterable[Case] = (),
+    vary: Mapping[str, Iterable[Any]] | None = None,
 ) -> Report:
     """Compares each backend, by default each installed one, with the reference.
 
-    `examples` cases are drawn for each method and mode. The same seed draws the same cases.
+    `against` has, by backend, a function that builds a hand-written model to check instead.
+    `examples` cases are drawn for each method and mode: 25, or with `deep` 100. The same seed draws
+    the same cases, and `cases` adds your own. `domains` narrows arguments, fields and run-time
+    sizes, by name. `vary` lists values for static fields, and each combination is checked.
     """
-    [report] = check_all({type(spec).__name__: spec}, backends, seed, examples, kernels)
-    return report
+    settings = settings_of(
+        backends, against=against, checks=checks, seed=seed, examples=examples, kernels=kernels,
+        deep=deep, domains=domains, cases=cases, vary=vary,
+    )  # fmt: skip
+    with Workers() as workers:
+        return run(type(spec).__name__, spec, settings, workers)
 
 
-def check_all(
-    specs: Mapping[str, Layer],
-    backends: Iterable[str] | None,
-    seed: int,
-    examples: int,
-    kernels: str,
-    **job_options: Any,
-) -> list[Report]:
-    """Checks several specs, by name, for the price of starting each framework once."""
-    names = _chosen(backends)
-    for option, value, least in (("seed", seed, 0), ("examples", examples, 1)):
-        if not isinstance(value, Integral) or value < least:
-            raise SpecError(
-                f"{option}={value!r} is not valid. Give a whole number from {least} up."
-            )
-    for package in ("hypothesis", "cloudpickle"):
-        if importlib.util.find_spec(package) is None:
-            raise SpecError(f"checking needs {package}. Run: {install_command('check')}")
-    from isolayer.conformance.cases import draw_cases
-    from isolayer.conformance.oracle import expect
-    from isolayer.conformance.worker import Job, run_in_new_process
+def run(
+    name: str, spec: Layer, settings: Settings, workers: Workers, progress: Progress | None = None
+) -> Report:
+    """Workers outlive a run, so that many specs cost one start of each framework."""
+    for backend in settings.backends:
+        workers[backend]  # it starts while the cases are drawn
+    parts = list(_parts(spec, settings))
+    tallies = {
+        backend: {check: Tally() for check in settings.checks} for backend in settings.backends
+    }
+    weights = [len(own.checks) for _, own, _ in parts]
 
-    jobs = []
-    for spec in specs.values():
-        initial = state(lower(spec, "numpy", seed=seed, kernels=kernels))
-        expectations = [
-            expect(spec, case) for case in draw_cases(trace(spec), initial, examples, seed)
-        ]
-        jobs.append(Job(spec, expectations, seed, kernels, **job_options))
-    with ThreadPoolExecutor(len(names)) as pool:
-        results = dict(
-            zip(names, pool.map(lambda name: run_in_new_process(name, jobs), names), strict=True)
-        )
-    options = {"seed": seed, "examples": examples, "kernels": kernels}
-    return [
-        Report(
-            title,
-            {name: results[name][index] for name in names},
-            {
-                name: _script(spec, name, options)
-                for name in names
-                if any(t.findings for t in results[name][index].values())
-            },
-        )
-        for index, (title, spec) in enumerate(specs.items())
-    ]
+    for (agenda, own, variation), weight in zip(parts, weights, strict=True):
+
+        def advance(backend: str, share: float, weight: int = weight) -> None:
+            if progress:
+                progress(backend, share * weight / sum(weights))
+
+        _judge(agenda, own, variation, workers, tallies, advance)
+    return Report(name, settings.seed, tallies)
 
 
-def _chosen(backends: Iterable[str] | None) -> list[str]:
-    if backends is None:
-        installed = [backend.name for backend in generated_backends() if backend.is_installed]
-        if not installed:
-            raise SpecError(
-                f"no framework is installed. Run, for example: {install_command('torch')}"
-            )
-        return installed
-    names = list(dict.fromkeys([backends] if isinstance(backends, str) else backends))
-    if not names:
-        raise SpecError("no backend was named. Leave `backends` out to check each installed one.")
-    for name in names:
-        find_generated_backend(name).require_installed()
-    return names
+def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, str]]:
+    from isolayer.conformance.drawing import draw_cases  # Hypothesis is an extra
+
+    trials: dict[str, Any] = {}
+    for varied, variation in _variations(spec, settings.vary):
+        subject = Subject(varied, settings.seed)
+        for port in settings.ports.values():
+            homes(port, subject.fields)  # refuses a bad mapping at once
+        given = [subject.checked(case) for case in settings.cases]
+        drawn = list(draw_cases(subject, settings.examples, settings.domains, settings.deep))
+        yield Agenda(subject, given, drawn, "gradients" in settings.checks), settings, variation
+        trials |= {repr(layer): (layer, cases) for layer, cases in kernel_trials(subject)}
+    generated = [backend for backend in settings.backends if backend not in settings.ports]
+    alone = dataclasses.replace(settings, backends=generated, checks=["kernels"], domains={})
+    if generated and settings.examples and "kernels" in settings.checks:
+        for layer, cases in trials.values():
+            yield Agenda(Subject(layer, settings.seed), cases, [], False), alone, f" of {layer!r}"
 
 
-def _script(spec: Layer, backend: str, options: Mapping[str, Any]) -> str:
-    from isolayer.conformance.shipping import dumps
+def _variations(spec: Any, vary: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Layer, str]]:
+    for name in vary if isinstance(spec, Layer) else ():
+        if name not in (statics := structure_of(spec).statics):
+            raise SpecError(f"{name!r} cannot vary. The static fields are: {', '.join(statics)}.")
+    for values in itertools.product(*vary.values()):
+        changes = dict(zip(vary, values, strict=True))
+        shown = "".join(f", {name}={value!r}" for name, value in changes.items())
+        yield dataclasses.replace(spec, **changes) if changes else spec, shown
 
-    encoded = "\n".join(textwrap.wrap(base64.b64encode(dumps(spec, [spec])).decode(), 96))
-    keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
-    return (
-        "import base64\nimport pickle\n\nfrom isolayer.conformance import check\n\n"
-        f'spec = pickle.loads(base64.b64decode("""\n{encoded}\n"""))\n'
-        f"report = check(spec, [{backend!r}], {keywords})\n"
-        "print(report)\nraise SystemExit(0 if report.ok else 1)\n"
-    )
+
+def _judge(
+    agenda: Agenda,
+    settings: Settings,
+    variation: str,
+    workers: Workers,
+    tallies: Mapping[str, dict[str, Tally]],
+    advance: Progress,
+) -> None:
+    from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
+
+    spec, backends = agenda.subject.spec, settings.backends
+    for backend in backends:
+        port = settings.ports.get(backend)
+        job = Job(spec, settings.seed, port, settings.maker)
+        workers[backend].assign(dumps(job, spec, port and port.make, settings.maker))
+    savers = [backend for backend in backends if backend not in settings.ports]
+    partners = {b: savers[at - 1] for at, b in enumerate(savers) if len(savers) > 1}
+
+    def judge(backend: str) -> Judge | None:
+        partner = (partners[backend], workers[partners[backend]]) if backend in partners else None
+        try:
+            checks = Checks(
+                agenda.subject, workers[backend], settings.kernels, settings.checks,
+                backend in settings.ports, partner,
+            )  # fmt: skip
+            made = Judge(agenda, backend, checks, settings, tallies[backend], variation)
+            made.run(lambda share: advance(backend, share))
+        except UnavailableError as error:
+            for check in settings.checks:
+                tallies[backend][check].obstacle = str(error)
+            return None
+        return made
+
+    with ThreadPoolExecutor(len(backends)) as pool:
+        try:
+            judges = [made for made in pool.map(judge, backends) if made]
+        except BaseException:
+            workers.close()  # or leaving the pool would wait for every backend to finish
+            raise
+    for own, other in itertools.permutations(judges, 2):
+        with contextlib.suppress(UnavailableError):
+            own.compare_with(other)

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from isolayer.spec.graph import Call, Graph, TracedMethod, Variant
 from isolayer.spec.limits import broken_limit
@@ -13,31 +13,47 @@ from isolayer.spec.sizes import terms_of
 
 Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
 
-# Each distinct shape costs a compilation on JAX and TensorFlow, so there are only a few.
-_SHAPES = 5
-_ATTEMPTS = 3000
+
+class _Wish(NamedTuple):
+    batch: int | None  # the first run-time size
+    group_rank: int  # the number of axes in `...`
+
+
+# Each distinct shape costs a compilation on JAX, so there are only a few. A batch of 33 or 129 is
+# one more than a kernel's block of rows.
+_WISHES = (_Wish(3, 2), _Wish(4, 1), _Wish(0, 1), _Wish(1, 1), _Wish(33, 1), _Wish(None, 0))
+_DEEP_WISHES = (_Wish(129, 1), _Wish(2, 3), _Wish(None, 2))
+_ATTEMPTS = 600
 _SIZES = (1, 2, 3, 4, 5, 7, 12, 17)
 _MOST_ENTRIES = 1 << 20
 
 
-def admissible(method: TracedMethod, variant: Variant, seed: int) -> list[Shapes]:
-    """A few different choices that meet every limit: small ones first, one with an empty batch."""
-    graph, draw = method.graphs[variant], random.Random(seed)
+def admissible(
+    method: TracedMethod,
+    variant: Variant,
+    seed: int,
+    domains: Mapping[str, Any] | None = None,
+    deep: bool = False,
+) -> list[Shapes]:
+    """Different choices that meet every limit, and each size's domain. Ordinary ones come first."""
+    graph, draw, domains = method.graphs[variant], random.Random(seed), domains or {}
     # A limit such as k <= n tells which sizes are worth a try.
     hinted = sorted({size for n in _numbers(graph) for size in (n, n + 1, 2 * n + 1)})
     found: list[Shapes] = []
-    for attempt in range(_ATTEMPTS):
-        sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
-        # The number of axes in `...` goes round, so that each rank gets its turn.
-        group_rank = (1, 2, 1, 0, 3)[(len(found) + attempt // 20) % 5]
-        wants_empty = len(found) == _SHAPES - 1 and attempt % 4 != 3
-        shapes = _draw(method, variant, draw, sizes, group_rank, wants_empty)
-        is_new = shapes not in found and _entries(shapes) <= _MOST_ENTRIES
-        if is_new and not broken_limit(graph, Arguments(shapes)):
-            found.append(shapes)
-        if len(found) == _SHAPES:
-            break
-    return sorted(found, key=lambda shapes: _entries(shapes) or math.inf)
+    for wish in _WISHES + _DEEP_WISHES * deep:
+        refused = []
+        for attempt in range(_ATTEMPTS):
+            sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
+            if attempt >= _ATTEMPTS // 5:
+                wish = _Wish(None, draw.choice((0, 1, 2, 3)))
+            shapes = _draw(method, variant, draw, sizes, wish, domains)
+            if shapes in found or shapes in refused or entries(shapes) > _MOST_ENTRIES:
+                continue
+            if not broken_limit(graph, Arguments(shapes)):
+                found.append(shapes)
+                break
+            refused.append(shapes)
+    return found
 
 
 def _draw(
@@ -45,19 +61,25 @@ def _draw(
     variant: Variant,
     draw: random.Random,
     sizes: tuple[int, ...],
-    group_rank: int,
-    wants_empty: bool,
+    wish: _Wish,
+    domains: Mapping[str, Any],
 ) -> Shapes:
     named: dict[str, tuple[int, ...]] = {}
+
+    def size(name: str, wanted: int | None = None) -> int:
+        low, high = domains.get(name, (0, math.inf))
+        if wanted is not None and low <= wanted <= high:
+            return wanted
+        ends = [int(end) for end in (low, high) if 0 < end < math.inf]
+        return draw.choice([n for n in (*sizes, *ends) if low <= n <= high] or [0])
 
     def axes(entry: int | str) -> tuple[int, ...]:
         if isinstance(entry, int):
             return (entry,)
         if entry not in named:
-            drawn = [draw.choice(sizes) for _ in range(group_rank if is_group(entry) else 1)]
-            if wants_empty and not named:
-                drawn[:1] = [0]
-            named[entry] = tuple(drawn)
+            count, is_first = wish.group_rank if is_group(entry) else 1, not any(named.values())
+            wanted = [wish.batch if is_first and not axis else None for axis in range(count)]
+            named[entry] = tuple(size("..." if is_group(entry) else entry, n) for n in wanted)
         return named[entry]
 
     shapes: Shapes = {}
@@ -65,13 +87,20 @@ def _draw(
         if parameter.name in variant.absent:
             shapes[parameter.name] = None
         elif parameter.pattern is None:
-            shapes[parameter.name] = draw.choice(sizes)
+            shapes[parameter.name] = size(parameter.name)
         else:
             shapes[parameter.name] = sum(map(axes, parameter.pattern.entries), ())
     return shapes
 
 
-def _entries(shapes: Shapes) -> int:
+def size_names(method: TracedMethod) -> set[str]:
+    patterns = [parameter.pattern for parameter in method.parameters if parameter.pattern]
+    names = {entry for pattern in patterns for entry in pattern.entries if isinstance(entry, str)}
+    sizes = {parameter.name for parameter in method.parameters if not parameter.pattern}
+    return {"..." if is_group(name) else name for name in names} | sizes
+
+
+def entries(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes.values() if isinstance(shape, tuple))
 
 

@@ -16,17 +16,20 @@ from isolayer.spec.structure import first_paths, structure_of
 _REGISTRY_LOCK = threading.Lock()  # cloudpickle's registry is global
 
 
-def dumps(value: Any, specs: Iterable[Layer]) -> bytes:
+def dumps(value: Any, spec: Layer, *functions: Any) -> bytes:
+    """The modules that define the spec and the functions go along, unless they are installed."""
     with _REGISTRY_LOCK:
         known = cloudpickle.list_registry_pickle_by_value()
-        added = [module for module in _users_modules(specs) if module.__name__ not in known]
+        added = [
+            module for module in _users_modules(spec, functions) if module.__name__ not in known
+        ]
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
             return cloudpickle.dumps(value)
         except Exception as error:
             raise SpecError(
-                f"the spec cannot be sent to the processes that check it: {error}. "
+                f"the spec or its port cannot be sent to the processes that check it: {error}. "
                 "Keep open files, locks and the like out of its fields and methods."
             ) from error
         finally:
@@ -34,11 +37,10 @@ def dumps(value: Any, specs: Iterable[Layer]) -> bytes:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def _users_modules(specs: Iterable[Layer]) -> set[ModuleType]:
-    """The modules, other than installed ones, that define the specs' classes and functions."""
-    layers = [layer for spec in specs for layer in first_paths(spec)]
+def _users_modules(spec: Layer, functions: Iterable[Any]) -> set[ModuleType]:
+    layers = first_paths(spec)
     parts = [part for x in layers for part in (*type(x).__mro__, *structure_of(x).statics.values())]
-    names = {getattr(part, "__module__", None) or "" for part in parts}
+    names = {getattr(part, "__module__", None) or "" for part in (*parts, *functions)}
     modules = {sys.modules[name] for name in names & sys.modules.keys()}
     installed = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
     return {

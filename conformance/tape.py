@@ -1,144 +1,173 @@
-"""Runs a case on the reference with gradients, and optionally with float32's rounding as noise."""
+"""Runs a case on the reference, and keeps each op for the gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
+from isolayer.conformance.noise import Rounding
+from isolayer.conformance.subject import Subject
 from isolayer.spec import Layer, Tensor, dtypes
 from isolayer.spec.ops.logic import WHERE
 from isolayer.spec.ops.record import Op
 from isolayer.spec.reference import Reference
+from isolayer.spec.run import Flat
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import join
 
-# Noise is this many times a rounding error, so that a few runs are sure to outdo any backend.
-AMPLIFICATION = 32
+
+class Source(NamedTuple):
+    """What can have a gradient."""
+
+    name: str
+    is_field: bool
 
 
-def epsilon(dtype: str) -> float:
-    """The model under test is float32, and no result is asked to beat that."""
-    return float(ml_dtypes.finfo(dtype if dtype in ("float16", "bfloat16") else "float32").eps)
-
-
-class Noise:
-    """Two noises with one seed and opposite signs push every near tie both ways."""
-
-    def __init__(self, seed: Sequence[int], sign: int) -> None:
-        self._rng, self._sign = np.random.default_rng(seed), sign
-
-    def __call__(self, x: NDArray[Any], dtype: str, floor: float = 0) -> NDArray[Any]:
-        size = self._sign * AMPLIFICATION * epsilon(dtype) * self._rng.uniform(-1, 1, x.shape)
-        noisy = np.where(np.isfinite(x) & (x != 0), x + size * np.maximum(np.abs(x), floor), x)
-        # float32 also has a narrower range, and some backends flush what is below it.
-        limits = np.finfo(np.float32)
-        noisy = np.where(np.abs(noisy) < limits.smallest_normal, 0, noisy)
-        return np.where(np.abs(noisy) > limits.max, noisy * np.inf, noisy)
-
-
-def to_float32(x: NDArray[Any], dtype: str, floor: float = 0) -> NDArray[Any]:
-    """Real rounding, which shows what noise cannot: a large number swallowing a small one."""
-    return x.astype(np.float32).astype(np.float64)
-
-
-def _is_short(x: Any) -> bool:
-    """Whether values have so few bits that float32 adds and multiplies them exactly."""
-    scaled = np.asarray(x, np.float64) * 2**10
-    return bool(np.all((scaled == np.round(scaled)) & (np.abs(scaled) < 2**20)))
-
-
-@dataclass(frozen=True)
+@dataclass
 class Step:
     op: Op
     operands: Sequence[Any]
     values: Sequence[Any]
     attributes: Mapping[str, Any]
     result: Tensor
+    is_declared: bool = False  # its gradient is a user's rule, and not its slope
+
+    def choices(self) -> Any:
+        """What rounding could flip, if anything."""
+        if self.op.choices:
+            return self.op.choices(*self.values, **self.attributes)
+        return None if is_float(self.result) else self.result.value
+
+
+class Backward(NamedTuple):
+    totals: dict[object, NDArray[Any]]  # the gradient of each tensor that one reaches, by its key
+    shares: dict[tuple[int, int], NDArray[Any]]  # what each step sends to each of its operands
 
 
 class Tape(Reference):
-    def __init__(self, spec: Layer, case: Case, noise: Callable[..., NDArray[Any]] | None) -> None:
-        super().__init__(spec, {**case.fields, **case.streams}, training=case.training)
+    def __init__(self, subject: Subject, case: Case, noise: Rounding | None = None) -> None:
+        arrays = {**subject.arrays(case), **subject.streams}
+        super().__init__(subject.spec, arrays, training=case.training)
         self._noise = noise
         self.steps: list[Step] = []
-        self.choices: list[NDArray[Any]] = []
-        self.inputs: dict[str, Tensor] = {}
-        self.reads: list[tuple[str, Tensor]] = []
+        self.sources: list[tuple[Source, Tensor]] = []
+        self.stored: list[Tensor] = []
         result = self.run(case.method, case.arguments)
         self.outputs: tuple[Tensor, ...] = result if isinstance(result, tuple) else (result,)
 
     def input(self, name: str, array: NDArray[Any]) -> Tensor:
-        self.inputs[name] = super().input(name, array)
-        return self.inputs[name]
+        tensor = super().input(name, array)
+        self.sources.append((Source(name, is_field=False), tensor))
+        return tensor
 
     def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
         tensor = super().load(layer, name, type)
-        self.reads.append((join(self.paths[layer], name), tensor))
+        self.sources.append((Source(join(self.paths[layer], name), is_field=True), tensor.handle()))
+        return tensor
+
+    def store(self, layer: Layer, name: str, value: Tensor) -> None:
+        self.stored.append(value.handle())
+        super().store(layer, name, value)
+
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        tensor = super().with_gradient(name, forward, backward, operands)
+        self.steps[-1].is_declared = True
         return tensor
 
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
         values = [x.value if isinstance(x, Tensor) else x for x in operands]
-        tensor = super().apply(op, operands, attributes, result)
-        is_float = dtypes.is_float(result.dtype)
-        is_exact = op.rounding == "exact" or (
-            op.rounding == "exact_if_short" and all(map(_is_short, [*values, tensor.value]))
-        )
-        if self._noise and is_float and not is_exact:
-            # Noise in the operands shows what cancellation makes of the rounding inside the op.
-            values = [
-                self._noise(v, result.dtype) if _is_float(x) else v
-                for x, v in zip(operands, values, strict=True)
-            ]
-            exact = np.asarray(op.numpy(*values, **attributes), np.float64)
-            tensor.value = self._noise(exact, result.dtype, floor=op.rounding == "absolute")
-        if op.choices or not is_float:
-            self.choices.append(op.choices(*values, **attributes) if op.choices else tensor.value)
-        if is_float:
-            held = [x.handle() if isinstance(x, Tensor) else x for x in operands]
-            self.steps.append(Step(op, held, values, attributes, tensor.handle()))
+        floats = [x.dtype for x in operands if is_float(x)]
+        if (noise := self._noise) is None or not (floats or dtypes.is_float(result.dtype)):
+            tensor = super().apply(op, operands, attributes, result)
+        else:
+            dtype = result.dtype if dtypes.is_float(result.dtype) else floats[0]
+            tensor = self._suffer(noise, dtype, op, operands, values, attributes, result)
+        held = [x.handle() if isinstance(x, Tensor) else x for x in operands]
+        self.steps.append(Step(op, held, values, attributes, tensor.handle()))
         return tensor
 
-    def gradients(self, upstream: Sequence[NDArray[Any] | None]) -> dict[object, NDArray[Any]]:
-        """The gradient of each tensor that one reaches, by its key."""
-        totals: dict[object, NDArray[Any]] = {}
+    def _suffer(
+        self,
+        noise: Rounding,
+        dtype: str,
+        op: Op,
+        operands: Sequence[Any],
+        values: list[Any],
+        attributes: Mapping[str, Any],
+        result: TensorType,
+    ) -> Tensor:
+        """Applies an op with errors, and leaves in `values` the operands that it used."""
+        gives_float = dtypes.is_float(result.dtype)
+        if noise.spares_exact_ops and (
+            op.rounding in ("exact", "exact_if_short") or not gives_float
+        ):
+            tensor = super().apply(op, operands, attributes, result)
+            shorts = (noise.is_short(x, dtype) for x in [*values, tensor.value])
+            if op.rounding == "exact" or not gives_float or all(shorts):
+                return tensor
+        # Errors in the operands show what cancellation makes of the rounding inside the op.
+        for at, x in enumerate(operands):
+            if is_float(x):
+                values[at] = noise(values[at], x.dtype)
+            elif isinstance(x, float) and not noise.spares_exact_ops and abs(x) < 65504:
+                values[at] = float(noise(x, dtype))
+        y = op.numpy(*values, **attributes)
+        floor = op.rounding == "absolute"
+        return self.constant(noise(y, dtype, floor) if gives_float else y, result)
+
+    def live_steps(self) -> list[int]:
+        """Those that an output or a buffer depends on."""
+        needed, live = {x.key for x in (*self.outputs, *self.stored)}, []
+        for index, step in reversed(list(enumerate(self.steps))):
+            if step.result.key in needed:
+                live.append(index)
+                needed.update(x.key for x in step.operands if isinstance(x, Tensor))
+        return live[::-1]
+
+    def backward(self, upstream: Sequence[NDArray[Any] | None]) -> Backward:
+        found = Backward({}, {})
         # False where only untaken branches of `where` lead to an entry.
         taken: dict[object, NDArray[Any]] = {}
 
-        def add(tensor: Tensor, gradient: Any, is_taken: Any) -> None:
-            gradient = np.asarray(gradient, np.float64)
+        def add(tensor: Tensor, gradient: Any, is_taken: Any) -> NDArray[Any]:
+            gradient, key = np.asarray(gradient, np.float64), tensor.key
             if self._noise:
                 gradient = self._noise(gradient, tensor.dtype)
             is_taken = np.broadcast_to(is_taken, np.broadcast_shapes(gradient.shape, tensor.shape))
-            key = tensor.key
-            totals[key] = totals.get(key, 0) + _summed_to(gradient, tensor.shape)
+            share = _summed_to(gradient, tensor.shape)
+            found.totals[key] = found.totals.get(key, 0) + share
             taken[key] = taken.get(key, False) | (_summed_to(is_taken, tensor.shape) > 0)
+            return share
 
         with np.errstate(all="ignore"):
             for output, gradient in zip(self.outputs, upstream, strict=True):
                 if gradient is not None:
                     add(output, gradient, True)
-            for step in reversed(self.steps):
+            for index, step in reversed(list(enumerate(self.steps))):
                 key = step.result.key
-                for position, operand in enumerate(step.operands if key in totals else ()):
-                    if (pullback := step.op.pullbacks[position]) and _is_float(operand):
-                        arguments = totals[key], step.result.value, *step.values
+                for position, operand in enumerate(step.operands if key in found.totals else ()):
+                    if (pullback := step.op.pullbacks[position]) and is_float(operand):
+                        arguments = found.totals[key], step.result.value, *step.values
                         is_taken = _taken_by(step, position, taken[key])
-                        add(
-                            operand,
-                            np.where(is_taken, pullback(*arguments, **step.attributes), 0),
-                            is_taken,
-                        )
-        return totals
+                        sent = np.where(is_taken, pullback(*arguments, **step.attributes), 0)
+                        found.shares[index, position] = add(operand, sent, is_taken)
+        return found
+
+    def gradient(self, source: Source, backward: Backward) -> NDArray[Any] | None:
+        """None if no path leads to it."""
+        keys = [x.key for own, x in self.sources if own == source and x.key in backward.totals]
+        return np.asarray(sum(backward.totals[key] for key in keys)) if keys else None
 
 
-def _is_float(operand: Any) -> bool:
-    return isinstance(operand, Tensor) and dtypes.is_float(operand.dtype)
+def is_float(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and dtypes.is_float(operand.type.dtype)
 
 
 def _taken_by(step: Step, position: int, result_taken: NDArray[Any]) -> Any:
@@ -149,5 +178,7 @@ def _taken_by(step: Step, position: int, result_taken: NDArray[Any]) -> Any:
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """Undoes broadcasting."""
+    if x.shape == shape:
+        return x
     x = x.sum(tuple(range(x.ndim - len(shape))))
     return np.asarray(x).sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)

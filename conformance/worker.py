@@ -1,84 +1,172 @@
-"""One backend's checks, in a process of their own: a second device must precede the framework."""
+"""A process for each backend: a second device must precede the framework, and a crash must not
+take the other results with it."""
 
+import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import threading
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, NamedTuple, Self
 
-from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_backend
-from isolayer.conformance.judging import Judge
-from isolayer.conformance.oracle import Expectation
-from isolayer.conformance.report import CHECKS, Tally
-from isolayer.conformance.shipping import dumps
-from isolayer.spec import Layer, SpecError
+from isolayer.conformance.experiments import Bench, Experiment, Job, Observation, described
+from isolayer.spec import SpecError
 
-Tallies: TypeAlias = dict[str, Tally]
+_MOST_CRASHES = 3  # in one job; each costs the start of a framework
+_LAST_LINES = 5
 
 
-@dataclass(frozen=True)
-class Job:
-    spec: Layer
-    expectations: Sequence[Expectation]
-    seed: int
-    kernels: str
-    # (spec, backend) -> a function that takes the keywords of `lower`.
-    maker: Callable[[Layer, str], Callable[..., Any]] = model_maker
+class Traits(NamedTuple):
+    """What only the framework can say. The names are those of `Driver`."""
+
+    has_gpu: bool
+    baseline: str
+    compilers: tuple[str, ...]
+    deep_compilers: tuple[str, ...]
+    on_second_device: str
 
 
-def run_in_new_process(backend: str, jobs: Sequence[Job]) -> list[Tallies]:
-    with tempfile.TemporaryDirectory(prefix="isolayer-") as folder:
-        request, reply = Path(folder, "jobs"), Path(folder, "tallies")
-        request.write_bytes(dumps(jobs, [job.spec for job in jobs]))
-        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        process = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, backend, request, reply],
+class UnavailableError(Exception):
+    """The backend cannot go on with this job."""
+
+
+class _DiedError(Exception):
+    pass
+
+
+class Worker:
+    """Any thread may use it. After a crash it starts again."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend, self._lock = backend, threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] | None = None
+        self._job, self._is_open, self._crashes, self._is_closed = b"", False, 0, False
+        self._start()
+
+    def _start(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, self._backend],
             env={
                 # Several backends share one GPU.
                 "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
                 "TF_FORCE_GPU_ALLOW_GROWTH": "true",
                 **os.environ,
-                "PYTHONPATH": search_path,
+                "PYTHONPATH": os.pathsep.join(_search_path()),
             },
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
         )
-        if reply.exists():
-            return pickle.loads(reply.read_bytes())
-    ending = process.stderr.decode(errors="replace").strip().splitlines()[-5:]
-    reason = "\n".join([f"its process ended with code {process.returncode}", *ending])
-    return [_not_run(reason) for _ in jobs]
+
+    def assign(self, job: bytes) -> None:
+        """`job` is a pickled `Job`, which the next call sends."""
+        self._job, self._is_open, self._crashes = job, False, 0
+
+    def open(self) -> Traits:
+        with self._lock:
+            if self._crashes >= _MOST_CRASHES or self._is_closed:
+                raise UnavailableError(f"its process has crashed {self._crashes} times")
+            if not self._is_open:
+                if self._process is None:
+                    self._start()
+                try:
+                    reply = self._ask((_search_path(), self._job))
+                except _DiedError as error:
+                    self._crashes += 1
+                    raise UnavailableError(str(error)) from None
+                if isinstance(reply, str):
+                    raise UnavailableError(reply)
+                self._traits, self._is_open = Traits(*reply), True
+            return self._traits
+
+    def observe(self, experiment: Experiment) -> Observation:
+        with self._lock:
+            self.open()
+            try:
+                return self._ask(experiment)
+            except _DiedError as error:
+                self._crashes += 1
+                return Observation(error=str(error), has_crashed=True)
+
+    def _ask(self, request: Any) -> Any:
+        process, log = self._process, self._log
+        assert process and process.stdin and process.stdout and log
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            code = process.wait()
+        log.seek(0)
+        ending = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
+        self._release()
+        cause = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended with code {code}"
+        raise _DiedError("\n".join([f"its process {cause}", *ending]))
+
+    def _release(self) -> None:
+        if self._process and self._log:
+            with contextlib.suppress(OSError), self._log, self._process:
+                pass  # leaving closes the pipes, and waits
+        self._process, self._is_open = None, False
+
+    def close(self) -> None:
+        self._is_closed = True
+        if process := self._process:
+            process.kill()  # which frees any thread that waits for it
+        with self._lock:
+            self._release()
 
 
-def _not_run(reason: str) -> Tallies:
-    return {check: Tally(obstacle=reason) for check in CHECKS}
+class Workers(dict[str, Worker]):
+    """Starts each backend's process when it is first asked for, and keeps it for more jobs."""
+
+    def __missing__(self, backend: str) -> Worker:
+        return self.setdefault(backend, Worker(backend))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self:
+            self.popitem()[1].close()
 
 
-def _run(backend: str, job: Job) -> Tallies:
-    try:
-        make = job.maker(job.spec, backend)
-
-        def new_model(kernels: str | None) -> Any:
-            return make(seed=job.seed, kernels=kernels or job.kernels, random="portable")
-
-        judge = Judge(job.spec, find_backend(backend), new_model)
-        judge.run(job.expectations)
-    except SpecError as error:
-        return _not_run(str(error))
-    return judge.tallies
+def _search_path() -> list[str]:
+    return [str(Path(entry).absolute()) for entry in sys.path]
 
 
-def _main(backend: str, request: str, reply: str) -> None:
-    find_backend(backend).driver.prepare()
-    jobs = pickle.loads(Path(request).read_bytes())
-    Path(reply).write_bytes(pickle.dumps([_run(backend, job) for job in jobs]))
+def _serve(backend: str) -> None:
+    # Whatever a model prints goes to the log, and not among the replies.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    driver = find_backend(backend).driver
+    traits = (driver.prepare(), *(getattr(driver, name) for name in Traits._fields[1:]))
+    reply: Any
+    while requests.peek(1):  # type: ignore[attr-defined]
+        request = pickle.load(requests)
+        if isinstance(request, tuple):
+            sys.path[:], shipped = request
+            try:
+                job: Job = pickle.loads(shipped)
+                bench, reply = Bench(backend, job), traits
+            except Exception as error:
+                is_ours = isinstance(error, SpecError)
+                reply = str(error) if is_ours else f"making the model raised {described(error)}"
+        else:
+            reply = bench.observe(request)
+        pickle.dump(reply, replies)
+        replies.flush()
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _serve(sys.argv[1])

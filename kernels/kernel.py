@@ -59,6 +59,8 @@ class Kernel:
     fewest_entries_for_callback: int
     # Inputs and sizes that reach every strategy, for the check of a GPU kernel on first use.
     probes: Callable[[], Sequence[tuple[NDArray[Any], tuple[int, ...]]]]
+    # Shapes of `x` that reach every strategy of each kernel, and end in a partial block.
+    edge_shapes: tuple[tuple[int, ...], ...]
 
     def outputs(self, x: Layout) -> tuple[Layout, Layout]:
         return x, Layout(x.shape, "bool")

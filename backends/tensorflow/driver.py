@@ -1,68 +1,146 @@
-"""Differentiates, trains and places TensorFlow models for the conformance suite."""
+"""Differentiates, trains and places TensorFlow modules for the conformance suite."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from isolayer.backends import driving
-from isolayer.backends.models import places, reach
+from isolayer.backends import cast, driving, move
+from isolayer.backends.tensorflow import arguments, private
 
 
-def prepare() -> None:
-    [cpu] = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    tf.config.experimental.enable_tensor_float_32_execution(False)
+class Driver(driving.Driver):
+    compilers = ("tf.function", "XLA")
+    on_second_device = "XLA"  # eager mode copies a misplaced variable in silence, and XLA raises
+    _compiled: Any = None
 
+    @staticmethod
+    def prepare() -> bool:
+        [cpu], logical = (
+            tf.config.list_physical_devices("CPU"),
+            tf.config.LogicalDeviceConfiguration(),
+        )
+        tf.config.set_logical_device_configuration(cpu, [logical] * 2)
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        return bool(tf.config.list_physical_devices("GPU"))
 
-@contextmanager
-def second_device() -> Iterator[tuple[Any, str]]:
-    """Models start on the default device, which is the GPU if there is one."""
-    device = tf.config.list_logical_devices("CPU")[-1].name
-    yield device, f"{device}, moved from {device_of(tf.identity(0.0))}"
+    @staticmethod
+    @contextmanager
+    def second_device() -> Iterator[tuple[Any, str]]:
+        """Models start on the default device, which is the GPU if there is one."""
+        device = tf.config.list_logical_devices("CPU")[-1].name
+        yield device, f"{device}, moved from {Driver.device_of(tf.identity(0.0))}"
 
+    @staticmethod
+    def to_numpy(array: Any) -> NDArray[Any]:
+        return np.array(arguments.to_numpy(tf.convert_to_tensor(array)))
 
-def device_of(array: Any) -> str:
-    spec = tf.DeviceSpec.from_string(array.device)
-    return f"/device:{spec.device_type}:{spec.device_index}"
+    @staticmethod
+    def device_of(array: Any) -> str:
+        spec = tf.DeviceSpec.from_string(_unboxed(array).device)
+        return f"/device:{spec.device_type}:{spec.device_index}"
 
+    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for path, values in arrays.items():
+            old = self.array(path)
+            values = values.astype(tf.as_dtype(old.dtype).as_numpy_dtype)
+            if hasattr(old, "assign"):
+                old.assign(values)
+            else:
+                new = tf.identity(values) if tf.is_tensor(old) else values
+                driving.replace_attribute(self.model, path, new)
 
-def write(model: tf.Module, arrays: Mapping[str, NDArray[Any]]) -> tf.Module:
-    for path, array in arrays.items():
-        variable = reach(model, path)
-        variable.assign(array.astype(variable.dtype.as_numpy_dtype))
-    return model
+    def _trainable_paths(self) -> list[str]:
+        paths = {id(self.array(path)): path for path in self.paths}
+        return [paths.get(id(x), x.name) for x in self.model.trainable_variables]
 
+    def trainables(self) -> set[str]:
+        return set(self._trainable_paths())
 
-def differentiate(model: Any, call: driving.Invocation, device: Any = None) -> driving.Outcome:
-    variables = list(model.trainable_variables)
+    def move(self, device: Any) -> None:
+        if self.is_generated:
+            move(self.model, device)
+            return
+        values = {path: self.to_numpy(self.array(path)) for path in self.paths}
+        with tf.device(device):  # a variable stays where it was made
+            self.model = self._make()
+            self.write(values)
 
-    def run(tensors: dict[str, tf.Tensor], upstream: list[Any]) -> Any:
+    def cast(self, dtype: str, fixed: Collection[str]) -> None:
+        if not self.is_generated:
+            raise driving.NotApplicableError("TensorFlow has no way to cast a hand-written module")
+        cast(self.model, dtype)
+
+    def restore(self, source: Self) -> None:
+        with tempfile.TemporaryDirectory(prefix="isolayer-") as folder:
+            file = tf.train.Checkpoint(model=source.model).write(str(Path(folder, "model")))
+            tf.train.Checkpoint(model=self.model).read(file).assert_consumed()
+
+    def _gradients(self, call: driving.Invocation, tensors: Any, upstream: Any) -> Any:
         varied = {name: tensors[name] for name in call.float_names()}
+        method, (args, kwargs) = driving.bound_method(self.model, call.method), call.split(tensors)
+        given = iter(upstream)
+        upstream = [None if g is None else next(given) for g in call.upstream]
         with tf.GradientTape() as tape:
             tape.watch(varied)
-            arguments = {**call.arguments, **tensors, "training": call.training}
-            outputs = driving.as_outputs(getattr(model, call.method)(**arguments))
-            loss = driving.weighted_sum(outputs, upstream, tf.reduce_sum) + tf.constant(0.0)
-        return outputs, tape.gradient(loss, (varied, variables))
+            result = method(*args, **kwargs, **driving.mode_keyword(method, call.training))
+            outputs = driving.as_outputs(result)
+            pairs = [
+                (y, g) for y, g in driving.with_upstream(outputs, upstream) if y.dtype.is_floating
+            ]
+        sources = varied, [*map(_unboxed, self.model.trainable_variables)]
+        if not pairs:
+            return outputs, tf.nest.map_structure(lambda _: None, sources)
+        seeds = [tf.cast(g, y.dtype) for y, g in pairs]
+        return outputs, tape.gradient([y for y, _ in pairs], sources, seeds)
 
-    with tf.device(device):
-        inputs = tf.nest.map_structure(
-            lambda x: None if x is None else tf.identity(x), (call.arrays(), list(call.upstream))
+    def differentiate(
+        self, call: driving.Invocation, manner: str, device: Any = None
+    ) -> driving.Outcome:
+        with tf.device(device):
+            given = call.arrays(), [g for g in call.upstream if g is not None]
+            tensors, upstream = tf.nest.map_structure(lambda x: tf.identity(x.copy()), given)
+            run = functools.partial(self._gradients, call)
+            if manner != driving.EAGER:
+                run = self._compiled = self._compiled or self._compile(call, manner, upstream)
+            outputs, (by_input, self._slopes) = run(tensors, upstream)
+        by_path = dict(zip(self._trainable_paths(), self._slopes, strict=True))
+        return driving.Outcome(outputs, by_input, by_path)
+
+    def _compile(self, call: driving.Invocation, manner: str, upstream: Any) -> Any:
+        signature = None
+        if self.is_generated and manner != "XLA":
+            arrays = call.arrays().items()
+            specs = {name: tf.TensorSpec(call.open_shapes[name], x.dtype) for name, x in arrays}
+            signature = [specs, [*map(tf.TensorSpec.from_tensor, upstream)]]
+        return tf.function(
+            lambda tensors, upstream: self._gradients(call, tensors, upstream),
+            signature,
+            autograph=not self.is_generated,  # generated code has no use for it, and it is slow
+            jit_compile=manner == "XLA",
         )
-        # Eager mode copies a misplaced variable in silence, and XLA raises.
-        compiled = tf.function(run, jit_compile=True, autograph=False) if device else run
-        outputs, (by_input, gradients) = compiled(*inputs)
 
-    def step() -> tf.Module:
-        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-        if pairs:
-            rate, decay = driving.LEARNING_RATE, driving.WEIGHT_DECAY
-            tf.keras.optimizers.SGD(rate, weight_decay=decay).apply_gradients(pairs)
-        return model
+    def train(self) -> None:
+        pairs = zip(self._slopes, self.model.trainable_variables, strict=True)
+        if given := [(g, variable) for g, variable in pairs if g is not None]:
+            optimizer = tf.keras.optimizers.SGD(
+                driving.LEARNING_RATE, driving.MOMENTUM, weight_decay=driving.WEIGHT_DECAY
+            )
+            for _ in range(driving.STEPS):
+                optimizer.apply_gradients(given)
 
-    paths = {id(place.array): path for path, place in places(model).items()}
-    by_path = {paths.get(id(v), v.name): g for g, v in zip(gradients, variables, strict=True)}
-    return driving.Outcome(outputs, by_input, by_path, step)
+    def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
+        with private.recording() as tensors:
+            self.differentiate(call, driving.EAGER)
+        return (x for x in tensors if x.dtype.is_numeric or x.dtype.is_bool)
+
+
+def _unboxed(array: Any) -> Any:
+    """Keras keeps each of TensorFlow's variables in one of its own."""
+    return array.value if isinstance(array, tf.keras.Variable) else array

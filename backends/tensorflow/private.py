@@ -1,10 +1,12 @@
 """Every call of TensorFlow's private functions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.saved_model import save_context
 
 # Marks a function for AutoGraph to skip. `do_not_convert` wraps it too, which slows each call.
@@ -25,3 +27,18 @@ def custom_call(target: str, inputs: Sequence[Any], outputs: Sequence[Any], conf
     from tensorflow.compiler.tf2xla.python import xla
 
     return xla.custom_call_v2(target, inputs, outputs, backend_config=config)
+
+
+@contextmanager
+def recording() -> Iterator[list[Any]]:
+    """Collects the results of every op that runs eagerly."""
+    tensors: list[Any] = []
+
+    def collect(*op: Any, graph: Any = None, **details: Any) -> None:
+        tensors.extend(op[3] if graph is None else ())
+
+    op_callbacks.add_op_callback(collect)
+    try:
+        yield tensors
+    finally:
+        op_callbacks.remove_op_callback(collect)

@@ -1,67 +1,129 @@
-"""Differentiates, trains and places PyTorch models for the conformance suite."""
+"""Differentiates, trains and places PyTorch modules for the conformance suite."""
 
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from isolayer.backends import driving
-from isolayer.backends.models import reach
+from isolayer.backends.torch import arrays, private
 from isolayer.backends.torch import second_device as stand_in
 
 
-def prepare() -> None:
-    torch.set_float32_matmul_precision("highest")
-    if not torch.cuda.is_available():
-        stand_in.register()
+class Driver(driving.Driver):
+    compilers, deep_compilers = ("aot_eager",), ("inductor",)
+    _compiled: Any = None
+
+    @staticmethod
+    def prepare() -> bool:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        if not torch.cuda.is_available():
+            stand_in.register()
+        return torch.cuda.is_available()
+
+    @staticmethod
+    @contextmanager
+    def second_device() -> Iterator[tuple[Any, str]]:
+        if torch.cuda.is_available():
+            yield torch.device("cuda", 0), torch.cuda.get_device_name(0)
+        else:
+            with stand_in.Active():
+                yield stand_in.register(), "a second device, emulated on the CPU"
+
+    @staticmethod
+    def to_numpy(array: Any) -> NDArray[Any]:
+        return np.array(arrays.to_numpy(array) if isinstance(array, torch.Tensor) else array)
+
+    @staticmethod
+    def device_of(array: Any) -> Any:
+        return array.device
+
+    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for path, values in arrays.items():
+            torch.as_tensor(self.array(path)).detach().copy_(_tensor(values))
+
+    def trainables(self) -> set[str]:
+        paths = {id(self.array(path)): path for path in self.paths}
+        named = self.model.named_parameters()
+        return {paths.get(id(array), name) for name, array in named if array.requires_grad}
+
+    def move(self, device: Any) -> None:
+        self.model.to(device)
+
+    def cast(self, dtype: str, fixed: Collection[str]) -> None:
+        self.model.to(getattr(torch, dtype))
+
+    def restore(self, source: Self) -> None:
+        file = io.BytesIO()
+        torch.save(source.model.state_dict(), file)
+        file.seek(0)
+        self.model.load_state_dict(torch.load(file, weights_only=True))
+
+    def differentiate(
+        self, call: driving.Invocation, manner: str, device: Any = None
+    ) -> driving.Outcome:
+        tensors = {name: _tensor(array).to(device) for name, array in call.arrays().items()}
+        varied = {name: tensors[name].requires_grad_() for name in call.float_names()}
+        self.model.train(call.training)
+        self.model.zero_grad()
+        args, kwargs = call.split(tensors)
+        outputs = driving.as_outputs(self._method(call.method, manner)(*args, **kwargs))
+        pairs = [
+            (y, g) for y, g in driving.with_upstream(outputs, call.upstream) if y.requires_grad
+        ]
+        results = [y.detach().clone() for y in outputs]
+        torch.autograd.backward([y for y, _ in pairs], [_tensor(g).to(y) for y, g in pairs])
+        return driving.Outcome(
+            results,
+            {name: tensor.grad for name, tensor in varied.items()},
+            {path: getattr(self.array(path), "grad", None) for path in self.paths},
+        )
+
+    def _method(self, name: str, manner: str) -> Any:
+        method = driving.bound_method(self.model, name)
+        if manner == driving.EAGER:
+            return method
+        if self._compiled is None:
+            torch.compiler.reset()  # or after a few models it would stop compiling
+            self._compiled = torch.compile(method, fullgraph=self.is_generated, backend=manner)
+        return self._compiled
+
+    def train(self) -> None:
+        if parameters := list(self.model.parameters()):
+            optimizer = torch.optim.SGD(
+                parameters, driving.LEARNING_RATE, driving.MOMENTUM, 0, driving.WEIGHT_DECAY
+            )
+            for _ in range(driving.STEPS):
+                optimizer.step()
+
+    def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
+        with _Recording() as recording:
+            self.differentiate(call, driving.EAGER)
+        return iter(recording.tensors)
 
 
-@contextmanager
-def second_device() -> Iterator[tuple[Any, str]]:
-    if torch.cuda.is_available():
-        yield torch.device("cuda", 0), torch.cuda.get_device_name(0)
-    else:
-        with stand_in.Active():
-            yield stand_in.register(), "a second device, emulated on the CPU"
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    """A copy with the same strides."""
+    if array.flags.c_contiguous:
+        return arrays.from_numpy(array.copy())
+    strides = [stride // array.itemsize for stride in array.strides]
+    length = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
+    memory = np.lib.stride_tricks.as_strided(array, (length,), (array.itemsize,))
+    return arrays.from_numpy(memory.copy()).as_strided(array.shape, strides)
 
 
-def device_of(array: Any) -> Any:
-    return array.device
+class _Recording(private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
 
-
-def write(model: torch.nn.Module, arrays: Mapping[str, NDArray[Any]]) -> torch.nn.Module:
-    for path, array in arrays.items():
-        reach(model, path).detach().copy_(torch.from_numpy(array.copy()))
-    return model
-
-
-def differentiate(
-    model: torch.nn.Module, call: driving.Invocation, device: Any = None
-) -> driving.Outcome:
-    def put(array: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(array.copy()).to(device)
-
-    tensors = {name: put(array) for name, array in call.arrays().items()}
-    varied = {name: tensors[name].requires_grad_() for name in call.float_names()}
-    model.train(call.training).zero_grad()
-    method = model if call.method == "forward" else getattr(model, call.method)
-    outputs = driving.as_outputs(method(**{**call.arguments, **tensors}))
-    upstream = [None if g is None else put(g) for g in call.upstream]
-    loss = driving.weighted_sum(outputs, upstream, torch.sum)
-    if isinstance(loss, torch.Tensor) and loss.requires_grad:
-        loss.backward()
-
-    def step() -> torch.nn.Module:
-        if parameters := list(model.parameters()):
-            rate, decay = driving.LEARNING_RATE, driving.WEIGHT_DECAY
-            torch.optim.SGD(parameters, lr=rate, weight_decay=decay).step()
-        return model
-
-    return driving.Outcome(
-        [output.detach().clone() for output in outputs],
-        {name: tensor.grad for name, tensor in varied.items()},
-        {path: parameter.grad for path, parameter in model.named_parameters()},
-        step,
-    )
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        leaves = private.tree_leaves(result)
+        self.tensors += [x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)]
+        return result

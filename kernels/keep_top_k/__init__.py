@@ -30,5 +30,9 @@ def _probes() -> list[tuple[NDArray[Any], tuple[int, ...]]]:
 
 
 KERNEL = Kernel(
-    "keep_top_k", tuple(INFINITY_BITS), fewest_entries_for_callback=4096, probes=_probes
+    "keep_top_k",
+    tuple(INFINITY_BITS),
+    fewest_entries_for_callback=4096,
+    probes=_probes,
+    edge_shapes=((37, 50), (2, 4099), (1, 16_411)),
 )

@@ -20,11 +20,11 @@ from frameworks import (
     to_numpy,
     train_with_adamw,
 )
-from functions import as_layer
 from specimens import Classifier, Counter, Offset, SparseDense
 
 from isolayer.backends import lower, move, native, state
 from isolayer.backends.models import places
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, Trainable, init, ops, shaped, trainable
 

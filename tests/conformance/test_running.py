@@ -4,7 +4,6 @@ import sys
 import numpy as np
 import pytest
 import specimens
-from functions import as_layer
 
 from isolayer.backends import lower, state
 from isolayer.conformance import check
@@ -12,6 +11,7 @@ from isolayer.conformance.cases import Case, draw_cases
 from isolayer.conformance.comparing import difference
 from isolayer.conformance.oracle import expect
 from isolayer.conformance.running import check_all
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
 from isolayer.spec.tracer import trace

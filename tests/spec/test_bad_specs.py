@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from functions import as_layer
 from specimens import SparseDense
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import (
     Buffer,

@@ -2,10 +2,10 @@ import math
 
 import numpy as np
 import pytest
-from functions import as_layer
 from specimens import Centre
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
 from isolayer.spec.graph import Apply, Call

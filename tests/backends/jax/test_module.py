@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from functions import as_layer
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import SpecError, ops
 

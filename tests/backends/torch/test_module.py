@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from functions import as_layer
 from specimens import Centre, Classifier, Offset, sparse_network
 from stream_holders import positions, stream_holder
 
 from isolayer.backends import lower, move, state
 from isolayer.backends.torch import BACKEND
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, SpecError
 

@@ -1,9 +1,9 @@
 """A wrong call of an op names its cause, and the user's line."""
 
 import pytest
-from functions import as_layer
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 

@@ -6,11 +6,11 @@ import pytest
 import scipy.special
 import tensorflow as tf
 import torch
-from functions import as_layer
 from modes import MODES, run_all
 
 from isolayer.backends import lower
 from isolayer.conformance.running import check_all
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense
 from isolayer.spec import Layer, SpecError, Trainable, child, init, ops, shaped, trainable
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 from frameworks import each_backend
-from functions import as_layer
 from modes import MODES, run_all
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 

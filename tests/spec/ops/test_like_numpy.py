@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import scipy.special
 from frameworks import run
-from functions import as_layer
 
 from isolayer.backends import lower
 from isolayer.backends.driving import as_outputs
+from isolayer.conformance.trials import as_layer
 from isolayer.spec import ops
 
 RNG = np.random.default_rng(0)

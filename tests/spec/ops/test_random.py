@@ -7,10 +7,10 @@ import scipy.stats
 import tensorflow as tf
 import torch
 from frameworks import each_framework, run_training
-from functions import as_layer
 from torch.utils.checkpoint import checkpoint
 
 from isolayer.backends import load, lower, save
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Dropout, Sequential
 from isolayer.spec import SpecError, ops
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from functions import as_layer
 
 from isolayer.backends import lower
 from isolayer.backends.registry import generated_backends
@@ -10,6 +9,7 @@ from isolayer.conformance.cases import Case
 from isolayer.conformance.running import check_all
 from isolayer.conformance.shapes import admissible
 from isolayer.conformance.tape import Tape
+from isolayer.conformance.trials import as_layer
 from isolayer.spec import dtypes, ops
 from isolayer.spec.graph import Apply, Fused
 from isolayer.spec.ops.fusing import FUSED_OPS

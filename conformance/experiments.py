@@ -1,0 +1,232 @@
+"""What a worker does to a model, and what it reports. All judging is left to the caller."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends import driving, load, save
+from isolayer.backends.fast_ops import KernelUnavailableError
+from isolayer.backends.lowering import model_maker
+from isolayer.backends.models import places
+from isolayer.backends.registry import find_backend
+from isolayer.conformance import ports
+from isolayer.conformance.cases import Case, laid_out
+from isolayer.conformance.subject import Subject
+from isolayer.conformance.tape import Source
+from isolayer.spec import Layer, SpecError, dtypes
+from isolayer.spec.errors import failing_line
+from isolayer.spec.patterns import is_group
+from isolayer.spec.shapes import show
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+# (spec, backend) -> a function that takes the keywords of `lower`.
+Maker: TypeAlias = Callable[[Layer, str], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Layer
+    seed: int
+    port: ports.Port | None = None
+    maker: Maker = model_maker
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One call with its gradients, and what happens to the model around it."""
+
+    case: Case
+    upstream: Sequence[NDArray[Any] | None]
+    manner: str
+    kernels: str
+    precision: str = "float32"
+    moves: bool = False
+    warms_up: bool = False  # a call with other values comes first, for a compiler to remember
+    trains: bool = False
+    restores: bool = False  # the values reach the model through the framework's own checkpoint
+    loads: Path | None = None  # or from this file
+    saves: Path | None = None  # in place of the call
+    records: bool = False  # likewise
+
+
+@dataclass
+class Observation:
+    """NumPy arrays, under the spec's paths and in its layout. An error leaves the rest unfilled."""
+
+    before: Arrays = field(default_factory=dict)
+    trainables: set[str] = field(default_factory=set)
+    outputs: list[NDArray[Any]] = field(default_factory=list)
+    gradients: dict[Source, NDArray[Any]] = field(default_factory=dict)
+    after_call: Arrays = field(default_factory=dict)
+    trained: Arrays = field(default_factory=dict)
+    device: str | None = None
+    misplaced: list[tuple[str | None, str]] = field(default_factory=list)
+    intermediates: list[NDArray[Any]] = field(default_factory=list)
+    error: str | None = None
+    has_crashed: bool = False
+    refusal: str | None = None  # why the experiment cannot be made here
+
+
+class Bench:
+    """Makes the models of one job on one backend."""
+
+    def __init__(self, backend: str, job: Job) -> None:
+        self._job, self._driver = job, find_backend(backend).driver
+        self._subject = Subject(job.spec, job.seed)
+        self._homes = ports.homes(job.port, self._subject.fields)
+        self._make = None if job.port else job.maker(job.spec, backend)
+        driver = self._new_driver("off")
+        for path, home in self._homes.items():
+            shape = getattr(driver.array(home.path), "shape", None)
+            if shape is None or tuple(shape) != home.own_shape:
+                found = "is no array" if shape is None else f"has shape {show(shape)}"
+                raise SpecError(
+                    f"the model's {home.path} {found}, but should have shape "
+                    f"{show(home.own_shape)}. If it is laid out otherwise, say how: "
+                    f'Port(make, names={{"{path}": ("{home.path}", np.transpose)}}).'
+                )
+
+    def _new_driver(self, kernels: str, seed_offset: int = 0) -> driving.Driver:
+        def make() -> Any:
+            if self._job.port:
+                return ports.build(self._job.port, self._job.spec)
+            assert self._make
+            return self._make(seed=self._job.seed + seed_offset, kernels=kernels, random="portable")
+
+        return self._driver(make, [home.path for home in self._homes.values()])
+
+    def observe(self, experiment: Experiment) -> Observation:
+        seen = Observation()
+        try:
+            with self._driver.allowing(experiment.precision):
+                self._perform(experiment, seen)
+        except (driving.NotApplicableError, KernelUnavailableError) as error:
+            seen.refusal = str(error)
+        except Exception as error:
+            seen.error = f"it raised {described(error)}"
+        return seen
+
+    def _perform(self, experiment: Experiment, seen: Observation) -> None:
+        call, driver = self._invocation(experiment), self._prepared(experiment)
+        if experiment.saves:
+            save(driver.model, experiment.saves)
+            return
+        if experiment.records:
+            seen.intermediates = [*map(driver.to_numpy, driver.intermediates(call))]
+            return
+        with contextlib.ExitStack() as stack:
+            device = None
+            if experiment.moves:
+                device, seen.device = stack.enter_context(driver.second_device())
+                driver.move(device)
+                own = {path: home.path for path, home in self._homes.items()}
+                own |= {path: path for path in places(driver.model)} if driver.is_generated else {}
+                arrays = {path: driver.array(own_path) for path, own_path in own.items()}
+                seen.misplaced = _misplaced(driver, "the move left it", arrays, device)
+                if seen.misplaced:
+                    return
+            seen.before = self._read(driver)
+            paths = {home.path: path for path, home in self._homes.items()}
+            seen.trainables = {paths.get(own, own) for own in driver.trainables()}
+            outcome = driver.differentiate(call, experiment.manner, device)
+            seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
+            by_path = {paths.get(own, own): g for own, g in outcome.field_gradients.items()}
+            for name, gradient in outcome.input_gradients.items():
+                if gradient is not None:
+                    seen.gradients[Source(name, False)] = driver.to_numpy(gradient)
+            for path, home in self._homes.items():
+                if (gradient := by_path.get(path)) is not None:
+                    seen.gradients[Source(path, True)] = home.back(driver.to_numpy(gradient))
+            seen.after_call = self._read(driver)
+            if experiment.moves:
+                gradients = {**by_path, **outcome.input_gradients}
+                seen.misplaced = [
+                    *_misplaced(driver, "the output is", dict(enumerate(outcome.outputs)), device),
+                    *_misplaced(driver, "its gradient is", gradients, device),
+                ]
+        if experiment.trains:
+            driver.train()
+            seen.trained = self._read(driver)
+
+    def _prepared(self, experiment: Experiment) -> driving.Driver:
+        """A model that holds the case's values."""
+        case, subject = experiment.case, self._subject
+        if experiment.loads:
+            driver = self._new_driver(experiment.kernels, seed_offset=1)
+            driver.model = load(driver.model, experiment.loads)
+            return driver
+        driver, arrays = self._new_driver(experiment.kernels), subject.arrays(case)
+        if experiment.warms_up:
+            others = {
+                name: np.array(np.flip(x)) if isinstance(x, np.ndarray) else x
+                for name, x in case.arguments.items()
+            }
+            first = dataclasses.replace(
+                experiment, case=dataclasses.replace(case, arguments=others)
+            )
+            self._write(driver, subject.initial)
+            driver.differentiate(self._invocation(first), experiment.manner)
+            driver.write(subject.streams if driver.is_generated else {})
+        # A generated model must have the initial values by itself.
+        self._write(driver, arrays if self._job.port or experiment.warms_up else case.fields)
+        if experiment.restores:
+            source, driver = driver, self._new_driver(experiment.kernels)
+            self._write(driver, {path: np.asarray(x == 0) for path, x in arrays.items()})
+            driver.restore(source)
+        if experiment.precision != "float32":
+            fixed = [path for path, f in subject.fields.items() if f.dtype != dtypes.FLOAT]
+            driver.cast(experiment.precision, [self._homes[path].path for path in fixed])
+        return driver
+
+    def _write(self, driver: driving.Driver, arrays: Mapping[str, NDArray[Any]]) -> None:
+        driver.write({self._homes[p].path: self._homes[p].there(x) for p, x in arrays.items()})
+
+    def _read(self, driver: driving.Driver) -> Arrays:
+        homes = self._homes.items()
+        return {path: home.back(driver.to_numpy(driver.array(home.path))) for path, home in homes}
+
+    def _invocation(self, experiment: Experiment) -> driving.Invocation:
+        case, arguments, open_shapes = experiment.case, {}, {}
+        parameters = self._subject.methods[case.method].parameters
+        for parameter in parameters:
+            name, given = parameter.name, case.arguments[parameter.name]
+            if given is not None and parameter.pattern:
+                extra = given.ndim - len(parameter.pattern.entries)
+                open_shapes[name] = [
+                    entry if isinstance(entry, int) else None
+                    for entry in parameter.pattern.entries
+                    for _ in range(extra + 1 if is_group(entry) else 1)
+                ]
+                arguments[name] = laid_out(given, case.layout)
+            elif given is not None:
+                arguments[name] = given
+        by_position = [p.name in arguments and not p.keyword_only for p in parameters]
+        upstream = [None if g is None else laid_out(g, case.layout) for g in experiment.upstream]
+        positional = [*by_position, False].index(False)
+        return driving.Invocation(
+            case.method, case.training, arguments, upstream, positional, open_shapes
+        )
+
+
+def _misplaced(
+    driver: driving.Driver, what: str, arrays: Mapping[Any, Any], device: Any
+) -> list[tuple[str | None, str]]:
+    found = {name: driver.device_of(x) for name, x in arrays.items() if x is not None}
+    return [
+        (name if isinstance(name, str) else None, f"{what} on {own}, not on {device}")
+        for name, own in found.items()
+        if own != device
+    ]
+
+
+def described(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()[:1500]
+    line = failing_line(error)
+    return f"{text} (at {line.quoted()})" if line else text

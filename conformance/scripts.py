@@ -1,0 +1,62 @@
+"""Writes a script that runs into a failure again, with its case in plain sight where it is small."""
+
+import base64
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from isolayer.backends.printing.syntax import literal
+from isolayer.conformance.cases import Case
+from isolayer.conformance.ports import Port
+from isolayer.spec import Layer
+
+_MOST_ENTRIES_SHOWN = 256
+
+
+def script(
+    spec: Layer, port: Port | None, backend: str, case: Case | None, options: Mapping[str, Any]
+) -> str:
+    from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
+
+    large: list[Any] = []
+
+    def value(x: Any) -> str:
+        if not isinstance(x, np.ndarray):
+            return repr(x)
+        if not 0 < x.size <= _MOST_ENTRIES_SHOWN or not np.isfinite(x).all():
+            large.append(x)
+            return f"arrays[{len(large) - 1}]"
+        # The shortest digits that give the same float32.
+        numbers = x.astype(str).astype(float) if x.dtype == np.float32 else x
+        return repr(numbers.tolist())
+
+    def entries(arrays: Mapping[str, Any]) -> str:
+        lines = "".join(f"\n        {literal(name)}: {value(x)}," for name, x in arrays.items())
+        return f"{{{lines}\n    }}" if lines else "{}"
+
+    keywords = [f"{name}={literal(given)}" for name, given in options.items()]
+    keywords += [f"against={{{literal(backend)}: port}}"] if port else []
+    lines = []
+    if case:
+        keywords += ["examples=0", "cases=[case]"]
+        plain = (
+            f"{name}={literal(getattr(case, name))}"
+            for name in ("method", "training", "layout", "seed")
+        )
+        parts = entries(case.arguments), f"fields={entries(case.fields)}", *plain
+        lines += ["case = Case(", *(f"    {part}," for part in parts), ")"]
+    shipped = dumps((spec, port, large), spec, port and port.make)
+    return "\n".join(
+        [
+            "import base64\nimport pickle\n\nfrom isolayer.conformance import Case, check\n",
+            "# A copy from when it failed. To try a fix, import your own spec and port instead.",
+            'spec, port, arrays = pickle.loads(base64.b64decode("""',
+            *textwrap.wrap(base64.b64encode(shipped).decode(), 96),
+            '"""))',
+            *lines,
+            f"report = check(spec, [{literal(backend)}], {', '.join(keywords)})",
+            "print(report)\nraise SystemExit(1 if report.failures else 0)\n",
+        ]
+    )

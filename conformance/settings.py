@@ -1,0 +1,106 @@
+"""The options of a run, checked."""
+
+import importlib.util
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from isolayer.backends.building import KERNEL_MODES
+from isolayer.backends.lowering import model_maker
+from isolayer.backends.registry import find_generated_backend, generated_backends, install_command
+from isolayer.conformance.cases import Case
+from isolayer.conformance.experiments import Maker
+from isolayer.conformance.ports import Port, as_port
+from isolayer.conformance.report import CHECKS
+from isolayer.conformance.styles import Domain
+from isolayer.spec import SpecError
+
+EXAMPLES, DEEP_EXAMPLES = 25, 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    backends: Sequence[str]
+    ports: Mapping[str, Port] = field(default_factory=dict)
+    checks: Sequence[str] = CHECKS
+    seed: int = 0
+    examples: int = EXAMPLES
+    kernels: str = "auto"
+    deep: bool = False
+    domains: Mapping[str, Domain] = field(default_factory=dict)
+    cases: Sequence[Case] = ()
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    maker: Maker = model_maker
+    shrinks: bool = True
+
+
+def settings_of(
+    backends: Iterable[str] | None = None,
+    *,
+    against: Mapping[str, Any] | None = None,
+    checks: Iterable[str] | None = None,
+    seed: int = 0,
+    examples: int | None = None,
+    kernels: str = "auto",
+    deep: bool = False,
+    domains: Mapping[str, Domain] | None = None,
+    cases: Iterable[Case] = (),
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    **private: Any,
+) -> Settings:
+    for option, given in (("against", against), ("domains", domains), ("vary", vary)):
+        if not isinstance(given, Mapping | None):
+            raise SpecError(f"{option}= got a {type(given).__name__}. Give a dict, by name.")
+    ports = {name: as_port(port) for name, port in (against or {}).items()}
+    cases = [cases] if isinstance(cases, Case) else list(cases)
+    examples = (DEEP_EXAMPLES if deep else EXAMPLES) if examples is None else examples
+    for option, value, least in (("seed", seed, 0), ("examples", examples, 0 if cases else 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise SpecError(
+                f"{option}={value!r} is not valid. Give a whole number from {least} up."
+            )
+    if kernels not in KERNEL_MODES:
+        raise SpecError(f"kernels={kernels!r} is unknown. Use one of: {', '.join(KERNEL_MODES)}.")
+    chosen = _listed(CHECKS if checks is None else checks)
+    if not chosen or not set(chosen) <= set(CHECKS):
+        raise SpecError(f"checks={chosen!r} is not valid. Choose among: {', '.join(CHECKS)}.")
+    names = _backends(backends, ports)
+    for package in ("hypothesis", "cloudpickle"):
+        if importlib.util.find_spec(package) is None:
+            raise SpecError(f"checking needs {package}. Run: {install_command('check')}")
+    for name, values in (vary or {}).items():
+        if not isinstance(values, list | tuple | range) or not values:
+            raise SpecError(f"vary= gives {name} {values!r}. Give a list of its values.")
+    return Settings(
+        names,
+        ports,
+        [check for check in CHECKS if check in chosen],
+        int(seed),
+        int(examples),
+        kernels,
+        bool(deep),
+        dict(domains or {}),
+        cases,
+        {name: list(values) for name, values in (vary or {}).items()},
+        **private,
+    )
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+
+
+def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:
+    if backends is None and not ports:
+        backends = [backend.name for backend in generated_backends() if backend.is_installed]
+        if not backends:
+            raise SpecError(
+                f"no framework is installed. Run, for example: {install_command('torch')}"
+            )
+    names = _listed([*_listed(backends or ()), *ports])
+    if not names:
+        raise SpecError("no backend was named. Leave `backends` out to check each installed one.")
+    for name in names:
+        find_generated_backend(name).require_installed()
+    return names
