@@ -54,4 +54,4 @@ class LayerScope:
 
 
 def _identity(node: Constant) -> Any:
-    return node.array.shape, node.array.dtype, node.array.tobytes()
+    return node.array.shape, node.array.dtype, node.array.tobytes(), node.outputs[0].type.dtype

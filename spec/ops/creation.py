@@ -69,7 +69,7 @@ def full(shape: Any, fill_value: Operand, dtype: Any = None) -> Tensor:
         value = as_tensor(fill_value)
         dtype = dtypes.parse(value.dtype if dtype is None else dtype)
         if not isinstance(fill_value, int | float):
-            return broadcast_to(astype(value, dtype), shape)
+            return broadcast_to(astype(fill_value, dtype), shape)
         kind = {dtypes.BOOL: bool, dtypes.INT: int}.get(dtype, float)
         return FULL(shape=new_shape(shape), value=kind(fill_value), dtype=dtype)
 

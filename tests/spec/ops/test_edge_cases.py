@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from frameworks import each_backend
+from frameworks import each_backend, each_framework
 from modes import MODES, run_all
 
-from isolayer.backends import lower
+from isolayer.backends import cast, lower
 from isolayer.conformance.trials import as_layer
 from isolayer.spec import SpecError, ops
 
@@ -314,3 +314,16 @@ def test_so_does_the_reference(name):
 def test_what_has_no_answer_is_refused(backend, function, size, message):
     with pytest.raises(SpecError, match=message):
         lower(as_layer(function, "n"), backend)(np.ones(size))
+
+
+@each_framework
+def test_a_constant_that_names_its_dtype_is_not_rounded_to_the_models(backend):
+    table = np.array([1001.0])
+
+    def constants(x):
+        named = ops.asarray(table, "float32"), ops.asarray(1001.0, "float32")
+        return x * table, *named, ops.full(1, np.float32(1001), "float32")
+
+    spec = as_layer(constants, "1")
+    for model in (lower(spec, backend, dtype="bfloat16"), cast(lower(spec, backend), "bfloat16")):
+        assert [float(y[0] if y.ndim else y) for y in model([1.0])] == [1000, 1001, 1001, 1001]
