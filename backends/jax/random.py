@@ -31,6 +31,10 @@ def uniform(layer: Any, shape: Sequence[int]) -> jax.Array:
     return (bits.astype(jnp.float32) * streams.UNIT).reshape(shape)
 
 
+def unit(layer: Any, shape: Sequence[int], dtype: Any) -> jax.Array:
+    return jnp.minimum(uniform(layer, shape).astype(dtype), 1 - float(jnp.finfo(dtype).epsneg))
+
+
 def normal(layer: Any, shape: Sequence[int], dtype: Any) -> jax.Array:
     if layer._manifest.random == "native":
         return jax.random.normal(_next_key(layer), shape, dtype)

@@ -10,7 +10,7 @@ from isolayer.backends.jax.bridge import with_kernels
 from isolayer.backends.jax.control import scan, with_gradient
 from isolayer.backends.jax.functions import batch_norm, searchsorted, top_indices, wide, widened
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful
-from isolayer.backends.jax.random import dropout, normal, uniform
+from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "to_numpy",
     "top_indices",
     "uniform",
+    "unit",
     "wide",
     "widened",
     "with_gradient",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import tensorflow as tf
 
 from isolayer.backends.tensorflow import functions
@@ -21,6 +22,12 @@ def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
     bits = _WORDS.draw(position, tf.range(math.prod(shape), dtype=tf.int64))
     layer._stream.assign(_WORDS.wrap(position + streams.ONE_DRAW))
     return tf.reshape(tf.cast(bits, tf.float32) * streams.UNIT, shape)
+
+
+@unconverted
+def unit(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    largest = 1 - float(ml_dtypes.finfo(dtype.as_numpy_dtype).epsneg)
+    return tf.minimum(tf.cast(uniform(layer, shape), dtype), largest)
 
 
 @unconverted

@@ -36,7 +36,7 @@ from isolayer.backends.tensorflow.ordering import (
     searchsorted,
     top_indices,
 )
-from isolayer.backends.tensorflow.random import dropout, normal, uniform
+from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
 from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
@@ -76,6 +76,7 @@ __all__ = [
     "to_numpy",
     "top_indices",
     "uniform",
+    "unit",
     "wide",
     "widened",
     "with_gradient",

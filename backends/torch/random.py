@@ -30,6 +30,10 @@ def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
     return (bits.float() * streams.UNIT).reshape(shape)
 
 
+def unit(layer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return uniform(layer, shape).to(dtype).clamp(max=1 - torch.finfo(dtype).eps / 2)
+
+
 def normal(layer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if layer._stream is None:
         return torch.randn(shape, dtype=dtype, device=model_device(layer))

@@ -20,7 +20,7 @@ from isolayer.backends.torch.functions import (
 )
 from isolayer.backends.torch.module import Module, Setup, move
 from isolayer.backends.torch.ordering import searchsorted, top_indices
-from isolayer.backends.torch.random import dropout, normal, uniform
+from isolayer.backends.torch.random import dropout, normal, uniform, unit
 from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "to_numpy",
     "top_indices",
     "uniform",
+    "unit",
     "wide",
     "widened",
     "with_gradient",

@@ -28,6 +28,7 @@ _TRIALS = (
     trial(
         lambda x: (
             x * uniform(x.shape, -1, 2),
+            uniform(x.shape),
             normal(x.shape, x, 0.5),
             bernoulli(x.shape, 0.3),
             integers((2, 3), -1, x.shape[-1] + 1),
@@ -50,6 +51,17 @@ UNIFORM = Op(
     trials=_TRIALS,
 )
 
+# In the model's float, and kept below 1: bfloat16 would round one draw in 512 up to it.
+UNIT = Op(
+    "random.unit",
+    {},
+    lambda shape: TensorType(shape, dtypes.FLOAT),
+    lambda shape, uniform: uniform(shape),
+    (),
+    everywhere("iso.unit(LAYER, shape, DTYPE)"),
+    draws=True,
+    trials=_TRIALS,
+)
 
 BITS = Op(
     "random.bits",
@@ -95,9 +107,15 @@ def _placed(draws: Tensor, offset: Any, factor: Any) -> Tensor:
 
 
 def uniform(shape: Any, low: Any = 0.0, high: Any = 1.0) -> Tensor:
-    """Floats from `low` up to `high`, in 2**24 steps. Rounding may reach `high`."""
+    """Floats from `low` up to `high`, in 2**24 steps.
+
+    With the default bounds they stay below 1 in any dtype. With others, rounding may reach `high`.
+    """
     with named("random.uniform"):
-        return astype(_placed(UNIFORM(shape=new_shape(shape)), low, high - low), float)
+        shape = new_shape(shape)
+        if _is(low, 0) and _is(high, 1):
+            return UNIT(shape=shape)
+        return astype(_placed(UNIFORM(shape=shape), low, high - low), float)
 
 
 def normal(shape: Any, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:

@@ -126,3 +126,10 @@ def test_activation_checkpointing_refuses_the_portable_stream(reentrant):
     y = checkpoint(model, torch.ones(2, 4, requires_grad=True), use_reentrant=reentrant)
     with pytest.raises(SpecError, match='Use random="native"'):
         y.sum().backward()
+
+
+@each_framework
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 8), ("float16", 11)])
+def test_a_16_bit_uniform_stays_below_1(backend, dtype, bits):
+    spec = as_layer(lambda x: ops.max(ops.random.uniform(x.shape)), "n")
+    assert float(lower(spec, backend, dtype=dtype, random="portable")(ONES)) == 1 - 2**-bits
