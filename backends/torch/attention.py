@@ -23,6 +23,8 @@ def attention(
         shape = query.shape[-2], key.shape[-2]
         earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
         causal, mask = False, torch.where(earlier, mask, mask.is_floating_point() and -math.inf)
+    if scale is not None and scale <= 0:  # the fused kernel scales the -inf of a causal mask too
+        query, scale = query * scale, 1.0
     attend = functools.partial(scaled_dot_product_attention, is_causal=causal, scale=scale)
     if torch.compiler.is_compiling():
         return attend(query, key, value, mask)

@@ -236,6 +236,12 @@ DEFAULTS = {
     "padding by a number": Case(
         lambda x: conv(x, 3, stride=2, padding=1), [[1.0, 2, 3, 4]], [3, 9]
     ),
+    "causal attention with scale 0": Case(
+        lambda x: ops.attention(*[x[None, None]] * 3, causal=True, scale=0)[0, 0],
+        [[[1.0], [3.0]]],
+        [[1], [2]],
+        [[[1.5], [0.5]]],
+    ),
     "a fully masked row": Case(
         lambda x, mask: ops.attention(x, x, x, mask),
         [[[1.0], [3.0]], [[False, False], [True, False]]],
