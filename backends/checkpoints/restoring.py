@@ -42,6 +42,11 @@ def load(
     one `CheckpointError` lists it all, and the model is unchanged.
     """
     storage = storage_of(model)
+    if not isinstance(strict, bool | np.bool_):
+        raise CheckpointError(
+            f"strict is a {type(strict).__name__}. Give True or False, and pass a mapping of "
+            "names as rename=."
+        )
     loaded = storage.editable(model)
     with contextlib.ExitStack() as stack:
         if isinstance(path_or_dict, Mapping):

@@ -68,3 +68,8 @@ def test_the_other_paths_of_a_shared_layer_are_explained():
     model = lower(shared_stack(), "torch")
     with pytest.raises(CheckpointError, match=r"layers\.1\.weight, as .* shared with layers\.0"):
         load(model, model.state_dict())
+
+
+def test_a_rename_in_the_place_of_strict_is_refused():
+    with pytest.raises(CheckpointError, match="as rename="):
+        load(lower(Dense(2, 1), "numpy"), DENSE, {"bias": ("bias", np.negative)})
