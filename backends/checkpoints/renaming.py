@@ -50,6 +50,16 @@ def origins(names: Iterable[Any], rename: Rename | None, problems: Problems) -> 
     return found
 
 
+def stream_path(name: str, rename: Rename | None) -> str:
+    """Where a random stream goes. It stays unless `rename`, written for arrays, gives a path."""
+    try:
+        target = rename(name) if callable(rename) else (rename or {}).get(name)
+    except Exception:
+        return name
+    path = target[0] if isinstance(target, tuple) and target else target
+    return path if isinstance(path, str) else name
+
+
 def prefix_hints(extra: list[str], missing: Collection[str]) -> list[str]:
     """The change of prefix that would match up the most names, if it matches many."""
     starts = defaultdict(list)

@@ -92,7 +92,7 @@ class _Planner:
         fields = {path: place for path, place in self._places.items() if place.slot.is_field}
         self._compare_names(origins, fields, strict)
         labels = {path: origins[path].label(path) for path in fields if path in origins}
-        given = self._streams(contents.streams)
+        given = self._streams(contents.streams, rename)
         for path, label in labels.items():
             values = self._read(contents.entries[origins[path].name], origins[path], label)
             if values is not None and transfers.fits(values, fields[path], label, problems):
@@ -137,15 +137,16 @@ class _Planner:
             self._problems.add(heading, origins[path].label(path) + note)
         self._problems.hints += renaming.prefix_hints(extra, missing)
 
-    def _streams(self, streams: Mapping[str, Any]) -> dict[str, Values]:
+    def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> dict[str, Values]:
         given: dict[str, Values] = {}
         for layer, words in streams.items():
-            path, label = join(layer, STREAM), f"the stream of {layer or 'the model'}"
+            path = renaming.stream_path(join(layer, STREAM), rename)
+            label = f"the stream of {layer or 'the model'}"
             is_three = isinstance(words, list) and len(words) == 3
             if not (is_three and all(type(word) is int and 0 <= word < 2**32 for word in words)):
                 line = f"{label} is not three unsigned 32-bit words"
                 self._problems.add("Damaged (save it again)", line)
-            elif path in self._places:
+            elif path in self._places and self._places[path].slot.role == "stream":
                 position = np.array(words, np.int64)
                 if transfers.fits(position, self._places[path], label, self._problems):
                     given[path] = position

@@ -5,8 +5,8 @@ import torch
 from frameworks import each_backend, run
 from specimens import shared_stack
 
-from isolayer.backends import CheckpointError, load, lower, state
-from isolayer.layers import Dense, Sequential
+from isolayer.backends import CheckpointError, load, lower, save, state
+from isolayer.layers import Dense, Dropout, Sequential
 
 DENSE = {"weight": [[1.0], [2.0]], "bias": [3.0]}
 
@@ -73,3 +73,17 @@ def test_the_other_paths_of_a_shared_layer_are_explained():
 def test_a_rename_in_the_place_of_strict_is_refused():
     with pytest.raises(CheckpointError, match="as rename="):
         load(lower(Dense(2, 1), "numpy"), DENSE, {"bias": ("bias", np.negative)})
+
+
+def test_a_random_stream_follows_its_layer(tmp_path):
+    spec, x = Sequential([Dense(2, 32), Dropout()]), np.ones(2)
+    source = lower(spec, "numpy", random="portable")
+    save(source, tmp_path / "file")
+    expected = source(x, training=True)
+    for target, rename in [
+        (Sequential([spec]), lambda name: f"layers.0.{name}"),
+        (spec, {path: path for path in state(source)}.__getitem__),
+    ]:
+        model = lower(target, "numpy", seed=1, random="portable")
+        load(model, tmp_path / "file", rename=rename)
+        np.testing.assert_array_equal(model(x, training=True), expected)
