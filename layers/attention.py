@@ -1,7 +1,7 @@
 """Attention over sequences, which are [..., time, n]."""
 
 from isolayer.layers.dense import Dense
-from isolayer.layers.options import check_divisor, check_share
+from isolayer.layers.options import check_divisor, check_flag, check_share
 from isolayer.spec import Layer, Tensor, child, init, ops, shaped, static
 
 
@@ -19,7 +19,9 @@ class MultiHeadAttention(Layer):
 
     def __post_init__(self) -> None:
         check_divisor("heads", self.heads, n=self.n)
+        check_flag("causal", self.causal)
         check_share("dropout", self.dropout)
+        check_flag("use_bias", self.use_bias)
 
     def _projection(self) -> Dense:
         return Dense(self.n, self.n, bias=init.zeros if self.use_bias else None)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from isolayer.layers.activation import Activation, resolve
-from isolayer.layers.options import Sizes, axis_names, check_divisor, window_of
+from isolayer.layers.options import Sizes, axis_names, check_divisor, check_flag, window_of
 from isolayer.spec import Layer, SpecError, Tensor, Trainable, init, ops, shaped, static, trainable
 
 
@@ -30,6 +30,7 @@ class Conv(Layer):
     def __post_init__(self) -> None:
         window_of("kernel_size", self.kernel_size)
         check_divisor("groups", self.groups, n_in=self.n_in, n_out=self.n_out)
+        check_flag("transposed", self.transposed)
         resolve(self.activation)
         if self.output_padding and not self.transposed:
             raise SpecError("field 'output_padding' needs transposed=True. Use `padding`.")
@@ -86,6 +87,10 @@ class AvgPool(_Pool):
     """
 
     count_padding: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flag("count_padding", self.count_padding)
 
     @shaped("batch axes channels")
     def forward(self, x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from isolayer.spec import SpecError
 
 Sizes: TypeAlias = int | tuple[int, ...]
@@ -20,6 +22,12 @@ def check_divisor(field: str, value: Any, **multiples: int) -> None:
         check_count(name, multiple)
         if multiple % value:
             raise SpecError(f"field {field!r} is {value}. Give a divisor of {name}={multiple}.")
+
+
+def check_flag(field: str, value: Any) -> None:
+    """Other libraries take a count or a rate in the same position, which would read as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise SpecError(f"field {field!r} is {value!r}. Give True or False.")
 
 
 def check_share(field: str, value: Any) -> None:

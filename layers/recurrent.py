@@ -1,5 +1,6 @@
 """Recurrent layers over [batch, time, n_in]. Their gates stand in the order that PyTorch's do."""
 
+from isolayer.layers.options import check_flag
 from isolayer.spec import Layer, Tensor, Trainable, init, ops, shaped, static, trainable
 
 
@@ -16,6 +17,9 @@ class GRU(Layer):
     hidden_weight: Trainable = trainable("n 3*n", default=init.glorot)
     input_bias: Trainable = trainable("3*n", default=init.zeros)
     hidden_bias: Trainable = trainable("3*n", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        check_flag("reverse", self.reverse)
 
     @shaped("batch time n_in")
     def forward(self, x: Tensor) -> Tensor:
@@ -51,6 +55,9 @@ class LSTM(Layer):
     input_weight: Trainable = trainable("n_in 4*n", default=init.glorot)
     hidden_weight: Trainable = trainable("n 4*n", default=init.glorot)
     bias: Trainable = trainable("4*n", default=init.zeros)
+
+    def __post_init__(self) -> None:
+        check_flag("reverse", self.reverse)
 
     @shaped("batch time n_in")
     def forward(self, x: Tensor) -> Tensor:
