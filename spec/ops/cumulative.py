@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ops.joining import pad
 from isolayer.spec.ops.record import Op, Operand, accumulating, as_tensor, checked_axes, trial
 from isolayer.spec.ops.shaping import reshape
@@ -79,6 +80,8 @@ def cumulative_prod(x: Operand, axis: int | None = None, include_initial: bool =
 def diff(x: Operand, n: int = 1, axis: int = -1) -> Tensor:
     """Each entry less the one before it, `n` times over."""
     x = as_tensor(x)
+    if n < 0:
+        raise SpecError(f"ops.diff got n={n}. Give 0 or more, or write axis={n}.")
     for _ in range(n):
         x = along(x, axis, slice(1, None)) - along(x, axis, slice(None, -1))
     return x

@@ -212,8 +212,19 @@ def pad(x: Operand, pad_width: Any, constant_values: Operand = 0) -> Tensor:
     """
     with named("pad"):
         x = as_tensor(x)
+        if isinstance(constant_values, str):
+            raise SpecError(
+                f"there is no mode {constant_values!r}: it pads with a constant. For other edges, "
+                "join slices with ops.concat, as in [x[:, 1:2], x, x[:, -2:-1]]."
+            )
         for axis, widths in _widths_by_axis(x, pad_width).items():
-            low, high = widths if isinstance(widths, list | tuple) else (widths, widths)
+            pair = widths if isinstance(widths, list | tuple) else (widths, widths)
+            if len(pair) != 2:
+                raise SpecError(
+                    f"the widths {pair} are not a pair (before, after). "
+                    "Give them by axis, as in {1: (1, 1), 2: (1, 1)}."
+                )
+            low, high = pair
             before, _, after = around(x.type.shape, axis)
             first, last = (
                 [] if (n == 0) is True else [full((*before, n, *after), constant_values, x.dtype)]

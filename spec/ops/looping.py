@@ -11,8 +11,15 @@ from isolayer.spec.shapes import agree, agree_shapes
 from isolayer.spec.tensor import Tensor
 
 
+def _holds_tensors(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple)
+    return isinstance(value, dict) or (is_sequence and any(isinstance(x, Tensor) for x in value))
+
+
 def _flat(value: Any) -> list[Tensor]:
     members = () if value is None else value if isinstance(value, tuple) else (value,)
+    if any(_holds_tensors(member) for member in members):
+        raise SpecError(f"ops.scan got {value!r}. Give a tensor, or a flat tuple of tensors.")
     return [as_tensor(member) for member in members]
 
 

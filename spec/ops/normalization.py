@@ -42,6 +42,12 @@ def _checked(x: Operand, count: int, **parameters: Operand | None) -> tuple[Dims
     return shape, tensors
 
 
+def _checked_eps(eps: float) -> float:
+    if not checked_number("eps", eps) >= 0:
+        raise SpecError(f"eps is {eps!r}. Give a small positive number, such as 1e-5.")
+    return checked_number("eps", eps)
+
+
 def _last_axes(shape: Dims) -> Any:
     return -1 if len(shape) == 1 else tuple(range(-len(shape), 0))
 
@@ -69,7 +75,7 @@ def layer_norm(
     """`(x - mean) / sqrt(var + eps) * scale + shift`, over the last `n_axes` axes."""
     with named("layer_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale, shift=shift)
-        return _layer_norm(*tensors, shape=shape, eps=checked_number("eps", eps))
+        return _layer_norm(*tensors, shape=shape, eps=_checked_eps(eps))
 
 
 @fused(
@@ -88,7 +94,7 @@ def rms_norm(
     """`x / sqrt(mean(x**2) + eps) * scale`, over the last `n_axes` axes."""
     with named("rms_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale)
-        return _rms_norm(*tensors, shape=shape, eps=checked_number("eps", eps))
+        return _rms_norm(*tensors, shape=shape, eps=_checked_eps(eps))
 
 
 @fused(
@@ -119,7 +125,7 @@ def group_norm(
         message = f"{channels} channels do not make {groups!r} equal groups. Give a divisor."
         demand(isinstance(groups, int) and groups >= 1, message)
         demand(channels % groups == 0, message)
-        return _group_norm(*tensors, groups=groups, eps=checked_number("eps", eps))
+        return _group_norm(*tensors, groups=groups, eps=_checked_eps(eps))
 
 
 @fused(
@@ -177,7 +183,8 @@ def batch_norm(
             volume(around(tensors[0].type.shape, -1)[0]) != 1,
             "one value for each channel has no variance. Train on a larger batch, or evaluate.",
         )
-        momentum, eps = checked_number("momentum", momentum), checked_number("eps", eps)
+        momentum, eps = checked_number("momentum", momentum), _checked_eps(eps)
+        demand(eps > 0, "eps is 0, which PyTorch cannot train with. Give a positive number.")
         return _batch_norm(*tensors, momentum=momentum, eps=eps)
 
 
@@ -205,4 +212,4 @@ def standardize(
     """`(x - mean) / sqrt(var + eps) * scale + shift`, by statistics that get no gradient."""
     with named("standardize"):
         _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
-        return _standardize(*tensors, eps=checked_number("eps", eps))
+        return _standardize(*tensors, eps=_checked_eps(eps))

@@ -23,6 +23,8 @@ from isolayer.spec.tensor import Tensor
 
 def _variance(x: Tensor, axis: Axis, correction: float, keepdims: bool) -> Tensor:
     """In two passes, so that a large offset does not swallow it."""
+    if isinstance(correction, bool):  # where the other reductions have `keepdims`
+        raise SpecError(f"correction is {correction}. Give 0 or 1, or write keepdims={correction}.")
     wide = widened(x)
     squares = square(wide - mean(wide, axis, keepdims=axis is not None))
     if not correction:
