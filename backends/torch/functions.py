@@ -1,7 +1,7 @@
 """Ops that take more than one call in PyTorch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,25 @@ def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
+def _alike(x: torch.Tensor, *parameters: _Optional) -> Sequence[Any]:
+    """A norm takes parameters that all have x's dtype, or all float32. Autocast may mix them."""
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype is not x.dtype:
+            return [None if each is None else wide(each) for each in parameters]
+    return parameters
+
+
+def layer_norm(
+    x: torch.Tensor, shape: Sequence[int], scale: _Optional, shift: _Optional, eps: float
+) -> torch.Tensor:
+    scale, shift = _alike(x, scale, shift)
+    return torch.layer_norm(x, shape, scale, shift, eps)
+
+
 def group_norm(
     x: torch.Tensor, groups: int, scale: _Optional, shift: _Optional, eps: float
 ) -> torch.Tensor:
+    scale, shift = _alike(x, scale, shift)
     # The channels-last kernel takes its variance in one pass, which a large offset swallows.
     # With three axes, no strides can be read as that layout.
     cells = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
@@ -54,6 +70,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    mean, var, scale, shift = _alike(x, mean, var, scale, shift)
     mean, var = mean.detach().clone(), var.detach().clone()  # PyTorch updates them in place
     y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, momentum, eps)
     return y.movedim(1, -1), mean, var
@@ -67,5 +84,6 @@ def standardize(
     shift: _Optional,
     eps: float,
 ) -> torch.Tensor:
+    mean, var, scale, shift = _alike(x, mean, var, scale, shift)
     y = functional.batch_norm(_as_batch(x), mean.detach(), var.detach(), scale, shift, eps=eps)
     return y[0] if x.ndim == 1 else y.movedim(1, -1)

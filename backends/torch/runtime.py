@@ -12,6 +12,7 @@ from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.functions import (
     batch_norm,
     group_norm,
+    layer_norm,
     linear,
     standardize,
     take,
@@ -37,6 +38,7 @@ __all__ = [
     "conv_transpose",
     "dropout",
     "group_norm",
+    "layer_norm",
     "linear",
     "max_pool",
     "model_device",

@@ -54,7 +54,7 @@ def _last_axes(shape: Dims) -> Any:
 
 @fused(
     trial(lambda x, s: (layer_norm(x, s, s * s), layer_norm(x, n_axes=2)), "... m n", "n"),
-    torch="nn.functional.layer_norm(x, shape, scale, shift, eps)",
+    torch="iso.layer_norm(x, shape, scale, shift, eps)",
 )
 def _layer_norm(x: Tensor, scale: Any, shift: Any, *, shape: Dims, eps: float) -> Tensor:
     wide = widened(x)

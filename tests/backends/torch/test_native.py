@@ -7,9 +7,13 @@ import pickle
 import pytest
 import torch
 from catalogue import HOST, SPECS, input_of, model_of
+from functions import as_layer
 from torch import func, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+
+from isolayer.backends import lower
+from isolayer.spec import ops
 
 
 class Host(nn.Module):
@@ -93,6 +97,26 @@ def test_autocast(name, training):
     assert_close(buffers, expected_buffers, rtol=0.02, atol=0.02)
     if name in ("Dense", "Conv", "MultiHeadAttention", "MLP"):
         assert y.dtype == torch.bfloat16  # as from their peers in torch.nn
+
+
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_autocast_with_a_norm_whose_scale_is_computed(is_narrow):
+    def norms(x, matrix):
+        row = matrix[0]
+        x, scale = x @ matrix if is_narrow else x, row @ matrix
+        return (
+            ops.layer_norm(x, scale, row),
+            ops.group_norm(x, 1, scale, row),
+            ops.batch_norm(x, row, row, scale, row)[0],
+            ops.standardize(x, row, row, scale, row),
+        )
+
+    model = lower(as_layer(norms, "batch 3", "3 3"), "torch")
+    x, matrix = torch.tensor([[0.0, 1, 4], [3, -2, 1]]), torch.eye(3, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model(x, matrix + 0.25)
+    sum(y.sum() for y in found).backward()
+    assert_near(found, model(x, matrix + 0.25), torch.bfloat16)
 
 
 @each_subject
