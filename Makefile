@@ -2,15 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
 BENCHMARKS ?= top_k training lowering loading
+PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 
-.PHONY: test test-slow lint demo bench gpt2
+.PHONY: test test-slow test-browser fuzz lint demo bench gpt2
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not download"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser)"
+
+test-browser: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet playwright
+	$(BIN)/pytest -q -m browser tests/conformance
+
+fuzz: $(INSTALLED)
+	$(BIN)/pytest -q -s -m fuzz tests/conformance tests/layers --programs $(PROGRAMS)
 
 # mypy cannot follow the editable install's mapping of folders, so it gets a link to follow.
 lint: $(INSTALLED)

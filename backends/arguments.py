@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends.building import dtype_name
 from isolayer.spec import dtypes
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import located
 from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.patterns import Entries, fits, mismatch
 from isolayer.spec.shapes import show
@@ -20,7 +20,7 @@ def subject(layer: Any) -> str:
 
 
 def refuse(layer: Any, problem: str) -> NoReturn:
-    raise SpecError(f"{subject(layer)}: {problem}")
+    raise located(subject(layer), problem, ("made at", layer._manifest.origin))
 
 
 def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:

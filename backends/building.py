@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.spec import dtypes, streams
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.structure import join
 
@@ -29,13 +29,21 @@ class Given(enum.Enum):
 
 
 GIVEN = Given.GIVEN
-_SUPPLIED: ContextVar[Mapping[str, NDArray[Any]] | None] = ContextVar("given", default=None)
+
+
+class Supplies(NamedTuple):
+    """What a spec gives a model that has no files on disk, by path."""
+
+    arrays: Mapping[str, NDArray[Any]]
+    origins: Mapping[str, Line | None]  # the line that made each layer
+
+
+_SUPPLIED: ContextVar[Supplies | None] = ContextVar("supplies", default=None)
 
 
 @contextmanager
-def supplying(arrays: Mapping[str, NDArray[Any]]) -> Iterator[None]:
-    """Stands in for the data file while a model that has no files on disk is made."""
-    token = _SUPPLIED.set(arrays)
+def supplying(supplies: Supplies) -> Iterator[None]:
+    token = _SUPPLIED.set(supplies)
     try:
         yield
     finally:
@@ -62,6 +70,7 @@ class Manifest:
     random: str
     # Not compared, so that like modules from different places are like pytrees.
     path: str = field(default="", compare=False)
+    origin: Line | None = field(default=None, compare=False)
     slots: dict[str, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
     shares_layers: bool = False
@@ -96,7 +105,8 @@ class Setup(ABC):
             _one_of("random", random, RANDOM_MODES),
         )
         self._seed: int = int(seed)
-        self._given: Mapping[str, NDArray[Any]] = given or _SUPPLIED.get() or {}
+        self._supplies: Supplies = _SUPPLIED.get() or Supplies({}, {})
+        self._given: Mapping[str, NDArray[Any]] = given or self._supplies.arrays
         self._modules: dict[str, Any] = {}
         self._lineage: list[Manifest] = [self.manifest]
         self._flags: dict[str, NDArray[Any]] = {}
@@ -107,6 +117,7 @@ class Setup(ABC):
 
     def adopt(self, module: Any) -> Manifest:
         self._modules[self.manifest.path] = module
+        self.manifest.origin = self._supplies.origins.get(self.manifest.path)
         return self.manifest
 
     def at(self, path: str) -> Self:

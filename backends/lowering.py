@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from isolayer.backends.building import supplying
+from isolayer.backends.building import Supplies, supplying
 from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_recipe
 from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.spec import Layer, SpecError
+from isolayer.spec.structure import structure_of
 from isolayer.spec.tracer import trace
 
 
@@ -31,10 +32,10 @@ def lower(
 
 def model_maker(spec: Layer, backend: str) -> Callable[..., Any]:
     """Traces and prints once, for any number of models."""
-    cls, arrays = _model_class(spec, backend)
+    cls, supplies = _model_class(spec, backend)
 
     def make(**options: Any) -> Any:
-        with supplying(arrays):
+        with supplying(supplies):
             return cls(**options)
 
     return make
@@ -43,15 +44,18 @@ def model_maker(spec: Layer, backend: str) -> Callable[..., Any]:
 _OPTIONS = [p for p in inspect.signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
 
 
-def _model_class(spec: Layer, name: str) -> tuple[Any, Any]:
+def _model_class(spec: Layer, name: str) -> tuple[Any, Supplies]:
     backend = find_backend(name)
     backend.require_installed()
     program = trace(spec)
     if backend.dialect is None:
-        return backend.runtime.model_class(program)
-    file = print_file({type(spec).__name__: program}, backend.dialect)
-    [(class_name, arrays)] = file.arrays.items()
-    return load_class(file.source, class_name), arrays
+        cls, arrays = backend.runtime.model_class(program)
+    else:
+        file = print_file({type(spec).__name__: program}, backend.dialect)
+        [(class_name, arrays)] = file.arrays.items()
+        cls = load_class(file.source, class_name)
+    origins = {path: structure_of(layer).origin for layer, path in program.paths.items()}
+    return cls, Supplies(arrays, origins)
 
 
 def native(spec_class: type[Layer], backend: str) -> Any:
@@ -75,10 +79,10 @@ def _native(spec_class: type[Layer], backend: str) -> type:
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
-        generated, arrays = _model_class(spec_class(*args, **kwargs), backend)
+        generated, supplies = _model_class(spec_class(*args, **kwargs), backend)
         # Static fields are part of the code, so the methods are known only now.
         self.__class__ = _specialized(type(self), generated)  # type: ignore[arg-type]
-        with supplying(arrays):
+        with supplying(supplies):
             generated.__init__(self, **options)
 
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)

@@ -31,7 +31,7 @@ def manifest_of(model: Any) -> Manifest:
     if not isinstance(manifest, Manifest):
         raise SpecError(
             f"{type(model).__name__} is not a model that isolayer made. "
-            "Make one with lower(spec, backend), or with a generated class."
+            "Make one with lower(spec, backend) or a generated class, and pass it first."
         )
     return manifest
 

@@ -37,13 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "--check", action="store_true", help="write nothing, and exit 1 if a file is stale"
     )
-    check.add_argument("--seed", type=int, default=0, help="the same seed draws the same cases")
-    check.add_argument(
-        "--examples", type=int, metavar="N", help="cases for each method and mode (default: 25)"
-    )
-    check.add_argument(
-        "--kernels", default="auto", metavar="MODE", help="auto, off, require or interpret"
-    )
+    _add_check_options(check)
     show = commands.add_parser(
         "show",
         help="print the layers and fields of each spec, or the generated code",
@@ -56,6 +50,33 @@ def _parser() -> argparse.ArgumentParser:
     )
     show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
     return parser
+
+
+def _add_check_options(check: argparse.ArgumentParser) -> None:
+    def repeated(flag: str, metavar: str, text: str) -> None:
+        check.add_argument(flag, action="append", metavar=metavar, help=f"{text}; may be repeated")
+
+    repeated("--layer", "NAME", "only this spec of the file")
+    repeated(
+        "--check",
+        "NAME",
+        "only values, gradients, roles, placement, sparsity, dtype, state, compiled or kernels",
+    )
+    repeated("--against", "BACKEND=FILE:NAME", "check the hand-written model that NAME() builds")
+    repeated("--domain", "NAME=LOW:HIGH", "narrow an argument, a field or a run-time size")
+    check.add_argument("--seed", type=int, default=0, help="the same seed draws the same cases")
+    check.add_argument(
+        "--examples", type=int, metavar="N", help="cases for each method and mode (default: 25)"
+    )
+    check.add_argument("--deep", action="store_true", help="100 cases, more shapes, and Inductor")
+    check.add_argument(
+        "--kernels", default="auto", metavar="MODE", help="auto, off, require or interpret"
+    )
+    check.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    check.add_argument("--html", type=Path, metavar="FILE", help="also write it as one page")
+    check.add_argument(
+        "--scripts", type=Path, metavar="DIR", help="write a script that reproduces each failure"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -92,22 +113,9 @@ def _show(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from rich.console import Console
+    from isolayer.cli.checking import check_file
 
-    from isolayer.cli.spec_files import load_specs
-    from isolayer.conformance.running import DEFAULT_EXAMPLES, check_all
-
-    specs, console = load_specs(options.file), Console()
-    examples = DEFAULT_EXAMPLES if options.examples is None else options.examples
-    with Console(stderr=True).status("Checking"):
-        reports = check_all(specs, options.backend, options.seed, examples, options.kernels)
-    for report in reports:
-        console.print(report, "")
+    reports = check_file(options)
     if any(report.failures for report in reports):
-        console.print("The backends disagree with the reference.", style="bold red")
         return DISAGREES
-    if not all(report.ok for report in reports):
-        console.print("Some checks could not run.", style="bold yellow")
-        return COULD_NOT_RUN
-    console.print("Every backend agrees with the reference.", style="bold green")
-    return AGREES
+    return AGREES if all(report.ok for report in reports) else COULD_NOT_RUN

@@ -16,13 +16,17 @@ def module_stem(file: Path) -> str:
     return stem if stem.isidentifier() else f"_{stem}"
 
 
+def class_name(variable: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in variable.split("_"))
+
+
 def load_specs(file: Path) -> dict[str, Layer]:
     """Each layer that has a public module-level name, under that name in CamelCase."""
     specs: dict[str, Layer] = {}
     variables: dict[str, str] = {}
-    for variable, value in vars(_run(file)).items():
+    for variable, value in vars(run_file(file)).items():
         if isinstance(value, Layer) and not variable.startswith("_"):
-            name = "".join(word[:1].upper() + word[1:] for word in variable.split("_"))
+            name = class_name(variable)
             if name in specs:
                 raise SpecError(
                     f"{variables[name]} and {variable} would both become the class {name}. "
@@ -37,13 +41,13 @@ def load_specs(file: Path) -> dict[str, Layer]:
     return specs
 
 
-def _run(file: Path) -> ModuleType:
+def run_file(file: Path, role: str = "spec") -> ModuleType:
     try:
         source = file.read_bytes()
     except OSError as error:
         raise SpecError(f"cannot read {file}: {error.strerror}. Give a Python file.") from None
     # Its own name might be that of a module that is in use, such as `random`.
-    module = ModuleType(f"isolayer_spec_{module_stem(file)}")
+    module = ModuleType(f"isolayer_{role}_{module_stem(file)}")
     module.__file__ = str(file.absolute())
     sys.modules[module.__name__] = module
     sys.path.append(str(file.absolute().parent))  # for imports from its neighbours

@@ -50,7 +50,7 @@ class Agenda:
         """For the costly checks: the user's cases, and a few of each form that can be judged."""
         chosen = list(self._given)
         for cases in self._by_form.values():
-            # These two share a shape, and have drawn fields: one is ordinary, and one has an offset.
+            # These two share a shape and have drawn fields. The second has a large offset.
             order = list(dict.fromkeys([*cases[1:4:2], *cases]))
             order.sort(key=lambda case: (is_empty(case), bool(self.expected(case).gradient_doubt)))
             chosen += order[:count]

@@ -61,10 +61,10 @@ class Checks:
         )
 
     def baseline(self, expected: Expectation) -> tuple[Observation, dict[str, Any]]:
-        """The plain run, and its options. A fault of a compiler or a kernel is left to its check."""
+        """The plain run and its options. A compiler's or a kernel's fault is left to its check."""
         if expected.case not in self._baselines:
             trains = "roles" in self._chosen or "sparsity" in self._chosen
-            found = self.observe(expected, trains=trains), {}
+            found: tuple[Observation, dict[str, Any]] = self.observe(expected, trains=trains), {}
             rungs: list[tuple[str, dict[str, Any]]] = []
             if self.has_kernels and self._kernels != "off":
                 rungs.append(("kernels", {"kernels": "off"}))
@@ -225,13 +225,13 @@ class Checks:
         options = {"kernels": "auto", "manner": self.traits.on_second_device}
         options |= self.baseline(expected)[1]
         seen = self.observe(expected, moves=True, **options)
+        may_be_the_compiler = options["manner"] != driving.EAGER and not seen.misplaced
         if (
-            options["manner"] != driving.EAGER
-            and not seen.misplaced
+            may_be_the_compiler
             and self._is_faulty(seen, expected)
+            and self._is_faulty(self.observe(expected, **options), expected)
         ):
-            if self._is_faulty(self.observe(expected, **options), expected):  # the compiler's fault
-                seen = self.observe(expected, moves=True, **options | {"manner": driving.EAGER})
+            seen = self.observe(expected, moves=True, **options | {"manner": driving.EAGER})
         verdict = Verdict() if seen.misplaced else self._beside_baseline(seen, expected)
         for field, problem in seen.misplaced:
             verdict.add(field, problem)

@@ -24,7 +24,7 @@ class Slope(NamedTuple):
 
 
 class _Moved(Tape):
-    """A run near another. A held op keeps its result, and counts with its gradient by definition."""
+    """A run near another. A held op keeps its result, and counts with its declared gradient."""
 
     def __init__(
         self, subject: Subject, case: Case, base: Tape, backward: Backward, held: set[int]

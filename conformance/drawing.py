@@ -101,7 +101,8 @@ class Drawer:
             x = np.array(style(rng, like), like.dtype)
             return styles.within(self.domains[name], x, rng) if name in self.domains else x
 
-        arguments, led = dict(self.shapes[self.shape_at(turn)]), set()
+        arguments = dict(self.shapes[self.shape_at(turn)])
+        led: set[str] = set()  # the first argument of each dtype takes the styles in turn
         for parameter in self.method.parameters:
             name, shape = parameter.name, arguments[parameter.name]
             if parameter.pattern is None or shape is None:

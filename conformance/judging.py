@@ -1,4 +1,4 @@
-"""Runs the checks on one backend, and turns each wrong verdict into failures that can be acted on."""
+"""Runs the checks on one backend, and turns wrong verdicts into failures to act on."""
 
 import functools
 from collections import Counter
@@ -13,6 +13,7 @@ from isolayer.conformance.cases import Case, is_empty
 from isolayer.conformance.checks import Checks
 from isolayer.conformance.comparing import Problem, Verdict
 from isolayer.conformance.locating import first_diverging_op
+from isolayer.conformance.noise import CLOSER, Look
 from isolayer.conformance.oracle import Expectation, expect
 from isolayer.conformance.report import Failure, Tally
 from isolayer.conformance.scripts import script
@@ -26,7 +27,6 @@ Probe: TypeAlias = Callable[[Expectation], Verdict]
 _ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
 _SAMPLE, _DEEP_SAMPLE = 2, 5
 _PRECISIONS = ("bfloat16", "float16", "float64")
-_CLOSER_LOOK_PAIRS = 16
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _CANNOT_FOLLOW = (
     "a port cannot repeat the reference's random draws, so cases that draw are left out"
@@ -137,8 +137,7 @@ class Judge:
         expected = self._agenda.expected(task.case, task.precision)
         verdict = task.probe(expected)
         if self._new(task.check, verdict) and not verdict.has_crashed:
-            # More noise, before any blame: a few runs can miss a near tie.
-            expected = self._expect(task, task.case, expected, _CLOSER_LOOK_PAIRS)
+            expected = self._expect(task, task.case, expected, CLOSER)
             verdict = task.probe(expected)
         tally.notes.update(verdict.notes)
         if is_counted and not is_empty(task.case):
@@ -157,9 +156,9 @@ class Judge:
                 firsts.setdefault(problem.field, problem)
         return list(firsts.values())
 
-    def _expect(self, task: _Task, case: Case, like: Expectation, *pairs: int) -> Expectation:
+    def _expect(self, task: _Task, case: Case, like: Expectation, look: Look) -> Expectation:
         rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
-        return expect(self._subject, rounded, task.precision, like.slopes, *pairs)
+        return expect(self._subject, rounded, task.precision, like.slopes, look)
 
     def _report(self, task: _Task, expected: Expectation, verdict: Verdict) -> None:
         found = [(task.case, expected, verdict)]
@@ -168,7 +167,7 @@ class Judge:
             if is_worth_it and not verdict.has_crashed:
                 self._shrinks[task.check] += 1
                 small = self._shrunk(task, expected, self._new(task.check, verdict)[0])
-                closer = self._expect(task, small, expected, _CLOSER_LOOK_PAIRS)
+                closer = self._expect(task, small, expected, CLOSER)
                 found.insert(0, (small, closer, task.probe(closer)))
         finally:  # a crash on the way must not lose the failure
             for case, expected, verdict in found:
@@ -179,7 +178,7 @@ class Judge:
     def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
         def fails(case: Case) -> bool:
             try:
-                verdict = task.probe(self._expect(task, case, expected))
+                verdict = task.probe(self._expect(task, case, expected, CLOSER._replace(pairs=3)))
             except SpecError:
                 return False
             kinds = [(p.field, p.got is None) for p in verdict.problems]

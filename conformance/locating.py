@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.conformance.noise import Rounding, noises
-from isolayer.conformance.oracle import NOISE_PAIRS, Expectation, target_of
+from isolayer.conformance.noise import Look, Rounding, noises
+from isolayer.conformance.oracle import Expectation, target_of
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source, Step, Tape
 from isolayer.spec import Tensor, ops
@@ -23,6 +23,8 @@ from isolayer.spec.errors import current_line, is_users
 from isolayer.spec.ops.record import Op
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import label
+
+_LOOK = Look(pairs=3, strength=2)
 
 
 class _Located(Tape):
@@ -48,11 +50,11 @@ class _Located(Tape):
 def first_diverging_op(
     subject: Subject, expected: Expectation, locus: int | Source, computed: Iterable[NDArray[Any]]
 ) -> str | None:
-    case, rounding = expected.case, Rounding(expected.precision)
+    case, rounding = expected.case, Rounding(expected.precision, _LOOK)
     exact = _Located(subject, case)
     tapes = [
         exact,
-        *(Tape(subject, case, n) for n in noises(expected.precision, case.seed, NOISE_PAIRS)),
+        *(Tape(subject, case, n) for n in noises(expected.precision, case.seed, _LOOK)),
     ]
     by_size = defaultdict(list)
     for array in computed:

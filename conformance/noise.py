@@ -1,7 +1,7 @@
 """Rounding errors for the reference to suffer, so that it shows how much they matter."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +9,18 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.subject import stored_as
 
-# Noise is many times a rounding error, so that a few runs are sure to outdo any backend. In 16 bits
-# that would leave no digit. In float64, libraries approximate their functions less well.
-_EPSILONS = {"float16": 2, "bfloat16": 2, "float32": 32, "float64": 4096}
+# Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
+# leave no digit. In float64, libraries approximate their functions less well.
+_EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
+
+
+class Look(NamedTuple):
+    pairs: int  # of noisy runs
+    strength: int
+
+
+USUAL = Look(pairs=3, strength=1)
+CLOSER = Look(pairs=16, strength=4)  # before any blame, since a few runs can miss a near tie
 
 
 class Rounding:
@@ -19,8 +28,8 @@ class Rounding:
 
     spares_exact_ops = False
 
-    def __init__(self, precision: str) -> None:
-        self.precision = precision
+    def __init__(self, precision: str, look: Look) -> None:
+        self.precision, self._strength = precision, look.strength
 
     def held_as(self, dtype: str) -> np.dtype[Any]:
         """No result is asked to beat a model's own float, or else float32."""
@@ -28,7 +37,7 @@ class Rounding:
 
     def error(self, dtype: str) -> float:
         held = self.held_as(dtype)
-        return _EPSILONS[held.name] * float(ml_dtypes.finfo(held).eps)
+        return self._strength * _EPSILONS[held.name] * float(ml_dtypes.finfo(held).eps)
 
     def is_short(self, x: Any, dtype: str) -> bool:
         """Whether values have so few bits that the dtype adds and multiplies them exactly."""
@@ -47,8 +56,8 @@ class Noise(Rounding):
 
     spares_exact_ops = True
 
-    def __init__(self, precision: str, seed: Sequence[int], sign: int) -> None:
-        super().__init__(precision)
+    def __init__(self, precision: str, look: Look, seed: Sequence[int], sign: int) -> None:
+        super().__init__(precision, look)
         self._rng, self._sign = np.random.default_rng(seed), sign
 
     def __call__(self, x: Any, dtype: str, floor: float = 0) -> NDArray[Any]:
@@ -63,6 +72,6 @@ class Noise(Rounding):
         return np.where(np.abs(noisy) > float(limits.max), noisy * np.inf, noisy)
 
 
-def noises(precision: str, seed: int, pairs: int) -> list[Rounding]:
-    drawn = [Noise(precision, [seed, pair], sign) for pair in range(pairs) for sign in (1, -1)]
-    return [Rounding(precision), *drawn]
+def noises(precision: str, seed: int, look: Look) -> list[Rounding]:
+    drawn = (Noise(precision, look, [seed, n], sign) for n in range(look.pairs) for sign in (1, -1))
+    return [Rounding(precision, look), *drawn]

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
 from isolayer.conformance.differences import Slope, slope_along
-from isolayer.conformance.noise import Rounding, noises
+from isolayer.conformance.noise import USUAL, Look, Rounding, noises
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Step, Tape, is_float
 from isolayer.spec import SpecError, dtypes
 from isolayer.spec.tracer import NOT_REPEATABLE
 
-NOISE_PAIRS = 3
 UNDECIDED, UNDEFINED = "undecided", "undefined"
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
@@ -69,14 +68,14 @@ def expect(
     case: Case,
     precision: str = "float32",
     probed: Collection[Source] = (),
-    pairs: int = NOISE_PAIRS,
+    look: Look = USUAL,
 ) -> Expectation:
-    """`probed` get a finite difference. More `pairs` of noisy runs miss fewer near ties."""
-    rounding, exact = Rounding(precision), Tape(subject, case)
+    """`probed` get a finite difference."""
+    rounding, exact = Rounding(precision, look), Tape(subject, case)
     again = zip(exact.outputs, Tape(subject, case).outputs, strict=True)
     if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
         raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
-    tapes = [exact, *(Tape(subject, case, noise) for noise in noises(precision, case.seed, pairs))]
+    tapes = [exact, *(Tape(subject, case, noise) for noise in noises(precision, case.seed, look))]
     upstream = _upstream(exact, case, precision)
     backwards = [tape.backward(upstream) for tape in tapes]
     outputs = [

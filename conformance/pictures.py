@@ -1,5 +1,6 @@
 """Zero patterns, cut to a size that a page can show."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ class Picture(NamedTuple):
     shape: tuple[int, ...]  # of the whole array, whose leading axes are stacked as rows
     corner: tuple[int, int]
     cells: NDArray[Any]
+
+    @property
+    def is_cut(self) -> bool:
+        return self.cells.size < math.prod(self.shape)
 
     @property
     def interest(self) -> tuple[bool, bool, int]:

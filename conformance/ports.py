@@ -20,7 +20,7 @@ class Port:
     """`make()` builds the model. If it has a parameter named `spec`, it gets the spec.
 
     `names` is a dict or a function. It takes a path of the spec to the model's own, or to
-    `(path, rearrange)`, where a function such as `np.transpose` lays the array out as the model does.
+    `(path, rearrange)`, where a function such as `np.transpose` gives the model's layout.
     """
 
     make: Callable[..., Any]

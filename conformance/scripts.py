@@ -1,4 +1,4 @@
-"""Writes a script that runs into a failure again, with its case in plain sight where it is small."""
+"""Writes a script that runs into a failure again, with a small case in plain sight."""
 
 import base64
 import textwrap

@@ -152,7 +152,7 @@ def _serve(backend: str) -> None:
     driver = find_backend(backend).driver
     traits = (driver.prepare(), *(getattr(driver, name) for name in Traits._fields[1:]))
     reply: Any
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         request = pickle.load(requests)
         if isinstance(request, tuple):
             sys.path[:], shipped = request

@@ -25,6 +25,10 @@ class NotConcreteError(SpecError, TypeError):
     """
 
 
+class ConstructorError(SpecError, TypeError):
+    """A layer's constructor got too many arguments, too few, or an unknown one."""
+
+
 @dataclass(frozen=True)
 class Line:
     file: str

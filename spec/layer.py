@@ -8,7 +8,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, NoReturn, dataclass_transform
 
 from isolayer.spec.context import active_run, entered
-from isolayer.spec.errors import SpecError, current_line, located
+from isolayer.spec.errors import ConstructorError, SpecError, current_line, located
 from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
 from isolayer.spec.methods import Method
 from isolayer.spec.structure import (
@@ -22,6 +22,13 @@ from isolayer.spec.structure import (
 class _LayerType(type):
     def _construct(cls, *args: Any, **kwargs: Any) -> Any:
         origin = current_line()
+        try:
+            cls.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            fix = f"Its fields are: {', '.join(cls.__signature__.parameters)}."
+            found = ConstructorError(located(cls.__name__, f"{error}. {fix}", ("at", origin)))
+            found.located = True
+            raise found from None
         try:
             # A layer made inside a method must see its own fields as declared.
             with entered(None):
@@ -38,8 +45,13 @@ class _LayerType(type):
 
     @property
     def __signature__(cls) -> inspect.Signature:
-        signature = inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
-        return signature.replace(return_annotation=signature.empty)
+        return _signature(cls.__init__)  # type: ignore[misc]
+
+
+@functools.lru_cache(256)
+def _signature(constructor: Any) -> inspect.Signature:
+    signature = inspect.signature(functools.partial(constructor, None))
+    return signature.replace(return_annotation=signature.empty)
 
 
 @dataclass_transform(

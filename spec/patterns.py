@@ -131,9 +131,11 @@ def mismatch(argument: str, shape: Any, entries: Entries, names: dict[str, Any])
         if entry in entries
     ]
     where = f", where {', '.join(known)}" if known else ""
-    return (
-        f"{argument} has shape {show(shape)}, but should have shape {show(entries)}{where}. "
-        "Reshape it, or change the layer's sizes."
+    has_channels_first = len(shape) == len(entries) > 2 and (shape[1] == entries[-1]) is True
+    return f"{argument} has shape {show(shape)}, but should have shape {show(entries)}{where}. " + (
+        "Channels come last: move axis 1 there."
+        if has_channels_first
+        else "Reshape it, or change the layer's sizes."
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from isolayer.spec.context import active_run
@@ -107,8 +108,9 @@ def fold(shape: Dims) -> Dims:
 def expose_axes(shape: Dims, axes: Sequence[int]) -> tuple[Dims, list[int]]:
     """The shape with these axes as single entries, and the position of each in it."""
     for axis in axes:
-        if not isinstance(axis, int) or isinstance(axis, bool):
+        if not isinstance(axis, Integral) or isinstance(axis, bool):
             raise SpecError(f"an axis must be an int, not {axis!r}.")
+    axes = [*map(int, axes)]
     shape = expose(shape, max(axes, default=-1) + 1, -min(axes, default=0))
     for axis in axes:
         if not -len(shape) <= axis < len(shape):

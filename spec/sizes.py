@@ -222,7 +222,8 @@ class Size:
     def _refuse(self) -> NoReturn:
         raise NotConcreteError(
             f"the size {self} is known only at run time, so it cannot become a Python value. "
-            "Compute with it as it is, or make it a static field and name that in @shaped."
+            "Compute with it as it is (ops.sqrt takes a size), or make it a static field and name "
+            "that in @shaped."
         )
 
     __bool__ = __hash__ = __index__ = __int__ = __float__ = _refuse

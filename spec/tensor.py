@@ -59,6 +59,7 @@ class Tensor:
         self.value = value  # a node's output while tracing; real numbers in the reference
         self.key = object()  # the same for every handle on this value
         self.below: Extent | None = None  # for ints that are known to lie in range(below)
+        self.literal: Any = None  # the NumPy floats that it stands for, before any rounding
         self.field: tuple[Layer, str] | None = None
         self.is_part = False  # indexing made it, so NumPy would write through it
 

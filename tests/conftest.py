@@ -4,12 +4,15 @@ from unittest import mock
 import pytest
 
 from isolayer.backends import fast_ops
+from isolayer.conformance.running import run
+from isolayer.conformance.settings import settings_of
 
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick-xla", action="store_true", help="compile JAX's code in half the time")
+    parser.addoption("--programs", default="0:2000", help="FIRST:END of the random programs")
 
 
 def pytest_collection(session):
@@ -45,3 +48,13 @@ def routes(monkeypatch):
     log(cpu, "run", "cpu")
     log(interpreter, "interpret", "interpret")
     return taken
+
+
+@pytest.fixture(scope="session")
+def checked(isolayer_workers):
+    """`check`, with processes that last for all the tests."""
+
+    def check(spec, backends=None, **options):
+        return run(type(spec).__name__, spec, settings_of(backends, **options), isolayer_workers)
+
+    return check

@@ -152,7 +152,7 @@ def _diagnosis(start: bytes, error: Exception) -> str:
         return (
             "it is a pickle or a zip archive, as .pt and .bin files are, and not safetensors. "
             "Unpickling can run code, so load never does it. If you trust the file, pass a dict: "
-            "load(model, torch.load(path, weights_only=True))."
+            "load(model, torch.load(path, weights_only=True)), or np.load(path) for an .npz."
         )
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, not safetensors. Run `git lfs pull`."

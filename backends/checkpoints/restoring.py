@@ -89,6 +89,10 @@ class _Planner:
         problems.raise_any(summary)
 
         origins = renaming.origins(contents.entries, rename, problems)
+        # A misspelt key would leave a square weight untransposed.
+        for name, target in rename.items() if isinstance(rename, Mapping) and strict else ():
+            if isinstance(target, tuple) and name not in contents.entries:
+                problems.add("Has a transform in rename, but is not in the checkpoint", name)
         fields = {path: place for path, place in self._places.items() if place.slot.is_field}
         self._compare_names(origins, fields, strict)
         labels = {path: origins[path].label(path) for path in fields if path in origins}

@@ -54,4 +54,10 @@ class LayerScope:
 
 
 def _identity(node: Constant) -> Any:
-    return node.array.shape, node.array.dtype, node.array.tobytes(), node.outputs[0].type.dtype
+    return (
+        node.array.shape,
+        node.array.dtype,
+        str(node.outputs[0].type.dtype),
+        node.array.tobytes(),
+        node.outputs[0].type.dtype,
+    )

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec import dtypes
-from isolayer.spec.fields import as_numpy
 from isolayer.spec.ops.logic import logical_and, logical_or, stop_gradient, where
 from isolayer.spec.ops.record import (
-    ASTYPE,
-    SCALAR,
     Operand,
     Spelling,
     always,
     as_tensor,
+    converted,
     elementwise,
     everywhere,
     overflows_half,
@@ -29,14 +27,7 @@ from isolayer.spec.tensor import Tensor
 
 def astype(x: Operand, dtype: Any) -> Tensor:
     """Converts to bool, int, float (the model's own), a named float, or another's `.dtype`."""
-    tensor, dtype = as_tensor(x), dtypes.parse(dtype)
-    if tensor.dtype == dtypes.FLOAT and dtype in dtypes.NAMED_FLOATS and not isinstance(x, Tensor):
-        # Not by way of the model's float, which may be the narrower one.
-        array, type = as_numpy(x).copy(), TensorType(tensor.type.shape, dtype)
-        if array.ndim:
-            return tensor.run.constant(array, type)
-        return tensor.run.apply(SCALAR, [array.item()], {}, type)
-    return tensor if tensor.dtype == dtype else ASTYPE(tensor, dtype=dtype)
+    return converted(x, dtypes.parse(dtype))
 
 
 def _are_bool(*operands: Operand) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isolayer.spec.context import active_run
-from isolayer.spec.ops.record import Spelling, Trial
+from isolayer.spec.ops.record import Spelling, Trial, plain_attributes
 
 FUSED_OPS: dict[str, FusedOp] = {}
 
@@ -23,7 +23,11 @@ class FusedOp:
     trials: tuple[Trial, ...]
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
-        arguments = inspect.signature(self.composed).bind(*operands, **attributes).arguments
+        arguments = (
+            inspect.signature(self.composed)
+            .bind(*operands, **plain_attributes(attributes))
+            .arguments
+        )
         return active_run(f"ops.{self.name}").fuse(self, arguments)
 
 

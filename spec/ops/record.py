@@ -87,6 +87,7 @@ class Op:
 
     def __call__(self, *operands: Any, **attributes: Any) -> Tensor:
         run = active_run(f"ops.{self.name}")
+        attributes = plain_attributes(attributes)
         try:
             values, types = self._promoted([_operand(x) for x in operands])
             result = self.rule(*types, **attributes)
@@ -115,6 +116,11 @@ class Op:
                 values[i] = _of_kind(name, as_tensor(values[i]), kind)
             types.append(values[i].type if isinstance(values[i], Tensor) else TensorType((), dtype))
         return values, types
+
+
+def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Generated code has no NumPy to spell its scalars with."""
+    return {name: x.item() if isinstance(x, np.generic) else x for name, x in attributes.items()}
 
 
 def checked_size(name: str, size: Any) -> Any:
@@ -172,7 +178,10 @@ def _operand(value: Any) -> Any:
         raise SpecError(f"{value!r} is not a tensor, a number or an array of numbers.") from None
     if array.ndim == 0:
         return array.item()
-    return run.constant(array.copy(), TensorType(array.shape, str(dtypes.kind_of(array.dtype))))
+    array = array.copy()
+    tensor = run.constant(array, TensorType(array.shape, str(dtypes.kind_of(array.dtype))))
+    tensor.literal = array if tensor.dtype == dtypes.FLOAT else None
+    return tensor
 
 
 def _dtype_of(value: Any) -> str:
@@ -182,7 +191,10 @@ def _dtype_of(value: Any) -> str:
 
 
 def _common_dtype(values: list[Any], kind: Kind) -> str:
-    dtype = dtypes.promote(x.dtype for x in values if isinstance(x, Tensor))
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    dtype = dtypes.promote(x.dtype for x in tensors if x.literal is None)
+    if dtype not in ("float32", "float64"):  # else a constant takes that, as a number would
+        dtype = dtypes.promote(x.dtype for x in tensors)
     if dtypes.is_float(dtype):
         return dtype  # a Python number never widens a float
     least = {"float": dtypes.FLOAT, "number": dtypes.INT}.get(kind, dtypes.BOOL)
@@ -191,6 +203,9 @@ def _common_dtype(values: list[Any], kind: Kind) -> str:
 
 def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
     if isinstance(value, Tensor):
+        if value.literal is not None and dtype in dtypes.NAMED_FLOATS:
+            # Not by way of the model's float, which may be the narrower one.
+            return value.run.constant(value.literal, TensorType(value.type.shape, dtype))
         return value if value.dtype == dtype else ASTYPE(value, dtype=dtype)
     if isinstance(value, bool) and dtype != dtypes.BOOL:
         value = int(value)
@@ -209,6 +224,12 @@ def promoted(*operands: Any, kind: Kind = "any") -> list[Any]:
     values = [None if x is None else _operand(x) for x in operands]
     dtype = _common_dtype([x for x in values if x is not None], kind)
     return [None if x is None else _in_dtype(x, dtype, False).handle() for x in values]
+
+
+def converted(value: Any, dtype: str) -> Tensor:
+    value = _operand(value)
+    is_direct = isinstance(value, float) and dtypes.is_float(dtype)
+    return _in_dtype(value if is_direct else as_tensor(value), dtype, keeps_number=False).handle()
 
 
 def widened(x: Tensor) -> Tensor:

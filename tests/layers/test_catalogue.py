@@ -1,5 +1,8 @@
 """Every ready-made layer: on each backend, and beside its peer in `torch.nn`."""
 
+import itertools
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch.testing import assert_close
 
 from isolayer import layers
 from isolayer.backends import load, lower, state
-from isolayer.conformance.running import check_all
+from isolayer.conformance import suite
 from isolayer.spec import SpecError
 
 CHECKED = {name: spec for name, (spec, _) in SPECS.items()} | {
@@ -23,10 +26,23 @@ def test_none_is_left_out():
     assert set(layers.__all__) <= set(SPECS)
 
 
-@pytest.mark.slow
-def test_every_backend_agrees_with_the_reference():
-    reports = check_all(CHECKED, None, 0, 15, "auto")
-    assert [str(report) for report in reports if not report.ok] == []
+test_conformance = pytest.mark.slow(suite(CHECKED))
+
+
+@pytest.mark.fuzz
+def test_twenty_seeds_raise_no_false_alarm(checked):
+    counts, alarms = Counter(), []
+    for seed, (name, spec) in itertools.product(range(20), CHECKED.items()):
+        report = checked(spec, seed=seed)
+        for result in report.results:
+            counts[result.check, "undecided"] += result.undecided
+            counts[result.check, "judged"] += result.judged
+        if not report.ok:
+            alarms.append((name, seed))
+            print(name, seed, report, flush=True)
+    print(f"\nThe catalogue, summed over the backends: {dict(counts)}")
+    assert not alarms
+    assert counts["gradients", "undecided"] <= 0.05 * counts["gradients", "judged"]
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -183,6 +199,8 @@ def test_recurrent_layers():
         (lambda: layers.LSTM(3, 4, 1), "'reverse' is 1"),
         (lambda: layers.Conv(3, 4, 3, transposed="no"), "True or False"),
         (lambda: layers.AvgPool(2, count_padding=None), "True or False"),
+        (lambda: layers.Dense(3), "'n_out'. Its fields are: n_in, n_out"),
+        (lambda: layers.Sequential(layers.Flatten(), layers.Flatten()), "Its fields are: layers"),
         (lambda: layers.MLP(4), "MLP([784, 256, 10])"),
         (lambda: layers.Residual([layers.Flatten()]), "Sequential"),
     ],
@@ -199,3 +217,14 @@ def test_a_shape_error_deep_inside_names_the_path_both_shapes_and_the_line():
         lower(layers.Sequential([layers.Conv(1, 3, 1), layers.Residual(block)]), "torch")
     for fragment in ("BatchNorm at layers.1.body.layers.1", ", 8]", "[..., 4]", "block = layers"):
         assert fragment in str(caught.value)
+
+
+@each_backend
+def test_so_does_one_that_only_the_call_can_find(backend):
+    spec = layers.Sequential([layers.Conv(3, 4, 3), layers.Flatten(), layers.Dense(10, 2)])
+    with pytest.raises(SpecError) as caught:
+        lower(spec, backend)(np.ones((2, 8, 8, 3)))
+    for fragment in ("Dense at layers.2", "[2, 144]", "[..., 10]", "spec = layers.Sequential"):
+        assert fragment in str(caught.value)
+    with pytest.raises(SpecError, match="Channels come last"):
+        lower(spec, backend)(np.ones((2, 3, 8, 8)))

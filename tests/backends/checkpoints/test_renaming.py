@@ -87,3 +87,9 @@ def test_a_random_stream_follows_its_layer(tmp_path):
         model = lower(target, "numpy", seed=1, random="portable")
         load(model, tmp_path / "file", rename=rename)
         np.testing.assert_array_equal(model(x, training=True), expected)
+
+
+def test_a_misspelt_key_cannot_drop_a_transform():
+    model = lower(Dense(2, 2), "numpy")
+    with pytest.raises(CheckpointError, match="not in the checkpoint:\n  wieght"):
+        load(model, state(model), rename={"wieght": ("weight", np.transpose)})

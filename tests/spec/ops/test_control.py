@@ -9,7 +9,6 @@ import torch
 from modes import MODES, run_all
 
 from isolayer.backends import lower
-from isolayer.conformance.running import check_all
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense
 from isolayer.spec import Layer, SpecError, Trainable, child, init, ops, shaped, trainable
@@ -141,7 +140,7 @@ def test_values_and_gradients_in_every_mode(results, name):
             np.testing.assert_array_equal(got, wanted)
 
 
-def test_conformance_judges_them_and_finds_a_wrong_spelling():
+def test_conformance_judges_them_and_finds_a_wrong_spelling(checked):
     @ops.primitive(torch="x * x", jax="x * jax.lax.stop_gradient(x)", tensorflow="x + x")
     def squared(x):
         return x * x
@@ -151,7 +150,7 @@ def test_conformance_judges_them_and_finds_a_wrong_spelling():
         "primitives": as_layer(lambda x: erfc(matrix_trace(x), rate=0.5), "... 2 2"),
         "wrong": as_layer(squared, "n"),
     }
-    *right, wrong = check_all(specs, None, 0, 3, "auto")
+    *right, wrong = (checked(s, checks=["values", "gradients"], examples=2) for s in specs.values())
     assert all(report.ok for report in right), right
     found = {(failure.backend, failure.check) for failure in wrong.failures}
     assert {("jax", "gradients"), ("tensorflow", "values")} <= found

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from frameworks import each_backend, each_framework
+from frameworks import each_backend, each_framework, run
 from modes import MODES, run_all
 
 from isolayer.backends import cast, lower
@@ -333,3 +333,11 @@ def test_a_constant_that_names_its_dtype_is_not_rounded_to_the_models(backend):
     spec = as_layer(constants, "1")
     for model in (lower(spec, backend, dtype="bfloat16"), cast(lower(spec, backend), "bfloat16")):
         assert [float(y[0] if y.ndim else y) for y in model([1.0])] == [1000, 1001, 1001, 1001]
+
+
+@each_framework
+def test_a_constant_takes_the_precision_of_the_named_float_that_it_meets(backend):
+    table = np.array([1001.0])
+    spec = as_layer(lambda x: (ops.astype(x, "float32") * table, x * table), "n")
+    wide, narrow = run(lower(spec, backend, dtype="bfloat16"), [1.0])
+    assert (wide.item(), narrow.item()) == (1001, 1000)

@@ -45,6 +45,7 @@ CALLS = """
     m.repeat(x, 2, axis=1), m.repeat(x, 3), m.tile(x, (2, 1)), m.tile(x[0], (2, 1, 3))
     m.pad(x, 1), m.pad(x, (1, 2), constant_values=7), m.pad(x, [(0, 0), (2, 0), (0, 1)])
     m.take(x, i, axis=2), m.take(x, i), m.take(x, [2, -1], axis=1), m.take_along_axis(x, i, axis=2)
+    m.sort(x, axis=np.int64(1)), m.take(x, i, axis=np.int64(2)), m.cumsum(x, np.int64(0))
     m.sort(x, axis=1), m.argsort(x, axis=0), m.searchsorted(m.sort(x[0, 0]), y, side="right")
     m.einsum("abc,adc->bda", x, y), m.einsum("...c,...c", x, y), m.einsum("abc,abd,ebc", x, y, x)
     m.einsum("aii->ia", x[..., :3]), m.einsum("iai", x[:, :, :2]), m.einsum("a...c->c...a", x)

@@ -1,0 +1,111 @@
+"""`isolayer check`: reads its options, shows progress, and writes the reports."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
+from isolayer.conformance import exporting
+from isolayer.conformance.report import NOT_RUN, Report
+from isolayer.conformance.running import run
+from isolayer.conformance.settings import Settings, settings_of
+from isolayer.conformance.worker import Workers
+from isolayer.spec import Layer, SpecError
+
+
+def check_file(options: argparse.Namespace) -> list[Report]:
+    specs = _chosen(load_specs(options.file), options.layer)
+    if options.against and len(specs) > 1:
+        raise SpecError(f"a port is of one spec. Name it with --layer: {', '.join(specs)}.")
+    settings = settings_of(
+        options.backend,
+        against=dict(map(_port, options.against or ())),
+        checks=options.check and [name for text in options.check for name in text.split(",")],
+        seed=options.seed,
+        examples=options.examples,
+        kernels=options.kernels,
+        deep=options.deep,
+        domains=dict(map(_domain, options.domain or ())),
+    )
+    for path in filter(None, (options.json, options.html)):  # now, and not after minutes of work
+        if path.is_dir() or not path.parent.is_dir():
+            raise SpecError(f"cannot write {path}. Name a file in a folder that exists.")
+    console, reports = Console(), []
+    with Workers() as workers:
+        for name, spec in specs.items():
+            reports.append(_with_progress(name, spec, settings, workers))
+            console.print(reports[-1], "")
+    console.print(_conclusion(reports))
+    for path, export in ((options.json, exporting.as_json), (options.html, exporting.as_html)):
+        if path:
+            _write(path, export(reports))
+    for report in reports if options.scripts else ():
+        for number, failure in enumerate(report.failures, 1):
+            stem = module_stem(Path(f"{report.name}_{number}_{failure.check}_{failure.backend}"))
+            _write(options.scripts / f"{stem}.py", failure.script)
+    return reports
+
+
+def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[str, Layer]:
+    for name in names or ():
+        if class_name(name) not in specs:
+            raise SpecError(f"the file has no spec {name!r}. Use one of: {', '.join(specs)}.")
+    return {class_name(name): specs[class_name(name)] for name in names} if names else specs
+
+
+def _port(text: str) -> tuple[str, Any]:
+    backend, _, place = text.partition("=")
+    file, _, name = place.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise SpecError(f"--against {text} is not valid. Write, for example, torch=ports.py:make.")
+    members = vars(run_file(Path(file), f"{backend}_port"))
+    if name not in members:
+        raise SpecError(
+            f"{file} has no {name!r}. Name a function that builds the model, or a Port."
+        )
+    return backend, members[name]
+
+
+def _domain(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, bounds = text.partition("=")
+    try:
+        low, high = bounds.split(":")
+        return name, (float(low or "-inf"), float(high or "inf"))
+    except ValueError:
+        raise SpecError(
+            f"--domain {text} is not valid. Write, for example, x=0:1 or x=0:"
+        ) from None
+
+
+def _with_progress(name: str, spec: Layer, settings: Settings, workers: Workers) -> Report:
+    columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
+    console = Console(stderr=True)
+    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bars, contextlib.redirect_stdout(sys.stderr):
+        tasks = {b: bars.add_task(f"{name} on {b}", total=1) for b in settings.backends}
+        return run(name, spec, settings, workers, lambda b, share: bars.advance(tasks[b], share))
+
+
+def _conclusion(reports: Sequence[Report]) -> str:
+    if any(report.failures for report in reports):
+        return "[bold red]There are disagreements with the reference."
+    if not all(report.ok for report in reports):
+        return "[bold yellow]Some checks could not run, or judged too few cases."
+    lacks = any(result.status == NOT_RUN for report in reports for result in report.results)
+    rest = " Some checks need a package that is not installed." if lacks else ""
+    return f"[bold green]Every backend agrees with the reference.[/][yellow]{rest}"
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise SpecError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
+    print(f"wrote {path}")

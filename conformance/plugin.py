@@ -1,0 +1,86 @@
+"""The pytest plugin: it runs the tests that `suite` makes, with one start of each framework."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pytest
+
+from isolayer.backends.registry import find_generated_backend, install_command
+from isolayer.conformance import report
+from isolayer.conformance.running import run
+from isolayer.conformance.settings import settings_of
+from isolayer.conformance.worker import Workers
+from isolayer.spec import Layer
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("isolayer")
+    group.addoption("--isolayer-seed", type=int, metavar="N", help="draw other cases")
+    group.addoption("--isolayer-deep", action="store_true", help="more cases, and slow compilers")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin("xdist"):
+        config.addinivalue_line("markers", "xdist_group(name): used if pytest-xdist is installed")
+
+
+@pytest.fixture(scope="session")
+def isolayer_workers() -> Iterator[Workers]:
+    with Workers() as workers:
+        yield workers
+
+
+@pytest.fixture(scope="session")
+def isolayer_judge(
+    request: pytest.FixtureRequest, isolayer_workers: Workers
+) -> Callable[[Any, Layer, Mapping[str, Any]], None]:
+    reports: dict[Any, report.Report] = {}
+
+    def key(item: Any) -> Any:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        return getattr(item, "function", None), parameters.get("layer")
+
+    def judge(item: Any, spec: Layer, options: Mapping[str, Any]) -> None:
+        own = item.callspec.params
+        if not find_generated_backend(own["backend"]).is_installed:
+            pytest.skip(f"not run: {install_command(own['backend'])}")
+        if key(item) not in reports:
+            # One run serves all of this layer's tests that were selected.
+            chosen: Any = [other for other in request.session.items if key(other) == key(item)]
+            settings = _settings(request.config, [x.callspec.params for x in chosen], options)
+            reports[key(item)] = run(own["layer"], spec, settings, isolayer_workers)
+        _conclude(reports[key(item)], own["check"], own["backend"])
+
+    return judge
+
+
+def _settings(config: pytest.Config, chosen: list[Any], options: Mapping[str, Any]) -> Any:
+    backends = [x["backend"] for x in chosen if find_generated_backend(x["backend"]).is_installed]
+    ports = {
+        name: port for name, port in (options.get("against") or {}).items() if name in backends
+    }
+    changes: dict[str, Any] = {"backends": backends, "against": ports}
+    changes["checks"] = [x["check"] for x in chosen]
+    if config.getoption("isolayer_seed") is not None:
+        changes["seed"] = config.getoption("isolayer_seed")
+    if config.getoption("isolayer_deep"):
+        changes["deep"] = True
+    return settings_of(**{**options, **changes})
+
+
+def _conclude(found: report.Report, check: str, backend: str) -> None:
+    [result] = [r for r in found.results if (r.check, r.backend) == (check, backend)]
+    failures = [f for f in found.failures if (f.check, f.backend) == (check, backend)]
+    notes = "".join(f"\n{note}" for note in result.notes)
+    if failures:
+        text = "\n".join(map(str, failures))
+        pytest.fail(f"{text}\n\nThe first, with seed {found.seed}:\n{failures[0].script}", False)
+    if result.status == report.TOO_FEW:
+        counts = (
+            f"{result.judged} judged, {result.undecided} undecided, {result.undefined} undefined"
+        )
+        pytest.fail(f"too few cases: {counts}. Narrow the inputs with domains=.", False)
+    if found._tallies[backend][check].obstacle:
+        pytest.fail(f"{backend} could not run:{notes}", False)
+    if result.status != report.PASSED:
+        pytest.skip(result.status + notes)

@@ -1,0 +1,187 @@
+"""Random programs. Each op of one is a result of some record's trial, so every record takes part."""
+
+import dataclasses
+import functools
+import itertools
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from isolayer.backends import lower
+from isolayer.backends.driving import as_outputs
+from isolayer.conformance.drawing import draw_cases
+from isolayer.conformance.shapes import admissible
+from isolayer.conformance.subject import Subject
+from isolayer.conformance.trials import as_layer
+from isolayer.spec import (
+    Buffer,
+    Layer,
+    SpecError,
+    Trainable,
+    buffer,
+    dtypes,
+    init,
+    ops,
+    shaped,
+    trainable,
+)
+from isolayer.spec.graph import Apply, Fused
+from isolayer.spec.ops.fusing import FUSED_OPS
+from isolayer.spec.ops.record import OPS
+from isolayer.spec.patterns import fits, is_group
+from isolayer.spec.tracer import trace
+
+RECORDS = [*OPS.values(), *FUSED_OPS.values()]
+# Several records may share a trial.
+TRIALS = dict(
+    {id(t): (f"{op.name}-{i}", t) for op in RECORDS[::-1] for i, t in enumerate(op.trials)}.values()
+)
+_MOST_ENTRIES, _LARGEST = 600, 1000
+
+
+def records_in(spec):
+    program = trace(spec)
+    nodes = (node for layer in program.paths for node in program.nodes(layer))
+    return {node.op for node in nodes if isinstance(node, Apply | Fused)}
+
+
+class Step(NamedTuple):
+    trial: str
+    result: int
+    operands: tuple  # an int is the input (0) or an earlier step; a string names a field
+
+
+class Weight(Layer):
+    shape: tuple
+    value: Trainable = trainable("shape", default=init.normal(1.0))
+
+
+class Flags(Layer):
+    shape: tuple
+    value: Buffer = buffer("shape", dtype=bool, default=init.bernoulli(0.5))
+
+
+class Indices(Layer):
+    shape: tuple
+    value: Buffer = buffer("shape", dtype=int)
+
+
+class Program(Layer):
+    sizes: tuple
+    steps: tuple
+    fields: dict
+
+    @shaped("sizes")
+    def forward(self, x):
+        values = [x]
+        for step in self.steps:
+            operands = [
+                self.fields[i].value if isinstance(i, str) else values[i] for i in step.operands
+            ]
+            values.append(as_outputs(TRIALS[step.trial].call(*operands))[step.result])
+        used = {i for step in self.steps for i in step.operands}
+        return tuple(ops.copy(y) for i, y in enumerate(values) if i not in used)
+
+
+@functools.cache
+def _alone(name):
+    """A trial's reference, its patterns, and shapes that suit it."""
+    spec = as_layer(TRIALS[name].call, *TRIALS[name].shapes)
+    method = trace(spec).methods[spec]["forward"]
+    choices = admissible(method, next(iter(method.graphs)), 0, deep=True)
+    shapes = [c["a"] for c in choices if 1 < np.prod(c["a"]) <= _MOST_ENTRIES]
+    return lower(spec, "numpy"), [p.pattern for p in method.parameters], shapes
+
+
+@functools.cache
+def _results():
+    """Each result of each trial. Programs take turns to be built around one."""
+    specs = {name: as_layer(trial.call, *trial.shapes) for name, trial in TRIALS.items()}
+    graphs = {
+        k: next(iter(trace(s).methods[s]["forward"].graphs.values())) for k, s in specs.items()
+    }
+    return [(name, at) for name, graph in graphs.items() for at in range(len(graph.results))]
+
+
+class _Builder:
+    def __init__(self, draw, shape):
+        self.draw, self.rng = draw, np.random.default_rng(draw.getrandbits(32))
+        self.values, self.steps, self.fields = [self.rng.normal(size=shape)], [], {}
+
+    def add(self, name, result):
+        """Whether the op fits after those so far, and gives moderate numbers."""
+        (reference, patterns, _), sizes, operands, fields = _alone(name), {}, {}, {}
+        for at, pattern in enumerate(patterns):
+            suited = [
+                i
+                for i, x in enumerate(self.values)
+                if dtypes.kind_of(x.dtype) == pattern.dtype
+                and fits(x.shape, pattern.entries, {**sizes})
+            ]
+            if suited and (not at or self.draw.random() < 0.5):
+                i = suited[-1] if self.draw.random() < 0.75 else self.draw.choice(suited)
+                fits(self.values[i].shape, pattern.entries, sizes)
+                operands[at] = i, self.values[i]
+            else:
+                key = f"{len(self.steps)}_{at}"
+                fields[key], x = self._field(pattern, sizes)
+                operands[at] = key, x
+        try:
+            y = as_outputs(reference(*(x for _, x in operands.values())))[result]
+        except SpecError:
+            return False
+        is_joined = len(fields) < len(patterns) or (not self.steps and patterns[0].dtype != "float")
+        is_finite = not np.any(np.abs(y.astype(float)) > _LARGEST)
+        if not (
+            (is_joined or self.draw.random() < 0.1) and 0 < y.size <= _MOST_ENTRIES and is_finite
+        ):
+            return False
+        self.values.append(y)
+        self.fields |= fields
+        self.steps.append(Step(name, result, tuple(i for i, _ in operands.values())))
+        return True
+
+    def _field(self, pattern, sizes):
+        shape = ()
+        for entry in pattern.entries:
+            size = self.draw.choice((2, 3, 4))
+            size = (
+                entry
+                if isinstance(entry, int)
+                else sizes.setdefault(entry, (size,) if is_group(entry) else size)
+            )
+            shape += size if isinstance(size, tuple) else (size,)
+        if pattern.dtype == "float":
+            return Weight(shape), self.rng.normal(size=shape)
+        if pattern.dtype == "bool":
+            return Flags(shape), self.rng.random(shape) < 0.5
+        indices = self.rng.integers(-2, 3, shape)
+        return Indices(shape, indices), indices
+
+
+def random_program(number):
+    """A spec of 3 to 10 ops, and ten cases of one shape."""
+    draw, focus = random.Random(number), _results()[number % len(_results())]
+    for attempt in itertools.count():
+        builder = _Builder(draw, draw.choice(_alone(focus[0])[2]))
+        length = draw.randint(3, 10)
+        place = 0 if attempt > 5 else draw.randrange(length)
+        for at in range(length):
+            if at == place and not any(builder.add(*focus) for _ in range(8)):
+                break
+            while len(builder.steps) <= at:
+                builder.add(*draw.choice(_results()))
+        else:
+            shape = builder.values[0].shape
+            # Every other program knows its sizes only at run time.
+            sizes = (
+                tuple(f"n{axis}" for axis in range(len(shape))) if draw.random() < 0.5 else shape
+            )
+            spec = Program(sizes, tuple(builder.steps), builder.fields)
+            domains = {name: (n, n) for name, n in zip(sizes, shape, strict=True) if name != n}
+            try:
+                cases = list(draw_cases(Subject(spec, number), 10, domains))
+            except SpecError:  # for example, a run-time size of 1 does not broadcast
+                continue
+            return spec, [dataclasses.replace(case, training=False) for case in cases]
