@@ -10,6 +10,7 @@ from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_re
 from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.spec import Layer, SpecError
+from isolayer.spec.graph import Program
 from isolayer.spec.structure import structure_of
 from isolayer.spec.tracer import trace
 
@@ -27,12 +28,19 @@ def lower(
 
     `kernels` is "auto", "off", "require" or "interpret".
     """
-    return model_maker(spec, backend)(seed=seed, dtype=dtype, kernels=kernels, random=random)
+    return model_maker(_traced(spec, backend), backend)(
+        seed=seed, dtype=dtype, kernels=kernels, random=random
+    )
 
 
-def model_maker(spec: Layer, backend: str) -> Callable[..., Any]:
-    """Traces and prints once, for any number of models."""
-    cls, supplies = _model_class(spec, backend)
+def _traced(spec: Layer, backend: str) -> Program:
+    find_backend(backend).require_installed()
+    return trace(spec)
+
+
+def model_maker(program: Program, backend: str) -> Callable[..., Any]:
+    """Prints once, for any number of models."""
+    cls, supplies = _model_class(program, backend)
 
     def make(**options: Any) -> Any:
         with supplying(supplies):
@@ -44,14 +52,12 @@ def model_maker(spec: Layer, backend: str) -> Callable[..., Any]:
 _OPTIONS = [p for p in inspect.signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
 
 
-def _model_class(spec: Layer, name: str) -> tuple[Any, Supplies]:
+def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
     backend = find_backend(name)
-    backend.require_installed()
-    program = trace(spec)
     if backend.dialect is None:
         cls, arrays = backend.runtime.model_class(program)
     else:
-        file = print_file({type(spec).__name__: program}, backend.dialect)
+        file = print_file({type(program.root).__name__: program}, backend.dialect)
         [(class_name, arrays)] = file.arrays.items()
         cls = load_class(file.source, class_name)
     origins = {path: structure_of(layer).origin for layer, path in program.paths.items()}
@@ -79,7 +85,7 @@ def _native(spec_class: type[Layer], backend: str) -> type:
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
-        generated, supplies = _model_class(spec_class(*args, **kwargs), backend)
+        generated, supplies = _model_class(_traced(spec_class(*args, **kwargs), backend), backend)
         # Static fields are part of the code, so the methods are known only now.
         self.__class__ = _specialized(type(self), generated)  # type: ignore[arg-type]
         with supplying(supplies):

@@ -10,6 +10,7 @@ from benchmarks.timing import milliseconds, with_spread
 from examples.gpt2 import BACKENDS, GPT2
 from isolayer.backends import loading
 from isolayer.backends.lowering import model_maker
+from isolayer.spec.tracer import trace
 
 DEPTHS = [6, 12, 120]
 
@@ -17,7 +18,7 @@ DEPTHS = [6, 12, 120]
 def lower_afresh(depth: int, backend: str) -> None:
     """Makes the spec, traces it, prints its code and runs that."""
     loading._load.cache_clear()
-    model_maker(GPT2(depth=depth), backend)
+    model_maker(trace(GPT2(depth=depth)), backend)
 
 
 def main() -> None:

@@ -153,7 +153,9 @@ def first_of(wrong: Any, got: NDArray[Any], expected: NDArray[Any], suffix: str 
     if not np.any(wrong):
         return None
     index = tuple(map(int, np.argwhere(wrong)[0]))
+    own, wanted = float(got[index]), float(expected[index])
+    digits = 7 if f"{own:.6g}" != f"{wanted:.6g}" else 15
     return (
-        f"at {show(index)} is {float(got[index]):.7g}, should be {float(expected[index]):.7g}"
+        f"at {show(index)} is {own:.{digits}g}, should be {wanted:.{digits}g}"
         f"{suffix} ({np.count_nonzero(wrong)} of {got.size} entries differ)"
     )

@@ -1,18 +1,14 @@
 """Finite differences of the reference, with stopped values and discrete choices held fixed."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.conformance.cases import Case
-from isolayer.conformance.subject import Subject
-from isolayer.conformance.tape import Backward, Source, Tape, is_float
-from isolayer.spec import Layer, Tensor
-from isolayer.spec.ops.record import ASTYPE, Op
-from isolayer.spec.shapes import TensorType
+from isolayer.conformance.replaying import Backward, Replay
+from isolayer.conformance.tape import Slot, Source, is_float
+from isolayer.spec.ops.record import ASTYPE
 
 STEP = 1e-6
 
@@ -23,69 +19,52 @@ class Slope(NamedTuple):
     doubt: float  # how far the two one-sided differences are apart
 
 
-class _Moved(Tape):
-    """A run near another. A held op keeps its result, and counts with its declared gradient."""
-
-    def __init__(
-        self, subject: Subject, case: Case, base: Tape, backward: Backward, held: set[int]
-    ) -> None:
-        self._base, self._shares, self._held = base, backward.shares, held
-        self.linear_part = 0.0
-        self.flipped: set[int] = set()
-        super().__init__(subject, case)
-
-    def apply(
-        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
-    ) -> Tensor:
-        tensor, index = super().apply(op, operands, attributes, result), len(self.steps) - 1
-        step, before = self.steps[index], self._base.steps[index]
-        has_no_slope = not (is_float(tensor) and any(op.pullbacks)) or op is ASTYPE
-        if has_no_slope or before.is_declared or index in self._held:
-            tensor.value = before.result.value
-            for position, (new, old) in enumerate(zip(step.values, before.values, strict=True)):
-                if (share := self._shares.get((index, position))) is not None:
-                    self.linear_part += np.sum(share * (new - old), where=share != 0)
-        elif op.choices and not np.array_equal(step.choices(), before.choices()):
-            self.flipped.add(index)
-        return tensor
-
-    def store(self, layer: Layer, name: str, value: Tensor) -> None:
-        super().store(layer, name, self._base.stored[len(self.stored)])
-
-
 def slope_along(
-    subject: Subject,
-    case: Case,
-    base: Tape,
+    exact: Replay,
     backward: Backward,
     upstream: Sequence[NDArray[Any] | None],
     source: Source,
+    seed: int,
 ) -> Slope | None:
-    """The loss's slope in one drawn direction of an array; None if it is not finite."""
-    group, arrays = (
-        ("fields", subject.arrays(case)) if source.is_field else ("arguments", case.arguments)
-    )
-    x = np.asarray(arrays[source.name], np.float64)
-    scale = (x.std() or np.abs(x).max() or 1) if x.size else 1
-    direction = scale * np.random.default_rng([case.seed, 1]).normal(size=x.shape)
-
-    def moved(sign: int, held: set[int]) -> _Moved:
-        changes: Any = {group: {**arrays, source.name: np.asarray(x + sign * STEP * direction)}}
-        return _Moved(subject, dataclasses.replace(case, **changes), base, backward, held)
-
-    held: set[int] = set()
-    while True:
-        ends = [moved(sign, held) for sign in (1, -1)]
-        if not (flipped := ends[0].flipped | ends[1].flipped):
-            break
-        held |= flipped
-
-    def rise(end: _Moved) -> float:
-        outputs = zip(end.outputs, base.outputs, upstream, strict=True)
-        changes = (np.sum((a.value - b.value) * g) for a, b, g in outputs if g is not None)
-        return float(sum(changes) + end.linear_part)
-
+    """The loss's slope in one drawn direction of an array; None if it has no finite one."""
+    slots = [slot for slot, own in exact.tape.sources.items() if own == source]
+    if not slots or not (x := slots[0].value).size:
+        return None
+    scale = x.std() or np.abs(x).max() or 1
+    direction = scale * np.random.default_rng([seed, 1]).normal(size=x.shape)
     with np.errstate(all="ignore"):
-        ahead, behind = rise(ends[0]) / STEP, -rise(ends[1]) / STEP
+        ends = {slot: [np.asarray(x + h * direction) for h in (STEP, -STEP)] for slot in slots}
+        rises = _carried(exact, backward, ends)
+        for y, g in zip(exact.tape.outputs, upstream, strict=True):
+            if g is not None and y in ends:
+                rises += [np.sum((end - y.value) * g) for end in ends[y]]
+        ahead, behind = rises[0] / STEP, -rises[1] / STEP
     slope = Slope(direction, (ahead + behind) / 2, abs(ahead - behind))
     return slope if np.isfinite(slope.doubt) else None
+
+
+def _carried(exact: Replay, backward: Backward, ends: dict[Slot, list[Any]]) -> NDArray[Any]:
+    """Adds each step's results to `ends`, and gives what held steps add to the loss at each end.
+
+    A step is held at a kink, a tie, a cast or a user's own gradient, and counts with the gradient
+    that is defined for it there.
+    """
+    rises = np.zeros(2)
+    for step in exact.tape.steps:
+        moved = [at for at, x in enumerate(step.operands) if is_float(x) and x in ends]
+        if not (moved and step.result.is_float and any(step.op.pullbacks)):
+            continue
+        usual = exact.operands[step]
+        sides = [
+            [ends[x][side] if at in moved else usual[at] for at, x in enumerate(step.operands)]
+            for side in (0, 1)
+        ]
+        choices = [step.choices(values, step.result.value) for values in (usual, *sides)]
+        is_flipped = step.op.choices and not all(np.array_equal(choices[0], c) for c in choices[1:])
+        if not (is_flipped or step.is_declared or step.op is ASTYPE):
+            ends[step.result] = [np.asarray(step.op.numpy(*v, **step.attributes)) for v in sides]
+            continue
+        for at in moved:
+            if (share := backward.shares.get((step, at))) is not None:
+                rises += [np.sum(share * (v[at] - usual[at]), where=share != 0) for v in sides]
+    return rises

@@ -1,5 +1,6 @@
 """Makes cases from recipes that Hypothesis draws."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,9 +36,9 @@ def numbers(bits: int) -> strategies.SearchStrategy[int]:
     return flags.map(lambda drawn: sum(flag << place for place, flag in enumerate(drawn)))
 
 
-def recipes(subject: Subject) -> strategies.SearchStrategy[Recipe]:
+def recipes(fields: int) -> strategies.SearchStrategy[Recipe]:
     # Large models reuse picks, since Hypothesis bounds the size of an example.
-    picks = strategies.tuples(*[numbers(3)] * min(len(subject.fields) + 3, 64))
+    picks = strategies.tuples(*[numbers(3)] * min(fields + 3, 64))
     return strategies.builds(Recipe, numbers(24), strategies.booleans(), picks)
 
 
@@ -136,7 +137,7 @@ def draw_cases(
 ) -> Iterator[Case]:
     """So many cases for each public method, in each mode and form that has code of its own."""
     check_domains(subject, domains)
-    drawn = _examples(recipes(subject), examples, subject.seed) if examples else []
+    drawn = _recipes_for(len(subject.fields), examples, subject.seed) if examples else []
     for method in subject.methods.values() if drawn else ():
         for variant in method.graphs:
             if variant.training and not method.reads_training:
@@ -151,7 +152,8 @@ def draw_cases(
                 )
 
 
-def _examples(strategy: strategies.SearchStrategy[Any], count: int, seed: int) -> list[Any]:
+@functools.lru_cache(64)
+def _recipes_for(fields: int, count: int, seed: int) -> list[Recipe]:
     found: list[Any] = []
 
     @hypothesis.seed(seed)
@@ -163,7 +165,7 @@ def _examples(strategy: strategies.SearchStrategy[Any], count: int, seed: int) -
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(strategy)
+    @hypothesis.given(recipes(fields))
     def collect(example: Any) -> None:
         found.append(example)
 

@@ -22,12 +22,13 @@ from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
 from isolayer.spec import Layer, SpecError, dtypes
 from isolayer.spec.errors import failing_line
+from isolayer.spec.graph import Program
 from isolayer.spec.patterns import is_group
 from isolayer.spec.shapes import show
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
-# (spec, backend) -> a function that takes the keywords of `lower`.
-Maker: TypeAlias = Callable[[Layer, str], Callable[..., Any]]
+# (program, backend) -> a function that takes the keywords of `lower`.
+Maker: TypeAlias = Callable[[Program, str], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Bench:
         self._job, self._driver = job, find_backend(backend).driver
         self._subject = Subject(job.spec, job.seed)
         self._homes = ports.homes(job.port, self._subject.fields)
-        self._make = None if job.port else job.maker(job.spec, backend)
+        self._make = None if job.port else job.maker(self._subject.program, backend)
         driver = self._new_driver("off")
         for path, home in self._homes.items():
             shape = getattr(driver.array(home.path), "shape", None)

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.noise import Look, Rounding, noises
 from isolayer.conformance.oracle import Expectation, target_of
+from isolayer.conformance.replaying import Backward, Replay
 from isolayer.conformance.subject import Subject
-from isolayer.conformance.tape import Source, Step, Tape
+from isolayer.conformance.tape import Slot, Source, Step, Tape
 from isolayer.spec import Tensor, ops
 from isolayer.spec.errors import current_line, is_users
 from isolayer.spec.ops.record import Op
@@ -29,7 +30,7 @@ _LOOK = Look(pairs=3, strength=2)
 
 class _Located(Tape):
     def __init__(self, *arguments: Any) -> None:
-        self.places: list[str] = []
+        self.places: dict[Step, str] = {}
         super().__init__(*arguments)
 
     def apply(
@@ -43,33 +44,33 @@ class _Located(Tape):
                 name = frame.f_code.co_name
         assert self.owner
         line, layer = current_line(), label(self.owner, self.paths[self.owner])
-        self.places.append(f"{name}, in {layer}" + (f", {line.quoted()}" if line else ""))
-        return super().apply(op, operands, attributes, result)
+        tensor = super().apply(op, operands, attributes, result)
+        self.places[self.steps[-1]] = f"{name}, in {layer}" + (f", {line.quoted()}" if line else "")
+        return tensor
 
 
 def first_diverging_op(
     subject: Subject, expected: Expectation, locus: int | Source, computed: Iterable[NDArray[Any]]
 ) -> str | None:
     case, rounding = expected.case, Rounding(expected.precision, _LOOK)
-    exact = _Located(subject, case)
-    tapes = [
-        exact,
-        *(Tape(subject, case, n) for n in noises(expected.precision, case.seed, _LOOK)),
-    ]
+    tape = _Located(subject, case)
+    runs = [Replay(tape, noise) for noise in (None, *noises(expected.precision, case.seed, _LOOK))]
     by_size = defaultdict(list)
     for array in computed:
         by_size[array.size].append(array.astype(np.float64))
 
-    def is_computed(runs: Sequence[Any], dtype: str) -> bool:
-        target = target_of(runs, dtype, rounding)
+    def is_computed(values: Sequence[Any], dtype: str) -> bool:
+        target = target_of(values, dtype, rounding)
         wanted = target.values.astype(np.float64)
         return any(_matches(x, wanted, target.tolerance) for x in by_size[wanted.size])
 
     if isinstance(locus, Source):
-        index = _in_backward(tapes, expected, locus, is_computed)
+        step = _in_backward(
+            tape, [run.backward(expected.upstream) for run in runs], locus, is_computed
+        )
     else:
-        index = _in_forward(tapes, locus, is_computed)
-    return None if index is None else exact.places[index]
+        step = _in_forward(runs, tape.outputs[locus], is_computed)
+    return tape.places.get(step) if step else None
 
 
 def _matches(x: NDArray[Any], wanted: NDArray[Any], tolerance: NDArray[Any]) -> bool:
@@ -82,38 +83,33 @@ def _matches(x: NDArray[Any], wanted: NDArray[Any], tolerance: NDArray[Any]) -> 
 
 def _is_a_number(step: Step) -> bool:
     """A framework may never make a tensor of a Python number."""
-    return not step.result.value.ndim and not any(isinstance(x, Tensor) for x in step.operands)
+    return not step.result.value.ndim and not any(isinstance(x, Slot) for x in step.operands)
 
 
-def _in_forward(tapes: Sequence[Tape], output: int, is_computed: Callable[..., bool]) -> int | None:
-    exact, first = tapes[0], None
-    wrong = exact.outputs[output].key
-    doubted = {wrong}
-    for index, step in reversed(list(enumerate(exact.steps))):
-        if step.result.key in doubted and not _is_a_number(step):
-            runs = [tape.steps[index].result.value for tape in tapes]
-            if step.result.key is wrong or not is_computed(runs, step.result.dtype):
-                first = index
-                doubted.update(x.key for x in step.operands if isinstance(x, Tensor))
+def _in_forward(
+    runs: Sequence[Replay], wrong: Slot, is_computed: Callable[..., bool]
+) -> Step | None:
+    doubted, first = {wrong}, None
+    for step in reversed(runs[0].tape.steps):
+        if (y := step.result) not in doubted or _is_a_number(step):
+            continue
+        if y is wrong or not is_computed([run.value(y) for run in runs], y.dtype):
+            first = step
+            doubted.update(x for x in step.operands if isinstance(x, Slot))
     return first
 
 
 def _in_backward(
-    tapes: Sequence[Tape], expected: Expectation, source: Source, is_computed: Callable[..., bool]
-) -> int | None:
-    exact, backwards = tapes[0], [tape.backward(expected.upstream) for tape in tapes]
-    pairs = list(zip(tapes, backwards, strict=True))
-    doubted = {x.key for own, x in exact.sources if own == source}
-    given, last, nearest = {y.key for y in exact.outputs}, None, None
-    for index, position in sorted(backwards[0].shares):
-        step = exact.steps[index]
-        if (operand := step.operands[position]).key not in doubted:
+    tape: Tape, backwards: Sequence[Backward], source: Source, is_computed: Callable[..., bool]
+) -> Step | None:
+    doubted = {slot for slot, own in tape.sources.items() if own == source}
+    last = nearest = None
+    for step, at in reversed(backwards[0].shares):
+        if (x := step.operands[at]) not in doubted:
             continue
-        nearest = index if nearest is None else nearest
-        if is_computed([back.shares[index, position] for back in backwards], operand.dtype):
-            continue
-        last = index
-        totals = [back.totals[tape.steps[index].result.key] for tape, back in pairs]
-        if step.result.key not in given and not is_computed(totals, step.result.dtype):
-            doubted.add(step.result.key)
-    return nearest if last is None else last
+        nearest, y = nearest or step, step.result
+        if not is_computed([back.shares[step, at] for back in backwards], x.dtype):
+            last = step
+            if y not in tape.outputs and not is_computed([b.totals[y] for b in backwards], y.dtype):
+                doubted.add(y)
+    return last or nearest

@@ -1,5 +1,6 @@
 """Rounding errors for the reference to suffer, so that it shows how much they matter."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.subject import stored_as
+from isolayer.spec import dtypes
 
 # Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
 # leave no digit. In float64, libraries approximate their functions less well.
@@ -17,10 +19,29 @@ _EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
 class Look(NamedTuple):
     pairs: int  # of noisy runs
     strength: int
+    # A library may give equal entries unequal results, from its vector loop and its last few.
+    trusts_libraries: bool = True
 
 
 USUAL = Look(pairs=3, strength=1)
-CLOSER = Look(pairs=16, strength=4)  # before any blame, since a few runs can miss a near tie
+# Before any blame, since a few runs can miss a near tie.
+CLOSER = Look(pairs=16, strength=4, trusts_libraries=False)
+
+
+class _Format(NamedTuple):
+    dtype: np.dtype[Any]
+    error: float
+    least: float  # normal number
+    most: float
+
+
+@functools.cache
+def _format(dtype: str, precision: str) -> _Format:
+    """No result is asked to beat a model's own float, or else float32."""
+    held = stored_as(dtypes.WIDE if dtype == "float64" else dtype, precision)
+    limits = ml_dtypes.finfo(held)
+    error = _EPSILONS[held.name] * float(limits.eps)
+    return _Format(held, error, float(limits.smallest_normal), float(limits.max))
 
 
 class Rounding:
@@ -29,26 +50,23 @@ class Rounding:
     spares_exact_ops = False
 
     def __init__(self, precision: str, look: Look) -> None:
-        self.precision, self._strength = precision, look.strength
-
-    def held_as(self, dtype: str) -> np.dtype[Any]:
-        """No result is asked to beat a model's own float, or else float32."""
-        return stored_as("wide" if dtype == "float64" else dtype, self.precision)
+        self.precision, self.look = precision, look
 
     def error(self, dtype: str) -> float:
-        held = self.held_as(dtype)
-        return self._strength * _EPSILONS[held.name] * float(ml_dtypes.finfo(held).eps)
+        return self.look.strength * _format(dtype, self.precision).error
 
     def is_short(self, x: Any, dtype: str) -> bool:
         """Whether values have so few bits that the dtype adds and multiplies them exactly."""
-        fraction, whole = (1, 4) if self.held_as(dtype).itemsize == 2 else (10, 10)
-        scaled = np.asarray(x, np.float64) * 2**fraction
-        return bool(
-            np.all((scaled == np.round(scaled)) & (np.abs(scaled) < 2 ** (fraction + whole)))
-        )
+        fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
+        x = np.asarray(x, np.float64)
+        return bool(((x % 2.0**-fraction == 0) & (np.abs(x) < 2**whole)).all())
 
-    def __call__(self, x: Any, dtype: str, floor: float = 0) -> NDArray[Any]:
-        return np.asarray(x, np.float64).astype(self.held_as(dtype)).astype(np.float64)
+    def __call__(
+        self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
+    ) -> NDArray[Any]:
+        """The error is in proportion to each value, or to `floor` if that is larger."""
+        held = _format(dtype, self.precision).dtype
+        return np.asarray(x, np.float64).astype(held).astype(np.float64)
 
 
 class Noise(Rounding):
@@ -60,16 +78,33 @@ class Noise(Rounding):
         super().__init__(precision, look)
         self._rng, self._sign = np.random.default_rng(seed), sign
 
-    def __call__(self, x: Any, dtype: str, floor: float = 0) -> NDArray[Any]:
-        x, limits = np.asarray(x, np.float64), ml_dtypes.finfo(self.held_as(dtype))
-        least = float(limits.smallest_normal)
-        size = self._sign * self.error(dtype) * self._rng.uniform(-1, 1, x.shape)
-        is_moved = np.isfinite(x) & (x != 0)
-        noisy = np.where(is_moved, x + size * np.maximum(np.abs(x), max(floor, least)), x)
+    def __call__(
+        self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
+    ) -> NDArray[Any]:
+        x, held = np.asarray(x, np.float64), _format(dtype, self.precision)
+        sizes = np.abs(x)
+        draws = (
+            self._by_value(sizes) * np.sign(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape)
+        )
+        size = self._sign * self.error(dtype) * draws
+        noisy = np.where(x != 0, x + size * np.maximum(sizes, np.maximum(floor, held.least)), x)
+        if (
+            held.least <= sizes.min(initial=1, where=x != 0)
+            and sizes.max(initial=0) < held.most / 2
+        ):
+            return noisy
         # The dtype also has a narrower range, and some backends flush what is below it.
-        if limits.dtype != np.float16:
-            noisy = np.where(np.abs(noisy) < least, 0, noisy)
-        return np.where(np.abs(noisy) > float(limits.max), noisy * np.inf, noisy)
+        if held.dtype != np.float16:
+            noisy = np.where(np.abs(noisy) < held.least, 0, noisy)
+        noisy = np.where(np.abs(noisy) > held.most, noisy * np.inf, noisy)
+        return np.where(np.isfinite(x), noisy, x)
+
+    def _by_value(self, x: NDArray[Any]) -> NDArray[Any]:
+        """From -1 to 1, and equal for equal entries."""
+        bits = np.atleast_1d(x).view(np.uint64) ^ np.uint64(self._rng.bit_generator.random_raw())
+        for _ in range(2):
+            bits = (bits ^ (bits >> 32)) * np.uint64(0x9E3779B97F4A7C15)
+        return bits.view(np.int64).reshape(x.shape) * 2.0**-63
 
 
 def noises(precision: str, seed: int, look: Look) -> list[Rounding]:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from isolayer.conformance.cases import Case
 from isolayer.conformance.differences import Slope, slope_along
 from isolayer.conformance.noise import USUAL, Look, Rounding, noises
+from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject, stored_as
-from isolayer.conformance.tape import Source, Step, Tape, is_float
+from isolayer.conformance.tape import Source, Step, Tape
 from isolayer.spec import SpecError, dtypes
 from isolayer.spec.tracer import NOT_REPEATABLE
 
@@ -71,31 +72,34 @@ def expect(
     look: Look = USUAL,
 ) -> Expectation:
     """`probed` get a finite difference."""
-    rounding, exact = Rounding(precision, look), Tape(subject, case)
-    again = zip(exact.outputs, Tape(subject, case).outputs, strict=True)
+    tape, rounding = Tape(subject, case), Rounding(precision, look)
+    again = zip(tape.outputs, Tape(subject, case).outputs, strict=True)
     if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
         raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
-    tapes = [exact, *(Tape(subject, case, noise) for noise in noises(precision, case.seed, look))]
-    upstream = _upstream(exact, case, precision)
-    backwards = [tape.backward(upstream) for tape in tapes]
-    outputs = [
-        target_of([tape.outputs[index].value for tape in tapes], output.dtype, rounding)
-        for index, output in enumerate(exact.outputs)
-    ]
+    runs = [Replay(tape, noise) for noise in (None, *noises(precision, case.seed, look))]
+    upstream = _upstream(tape, case, precision)
+    backwards = [run.backward(upstream) for run in runs]
+    outputs = [target_of([run.value(y) for run in runs], y.dtype, rounding) for y in tape.outputs]
     buffers = {
-        path: target_of([tape.arrays[path] for tape in tapes], field.dtype, rounding)
+        path: target_of(
+            [run.value(tape.stored[path]) for run in runs]
+            if path in tape.stored
+            else [tape.arrays[path]],
+            field.dtype,
+            rounding,
+        )
         for path, field in subject.fields.items()
         if field.role == "buffer"
     }
-    gradients, reached = {}, set()
-    for source, (shape, dtype) in gradient_sources(subject, case).items():
-        runs = [tape.gradient(source, back) for tape, back in zip(tapes, backwards, strict=True)]
-        if runs[0] is not None:
-            reached.add(source)
-        filled = [np.zeros(shape) if run is None else run for run in runs]
-        gradients[source] = target_of(filled, dtype, rounding)
+    gradients = {
+        source: target_of(
+            [b.gradients.get(source, np.zeros(shape)) for b in backwards], dtype, rounding
+        )
+        for source, (shape, dtype) in gradient_sources(subject, case).items()
+    }
+    reached = set(backwards[0].gradients)
     with np.errstate(all="ignore"):
-        bends, jumps = _flips(tapes)
+        bends, jumps = _flips(runs)
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
@@ -106,11 +110,11 @@ def expect(
     slopes = {
         source: None
         if gradient_doubt
-        else slope_along(subject, case, exact, backwards[0], upstream, source)
+        else slope_along(runs[0], backwards[0], upstream, source, case.seed)
         for source in probed
         if source in gradients
     }
-    draws = any(step.op.draws for step in exact.steps)
+    draws = any(step.op.draws for step in tape.steps)
     return Expectation(
         case,
         precision,
@@ -126,39 +130,37 @@ def expect(
     )
 
 
-def _upstream(exact: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:
+def _upstream(tape: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:
     rng, drawn = np.random.default_rng(case.seed), []
-    for y in exact.outputs:
-        g = np.asarray(rng.normal(size=y.shape))
+    for y in tape.outputs:
+        g = np.asarray(rng.normal(size=y.value.shape))
         if case.layout == "broadcast" and g.ndim:  # as the gradient of a sum is
             g = np.repeat(g[:1], len(g), 0)
-        drawn.append(g.astype(stored_as(y.dtype, precision)) if is_float(y) else None)
+        drawn.append(g.astype(stored_as(y.dtype, precision)) if y.is_float else None)
     return drawn
 
 
-def _flips(tapes: Sequence[Tape]) -> tuple[bool, bool]:
+def _flips(runs: Sequence[Replay]) -> tuple[bool, bool]:
     """Whether the noise flipped a choice that bends the result, and one that makes it jump."""
-    bends = False
-    for index in tapes[0].live_steps():
-        exact = tapes[0].steps[index]
-        if (choices := exact.choices()) is None:
-            continue
-        for step in (tape.steps[index] for tape in tapes[1:]):
-            if not np.array_equal(choices, step.choices(), equal_nan=True):
-                if _jumps(exact, step):
+    (exact, *others), bends = runs, False
+    for step in exact.tape.steps:
+        choices = exact.choices(step)
+        for noisy in others if choices is not None else ():
+            if not np.array_equal(choices, noisy.choices(step), equal_nan=True):
+                if _jumps(step, exact, noisy):
                     return True, True
                 bends = True
     return bends, False
 
 
-def _jumps(exact: Step, noisy: Step) -> bool:
+def _jumps(step: Step, exact: Replay, noisy: Replay) -> bool:
     def distance(a: Any, b: Any) -> Any:
         return np.max(np.abs(np.subtract(a, b)), initial=0, where=np.not_equal(a, b))
 
-    if not is_float(exact.result):
+    if not step.result.is_float:
         return True
-    moved = sum(map(distance, exact.values, noisy.values))
-    return not distance(exact.result.value, noisy.result.value) <= _STEEPEST * moved
+    moved = sum(map(distance, exact.operands[step], noisy.operands[step]))
+    return not distance(step.result.value, noisy.value(step.result)) <= _STEEPEST * moved
 
 
 def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:

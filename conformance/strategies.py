@@ -63,5 +63,5 @@ def cases(
         lambda drawer, turn, recipe: drawer.case(turn, recipe, drawer.variant.training),
         strategies.sampled_from(drawers),
         strategies.sampled_from(range(50)),
-        drawing.recipes(drawers[0].subject),
+        drawing.recipes(len(drawers[0].subject.fields)),
     )

@@ -26,7 +26,7 @@ class Subject:
     def __init__(self, spec: Layer, seed: int = 0) -> None:
         self.spec, self.seed, self.program = spec, seed, trace(spec)
         self.fields = array_fields(spec)
-        self.make_reference = model_maker(spec, "numpy")
+        self._make_reference = model_maker(self.program, "numpy")
         self.initial = {
             path: array.astype(stored_as(self.fields[path].dtype))
             for path, array in state(self.reference()).items()
@@ -38,7 +38,7 @@ class Subject:
 
     def reference(self, seed_offset: int = 0) -> Any:
         options = {"dtype": "float32", "kernels": "off", "random": "portable"}
-        return self.make_reference(seed=self.seed + seed_offset, **options)
+        return self._make_reference(seed=self.seed + seed_offset, **options)
 
     def method(self, name: str) -> TracedMethod:
         if name not in self.methods:

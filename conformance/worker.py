@@ -56,6 +56,8 @@ class Worker:
                 # Several backends share one GPU.
                 "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
                 "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+                # Several backends share the cores too, and idle threads would spin.
+                "OMP_WAIT_POLICY": "passive",
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(_search_path()),
             },

@@ -13,12 +13,15 @@ INT = "int"
 FLOAT = "float"  # whichever float the model has
 WIDE = "wide"  # the wider of the model's float and float32
 NAMED_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_NAMES = frozenset({BOOL, INT, FLOAT, WIDE, *NAMED_FLOATS})
 
 
 class Spelled(str):
     """A tensor's `.dtype`: it equals each spelling of itself, so `x.dtype == float` holds."""
 
     def __eq__(self, other: object) -> bool:
+        if type(other) is str and other in _NAMES:
+            return str.__eq__(self, other)
         try:
             return str(self) == parse(other)
         except SpecError:
@@ -37,7 +40,7 @@ def is_float(dtype: str) -> bool:
 def parse(dtype: Any) -> str:
     """Reads `bool`, `int`, `float`, a NumPy dtype, or the name of one."""
     name = str(dtype) if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
-    if name in (BOOL, INT, FLOAT, WIDE, *NAMED_FLOATS):
+    if name in _NAMES:
         return name
     if name in ("int32", "int64"):
         return INT

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -65,7 +64,8 @@ class Tensor:
 
     def handle(self) -> Tensor:
         """The same value, out of reach of `self[i] = v`."""
-        other = copy.copy(self)
+        other = object.__new__(Tensor)  # copy.copy is slow, and this runs for each operand
+        vars(other).update(vars(self))
         other.field, other.is_part = None, False
         return other
 

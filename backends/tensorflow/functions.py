@@ -1,5 +1,6 @@
 """What NumPy, PyTorch and JAX do in one call, and TensorFlow's stable API does not."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,14 @@ def floor_divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     quotient = a / b
     whole = tf.where(tf.math.is_finite(quotient), tf.round((a - a % b) / b), quotient)
     return tf.where(False, a, tf.where(False, b, tf.stop_gradient(whole)))
+
+
+@unconverted
+def gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
+    """The constants of `tf.nn.gelu` pass through float32."""
+    if approximate:
+        return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * tf.square(x))))
+    return 0.5 * x * tf.math.erfc(x * -math.sqrt(0.5))
 
 
 @unconverted

@@ -14,6 +14,7 @@ from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
     floor_divide,
+    gelu,
     logaddexp,
     matmul,
     moveaxis,
@@ -56,6 +57,7 @@ __all__ = [
     "conv_transpose",
     "dropout",
     "floor_divide",
+    "gelu",
     "logaddexp",
     "matmul",
     "max_pool",

@@ -50,11 +50,11 @@ def layer_norm(
 def group_norm(
     x: torch.Tensor, groups: int, scale: _Optional, shift: _Optional, eps: float
 ) -> torch.Tensor:
-    scale, shift = _alike(x, scale, shift)
-    # The channels-last kernel takes its variance in one pass, which a large offset swallows.
-    # With three axes, no strides can be read as that layout.
-    cells = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
-    return torch.group_norm(cells.mT.contiguous(), groups, scale, shift, eps).mT.reshape(x.shape)
+    # A 16-bit kernel keeps its mean in 16 bits for the gradient. The channels-last one takes its
+    # variance in one pass, and with three axes no strides can be read as that layout.
+    cells = wide(x).reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]).mT.contiguous()
+    scale, shift = (None if p is None else p.to(cells.dtype) for p in (scale, shift))
+    return torch.group_norm(cells, groups, scale, shift, eps).mT.reshape(x.shape).to(x.dtype)
 
 
 def _as_batch(x: torch.Tensor) -> torch.Tensor:

@@ -159,7 +159,7 @@ GELU = elementwise(
         'nn.functional.gelu(x, approximate="tanh")' if approximate else "nn.functional.gelu(x)"
     ),
     jax=lambda x, approximate: f"jax.nn.gelu(x, approximate={approximate})",
-    tensorflow="tf.nn.gelu(x, approximate=approximate)",
+    tensorflow="iso.gelu(x, approximate=approximate)",
     trials=(trial(lambda x: (gelu(x), gelu(x, approximate=True)), "... n"),),
 )
 

@@ -17,12 +17,22 @@ def _log_softmax(x: Any, axis: int) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def _largest(x: Any, axis: int) -> Any:
+    """Fused kernels subtract a rounded logsumexp, which errs in proportion to this."""
+    return np.abs(x.max(axis, keepdims=True, initial=-np.inf))
+
+
 def _along_axis(x: TensorType, axis: int) -> TensorType:
     expose_axes(x.shape, [axis])
     return x
 
 
-def _normalizer(name: str, numpy: Callable[..., Any], pullback: Callable[..., Any]) -> Op:
+def _normalizer(
+    name: str,
+    numpy: Callable[..., Any],
+    pullback: Callable[..., Any],
+    error_scale: Callable[..., Any],
+) -> Op:
     op: Op = Op(
         name,
         {"x": "float"},
@@ -35,6 +45,7 @@ def _normalizer(name: str, numpy: Callable[..., Any], pullback: Callable[..., An
             "tensorflow": f"tf.nn.{name}(x, axis=axis)",
         },
         rounding="absolute",
+        error_scale=error_scale,
         trials=(trial(lambda x: (op(x, axis=-1), op(x, axis=0)), "m ... n"),),
     )
     return op
@@ -44,6 +55,7 @@ SOFTMAX = _normalizer(
     "softmax",
     lambda x, axis: np.exp(_log_softmax(x, axis)),
     lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),
+    lambda y, x, axis: y * _largest(x, axis),
 )
 
 
@@ -55,6 +67,7 @@ LOG_SOFTMAX = _normalizer(
     "log_softmax",
     _log_softmax,
     lambda g, y, x, axis: g - np.exp(y) * g.sum(axis, keepdims=True),
+    lambda y, x, axis: _largest(x, axis),
 )
 
 

@@ -72,6 +72,8 @@ class Op:
     steep: Callable[..., bool] = never
     # How it errs: not at all; not on numbers of few bits; in proportion; or near zero too.
     rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
+    # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
+    error_scale: Callable[..., Any] | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: Callable[..., Any] | None = None
     # The result's entries are the first operand's, so indices that were in range still are.

@@ -36,5 +36,5 @@ def test_thousands_agree_and_use_every_record(checked, request):
             print(disagreement, flush=True)
     print(f"\n{len(numbers)} programs, {len(used)} of {len(RECORDS)} records: {dict(counts)}")
     assert not failed
-    assert counts["gradients", "undecided"] <= 0.05 * 10 * len(numbers)
+    assert counts["gradients", "undecided"] <= 0.05 * 5 * len(numbers)
     assert len(numbers) < 2000 or used == set(RECORDS)

@@ -1,8 +1,7 @@
-"""Random programs. Each op of one is a result of some record's trial, so every record takes part."""
+"""Random programs. Each op is a result of some record's trial, so every record takes part."""
 
 import dataclasses
 import functools
-import itertools
 import random
 from typing import NamedTuple
 
@@ -161,9 +160,9 @@ class _Builder:
 
 
 def random_program(number):
-    """A spec of 3 to 10 ops, and ten cases of one shape."""
+    """A spec of 3 to 10 ops, and a fifth of the cases that `check` would draw for one shape."""
     draw, focus = random.Random(number), _results()[number % len(_results())]
-    for attempt in itertools.count():
+    for attempt in range(1000):
         builder = _Builder(draw, draw.choice(_alone(focus[0])[2]))
         length = draw.randint(3, 10)
         place = 0 if attempt > 5 else draw.randrange(length)
@@ -181,7 +180,8 @@ def random_program(number):
             spec = Program(sizes, tuple(builder.steps), builder.fields)
             domains = {name: (n, n) for name, n in zip(sizes, shape, strict=True) if name != n}
             try:
-                cases = list(draw_cases(Subject(spec, number), 10, domains))
+                cases = list(draw_cases(Subject(spec, number % 4), 25, domains))[number % 5 :: 5]
             except SpecError:  # for example, a run-time size of 1 does not broadcast
                 continue
             return spec, [dataclasses.replace(case, training=False) for case in cases]
+    raise AssertionError(f"no program fits around {focus}")

@@ -1,0 +1,108 @@
+"""Goes through a tape again, forwards and backwards: exactly, or with rounding errors."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.conformance.noise import Rounding
+from isolayer.conformance.tape import Slot, Source, Step, Tape, is_float
+from isolayer.spec.ops.logic import WHERE
+from isolayer.spec.reference import in_reference_dtype
+
+
+class Backward(NamedTuple):
+    totals: dict[Slot, NDArray[Any]]  # the gradient of each array that one reaches
+    shares: dict[tuple[Step, int], NDArray[Any]]  # what each step sends to each of its operands
+    gradients: dict[Source, NDArray[Any]]
+
+
+class Replay:
+    def __init__(self, tape: Tape, noise: Rounding | None = None) -> None:
+        self.tape, self._noise = tape, noise
+        self._changed: dict[Slot, NDArray[Any]] = {}
+        self.operands: dict[Step, list[Any]] = {}  # as each step used them
+        with np.errstate(all="ignore"):
+            for step in tape.steps:
+                values = self.operands[step] = [*map(self.value, step.operands)]
+                if noise and (y := self._suffered(noise, step, values)) is not None:
+                    self._changed[step.result] = in_reference_dtype(y, step.result.dtype)
+
+    def value(self, operand: Any) -> Any:
+        return self._changed.get(operand, operand.value) if isinstance(operand, Slot) else operand
+
+    def choices(self, step: Step) -> Any:
+        return step.choices(self.operands[step], self.value(step.result))
+
+    def _suffered(self, noise: Rounding, step: Step, values: list[Any]) -> Any:
+        """None if the result is the exact one. It leaves in `values` the operands that it used."""
+        op, result = step.op, step.result
+        dtype = next((x.dtype for x in (result, *step.operands) if is_float(x)), None)
+        is_exact = op.rounding == "exact" or not result.is_float
+        if dtype is None or (
+            noise.spares_exact_ops and (is_exact or op.rounding == "exact_if_short")
+        ):
+            is_changed = any(isinstance(x, Slot) and x in self._changed for x in step.operands)
+            y = op.numpy(*values, **step.attributes) if is_changed else result.value
+            if dtype is None or is_exact or all(noise.is_short(x, dtype) for x in (y, *values)):
+                return y if is_changed else None
+        is_arithmetic = op.elementwise and op.rounding == "exact_if_short"
+        keeps_ties = is_arithmetic or (
+            noise.look.trusts_libraries and (op.elementwise or bool(op.error_scale))
+        )
+        # Errors in the operands show what cancellation makes of the rounding inside the op.
+        for at, x in enumerate(step.operands):
+            if is_float(x):
+                values[at] = noise(values[at], x.dtype, 0, keeps_ties)
+            elif isinstance(x, float) and not noise.spares_exact_ops and abs(x) < 65504:
+                values[at] = float(noise(x, dtype))
+        y = op.numpy(*values, **step.attributes)
+        if not result.is_float:
+            return y
+        scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
+        return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
+
+    def backward(self, upstream: Sequence[NDArray[Any] | None]) -> Backward:
+        found = Backward({}, {}, {})
+        # False where only untaken branches of `where` lead to an entry.
+        taken: dict[Slot, Any] = {}
+
+        def add(slot: Slot, gradient: Any, is_taken: Any) -> NDArray[Any]:
+            gradient, shape = np.asarray(gradient, np.float64), slot.value.shape
+            if self._noise:
+                gradient = self._noise(gradient, slot.dtype)
+            share = _summed_to(gradient, shape)
+            found.totals[slot] = found.totals[slot] + share if slot in found.totals else share
+            if is_taken is not True:
+                is_taken = _summed_to(np.broadcast_to(is_taken, gradient.shape), shape) > 0
+            taken[slot] = True if is_taken is True else taken.get(slot, False) | is_taken
+            return share
+
+        with np.errstate(all="ignore"):
+            for output, gradient in zip(self.tape.outputs, upstream, strict=True):
+                if gradient is not None:
+                    add(output, gradient, True)
+            for step in reversed(self.tape.steps):
+                result, values = step.result, self.operands[step]
+                for at, operand in enumerate(step.operands if result in found.totals else ()):
+                    if (pullback := step.op.pullbacks[at]) and is_float(operand):
+                        g, y = found.totals[result], self.value(result)
+                        sent = pullback(g, y, *values, **step.attributes)
+                        is_taken = taken[result] if step.op.elementwise else True
+                        if step.op is WHERE:
+                            is_taken = is_taken & (values[0] == (at == 1))
+                        sent = sent if is_taken is True else np.where(is_taken, sent, 0)
+                        found.shares[step, at] = add(operand, sent, is_taken)
+        for slot, source in self.tape.sources.items():
+            if slot in found.totals:
+                found.gradients[source] = found.gradients.get(source, 0) + found.totals[slot]
+        return found
+
+
+def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Undoes broadcasting."""
+    if x.shape == shape:
+        return x
+    x = x.sum(tuple(range(x.ndim - len(shape))))
+    return np.asarray(x).sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
