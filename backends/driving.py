@@ -143,7 +143,9 @@ def replace_attribute(model: Any, path: str, value: Any) -> None:
     """For an array that the framework does not know of, even in a frozen dataclass."""
     parent, _, key = path.rpartition(".")
     holder = attribute(model, parent)
-    if hasattr(holder, key):
+    if hasattr(type(holder), key) and key not in getattr(holder, "__dict__", {key}):
+        setattr(type(holder), key, value)
+    elif hasattr(holder, key):
         object.__setattr__(holder, key, value)
     else:
         holder[key if hasattr(holder, "keys") else int(key)] = value

@@ -131,7 +131,7 @@ class Checks:
             getattr(self, check)(expected),
             getattr(other, check)(expected),
         )
-        if own.is_judged and theirs.is_judged and not own.problems and theirs.error <= own.error:
+        if own.is_judged and theirs.is_judged and theirs.error <= own.error:
             compare = verdict.outputs if check == "values" else verdict.gradients
             compare(
                 self.baseline(expected)[0],

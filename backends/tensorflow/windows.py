@@ -112,15 +112,18 @@ def conv_transpose(
     return _by_group(convolve, x, weight, groups)
 
 
-def _largest(x: tf.Tensor, window: tuple[int, ...], steps: tuple[int, ...], mode: str) -> tf.Tensor:
+def _pooled(
+    pool: Callable[..., tf.Tensor], x: tf.Tensor, window: tuple[int, ...], stride: Steps, mode: str
+) -> tf.Tensor:
+    """The 3D ops lack float64, and max pooling's gradient there ties all that is within 1e-5."""
+    steps = for_each_axis(stride, len(window))
     if len(window) < 3:
-        return tf.nn.max_pool(x, list(window), list(steps), mode, _LAYOUTS[len(window)])
-    # The gradient of the 3D op goes to every entry within 1e-5 of the largest.
+        return pool(x, list(window), list(steps), mode, _LAYOUTS[len(window)])
     batch, depth, *rest = shape(x)
-    planes = _largest(tf.reshape(x, [batch * depth, *rest]), window[1:], steps[1:], mode)
+    planes = _pooled(pool, tf.reshape(x, [batch * depth, *rest]), window[1:], steps[1:], mode)
     _, height, width, channels = shape(planes)
     columns = tf.reshape(planes, [batch, depth, height * width, channels])
-    y = _largest(columns, (window[0], 1), (steps[0], 1), mode)
+    y = _pooled(pool, columns, (window[0], 1), (steps[0], 1), mode)
     return tf.reshape(y, [batch, shape(y)[1], height, width, channels])
 
 
@@ -132,7 +135,7 @@ def max_pool(
 
     def pool(cells: tf.Tensor, least: float) -> tf.Tensor:
         cells, mode = _padded(cells, padding, least)
-        return _largest(cells, window, for_each_axis(stride, len(window)), mode)
+        return _pooled(tf.nn.max_pool, cells, window, stride, mode)
 
     def missing() -> tf.Tensor:
         # TensorFlow skips NaN, and may give its least finite number for -inf. Each window's worst
@@ -163,5 +166,4 @@ def avg_pool(
         totals = [tf.maximum(n, 0) if tf.is_tensor(n) else max(n, 0) for n in totals]
         padding = tuple((total // 2, total - total // 2) for total in totals)
     x, mode = _padded(x, padding)
-    layout = _LAYOUTS[len(window)]
-    return widened(lambda wide: tf.nn.avg_pool(wide, list(window), steps, mode, layout), x)
+    return widened(lambda wide: _pooled(tf.nn.avg_pool, wide, window, stride, mode), x)

@@ -1,4 +1,6 @@
+import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,11 +31,69 @@ mine = Mine()
 def test_exit_codes(name, extra, code, printed, tmp_path, capsys):
     (tmp_path / "models.py").write_text(SPEC.format(name=name, extra=extra))
     assert (
-        main(["check", str(tmp_path / "models.py"), "--backend", "jax", "--examples", "2"]) == code
+        main(
+            [
+                "check",
+                str(tmp_path / "models.py"),
+                "--backend",
+                "jax",
+                "--examples",
+                "2",
+                "--check",
+                "values,roles",
+            ]
+        )
+        == code
     )
     out = capsys.readouterr().out
     assert printed in out
-    assert all(check in out for check in ("values", "gradients", "roles", "placement", "sparsity"))
+    assert "roles" in out
+
+
+PORT = """
+import torch
+
+class Mine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Buffer(torch.ones(()))
+
+    def forward(self, x):
+        return x.abs() * self.scale
+"""
+
+
+def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models.py").write_text(SPEC.format(name="scale", extra=0) + "other = Mine()")
+    Path("ports.py").write_text(PORT)
+    flags = "--layer mine --against torch=ports.py:Mine --domain x=0: --check values --check roles"
+    files = "--json out.json --html out.html --scripts again"
+    assert main(f"check models.py {flags} {files}".split()) == 1
+    [layer] = json.loads(Path("out.json").read_text())["layers"]
+    assert [result["status"] for result in layer["results"]] == ["passed", "failed"]
+    assert layer["failures"][0]["script"] == Path("again/Mine_1_roles_torch.py").read_text()
+    assert "not among those that an optimiser gets" in Path("out.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        ("import nowhere", "", "ModuleNotFoundError"),
+        ("x = 1", "", "holds no spec"),
+        (None, "--against torch=models.py:mine", "Name it with --layer"),
+        (None, "--layer mine --against torch=models.py", "torch=ports.py:make"),
+        (None, "--layer mine --against torch=models.py:make", "has no 'make'"),
+        (None, "--layer yours", "Use one of: Mine, Other"),
+        (None, "--domain x=1", "x=0:1"),
+        (None, "--html missing/out.html", "a folder that exists"),
+    ],
+)
+def test_bad_input_exits_2(source, flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("models.py").write_text(source or SPEC.format(name="scale", extra=0) + "other = Mine()")
+    assert main(f"check models.py {flags}".split()) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

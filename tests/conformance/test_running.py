@@ -1,20 +1,17 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import specimens
+from faults import SPARSE, with_edits
 
-from isolayer.backends import lower, state
-from isolayer.conformance import check
-from isolayer.conformance.cases import Case, draw_cases
-from isolayer.conformance.comparing import difference
+from isolayer.conformance import Case
+from isolayer.conformance.noise import CLOSER
 from isolayer.conformance.oracle import expect
-from isolayer.conformance.running import check_all
+from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
-from isolayer.spec.tracer import trace
 
 SPECS = {
     "methods": specimens.Classifier(4),
@@ -27,71 +24,22 @@ SPECS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("seed", "examples"),
-    [(0, 5), *(pytest.param(seed, 40, marks=pytest.mark.slow) for seed in (1, 2, 3))],
-)
-def test_every_feature_of_a_spec_agrees(seed, examples):
-    for report in check_all(SPECS, None, seed, examples, "auto"):
-        assert report.ok, str(report)
+@pytest.mark.parametrize("name", SPECS)
+def test_every_feature_of_a_spec_agrees(checked, name):
+    report = checked(SPECS[name], examples=2, checks=["values", "gradients", "roles", "sparsity"])
+    assert report.ok, str(report)
 
 
-def cases(spec, seed=0):
-    return list(draw_cases(trace(spec), state(lower(spec, "numpy")), 25, seed))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPECS)
+def test_and_passes_every_check(checked, name):
+    report = checked(SPECS[name], seed=1)
+    assert report.ok, str(report)
 
 
-def test_cases_cover_masks_shapes_modes_and_methods():
-    drawn = cases(specimens.SparseDense(4, 3))
-    assert {0, 1} < {case.fields["mask"].mean() for case in drawn}
-    assert {1, 2, 3} <= {case.arguments["x"].ndim for case in drawn}
-    assert any(case.arguments["x"].size == 0 for case in drawn)
-    assert any(case.fields["weight"][~case.fields["mask"]].any() for case in drawn)
-    assert {case.training for case in cases(specimens.Centre(2))} == {False, True}
-    forms = {
-        (case.method, case.arguments.get("shift") is None)
-        for case in cases(specimens.Classifier(4))
-    }
-    assert forms == {("forward", True), ("forward", False), ("loss", True), ("strongest", True)}
-
-
-def test_a_seed_repeats_the_cases():
-    def weights(seed):
-        return [case.fields["weight"].tobytes() for case in cases(Dense(2, 2), seed)]
-
-    assert weights(1) == weights(1) != weights(2)
-
-
-@pytest.mark.parametrize(
-    ("x", "is_decided"), [([1, 1], True), ([0.1, 0.2], True), ([0.1, 0.1000001], False)]
-)
-def test_an_exact_tie_is_judged_and_a_near_tie_is_not(x, is_decided):
-    spec = as_layer(lambda x: ops.keep_top_k(x * 3, 1), "n")
-    case = Case("forward", False, {"a": np.float32(x)}, {}, True, 0)
-    assert expect(spec, case).is_decided == is_decided
-
-
-def test_the_tolerance_follows_the_conditioning():
-    case = Case("forward", False, {"a": np.float32([0.1, 0.7])}, {}, True, 0)
-    benign, cancelling = (
-        expect(as_layer(function, "n"), case).outputs[0].tolerance.max()
-        for function in (lambda x: x + 0.3, lambda x: (x + 1000.3) - 1000)
-    )
-    assert benign < 1e-4 < 1e-3 < cancelling
-
-
-def test_one_huge_entry_does_not_excuse_the_others():
-    spec = as_layer(lambda x: ops.where(x < 3, x * 0.1, -1e9), "n")
-    [target] = expect(
-        spec, Case("forward", False, {"a": np.float32([1, 2, 3])}, {}, True, 0)
-    ).outputs
-    assert difference(np.float32([0.1, 0.2, -1e9]), target) is None
-    assert "at [1] is 0.21" in difference(np.float32([0.1, 0.21, -1e9]), target)
-
-
-def test_a_random_number_in_a_method_cannot_widen_the_tolerance():
-    rng = np.random.default_rng(0)
-    with pytest.raises(SpecError, match="other numbers each time"):
-        check(as_layer(lambda x: x + rng.random(), "n"), ["jax"])
+def test_all_nine_checks_judge_a_sparse_network(checked):
+    report = checked(SPARSE, examples=2)
+    assert [result.status for result in report.results] == ["passed"] * 27, str(report)
 
 
 class TwoFaced(Layer):
@@ -102,15 +50,9 @@ class TwoFaced(Layer):
         return x + isinstance(x.shape[0], int)
 
 
-def test_a_failure_has_a_script_that_reproduces_it(tmp_path):
-    report = check(TwoFaced(), ["torch"], examples=3)
-    failure = report.failures[0]
-    assert (report.ok, failure.check, failure.backend, failure.field) == (
-        False,
-        "values",
-        "torch",
-        None,
-    )
+def test_a_failure_has_a_script_that_reproduces_it(checked, tmp_path):
+    [failure] = checked(TwoFaced(), ["torch"], checks=["values"], examples=3).failures
+    assert str(failure.case) == "forward(x=float32[1])"
     done = subprocess.run(
         [sys.executable, "-c", failure.script], capture_output=True, text=True, cwd=tmp_path
     )
@@ -118,19 +60,81 @@ def test_a_failure_has_a_script_that_reproduces_it(tmp_path):
     assert " ".join(failure.message.split()) in " ".join(done.stdout.split()), done.stderr
 
 
-def test_a_check_that_judged_nothing_is_not_a_pass():
-    spec = as_layer(lambda x: ops.log(-x * x - 1), "batch 3")  # but for the empty batch
-    [report] = check_all({"undefined": spec}, ["jax"], 0, 5, "auto")
-    assert (report.ok, report.failures) == (False, [])
-    assert "not judged" in str(report)
+def test_a_check_that_judged_too_few_is_not_a_pass_until_a_domain_helps(checked):
+    spec, options = as_layer(ops.log, "batch 9"), {"checks": ["gradients"]}
+    report = checked(spec, ["torch"], **options)
+    assert (report.ok, report.failures, report.results[0].status) == (False, [], "too few")
+    assert checked(spec, ["torch"], domains={"a": (0.5, 2)}, **options).ok
 
 
-def test_a_process_that_dies_is_reported():
-    [report] = check_all(
-        {"dense": Dense(1, 1)}, ["jax"], 0, 1, "auto", maker=lambda *_: sys.exit(7)
+def test_a_given_case_finds_what_no_drawn_one_does(checked):
+    @ops.primitive(torch="torch.where(x == 77, 0, x)")
+    def same(x):
+        return x
+
+    spec, options = as_layer(same, "n"), {"checks": ["values"], "examples": 3}
+    assert checked(spec, ["torch"], **options).ok
+    [failure] = checked(spec, ["torch"], cases=[Case({"a": [1, 2, 77, 3]})], **options).failures
+    assert failure.case.arguments["a"].tolist() == [77]
+
+
+def test_finite_differences_find_a_gradient_that_the_reference_has_wrong_too(checked):
+    @ops.primitive(torch="x * x.detach()", gradient=lambda g, y, x: g * x)
+    def squared(x):
+        return x * x
+
+    [failure] = checked(
+        as_layer(squared, "n"), ["torch"], checks=["gradients"], examples=1
+    ).failures
+    assert "finite differences" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("activation", "sign"), [(ops.stop_gradient, "no output"), (ops.round, "exactly 0")]
+)
+def test_a_trainable_that_no_gradient_reaches_is_named(checked, activation, sign):
+    spec = Sequential([Dense(2, 2, activation, bias=None), Dense(2, 1)])
+    [failure] = checked(spec, ["torch"], checks=["gradients"]).failures
+    assert failure.field == "layers.0.weight"
+    assert sign in failure.message
+
+
+def test_two_backends_that_each_pass_can_be_too_far_apart(checked):
+    case = Case({"a": [1.0]})
+    [target] = expect(
+        subject := Subject(as_layer(ops.exp, "n")), subject.checked(case), look=CLOSER
+    ).outputs
+    near = target.tolerance.item()
+
+    def maker(program, backend):
+        edits = {"exp(a)": f"exp(a) + {near * (0.8 if backend == 'jax' else -0.6)}"}
+        return with_edits(edits, program, backend)
+
+    options = {"checks": ["values"], "examples": 0, "cases": [case], "maker": maker}
+    [failure] = checked(subject.spec, ["torch", "jax"], shrinks=False, **options).failures
+    assert (failure.backend, failure.message[:19]) == ("jax", "compared with torch")
+
+
+def test_a_crash_fails_its_case_and_the_other_results_stand(checked):
+    def maker(program, backend):
+        crash = "        if x.shape[0] == 4:\n            __import__('os').abort()\n        return"
+        return with_edits({"        return": crash} if backend == "jax" else {}, program, backend)
+
+    report = checked(
+        Dense(2, 2), ["torch", "jax"], maker=maker, examples=3, checks=["values", "gradients"]
     )
-    assert not report.ok
-    assert "jax could not run: its process ended with code 7" in str(report)
+    [failure] = report.failures
+    assert (failure.backend, failure.case.arguments["x"].shape) == ("jax", (4, 2))
+    assert "was killed: Aborted" in failure.message
+    assert [result.status for result in report.results] == ["passed", "passed", "failed", "passed"]
+
+
+def test_a_missing_compiler_is_not_run_but_no_failure(checked, monkeypatch):
+    for package in ("numba", "triton"):
+        monkeypatch.setitem(sys.modules, package, None)
+    report = checked(TopK(k=1), ["torch"], checks=["kernels"], examples=1)
+    assert (report.ok, report.results[0].status) == (True, "not run")
+    assert "isolayer[triton]" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +144,14 @@ def test_a_process_that_dies_is_reported():
         ({"backends": ["numpy"]}, "is the reference"),
         ({"examples": 0}, "examples=0"),
         ({"kernels": "x"}, "kernels='x'"),
+        ({"checks": ["value"]}, "Choose among: values"),
+        ({"domains": {"y": (0, 1)}}, "Use one of: x"),
+        ({"domains": {"x": (1, 0)}}, "the least and the greatest"),
+        ({"vary": {"n": [1]}}, "The static fields are: n_in"),
+        ({"cases": [Case({"x": [1, 2]})]}, "should have shape"),
+        ({"cases": [Case({"x": [1]}, fields={"w": 1})]}, "is no field"),
     ],
 )
-def test_bad_options(options, message):
+def test_bad_options(checked, options, message):
     with pytest.raises(SpecError, match=message):
-        check(Dense(1, 1), **options)
+        checked(Dense(1, 1), **options)

@@ -1,0 +1,71 @@
+"""Tolerances, near ties and finite differences. No framework takes part."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from isolayer.conformance import Case
+from isolayer.conformance.comparing import Verdict
+from isolayer.conformance.oracle import expect, gradient_sources
+from isolayer.conformance.subject import Subject
+from isolayer.conformance.trials import as_layer
+from isolayer.spec import SpecError, ops
+
+
+def expected(function, x, precision="float32"):
+    subject = Subject(as_layer(function, "n"))
+    case = subject.rounded(subject.checked(Case({"a": x})), precision)
+    return expect(subject, case, precision, gradient_sources(subject, case))
+
+
+@pytest.mark.parametrize(
+    ("x", "doubt"),
+    [([1, 1], None), ([0.1, 0.1], None), ([0.1, 0.2], None), ([0.1, 0.10000002], "undecided")],
+)
+@pytest.mark.parametrize("before", [lambda x: x * 3, ops.tanh])
+def test_an_exact_tie_is_judged_and_a_near_tie_is_not(before, x, doubt):
+    assert expected(lambda x: ops.keep_top_k(before(x), 1), x).value_doubt == doubt
+
+
+def test_near_a_kink_the_value_is_judged_and_the_gradient_is_not():
+    found = expected(lambda x: ops.relu(x * 3 - 0.3), [0.1, 1])
+    assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
+
+
+def test_the_tolerance_follows_the_conditioning_and_the_dtype():
+    def tolerance(function, precision="float32"):
+        return expected(function, [0.1, 0.7], precision).outputs[0].tolerance.max()
+
+    assert tolerance(lambda x: x + 0.3) < 1e-5 < 1e-4 < tolerance(lambda x: (x + 1000.3) - 1000)
+    by_dtype = [tolerance(ops.exp, name) for name in ("float64", "float32", "float16", "bfloat16")]
+    assert all(4 * a < b for a, b in itertools.pairwise(by_dtype))
+
+
+def test_one_huge_entry_does_not_excuse_the_others():
+    [target] = expected(lambda x: ops.where(x < 3, x * 0.1, -1e9), [1, 2, 3]).outputs
+    assert Verdict().compare(np.float32([0.1, 0.2, -1e9]), target) is None
+    assert "at [1] is 0.21" in Verdict().compare(np.float32([0.1, 0.21, -1e9]), target)
+
+
+def test_a_random_number_in_a_method_cannot_widen_the_tolerance():
+    rng = np.random.default_rng(0)
+    with pytest.raises(SpecError, match="other numbers each time"):
+        expected(lambda x: x + rng.random(), [1])
+
+
+@pytest.mark.parametrize(
+    ("function", "gradient"),
+    [
+        (lambda x: x * ops.stop_gradient(x), [2, 2, 0]),
+        (ops.max, [0.5, 0.5, 0]),
+        (lambda x: ops.sort(x)[1], [1, 0, 0]),
+        (lambda x: ops.relu(x) + ops.floor(x), [1, 1, 0]),
+        (ops.custom_gradient(lambda g, y, x: 7 * g)(ops.round), [7, 7, 7]),
+    ],
+)
+def test_finite_differences_hold_stopped_values_and_choices_fixed(function, gradient):
+    found = expected(lambda x: ops.sum(function(x)) ** 2 + ops.sum(function(x)), [2, 2, 0])
+    [slope], total = found.slopes.values(), (np.sqrt(1 + 4 * found.outputs[0].values) - 1) / 2
+    by_hand = found.upstream[0] * (2 * total + 1) * np.dot(gradient, slope.direction)
+    assert slope.value == pytest.approx(by_hand, rel=1e-6)

@@ -1,0 +1,153 @@
+"""`against=`: models that were written by hand."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from torch import nn
+
+from isolayer.conformance import Port
+from isolayer.layers import BatchNorm, Dense, Dropout, LayerNorm, MaskedDense, Sequential
+from isolayer.spec import SpecError, init
+
+SPEC = MaskedDense(4, 3, init.bernoulli(0.5), "gelu")
+TRANSPOSED = {"weight": ("weight", np.transpose), "mask": ("keep", np.transpose)}
+
+
+# Each port is in a function, so that the process of one backend imports no other.
+def torch_port(is_registered=True):
+    class Masked(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.keep = torch.nn.Buffer(torch.ones(3, 4)) if is_registered else torch.ones(3, 4)
+
+        def forward(self, inputs):
+            return torch.nn.functional.gelu(inputs @ (self.weight * self.keep).T + self.bias)
+
+    return Masked()
+
+
+def jax_port(mask_dtype=bool):
+    class Masked(eqx.Module):
+        weight: jax.Array
+        bias: jax.Array
+        mask: jax.Array
+
+        def __call__(self, x):
+            weight = self.weight * jax.lax.stop_gradient(self.mask)
+            return jax.nn.gelu(x @ weight + self.bias, approximate=False)
+
+    return Masked(jnp.ones((4, 3)), jnp.ones(3), jnp.ones((4, 3), mask_dtype))
+
+
+def tensorflow_port(approximate=False):
+    class Masked(tf.Module):
+        def __init__(self):
+            self.weight, self.bias = tf.Variable(tf.ones((4, 3))), tf.Variable(tf.ones(3))
+            self.mask = tf.Variable(tf.ones((4, 3)), trainable=False)
+
+        def __call__(self, x):
+            hidden = tf.tensordot(x, self.weight * self.mask, 1) + self.bias
+            return tf.nn.gelu(hidden, approximate)
+
+    return Masked()
+
+
+def found(report):
+    return {(failure.check, failure.backend, failure.field) for failure in report.failures}
+
+
+def test_faithful_ports_pass_every_check_that_applies(checked):
+    ports = {"torch": Port(torch_port, TRANSPOSED), "jax": jax_port, "tensorflow": tensorflow_port}
+    report = checked(SPEC, against=ports, examples=2)
+    assert report.ok, str(report)
+    others = {(r.check, r.backend): r.status for r in report.results if r.status != "passed"}
+    skipped = [("dtype", "tensorflow"), *(("kernels", backend) for backend in ports)]
+    assert others == dict.fromkeys(skipped, "not applicable")
+
+
+def test_the_usual_mistakes_are_caught(checked):
+    ports = {
+        "torch": Port(lambda: torch_port(is_registered=False), TRANSPOSED),
+        "jax": lambda: jax_port(mask_dtype=float),
+        "tensorflow": lambda: tensorflow_port(approximate=True),
+    }
+    report = checked(
+        SPEC, against=ports, examples=2, checks=["values", "roles", "placement", "state"]
+    )
+    assert found(report) == {
+        ("placement", "torch", "mask"),
+        ("state", "torch", "mask"),
+        ("roles", "jax", "mask"),
+        ("values", "tensorflow", None),
+    }
+    assert report.failures[-1].op.startswith("gelu, in MaskedDense")
+
+
+def test_the_frameworks_own_layers_are_ports_too(checked):
+    def keras_norm():
+        layer = tf.keras.layers.LayerNormalization()
+        layer.build((None, 6))
+        return layer
+
+    ports = {
+        "torch": Port(lambda spec: nn.LayerNorm(spec.n), {"scale": "weight", "shift": "bias"}),
+        "tensorflow": Port(keras_norm, {"scale": "gamma", "shift": "beta"}),
+    }
+    report = checked(LayerNorm(6), against=ports, checks=["values", "roles"], shrinks=False)
+    assert found(report) == {("values", "tensorflow", None)}  # its eps is 1e-3
+
+
+def test_buffers_modes_and_varied_statics(checked):
+    names = {"scale": "weight", "shift": "bias", "mean": "running_mean", "var": "running_var"}
+
+    def make(spec):
+        class Norm(nn.BatchNorm1d):
+            def forward(self, x):
+                return super().forward(x.reshape(-1, spec.n)).view(x.shape)
+
+        return Norm(spec.n)
+
+    options = {"checks": ["values", "roles"], "vary": {"momentum": [0.1, 0.5]}, "examples": 3}
+    report = checked(BatchNorm(3), against={"torch": Port(make, names)}, **options)
+    assert found(report) == {("roles", "torch", "mean"), ("roles", "torch", "var")}
+    assert all(failure.message.endswith("momentum=0.5") for failure in report.failures)
+
+
+def test_a_port_with_a_mode_of_its_own_fails_and_one_that_draws_is_not_judged(checked):
+    options = {"against": {"torch": lambda: nn.Dropout(0.5)}, "checks": ["values"], "examples": 2}
+    [failure] = checked(Sequential([lambda x: x]), **options).failures
+    assert "training=True" in failure.message
+    report = checked(Dropout(0.5), **options)
+    assert report.ok
+    assert "cannot repeat the reference's random draws" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("port", "message"),
+    [
+        (lambda: nn.Linear(4, 3), "should have shape [4, 3]. If it is laid out otherwise"),
+        (nn.ReLU, "the model has no 'weight'"),
+        (nn.Linear, "making the model raised TypeError"),
+    ],
+)
+def test_a_port_that_does_not_fit_could_not_run(checked, port, message):
+    report = checked(Dense(4, 3), against={"torch": port})
+    assert (report.ok, report.failures) == (False, [])
+    assert message in report.results[0].notes[0]
+
+
+@pytest.mark.parametrize(
+    ("port", "message"),
+    [
+        (nn.Linear(4, 3), "Give a function that builds the model"),
+        (Port(nn.ReLU, {"kernel": "weight"}), "keys are paths of the spec"),
+        (Port(nn.ReLU, {"weight": ("weight", np.square)}), "may only rearrange"),
+    ],
+)
+def test_a_bad_port_is_refused(checked, port, message):
+    with pytest.raises(SpecError, match=message):
+        checked(Dense(4, 3), against={"torch": port})
