@@ -55,6 +55,10 @@ class Rounding:
     def error(self, dtype: str) -> float:
         return self.look.strength * _format(dtype, self.precision).error
 
+    def least(self, dtype: str) -> float:
+        """What happens to smaller numbers is not defined."""
+        return _format(dtype, self.precision).least
+
     def is_short(self, x: Any, dtype: str) -> bool:
         """Whether values have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)

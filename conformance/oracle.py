@@ -179,7 +179,7 @@ def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:
     # One huge entry, such as a masked logit, must not excuse all the others.
     own = _ENTRY_MARGIN * (spread + error * np.maximum(sizes, min(largest, 1)))
     zeros = np.asarray((exact == 0) & (spread == 0))
-    return Target(exact, stored, np.asarray(np.minimum(whole, own)), zeros)
+    return Target(exact, stored, np.asarray(np.minimum(whole, own) + rounding.least(dtype)), zeros)
 
 
 def centred_on(target: Target, values: NDArray[Any] | None) -> Target:

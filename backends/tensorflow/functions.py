@@ -71,7 +71,9 @@ def floor_divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 def gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
     """The constants of `tf.nn.gelu` pass through float32."""
     if approximate:
-        return 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * tf.square(x))))
+        z = wide(x)  # its cube would overflow float16
+        inner = math.sqrt(2 / math.pi) * (z + 0.044715 * z * tf.square(z))
+        return tf.cast(0.5 * z * (1 + tf.tanh(inner)), x.dtype)
     return 0.5 * x * tf.math.erfc(x * -math.sqrt(0.5))
 
 

@@ -158,7 +158,10 @@ GELU = elementwise(
     torch=lambda x, approximate: (
         'nn.functional.gelu(x, approximate="tanh")' if approximate else "nn.functional.gelu(x)"
     ),
-    jax=lambda x, approximate: f"jax.nn.gelu(x, approximate={approximate})",
+    # The estimate's cube would overflow float16, and make the gradient NaN.
+    jax=lambda x, approximate: (
+        "iso.widened(jax.nn.gelu, x)" if approximate else "jax.nn.gelu(x, approximate=False)"
+    ),
     tensorflow="iso.gelu(x, approximate=approximate)",
     trials=(trial(lambda x: (gelu(x), gelu(x, approximate=True)), "... n"),),
 )

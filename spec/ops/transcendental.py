@@ -1,6 +1,7 @@
 """Exponentials, logarithms and trigonometry."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,12 @@ def _positive(x: Tensor) -> Tensor:
 
 def _within_one(x: Tensor) -> Tensor:
     return 0.9 * tanh(x)
+
+
+def _widened(name: str) -> dict[str, Any]:
+    """For a function whose slope squares its argument, which would overflow float16."""
+    modules = {"torch": "torch", "jax": "jnp", "tensorflow": "tf.math"}
+    return {backend: f"iso.widened({module}.{name}, x)" for backend, module in modules.items()}
 
 
 exp = unary("exp", np.exp, lambda x, y: y, "`e ** x`.", tensorflow="tf.exp(x)")
@@ -68,13 +75,20 @@ cosh = unary("cosh", np.cosh, lambda x, y: np.sinh(x), "The hyperbolic cosine.")
 tanh = unary(
     "tanh", np.tanh, lambda x, y: 1 - y * y, "The hyperbolic tangent.", tensorflow="tf.tanh(x)"
 )
-asinh = unary("asinh", np.arcsinh, lambda x, y: 1 / np.cosh(y), "The inverse hyperbolic sine.")
+asinh = unary(
+    "asinh",
+    np.arcsinh,
+    lambda x, y: 1 / np.cosh(y),
+    "The inverse hyperbolic sine.",
+    **_widened("asinh"),
+)
 acosh = unary(
     "acosh",
     np.arccosh,
     lambda x, y: 1 / np.sinh(y),
     "The inverse hyperbolic cosine.",
     domain=lambda x: x * x + 1.25,
+    **_widened("acosh"),
 )
 atanh = unary(
     "atanh",

@@ -178,6 +178,8 @@ DTYPES = {
     "int + float16": Case(lambda i, x: i + half(x), [[1], [1.0]], [2], dtype="float16"),
     "float16 * 0.5": Case(lambda x: half(x) * 0.5, [[1.0]], [0.5], dtype="float16"),
     "float16 * a large number": Case(lambda x: half(x) * -1e9, [[0.0]], [0], dtype="float16"),
+    "gelu's cube": Case(lambda x: ops.gelu(half(x), True), [[1024.0]], [1024], [[1]]),
+    "asinh's square": Case(lambda x: ops.asinh(half(x)), [[1024.0]], None, [[2**-10]]),
     "mean of ints": Case(ops.mean, [[1, 2]], 1.5, dtype="float32"),
     "sum of bools": Case(ops.sum, [[True, True]], 2, dtype="int"),
     "cumsum": Case(lambda x: ops.cumsum(brain(x))[-1], [np.ones(1000)], 1000, dtype="bfloat16"),
