@@ -1,11 +1,13 @@
 """Pickles specs by value, so that those from a notebook or a script reach another process."""
 
+import functools
+import io
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,37 +18,55 @@ from isolayer.spec.structure import first_paths, structure_of
 _REGISTRY_LOCK = threading.Lock()  # cloudpickle's registry is global
 
 
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.added: list[ModuleType] = []
+
+    def take_along(self, part: Any, unless_importable: bool = False) -> None:
+        name = getattr(part, "__module__", None) or ""
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if not file or name.startswith("isolayer.") or _is_installed(file):
+            return
+        is_needed = not (unless_importable and _is_importable(name, file))
+        if is_needed and name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self.added.append(sys.modules[name])
+
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, FunctionType | type):
+            self.take_along(part, unless_importable=True)
+        return super().reducer_override(part)
+
+
 def dumps(value: Any, spec: Layer, *functions: Any) -> bytes:
     """The modules that define the spec and the functions go along, unless they are installed."""
+    layers, file = first_paths(spec), io.BytesIO()
+    parts = [part for x in layers for part in (*type(x).__mro__, *structure_of(x).statics.values())]
     with _REGISTRY_LOCK:
-        known = cloudpickle.list_registry_pickle_by_value()
-        added = [
-            module for module in _users_modules(spec, functions) if module.__name__ not in known
-        ]
-        for module in added:
-            cloudpickle.register_pickle_by_value(module)
+        pickler = _Pickler(file)
         try:
-            return cloudpickle.dumps(value)
+            for part in (*parts, *functions):
+                pickler.take_along(part)
+            pickler.dump(value)
         except Exception as error:
             raise SpecError(
                 f"the spec or its port cannot be sent to the processes that check it: {error}. "
                 "Keep open files, locks and the like out of its fields and methods."
             ) from error
         finally:
-            for module in added:
+            for module in pickler.added:
                 cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
 
 
-def _users_modules(spec: Layer, functions: Iterable[Any]) -> set[ModuleType]:
-    layers = first_paths(spec)
-    parts = [part for x in layers for part in (*type(x).__mro__, *structure_of(x).statics.values())]
-    names = {getattr(part, "__module__", None) or "" for part in (*parts, *functions)}
-    modules = {sys.modules[name] for name in names & sys.modules.keys()}
-    installed = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
-    return {
-        module
-        for module in modules
-        if (file := getattr(module, "__file__", None))
-        and not module.__name__.startswith("isolayer.")
-        and not any(map(Path(file).is_relative_to, installed))
-    }
+@functools.cache
+def _is_installed(file: str) -> bool:
+    folders = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return any(map(Path(file).is_relative_to, folders))
+
+
+def _is_importable(name: str, file: str) -> bool:
+    found = PathFinder.find_spec(name.partition(".")[0])
+    places = (found.submodule_search_locations or [found.origin or ""]) if found else []
+    return any(Path(file).is_relative_to(place) for place in places)

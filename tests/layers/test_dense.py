@@ -43,7 +43,9 @@ def test_sequential_takes_a_list_of_layers(layers):
 def test_a_masked_weight_reads_as_zero_whatever_is_stored(backend):
     model = lower(MaskedDense(2, 1, [[1], [0]], weight=[[1], [np.nan]]), backend)
     assert stored(model, "weight").tolist() == [[1], [0]]
-    model = find_backend(backend).driver.write(model, {"weight": np.float32([[1], [np.nan]])})
+    driver = find_backend(backend).driver(lambda: model, ["weight"])
+    driver.write({"weight": np.float32([[1], [np.nan]])})
+    model = driver.model
     y, found = gradients(model, [2, 3])
     assert (y.tolist(), found["weight"].tolist(), found["x"].tolist()) == ([2], [[2], [0]], [1, 0])
     assert state(model)["weight"].tolist() == [[1], [0]]

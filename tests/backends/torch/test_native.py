@@ -7,12 +7,12 @@ import pickle
 import pytest
 import torch
 from catalogue import HOST, SPECS, input_of, model_of
-from functions import as_layer
 from torch import func, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from isolayer.backends import lower
+from isolayer.conformance.trials import as_layer
 from isolayer.spec import ops
 
 
