@@ -112,7 +112,7 @@ def test_vmap_over_stacked_models_and_over_inputs(name):
         def one(model):
             return jax.vmap(lambda x: loss(model.params(), model, x))(xs)
 
-        return jax.vmap(one)(models)
+        return jax.vmap(one, axis_size=2)(models)  # some have no array to show it
 
     expected = stack(*(stack(*(step(model, x)[:2] for x in xs)) for model in models))
     assert_close(mapped(stack(*models), stack(*xs)), expected)
