@@ -238,9 +238,11 @@ class Checks:
         verdict.notes += [seen.device] if seen.device else []
         return verdict
 
-    def dtype(self, expected: Expectation, are_numbers_sound: bool) -> Verdict:
+    def dtype(
+        self, expected: Expectation, are_numbers_sound: bool, options: Mapping[str, Any]
+    ) -> Verdict:
         """Numbers that are wrong in float32 already are not judged again."""
-        seen, verdict = self.observe(expected), Verdict(doubt=expected.value_doubt)
+        seen, verdict = self.observe(expected, **options), Verdict(doubt=expected.value_doubt)
         if verdict.has_failed_to_run(seen):
             return verdict.prefixed(f"cast to {expected.precision}")
         for path, field in self._subject.fields.items():

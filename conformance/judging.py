@@ -1,6 +1,7 @@
 """Runs the checks on one backend, and turns wrong verdicts into failures to act on."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -96,11 +97,11 @@ class Judge:
         options: list[dict[str, Any]] = [{}]
         if check == "dtype":
             is_sound = not any(tally.failures for tally in self._tallies.values())
-            probe = functools.partial(checks.dtype, are_numbers_sound=is_sound)
-            runs = [
-                case for case in cases if not checks.baseline(self._agenda.expected(case))[0].error
-            ]
-            yield from (_Task(check, probe, case, dtype) for dtype in _PRECISIONS for case in runs)
+            for dtype, case in itertools.product(_PRECISIONS, cases):
+                seen, sound = checks.baseline(self._agenda.expected(case))
+                probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)
+                if not seen.error:
+                    yield _Task(check, probe, case, dtype)
             return
         if check == "state":
             options = [

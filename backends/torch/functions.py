@@ -24,6 +24,19 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.T
     return torch.addmm(bias, x, weight) if x.ndim == 2 else functional.linear(x, weight.T, bias)
 
 
+def floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Agrees with `%`, where Inductor floors a quotient that has been rounded: 1 // 0.1 is 9."""
+    quotient = torch.div(a, b, rounding_mode="floor")
+    excess = (quotient - ((a - a % b) / b).round()).detach()
+    return quotient - excess.nan_to_num(0, 0, 0)
+
+
+def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if x.shape[0] == 1:  # Inductor cannot compile a scatter into one row
+        return x + values.sum(0)
+    return x.index_add(0, indices, values)
+
+
 def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     axis %= x.ndim
     if axis == 0 and x.ndim == 2:

@@ -10,7 +10,9 @@ from isolayer.backends.torch.bridge import with_kernels
 from isolayer.backends.torch.buffers import snapshot
 from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.functions import (
+    add_at,
     batch_norm,
+    floor_divide,
     group_norm,
     layer_norm,
     linear,
@@ -31,12 +33,14 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "add_at",
     "attention",
     "avg_pool",
     "batch_norm",
     "conv",
     "conv_transpose",
     "dropout",
+    "floor_divide",
     "group_norm",
     "layer_norm",
     "linear",

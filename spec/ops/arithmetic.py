@@ -194,7 +194,7 @@ FLOOR_DIVIDE = elementwise(
     rounding="exact_if_short",
     choices=np.floor_divide,
     trials=_DIVISIONS,
-    torch=_floor_divide("a // b", 'torch.div(tensor(a), b, rounding_mode="floor")'),
+    torch=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
     jax="a // b",
     tensorflow=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
 )

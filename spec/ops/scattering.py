@@ -59,7 +59,7 @@ ADD_AT = Op(
     added_at,
     (lambda g, y, x, indices, values: g, None, lambda g, y, x, indices, values: g[indices]),
     {
-        "torch": "x.index_add(0, indices, values)",
+        "torch": "iso.add_at(x, indices, values)",
         "jax": "x.at[indices].add(values)",
         "tensorflow": "x + tf.math.unsorted_segment_sum(values, indices, iso.shape(x)[0])",
     },
