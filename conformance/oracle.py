@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from isolayer.conformance.cases import Case
 from isolayer.conformance.differences import Slope, slope_along
 from isolayer.conformance.noise import USUAL, Look, Rounding, noises
-from isolayer.conformance.replaying import Replay
+from isolayer.conformance.replaying import Backward, Replay
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Step, Tape
 from isolayer.spec import SpecError, dtypes
@@ -105,7 +105,7 @@ def expect(
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
     if not all(np.isfinite(target.values).all() for target in [*outputs, *gradients.values()]):
         gradient_doubt = UNDEFINED
-    elif not all(target.is_finite for target in gradients.values()):
+    elif _is_huge(backwards[0]) or not all(target.is_finite for target in gradients.values()):
         gradient_doubt = UNDECIDED
     slopes = {
         source: None
@@ -128,6 +128,11 @@ def expect(
         value_doubt,
         gradient_doubt,
     )
+
+
+def _is_huge(backward: Backward) -> bool:
+    """The formula of a derivative may square such a gradient on the way, and overflow."""
+    return any(np.abs(g).max(initial=0) > 2.0**63 for g in backward.totals.values())
 
 
 def _upstream(tape: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:

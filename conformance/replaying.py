@@ -39,6 +39,13 @@ class Replay:
         """None if the result is the exact one. It leaves in `values` the operands that it used."""
         op, result = step.op, step.result
         dtype = next((x.dtype for x in (result, *step.operands) if is_float(x)), None)
+        if not noise.look.trusts_libraries and noise.spares_exact_ops and not result.is_float:
+            # A compiler may compute a value twice, so it need not equal itself.
+            rounded = [
+                at for at, x in enumerate(step.operands) if is_float(x) and x in self._changed
+            ]
+            for at in rounded[1:]:
+                values[at] = noise(values[at], step.operands[at].dtype)
         is_exact = op.rounding == "exact" or not result.is_float
         if dtype is None or (
             noise.spares_exact_ops and (is_exact or op.rounding == "exact_if_short")

@@ -21,6 +21,34 @@ def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) 
     return function(*(jnp.asarray(x, wider) for x in operands), **options).astype(dtype)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _extreme(x: jax.Array, name: str, axis: Any, keepdims: bool) -> jax.Array:
+    return getattr(x, name)(axis, keepdims=keepdims)
+
+
+@_extreme.defjvp
+def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents: Any) -> Any:
+    """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
+    [x], [slope] = primals, tangents
+    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    ends, y = range(-len(axes), 0), _extreme(x, name, axis, keepdims)
+    count = math.prod(x.shape[at] for at in axes)
+    rows, slopes = (jnp.moveaxis(a, axes, ends).reshape(*y.shape, count) for a in (x, slope))
+    is_first = jnp.arange(count) == getattr(rows, f"arg{name}")(-1, keepdims=True)
+    winners = is_first | (rows == y[..., None])
+    return y, (jnp.where(winners, slopes, 0).sum(-1) / winners.sum(-1)).astype(y.dtype)
+
+
+def reduce_max(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return _extreme(x, "max", axis, keepdims) if is_float else x.max(axis, keepdims=keepdims)
+
+
+def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return _extreme(x, "min", axis, keepdims) if is_float else x.min(axis, keepdims=keepdims)
+
+
 def top_indices(x: jax.Array, k: int) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):  # top_k ranks -NaN lowest, and -0 below 0
         x = jax.lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x)))

@@ -8,7 +8,15 @@ from isolayer.backends.building import GIVEN
 from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
 from isolayer.backends.jax.control import scan, with_gradient
-from isolayer.backends.jax.functions import batch_norm, searchsorted, top_indices, wide, widened
+from isolayer.backends.jax.functions import (
+    batch_norm,
+    reduce_max,
+    reduce_min,
+    searchsorted,
+    top_indices,
+    wide,
+    widened,
+)
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
@@ -31,6 +39,8 @@ __all__ = [
     "model_dtype",
     "move",
     "normal",
+    "reduce_max",
+    "reduce_min",
     "require",
     "scan",
     "searchsorted",

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from isolayer.backends.torch.fences import gathered_from
+
 _Optional = torch.Tensor | None
 
 
@@ -37,11 +39,15 @@ def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torc
     return x.index_add(0, indices, values)
 
 
+def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+    return gathered_from(x).gather(axis, indices)
+
+
 def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     axis %= x.ndim
     if axis == 0 and x.ndim == 2:
         return functional.embedding(indices, x)
-    rows = x.index_select(axis, indices.flatten())
+    rows = gathered_from(x).index_select(axis, indices.flatten())
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 

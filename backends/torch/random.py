@@ -8,7 +8,7 @@ import torch
 
 from isolayer.backends.arguments import refuse
 from isolayer.backends.torch.arguments import model_device
-from isolayer.backends.torch.buffers import snapshot
+from isolayer.backends.torch.fences import snapshot
 from isolayer.backends.torch.private import is_in_backward
 from isolayer.spec import streams
 

@@ -7,8 +7,8 @@ from isolayer.backends.torch.arguments import accept, accept_size, model_device,
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import with_kernels
-from isolayer.backends.torch.buffers import snapshot
 from isolayer.backends.torch.control import scan, with_gradient
+from isolayer.backends.torch.fences import snapshot
 from isolayer.backends.torch.functions import (
     add_at,
     batch_norm,
@@ -18,6 +18,7 @@ from isolayer.backends.torch.functions import (
     linear,
     standardize,
     take,
+    take_along_axis,
     wide,
     widened,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "snapshot",
     "standardize",
     "take",
+    "take_along_axis",
     "to_numpy",
     "top_indices",
     "uniform",

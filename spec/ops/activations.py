@@ -69,7 +69,7 @@ ELU = elementwise(
     "elu",
     {"x": "float"},
     lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
-    lambda g, y, x, alpha: np.where(x > 0, g, g * alpha * np.exp(np.minimum(x, 0))),
+    lambda g, y, x, alpha: np.where(x > 0, g, g * (y + alpha)),  # rounds as JAX's does
     steep=always,
     rounding="absolute",
     choices=lambda x, alpha: x > 0,

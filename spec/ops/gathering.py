@@ -163,7 +163,7 @@ GATHER_ALONG = Op(
     np.take_along_axis,
     (_along_pullback, None),
     {
-        "torch": "x.gather(axis, indices)",
+        "torch": "iso.take_along_axis(x, indices, axis)",
         "jax": 'jnp.take_along_axis(x, indices, axis, mode="clip")',
         "tensorflow": "iso.take_along_axis(x, indices, axis)",
     },

@@ -127,7 +127,7 @@ def _extreme(name: str) -> Op:
         (pullback,),
         {
             "torch": f"x.a{name}(dim=axis, keepdim=keepdims)",
-            "jax": f"x.{name}(axis=axis, keepdims=keepdims)",
+            "jax": f"iso.reduce_{name}(x, axis=axis, keepdims=keepdims)",
             "tensorflow": f"iso.reduce_{name}(x, axis=axis, keepdims=keepdims)",
         },
         rounding="exact",
