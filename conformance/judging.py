@@ -144,7 +144,7 @@ class Judge:
         if is_counted and not is_empty(task.case):
             form = self._variation, self._agenda.form(task.case)
             tally.count(form, verdict.is_judged, verdict.doubt, verdict.error)
-        pictures.collect(tally.pictures, verdict.patterns)
+        pictures.collect(tally.pictures, {} if is_empty(task.case) else verdict.patterns)
         if self._new(task.check, verdict):
             self._report(task, expected, verdict)
 

@@ -36,7 +36,7 @@ _MOST_FAILURES_SHOWN = 12
 _LEAST_JUDGED_SHARE = 0.25
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Failure:
     """One disagreement. `field` is a field's path, an argument, or None for an output."""
 
@@ -46,9 +46,9 @@ class Failure:
     message: str
     script: str = dataclasses.field(repr=False)  # Python source that runs into the same failure
     op: str | None = None  # the first one that diverges, with its line in the spec
-    case: Case | None = dataclasses.field(default=None, repr=False)
-    got: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
-    expected: NDArray[Any] | None = dataclasses.field(default=None, repr=False)
+    case: Case | None = dataclasses.field(default=None, repr=False, compare=False)
+    got: NDArray[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+    expected: NDArray[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         subject = f", {self.field}" if self.field else ""
