@@ -25,7 +25,7 @@ CHECKS = (
     *("values", "gradients", "roles", "placement", "sparsity"),
     *("dtype", "state", "compiled", "kernels"),
 )
-PASSED, FAILED, TOO_FEW, NOT_RUN, NOT_APPLICABLE = STATUSES = (
+PASSED, FAILED, TOO_FEW, NOT_RUN, NOT_APPLICABLE = (
     "passed",
     "failed",
     "too few",
