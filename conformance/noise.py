@@ -59,11 +59,11 @@ class Rounding:
         """What happens to smaller numbers is not defined."""
         return _format(dtype, self.precision).least
 
-    def is_short(self, x: Any, dtype: str) -> bool:
-        """Whether values have so few bits that the dtype adds and multiplies them exactly."""
+    def is_short(self, x: Any, dtype: str) -> NDArray[Any]:
+        """Which entries have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
         x = np.asarray(x, np.float64)
-        return bool(((x % 2.0**-fraction == 0) & (np.abs(x) < 2**whole)).all())
+        return np.asarray((x % 2.0**-fraction == 0) & (np.abs(x) < 2**whole))
 
     def __call__(
         self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False

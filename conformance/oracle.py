@@ -20,6 +20,7 @@ from isolayer.spec.tracer import NOT_REPEATABLE
 UNDECIDED, UNDEFINED = "undecided", "undefined"
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
+_STEADY = 16  # times the noise, of an array's largest entry
 _STEEPEST = 8  # a kink's slopes, as opposed to a jump
 
 
@@ -29,6 +30,7 @@ class Target:
     dtype: np.dtype[Any]
     tolerance: NDArray[Any]  # for each entry
     zeros: NDArray[Any]  # entries that are 0 by structure: no noise moves them
+    is_steady: bool  # no noise moves any entry by more than rounding would
 
     @property
     def is_finite(self) -> bool:
@@ -100,6 +102,9 @@ def expect(
     reached = set(backwards[0].gradients)
     with np.errstate(all="ignore"):
         bends, jumps = _flips(runs)
+    # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
+    jumps = jumps and not all(target.is_steady for target in [*outputs, *buffers.values()])
+    bends = bends and not all(target.is_steady for target in gradients.values())
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
@@ -172,7 +177,8 @@ def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:
     """From the exact run, followed by the noisy ones."""
     exact, stored = np.asarray(runs[0]), stored_as(dtype, rounding.precision)
     if not dtypes.is_float(dtype):
-        return Target(exact, stored, np.zeros(exact.shape), np.zeros(exact.shape, bool))
+        is_steady = all(np.array_equal(run, exact) for run in runs)
+        return Target(exact, stored, np.zeros(exact.shape), np.zeros(exact.shape, bool), is_steady)
     exact, spread = exact.astype(np.float64), np.zeros(exact.shape)
     for run in runs[1:]:
         with np.errstate(invalid="ignore"):
@@ -184,7 +190,9 @@ def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:
     # One huge entry, such as a masked logit, must not excuse all the others.
     own = _ENTRY_MARGIN * (spread + error * np.maximum(sizes, min(largest, 1)))
     zeros = np.asarray((exact == 0) & (spread == 0))
-    return Target(exact, stored, np.asarray(np.minimum(whole, own) + rounding.least(dtype)), zeros)
+    tolerance = np.asarray(np.minimum(whole, own) + rounding.least(dtype))
+    is_steady = bool(np.all(spread <= _STEADY * error * np.maximum(sizes, min(largest, 1))))
+    return Target(exact, stored, tolerance, zeros, is_steady)
 
 
 def centred_on(target: Target, values: NDArray[Any] | None) -> Target:

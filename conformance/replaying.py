@@ -1,5 +1,6 @@
 """Goes through a tape again, forwards and backwards: exactly, or with rounding errors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,29 +47,26 @@ class Replay:
             ]
             for at in rounded[1:]:
                 values[at] = noise(values[at], step.operands[at].dtype)
+        is_changed = any(isinstance(x, Slot) and x in self._changed for x in step.operands)
         is_exact = op.rounding == "exact" or not result.is_float
-        if dtype is None or (
-            noise.spares_exact_ops and (is_exact or op.rounding == "exact_if_short")
-        ):
-            is_changed = any(isinstance(x, Slot) and x in self._changed for x in step.operands)
-            y = op.numpy(*values, **step.attributes) if is_changed else result.value
-            if dtype is None or is_exact or all(noise.is_short(x, dtype) for x in (y, *values)):
-                return y if is_changed else None
-        is_arithmetic = op.elementwise and op.rounding == "exact_if_short"
-        keeps_ties = is_arithmetic or (
-            noise.look.trusts_libraries and (op.elementwise or bool(op.error_scale))
-        )
-        # Errors in the operands show what cancellation makes of the rounding inside the op.
-        for at, x in enumerate(step.operands):
-            if is_float(x):
-                values[at] = noise(values[at], x.dtype, 0, keeps_ties)
-            elif isinstance(x, float) and not noise.spares_exact_ops and abs(x) < 65504:
-                values[at] = float(noise(x, dtype))
-        y = op.numpy(*values, **step.attributes)
-        if not result.is_float:
-            return y
-        scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
-        return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
+        if dtype is None or (noise.spares_exact_ops and is_exact):
+            return op.numpy(*values, **step.attributes) if is_changed else None
+        if not (noise.spares_exact_ops and op.rounding.endswith("_if_short")):
+            return _rounded(noise, step, values, dtype)
+        y = op.numpy(*values, **step.attributes) if is_changed else result.value
+        shorts = [noise.is_short(x, dtype) for x in (y, *values)]
+        if op.rounding == "once_if_short" and all(short.all() for short in shorts[1:]):
+            return noise(y, dtype, 0, noise.look.trusts_libraries)
+        if all(short.all() for short in shorts):
+            return y if is_changed else None
+        given, noisy = list(values), _rounded(noise, step, values, dtype)
+        if not (op.elementwise and (is_spared := functools.reduce(np.logical_and, shorts)).any()):
+            return noisy
+        values[:] = [
+            x if x is used else np.where(is_spared, x, used)
+            for x, used in zip(given, values, strict=True)
+        ]
+        return np.where(is_spared, y, noisy)
 
     def backward(self, upstream: Sequence[NDArray[Any] | None]) -> Backward:
         found = Backward({}, {}, {})
@@ -105,6 +103,25 @@ class Replay:
             if slot in found.totals:
                 found.gradients[source] = found.gradients.get(source, 0) + found.totals[slot]
         return found
+
+
+def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
+    """The result with errors in it, and in `values` too: they show what cancellation does."""
+    op = step.op
+    is_arithmetic = op.elementwise and op.rounding == "exact_if_short"
+    keeps_ties = is_arithmetic or (
+        noise.look.trusts_libraries and (op.elementwise or bool(op.error_scale))
+    )
+    for at, x in enumerate(step.operands):
+        if is_float(x):
+            values[at] = noise(values[at], x.dtype, 0, keeps_ties)
+        elif isinstance(x, float) and not noise.spares_exact_ops and abs(x) < 65504:
+            values[at] = float(noise(x, dtype))
+    y = op.numpy(*values, **step.attributes)
+    if not step.result.is_float or (op.choices is op.numpy and noise.is_short(y, dtype).all()):
+        return y  # a result that is itself a choice is wrong or exact
+    scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
+    return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
 
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -28,6 +28,9 @@ Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_g
 # A Python expression over the operands and attributes, or a function that picks one from the
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
+# How an op errs: not at all; on numbers of few bits not at all, or only in its last step; in
+# proportion to its result; or near zero too.
+Rounding: TypeAlias = Literal["exact", "exact_if_short", "once_if_short", "relative", "absolute"]
 
 OPS: dict[str, Op] = {}
 
@@ -70,8 +73,7 @@ class Op:
     elementwise: bool = False
     # Whether the slope can be infinite or NaN, so that `where` must guard it.
     steep: Callable[..., bool] = never
-    # How it errs: not at all; not on numbers of few bits; in proportion; or near zero too.
-    rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
+    rounding: Rounding = "relative"
     # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
     error_scale: Callable[..., Any] | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
