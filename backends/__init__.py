@@ -3,7 +3,21 @@
 from isolayer.backends.checkpoints.errors import CheckpointError
 from isolayer.backends.checkpoints.restoring import load
 from isolayer.backends.checkpoints.saving import save
+from isolayer.backends.explaining import explain_gradients
 from isolayer.backends.lowering import lower, native
 from isolayer.backends.models import cast, move, state
+from isolayer.backends.pruning import prune, regrow
 
-__all__ = ["CheckpointError", "cast", "load", "lower", "move", "native", "save", "state"]
+__all__ = [
+    "CheckpointError",
+    "cast",
+    "explain_gradients",
+    "load",
+    "lower",
+    "move",
+    "native",
+    "prune",
+    "regrow",
+    "save",
+    "state",
+]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ from isolayer.backends.building import Supplies, supplying
 from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_recipe
 from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
-from isolayer.spec import Layer, SpecError
+from isolayer.spec import GradientWarning, Layer, SpecError
 from isolayer.spec.graph import Program
+from isolayer.spec.lost_gradients import warnings_of
 from isolayer.spec.structure import structure_of
 from isolayer.spec.tracer import trace
 
@@ -35,7 +37,10 @@ def lower(
 
 def _traced(spec: Layer, backend: str) -> Program:
     find_backend(backend).require_installed()
-    return trace(spec)
+    program = trace(spec)
+    for message in warnings_of(program):
+        warnings.warn(message, GradientWarning, stacklevel=3)
+    return program
 
 
 def model_maker(program: Program, backend: str) -> Callable[..., Any]:

@@ -103,18 +103,15 @@ def places(model: Any) -> dict[str, Place]:
 
 def state(model: Any) -> dict[str, NDArray[Any]]:
     """Copies of the trainables and buffers by path. A weight is 0 where its mask is false."""
-    to_numpy = runtime_of(model).to_numpy
-    arrays = {}
-    for path, place in places(model).items():
-        if not place.slot.is_field:
-            continue
-        array = np.array(
-            to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None
-        )
-        if place.slot.mask:
-            array[np.logical_not(to_numpy(getattr(place.module, place.slot.mask)))] = 0
-        arrays[path] = array
-    return arrays
+    return {path: read(place) for path, place in places(model).items() if place.slot.is_field}
+
+
+def read(place: Place) -> NDArray[Any]:
+    to_numpy = runtime_of(place.module).to_numpy
+    array = np.array(to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None)
+    if place.slot.mask:
+        array[np.logical_not(to_numpy(getattr(place.module, place.slot.mask)))] = 0
+    return array
 
 
 def move(model: _Model, device: Any) -> _Model:

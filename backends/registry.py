@@ -44,6 +44,11 @@ class Backend:
         """How `load` and `cast` change this backend's arrays."""
         return self._part("storage")
 
+    @property
+    def gradients(self) -> Any:
+        """What `explain_gradients` knows of this framework's habits."""
+        return self._part("gradients")
+
     def _part(self, part: str) -> Any:
         self.require_installed()
         return importlib.import_module(f"isolayer.backends.{self.name}.{part}")

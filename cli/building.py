@@ -1,6 +1,7 @@
 """`isolayer build`: prints every file first, so that a failed build changes nothing."""
 
 import contextlib
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,12 +10,16 @@ from isolayer.backends.printing.files import HEADER, Arrays, print_file
 from isolayer.backends.registry import find_generated_backend, generated_backends
 from isolayer.cli.spec_files import load_specs, module_stem
 from isolayer.spec import SpecError
+from isolayer.spec.lost_gradients import warnings_of
 from isolayer.spec.tracer import trace
 
 
 def generate(file: Path, folder: Path, names: Sequence[str] | None) -> dict[Path, bytes]:
     backends = [*map(find_generated_backend, names)] if names else generated_backends()
     programs = {name: trace(spec) for name, spec in load_specs(file).items()}
+    for name, program in programs.items():
+        for message in warnings_of(program):
+            print(f"warning: in {name}, {message}", file=sys.stderr)
     stem = module_stem(file)
     data_path = folder / f"{stem}_arrays.safetensors"
     code: dict[Path, bytes] = {}

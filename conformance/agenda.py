@@ -6,10 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from isolayer.conformance.cases import Case, is_empty
 from isolayer.conformance.oracle import Expectation, expect, gradient_sources
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
+from isolayer.spec.lost_gradients import Cut, expecting_gradients, lost_gradients
 
 _FEWEST_CASES_FOR_ZERO = 8
 
@@ -56,18 +59,15 @@ class Agenda:
             chosen += order[:count]
         return chosen
 
-    def unreached(self) -> dict[str, str]:
-        """The trainables that no gradient reaches in any case, each with what was seen."""
+    def unreached(self) -> dict[str, Cut]:
+        """The trainables that no gradient reaches, by the graph or else in any case."""
+        found = lost_gradients(self.subject.program)
         drawn = [self.expected(case) for cases in self._by_form.values() for case in cases]
         judged = [e for e in drawn if not e.gradient_doubt and not is_empty(e.case)]
-        found = {}
-        for source in drawn[0].gradients if drawn else ():
-            if not source.is_field:
-                continue
-            if not any(source in expected.reached for expected in drawn):
-                found[source.name] = "no output of any method depends on it differentiably"
-            elif len(judged) >= _FEWEST_CASES_FOR_ZERO * len(self._by_form) and all(
-                expected.gradients[source].zeros.all() for expected in drawn
-            ):
-                found[source.name] = f"its gradient is exactly 0 in all {len(drawn)} cases"
+        if not drawn or len(judged) < _FEWEST_CASES_FOR_ZERO * len(self._by_form):
+            return found
+        for path in expecting_gradients(self.subject.program):
+            zeros = [expected.gradients[Source(path, is_field=True)].zeros for expected in drawn]
+            if zeros[0].size and all(map(np.all, zeros)):
+                found.setdefault(path, Cut(f"its gradient is exactly 0 in all {len(drawn)} cases"))
         return found

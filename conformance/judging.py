@@ -22,6 +22,7 @@ from isolayer.conformance.settings import Settings
 from isolayer.conformance.shrinking import shrunk
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
+from isolayer.spec.lost_gradients import advice
 
 Probe: TypeAlias = Callable[[Expectation], Verdict]
 
@@ -75,8 +76,9 @@ class Judge:
             for task in self._sampled(check):
                 self._record(task)
             advance(1 / (1 + len(sampled)))
-        for path, sign in self._agenda.unreached().items() if "gradients" in chosen else ():
-            text = f"no gradient ever reaches this trainable: {sign}. Use it, or tag it buffer"
+        for path, cut in self._agenda.unreached().items() if "gradients" in chosen else ():
+            place = f" (at {cut.line.quoted()})" if cut.line else ""
+            text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
             self._fail("gradients", Problem(path, text), None, None)
 
     def compare_with(self, other: "Judge") -> None:

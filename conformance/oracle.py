@@ -15,6 +15,10 @@ from isolayer.conformance.replaying import Backward, Replay
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Step, Tape
 from isolayer.spec import SpecError, dtypes
+from isolayer.spec.ops.arithmetic import ADD
+from isolayer.spec.ops.logic import WHERE
+from isolayer.spec.ops.record import SCALAR
+from isolayer.spec.ops.reductions import SUM
 from isolayer.spec.tracer import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"
@@ -45,7 +49,6 @@ class Expectation:
     outputs: Sequence[Target]
     buffers: Mapping[str, Target]  # after the call
     gradients: Mapping[Source, Target]
-    reached: Collection[Source]  # by some path from an output
     slopes: Mapping[Source, Slope | None]
     draws: bool
     # UNDECIDED where rounding may flip a choice or leave the dtype's range, so that no answer is
@@ -99,7 +102,6 @@ def expect(
         )
         for source, (shape, dtype) in gradient_sources(subject, case).items()
     }
-    reached = set(backwards[0].gradients)
     with np.errstate(all="ignore"):
         bends, jumps = _flips(runs)
     # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
@@ -108,7 +110,8 @@ def expect(
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
-    if not all(np.isfinite(target.values).all() for target in [*outputs, *gradients.values()]):
+    is_plain = all(np.isfinite(y.values).all() for y in outputs) or _only_chooses_infinities(tape)
+    if not (is_plain and all(np.isfinite(g.values).all() for g in gradients.values())):
         gradient_doubt = UNDEFINED
     elif _is_huge(backwards[0]) or not all(target.is_finite for target in gradients.values()):
         gradient_doubt = UNDECIDED
@@ -127,11 +130,19 @@ def expect(
         outputs,
         buffers,
         gradients,
-        reached,
         slopes,
         draws,
         value_doubt,
         gradient_doubt,
+    )
+
+
+def _only_chooses_infinities(tape: Tape) -> bool:
+    """As a log-density does outside its support. No formula of a derivative reads them."""
+    unbounded = [step for step in tape.steps if not np.isfinite(step.result.value).all()]
+    return all(
+        step.op in (SCALAR, WHERE, ADD, SUM) and not np.isnan(step.result.value).any()
+        for step in unbounded
     )
 
 

@@ -1,5 +1,6 @@
 """Checks on static fields that several layers share."""
 
+import math
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -11,9 +12,9 @@ Sizes: TypeAlias = int | tuple[int, ...]
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
-def check_count(field: str, value: Any) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise SpecError(f"field {field!r} is {value!r}. Give a whole number from 1 up.")
+def check_count(field: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise SpecError(f"field {field!r} is {value!r}. Give a whole number from {least} up.")
 
 
 def check_divisor(field: str, value: Any, **multiples: int) -> None:
@@ -33,6 +34,11 @@ def check_flag(field: str, value: Any) -> None:
 def check_share(field: str, value: Any) -> None:
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
         raise SpecError(f"field {field!r} is {value!r}. Give a number from 0 to 1.")
+
+
+def check_positive(field: str, value: Any) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise SpecError(f"field {field!r} is {value!r}. Give a number above 0.")
 
 
 def window_of(field: str, sizes: Sizes) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Declare a layer: its fields, its shapes, and its methods written with `ops`."""
 
 from isolayer.spec import init, ops
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import GradientWarning, SpecError
 from isolayer.spec.fields import Buffer, Trainable, buffer, child, static, trainable
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import shaped
@@ -9,6 +9,7 @@ from isolayer.spec.tensor import Tensor
 
 __all__ = [
     "Buffer",
+    "GradientWarning",
     "Layer",
     "SpecError",
     "Tensor",

@@ -9,6 +9,10 @@ from types import FrameType
 
 FRAMEWORKS = ("numpy", "torch", "jax", "jaxlib", "tensorflow", "keras")
 _MACHINERY = ("isolayer.spec", "isolayer.backends", "isolayer.conformance", "isolayer.cli")
+INSTEAD_OF_A_LOOP = (
+    "In place of `out[i] = d[idx[i]]` for each i, write `out = ops.take(d, idx, axis=0)`; for "
+    "`d[i, idx[i]]` use ops.take_along_axis, and for a true recurrence ops.scan."
+)
 
 
 class SpecError(Exception):
@@ -23,6 +27,16 @@ class NotConcreteError(SpecError, TypeError):
 
     It is a TypeError because `*shape` probes `len(shape)` and forgives only that.
     """
+
+
+class UnmetError(SpecError):
+    """An `ops.require` is false while a method is traced."""
+
+
+class GradientWarning(UserWarning):
+    """No output depends differentiably on a trainable, so no optimiser could train it."""
+
+    __module__ = "isolayer.spec"
 
 
 class ConstructorError(SpecError, TypeError):

@@ -179,6 +179,12 @@ class TracedMethod:
     doc: str | None
     parameters: tuple[Parameter, ...]
     graphs: dict[Variant, Graph]
+    # For each set of absent arguments that has no graph, why such a call is wrong.
+    refusals: dict[frozenset[str], str]
+
+    def refusal(self, arguments: Mapping[str, Any]) -> str | None:
+        absent = (p.name for p in self.parameters if p.optional and arguments.get(p.name) is None)
+        return self.refusals.get(frozenset(absent))
 
     @property
     def reads_training(self) -> bool:

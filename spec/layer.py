@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any, NoReturn, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
 from isolayer.spec.context import active_run, entered
 from isolayer.spec.errors import ConstructorError, SpecError, current_line, located
@@ -59,6 +59,9 @@ def _signature(constructor: Any) -> inspect.Signature:
 )
 class Layer(metaclass=_LayerType):
     """The declaration of a layer: tagged fields, children, and methods written with `ops`."""
+
+    # The paths of trainables and children that are meant to get no gradient.
+    without_gradient: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -32,7 +32,7 @@ from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
-from isolayer.spec.passes import simplify
+from isolayer.spec.passes import drop_dead_nodes, simplify
 from isolayer.spec.patterns import is_group
 from isolayer.spec.run import Flat, Run
 from isolayer.spec.shapes import TensorType, around
@@ -144,7 +144,7 @@ class Recorder(Run):
             result = op.composed(**arguments)
         body.returns_tuple = isinstance(result, tuple)
         body.results = self._values(checked_results(result))
-        simplify(body)
+        (drop_dead_nodes if op.is_finite else simplify)(body)
         given = dict(zip(arguments, self._values(list(arguments.values())), strict=True))
         inputs = tuple(x for x in given.values() if isinstance(x, Value))
         self._target.nodes.append(Fused(inputs, body.results, current_line(), op, given, body))

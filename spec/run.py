@@ -137,6 +137,8 @@ def blamed(layer: Layer, path: str, method: str) -> Iterator[None]:
 def _explain(error: Exception) -> str:
     if isinstance(error, SpecError):
         return str(error)
+    if isinstance(error.__cause__, SpecError):  # NumPy puts its own error around ours
+        return str(error.__cause__)
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     packages = {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
     if (packages.intersection(FRAMEWORKS) and "Tensor" in str(error)) or Tensor.__module__ in text:

@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import NotConcreteError, SpecError
+from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,13 @@ class Size:
             "that in @shaped."
         )
 
-    __bool__ = __hash__ = __index__ = __int__ = __float__ = _refuse
+    __bool__ = __hash__ = __int__ = __float__ = _refuse
+
+    def __index__(self) -> NoReturn:
+        raise NotConcreteError(
+            f"the size {self} is known only at run time, so a Python loop or list cannot have that "
+            f"length. {INSTEAD_OF_A_LOOP} Or make it a static field, and name that in @shaped."
+        )
 
     def __repr__(self) -> str:
         products = (

@@ -39,6 +39,7 @@ class Structure:
     holders: dict[str, Any]  # attributes that hold a layer, or a container with layers in it
     children: dict[str, Layer]  # by path from this layer
     origin: Line | None
+    without_gradient: tuple[str, ...]
 
 
 def structure_of(layer: Layer) -> Structure:
@@ -201,7 +202,20 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             statics[name] = value
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
-    return Structure(arrays, absent, statics, holders, children, origin)
+    excused = _without_gradient(layer, [*tags, *holders, *children])
+    return Structure(arrays, absent, statics, holders, children, origin, excused)
+
+
+def _without_gradient(layer: Layer, known: list[str]) -> tuple[str, ...]:
+    given: Any = layer.without_gradient
+    names = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for name in names:
+        if name not in known:
+            raise SpecError(
+                f"without_gradient lists {name!r}, which is neither a field nor a child. "
+                f"Choose among: {', '.join(dict.fromkeys(known))}."
+            )
+    return names
 
 
 def _arrays(layer: Layer, tags: dict[str, Tag]) -> dict[str, ArrayField]:

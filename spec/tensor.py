@@ -9,7 +9,7 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import NotConcreteError, SpecError
+from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError
 from isolayer.spec.shapes import TensorType, as_public, rank, show, volume
 
 if TYPE_CHECKING:
@@ -131,7 +131,8 @@ class Tensor:
     def _refuse_escape(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotConcreteError(
             "a tensor cannot become a Python number or another library's array: that would cut "
-            f"it out of the model, gradient and all. {USE_OPS}"
+            f"it out of the model, gradient and all. {USE_OPS} An array to fill in starts as "
+            "ops.zeros(shape)."
         )
 
     __array__ = __float__ = __int__ = __index__ = numpy = item = tolist = _refuse_escape
@@ -163,8 +164,7 @@ class Tensor:
         if not self.type.shape or not isinstance(self.type.shape[0], int):
             raise NotConcreteError(
                 f"the shape {show(self.type.shape)} has no fixed first size, so it cannot be "
-                "iterated over or given to len(). Read sizes from x.shape, select rows with "
-                "ops.take, and loop with ops.scan."
+                f"iterated over or given to len(). Read sizes from x.shape. {INSTEAD_OF_A_LOOP}"
             )
         return self.type.shape[0]
 

@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 from isolayer.spec import dtypes, ops
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import SpecError, UnmetError
 from isolayer.spec.graph import Call, Constant, Graph, Program, TracedMethod, Variant
 from isolayer.spec.layer import Layer
 from isolayer.spec.limits import broken_limit
@@ -88,13 +88,12 @@ class _Tracer:
             parameters = from_caller or method.parameters(statics_of(layer))
             while True:
                 try:
-                    graphs = self._graphs(layer, method, parameters)
+                    traced[method.name] = self._traced(layer, method, parameters)
                     break
                 except _LearnedShapes as learned:
                     parameters = learned.applied_to(parameters)
                     self._forget_after(earlier)
         self._open.remove(key)
-        traced[method.name] = TracedMethod(method.name, method.__doc__, parameters, graphs)
         return traced[method.name]
 
     def _forget_after(self, count: int) -> None:
@@ -103,9 +102,9 @@ class _Tracer:
             (layer, name), _ = self.callers.popitem()
             del self.program.methods[layer][name]
 
-    def _graphs(
+    def _traced(
         self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
-    ) -> dict[Variant, Graph]:
+    ) -> TracedMethod:
         def record(variant: Variant) -> Graph:
             graph = record_once(variant)
             if (constants := _constants(graph)) and constants != _constants(record_once(variant)):
@@ -121,14 +120,21 @@ class _Tracer:
                 variant.absent,
             )
 
-        graphs = {}
+        graphs, unmet = {}, {}
         optional = [parameter.name for parameter in parameters if parameter.optional]
         for omitted in itertools.product((False, True), repeat=len(optional)):
             absent = frozenset(itertools.compress(optional, omitted))
             evaluating, training = Variant(False, absent), Variant(True, absent)
-            graph = graphs[evaluating] = record(evaluating)
+            try:
+                graph = graphs[evaluating] = record(evaluating)
+            except UnmetError as error:
+                unmet[absent] = error
+                continue
             graphs[training] = record(training) if graph.reads_training else graph
-        return graphs
+        if not graphs:
+            raise next(iter(unmet.values()))
+        refusals = {absent: str(error) for absent, error in unmet.items()}
+        return TracedMethod(method.name, method.__doc__, parameters, graphs, refusals)
 
 
 class _MethodRecorder(Recorder):
@@ -161,6 +167,8 @@ class _MethodRecorder(Recorder):
         traced = self._tracer.method(layer, method, from_caller)
         self._learn_shapes(traced, arguments)
         subject = label(layer, self._tracer.program.paths[layer])
+        if refusal := traced.refusal(arguments):
+            raise UnmetError(refusal)
         try:
             passed = checked_arguments(traced.parameters, arguments)
         except SpecError as error:

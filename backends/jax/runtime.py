@@ -2,7 +2,7 @@
 
 from numpy import asarray as to_numpy
 
-from isolayer.backends.arguments import require
+from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
@@ -18,6 +18,7 @@ from isolayer.backends.jax.functions import (
     widened,
 )
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful
+from isolayer.backends.jax.neighbors import nearest
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
 
@@ -38,9 +39,11 @@ __all__ = [
     "max_pool",
     "model_dtype",
     "move",
+    "nearest",
     "normal",
     "reduce_max",
     "reduce_min",
+    "refuse",
     "require",
     "scan",
     "searchsorted",

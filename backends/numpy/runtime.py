@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -35,7 +36,9 @@ class _Setup(building.Setup):
 class Module(PicklesByRecipe):
     def _build(self, layer: Layer, program: Program, setup: _Setup) -> Module:
         self._manifest, self._layer = setup.adopt(self), layer
-        self._parameters = {name: m.parameters for name, m in program.methods[layer].items()}
+        # Without their graphs, which cannot be pickled.
+        traced = program.methods[layer].items()
+        self._methods = {name: dataclasses.replace(method, graphs={}) for name, method in traced}
         structure = structure_of(layer)
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
@@ -70,14 +73,17 @@ class Module(PicklesByRecipe):
         return describing.tree(self, _heading)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_parameters", ()):
+        if name not in vars(self).get("_methods", ()):
             raise AttributeError(f"{type(self).__name__} has no field or method {name!r}")
         return functools.partial(self._run, name)
 
     def _run(self, method: str, /, *args: Any, training: bool = False, **kwargs: Any) -> Any:
         given = getattr(type(self._layer), method).bind(*args, **kwargs)
+        traced = self._methods[method]
+        if refusal := traced.refusal(given):
+            arguments.refuse(self, refusal)
         sizes: dict[str, Any] = {}
-        accepted = {p.name: self._accept(p, given[p.name], sizes) for p in self._parameters[method]}
+        accepted = {p.name: self._accept(p, given[p.name], sizes) for p in traced.parameters}
         found = places(self)
         arrays = {path: place.array for path, place in found.items()}
         result = Reference(self._layer, arrays, training=training).run(method, accepted)

@@ -39,6 +39,7 @@ def print_method(method: TracedMethod, file: FileScope, scope: LayerScope) -> li
     optional = [parameter.name for parameter in method.parameters if parameter.optional]
     body = [
         *(docstring(inspect.cleandoc(method.doc)) if method.doc else []),
+        *_refusals(method, optional),
         *_accept(method, scope),
         *_cases(method, file, scope, optional, frozenset(), _WIDTH),
     ]
@@ -73,10 +74,21 @@ def _signature(method: TracedMethod, file: FileScope) -> list[str]:
     return bracketed(f"def {method.name}(", items, closing, _WIDTH + len(INDENT))
 
 
+def _refusals(method: TracedMethod, optional: list[str]) -> list[str]:
+    lines = []
+    for absent, message in method.refusals.items():
+        tests = (f"{name} is {'' if name in absent else 'not '}None" for name in optional)
+        call = bracketed("iso.refuse(", ["self", literal(message)], ")", _WIDTH - len(INDENT))
+        lines += [f"if {' and '.join(tests)}:", *indented(call)]
+    return lines
+
+
 def _accept(method: TracedMethod, scope: LayerScope) -> list[str]:
+    absences = {p: {p.name in form.absent for form in method.graphs} for p in method.parameters}
+    taken = [parameter for parameter in method.parameters if False in absences[parameter]]
     names = Counter(
         entry
-        for parameter in method.parameters
+        for parameter in taken
         for entry in set(parameter.pattern.entries if parameter.pattern else ())
         if isinstance(entry, str)
     )
@@ -84,24 +96,25 @@ def _accept(method: TracedMethod, scope: LayerScope) -> list[str]:
     sizes = next(n for n in ("sizes", "sizes_") if all(p.name != n for p in method.parameters))
     lines = [f"{sizes}: dict[str, object] = {{}}"] if shares_sizes else []
     model_float = f"{scope.float_field}.dtype" if scope.float_field else "float"
-    for parameter in method.parameters:
-        lines += _accept_one(parameter, model_float, [sizes] * shares_sizes)
+    for parameter in taken:
+        is_optional = True in absences[parameter]
+        lines += _accept_one(parameter, is_optional, model_float, [sizes] * shares_sizes)
         is_float = parameter.pattern and parameter.pattern.dtype == dtypes.FLOAT
-        if model_float == "float" and is_float and not parameter.optional:
+        if model_float == "float" and is_float and not is_optional:
             model_float = f"{parameter.name}.dtype"
     return lines
 
 
-def _accept_one(parameter: Parameter, model_float: str, extra: list[str]) -> list[str]:
+def _accept_one(
+    parameter: Parameter, is_optional: bool, model_float: str, extra: list[str]
+) -> list[str]:
     name, pattern = parameter.name, parameter.pattern
     if pattern is None:
         return [f"{name} = iso.accept_size(self, {literal(name)}, {name})"]
     dtype = model_float if pattern.dtype == dtypes.FLOAT else pattern.dtype
     items = ["self", literal(name), name, literal(pattern.entries), dtype, *extra]
-    lines = bracketed(
-        f"{name} = iso.accept(", items, ")", _WIDTH - len(INDENT) * parameter.optional
-    )
-    return [f"if {name} is not None:", *indented(lines)] if parameter.optional else lines
+    lines = bracketed(f"{name} = iso.accept(", items, ")", _WIDTH - len(INDENT) * is_optional)
+    return [f"if {name} is not None:", *indented(lines)] if is_optional else lines
 
 
 def _cases(
@@ -121,6 +134,12 @@ def _cases(
     inner = width - len(INDENT)
     if optional:
         name, *others = optional
+        decided = {p.name for p in method.parameters} - set(optional)
+        ways = {name in form.absent for form in method.graphs if form.absent & decided == absent}
+        if len(ways) == 1:  # the other was refused
+            return _cases(
+                method, file, scope, others, absent | {name} if True in ways else absent, width
+            )
         condition = f"{name} is None"
         special = _cases(method, file, scope, others, absent | {name}, inner)
         usual = _cases(method, file, scope, others, absent, inner)

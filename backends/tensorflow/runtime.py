@@ -1,5 +1,6 @@
 """What generated TensorFlow code imports as `iso`."""
 
+from isolayer.backends.arguments import refuse
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.tensorflow.arguments import (
@@ -25,6 +26,7 @@ from isolayer.backends.tensorflow.functions import (
     widened,
 )
 from isolayer.backends.tensorflow.module import Module, Setup, move
+from isolayer.backends.tensorflow.neighbors import nearest
 from isolayer.backends.tensorflow.normalization import batch_norm
 from isolayer.backends.tensorflow.ordering import (
     argmax,
@@ -66,9 +68,11 @@ __all__ = [
     "model_dtype",
     "move",
     "moveaxis",
+    "nearest",
     "normal",
     "reduce_max",
     "reduce_min",
+    "refuse",
     "require",
     "scan",
     "searchsorted",

@@ -1,6 +1,6 @@
 """What generated PyTorch code imports as `iso`."""
 
-from isolayer.backends.arguments import require
+from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
 from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
@@ -23,6 +23,7 @@ from isolayer.backends.torch.functions import (
     widened,
 )
 from isolayer.backends.torch.module import Module, Setup, move
+from isolayer.backends.torch.neighbors import nearest
 from isolayer.backends.torch.ordering import searchsorted, top_indices
 from isolayer.backends.torch.random import dropout, normal, uniform, unit
 from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_pool
@@ -49,7 +50,9 @@ __all__ = [
     "model_device",
     "model_dtype",
     "move",
+    "nearest",
     "normal",
+    "refuse",
     "require",
     "scan",
     "searchsorted",

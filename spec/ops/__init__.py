@@ -92,6 +92,7 @@ from isolayer.spec.ops.logic import (
     where,
 )
 from isolayer.spec.ops.looping import scan
+from isolayer.spec.ops.neighbors import nearest
 from isolayer.spec.ops.normalization import (
     batch_norm,
     group_norm,
@@ -142,6 +143,7 @@ from isolayer.spec.ops.shaping import (
 )
 from isolayer.spec.ops.slicing import expand_dims, flip, squeeze
 from isolayer.spec.ops.sparse import keep_top_k
+from isolayer.spec.ops.splines import spline
 from isolayer.spec.ops.statistics import norm, std, var
 from isolayer.spec.ops.transcendental import (
     acos,
@@ -271,6 +273,7 @@ __all__ = [
     "mish",
     "moveaxis",
     "multiply",
+    "nearest",
     "negative",
     "norm",
     "not_equal",
@@ -310,6 +313,7 @@ __all__ = [
     "softmax",
     "softplus",
     "sort",
+    "spline",
     "split",
     "sqrt",
     "square",

@@ -21,6 +21,7 @@ class FusedOp:
     composed: Callable[..., Any]
     spellings: Mapping[str, Spelling]
     trials: tuple[Trial, ...]
+    is_finite: bool  # in every branch of each `where`, so that none needs a guard
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         arguments = (
@@ -31,10 +32,12 @@ class FusedOp:
         return active_run(f"ops.{self.name}").fuse(self, arguments)
 
 
-def fused(*trials: Trial, **spellings: Spelling) -> Callable[[Callable[..., Any]], FusedOp]:
+def fused(
+    *trials: Trial, is_finite: bool = False, **spellings: Spelling
+) -> Callable[[Callable[..., Any]], FusedOp]:
     def decorate(composed: Callable[..., Any]) -> FusedOp:
         name = composed.__name__.lstrip("_")
-        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials)
+        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite)
         return FUSED_OPS[name]
 
     return decorate

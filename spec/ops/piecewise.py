@@ -7,7 +7,16 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.ops.logic import signbit, where
-from isolayer.spec.ops.record import Op, Operand, as_tensor, elementwise, never, trial, unary
+from isolayer.spec.ops.record import (
+    Op,
+    Operand,
+    always,
+    as_tensor,
+    elementwise,
+    never,
+    trial,
+    unary,
+)
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.tensor import Tensor
 
@@ -45,6 +54,7 @@ def _steps(name: str, doc: str, tensorflow: str, **spellings: Any) -> Callable[[
         steep=never,
         rounding="exact",
         choices=getattr(np, name),
+        flat=always,
         **{backend: keeping_ints(spelling) for backend, spelling in usual.items()} | spellings,
     )
 
@@ -62,6 +72,7 @@ sign = unary(
     steep=never,
     rounding="exact",
     choices=np.sign,
+    flat=always,
     torch="torch.where(x.isnan(), x, x.sign())",
 )
 

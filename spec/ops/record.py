@@ -78,6 +78,8 @@ class Op:
     error_scale: Callable[..., Any] | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: Callable[..., Any] | None = None
+    # (**attributes) -> whether its gradient is 0 everywhere, although it has pullbacks.
+    flat: Callable[..., bool] = never
     # The result's entries are the first operand's, so indices that were in range still are.
     rearranges: bool = False
     # It is random. `numpy` and the pullbacks then also get `uniform`, a function of a shape.

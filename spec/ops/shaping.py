@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import SpecError, UnmetError
 from isolayer.spec.ops.record import (
     Op,
     Operand,
@@ -36,12 +36,18 @@ from isolayer.spec.tensor import Tensor
 
 
 def require(condition: Any, message: str) -> None:
-    """States a limit on sizes. It is checked as the model is built, or else at the call."""
+    """States a limit on sizes. It is checked as the model is built, or else at the call.
+
+    `require(context is not None, message)` refuses the calls that leave that argument out.
+    """
     if not isinstance(condition, bool | np.bool_ | Condition):
         raise SpecError(
             f"ops.require takes a comparison of sizes, such as k <= x.shape[-1], not {condition!r}."
         )
-    demand(condition, str(message))  # type: ignore[arg-type]
+    if isinstance(condition, Condition):
+        demand(condition, str(message))
+    elif not condition:
+        raise UnmetError(str(message))
 
 
 def _reshaped(x: TensorType, shape: Dims) -> TensorType:

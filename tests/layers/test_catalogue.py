@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from catalogue import SPECS, input_of, model_of
+from catalogue import HARD, SPECS, input_of, model_of
 from frameworks import each_backend, run_training
 from torch import nn
 from torch.testing import assert_close
@@ -15,15 +15,18 @@ from isolayer import layers
 from isolayer.backends import load, lower, state
 from isolayer.conformance import suite
 from isolayer.spec import SpecError
+from isolayer.spec.structure import first_paths
 
 CHECKED = {name: spec for name, (spec, _) in SPECS.items()} | {
     "Conv, transposed": layers.Conv(2, 4, (3,), 2, "same", groups=2, transposed=True),
     "MultiHeadAttention, with dropout": layers.MultiHeadAttention(2, 2, dropout=0.25),
+    **HARD,
 }
 
 
 def test_none_is_left_out():
-    assert set(layers.__all__) <= set(SPECS)
+    used = {type(layer).__name__ for spec in CHECKED.values() for layer in first_paths(spec)}
+    assert set(layers.__all__) <= used
 
 
 test_conformance = pytest.mark.slow(suite(CHECKED))

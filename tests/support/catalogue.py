@@ -48,6 +48,34 @@ SPECS = {
     "MLP": (layers.MLP([4, 5, 2], "tanh"), SEQUENCE),
     "Gate": (Gate(4), SEQUENCE),
 }
+SMALL = {"hidden": (4,)}
+# Each takes other arguments than one batch, or gives more than one result.
+HARD = {
+    "NearestNeighbors": layers.NearestNeighbors(2),
+    "SparseAutoencoder": layers.SparseAutoencoder(4, 6, 2, dead_after=1),
+    "SplineFlow": layers.SplineFlow(2, 1, depth=2, bins=3, **SMALL),
+    "MaskedAutoregressiveFlow": layers.MaskedAutoregressiveFlow(2, depth=2, **SMALL),
+    "Flow": layers.Flow(
+        layers.Chain(
+            [
+                layers.ShiftBounds(2, [-4, -3], [4, 5]),
+                layers.SplineCoupling(2, bins=3, periodic=True, **SMALL),
+            ]
+        ),
+        layers.Uniform(2),
+    ),
+    "Chain": layers.Chain(
+        [
+            layers.InverseSoftplus(4, [1], 2.0),
+            layers.Dequantizer(4, [0]),
+            layers.ColorTransform(4, 2, [3, 2, 1]),
+            layers.StandardScaler(4),
+            layers.Shuffle(4),
+            layers.Scale(-0.5),
+            layers.AffineCoupling(4, 1, **SMALL),
+        ]
+    ),
+}
 HOST = "inside a hand-written model"
 
 

@@ -1,0 +1,24 @@
+"""How JAX's gradients come, and how they get lost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isolayer.backends.jax.module import Module
+from isolayer.backends.models import Place
+
+WANTED = "the dict from jax.grad(lambda p: loss(model.bind(p)))(model.params())"
+
+
+def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+    return grads.params() if isinstance(grads, Module) else None
+
+
+def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+    if kind == "missing":
+        return "it is not among the params that were differentiated. Start from model.params()"
+    if is_total:
+        return (
+            "the loss is a closure over the model, and ignores its argument. Call "
+            "model.bind(params) inside it, and use the model that bind returns"
+        )
+    return f"{usual}; or your loss calls a layer of the old model, and not of what bind returned"

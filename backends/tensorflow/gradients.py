@@ -1,0 +1,20 @@
+"""How TensorFlow's gradients come, and how they get lost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isolayer.backends.explaining import in_order
+from isolayer.backends.models import Place
+
+WANTED = "the list from tape.gradient(loss, model.trainable_variables), or a dict by path"
+
+
+def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+    return in_order(trainables, model.trainable_variables, grads)
+
+
+def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+    cut = "ran outside the GradientTape, or a result went through .numpy() or tf.stop_gradient"
+    if kind == "missing":
+        return f"the model or the loss {cut}" if is_total else f"its layer {cut}; or {usual}"
+    return usual

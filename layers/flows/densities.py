@@ -1,0 +1,123 @@
+"""Flows: a bijector that takes the data to a latent distribution."""
+
+import math
+from typing import Any
+
+from isolayer.layers.flows.autoregressive import MaskedAutoregressive
+from isolayer.layers.flows.chain import Chain, check_bijector
+from isolayer.layers.flows.columns import Reverse
+from isolayer.layers.flows.context import context_size, if_wanted, joined, require_context
+from isolayer.layers.flows.coupling import Conditioned, RollingSplineCoupling
+from isolayer.layers.flows.latents import Normal
+from isolayer.layers.options import check_count
+from isolayer.spec import Layer, SpecError, Tensor, child, ops, shaped, static
+
+
+class _Density(Layer):
+    """The methods of a layer that has `bijector`, `latent`, `n` and `n_context`."""
+
+    @shaped("... n", "... n_context")
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The same as `log_prob`."""
+        return self.log_prob(x, context)
+
+    @shaped("... n", "... n_context")
+    def log_prob(self: Any, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The log-density of each row. One that is not finite adds nothing to any gradient."""
+        require_context(self.n_context, context)
+        given = joined(x, context)
+        is_finite = ops.all(ops.isfinite(given), -1, keepdims=True)
+        x = ops.where(is_finite, x, 0)
+        context = None if context is None else ops.where(is_finite, context, 0)
+        z, log_det = self.bijector.forward(x, *if_wanted(self.bijector, context))
+        log_prob = self.latent.log_prob(z) + log_det
+        is_possible = is_finite[..., 0] & (log_prob != -math.inf)
+        log_prob = ops.where(is_possible, log_prob, -math.inf)
+        return ops.where(ops.any(ops.isnan(given), -1), math.nan, log_prob)
+
+    @shaped("... n_context")
+    def sample(self: Any, count: int, context: Tensor | None = None) -> Tensor:
+        """[count, n] samples; or [..., count, n], for each row of a context."""
+        require_context(self.n_context, context)
+        if context is None:
+            return self.bijector.inverse(self.latent.sample(count))[0]
+        rows = (*context.shape[:-1], count)
+        z = ops.reshape(self.latent.sample(math.prod(rows)), (*rows, self.n))
+        context = ops.broadcast_to(context[..., None, :], (*rows, self.n_context))
+        return self.bijector.inverse(z, context)[0]
+
+    @shaped("... n", "points", "... n_context")
+    def posterior(
+        self: Any, x: Tensor, column: int, grid: Tensor, context: Tensor | None = None
+    ) -> Tensor:
+        """The density of one column at each point of a grid, given each row's other columns.
+
+        It integrates to 1 over the grid by the trapezoid rule, unless it is 0 everywhere.
+        """
+        require_context(self.n_context, context)
+        ops.require(column < self.n, f"there is no such column. Give 0 to {self.n - 1}.")
+        ops.require(grid.shape[0] >= 2, "the grid is too short. Give it at least 2 points.")
+        rows = ops.where(ops.arange(self.n) == column, grid[:, None], x[..., None, :])
+        if context is not None:
+            context = ops.broadcast_to(context[..., None, :], (*rows.shape[:-1], self.n_context))
+        log_prob = self.log_prob(rows, context)
+        peak = ops.stop_gradient(ops.max(log_prob, -1, keepdims=True))
+        density = ops.exp(log_prob - ops.where(peak == -math.inf, 0, peak))
+        strips = (density[..., 1:] + density[..., :-1]) * ops.abs(ops.diff(grid)) / 2
+        area = ops.sum(strips, -1, keepdims=True)
+        return density / ops.where(area == 0, math.inf, area)
+
+
+class Flow(_Density):
+    """The density of data that `bijector` takes to the distribution `latent`."""
+
+    bijector: Layer
+    latent: Layer
+
+    def __post_init__(self) -> None:
+        check_bijector("bijector", self.bijector)
+        if not all(hasattr(self.latent, name) for name in ("n", "log_prob", "sample")):
+            raise SpecError(f"field 'latent' is {self.latent!r}. Give Normal(n) or Uniform(n).")
+
+    @property
+    def n(self: Any) -> int:
+        return self.latent.n
+
+    @property
+    def n_context(self) -> int:
+        return context_size(self.bijector)
+
+
+class _NormalFlow(_Density, Conditioned):
+    @child
+    def latent(self) -> Normal:
+        return Normal(self.n)
+
+
+class SplineFlow(_NormalFlow):
+    """Rolling spline couplings onto a normal latent, for columns of about unit scale."""
+
+    depth: int | None = static(default=None)
+    bins: int = static(default=16)
+    bound: float = static(default=5.0)
+
+    @child
+    def bijector(self) -> RollingSplineCoupling:
+        shared = self.n, self.n_context, self.hidden, self.activation
+        return RollingSplineCoupling(*shared, self.depth, self.bins, self.bound)
+
+
+class MaskedAutoregressiveFlow(_NormalFlow):
+    """`depth` masked autoregressive bijectors, in alternate orders, onto a normal latent."""
+
+    depth: int = static(default=5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("depth", self.depth)
+
+    @child
+    def bijector(self) -> Chain:
+        shared = self.n, self.n_context, self.hidden, self.activation
+        pairs = ((MaskedAutoregressive(*shared), Reverse()) for _ in range(self.depth))
+        return Chain([layer for pair in pairs for layer in pair][:-1])
