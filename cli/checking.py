@@ -12,7 +12,7 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
 from isolayer.conformance import exporting
-from isolayer.conformance.report import NOT_RUN, Report
+from isolayer.conformance.report import NOT_APPLICABLE, NOT_RUN, Report
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.worker import Workers
@@ -97,6 +97,8 @@ def _conclusion(reports: Sequence[Report]) -> str:
         return "[bold red]There are disagreements with the reference."
     if not all(report.ok for report in reports):
         return "[bold yellow]Some checks could not run, or judged too few cases."
+    if all(result.status == NOT_APPLICABLE for report in reports for result in report.results):
+        return "[bold yellow]None of the chosen checks applies, so nothing was compared."
     lacks = any(result.status == NOT_RUN for report in reports for result in report.results)
     rest = " Some checks need a package that is not installed." if lacks else ""
     return f"[bold green]Every backend agrees with the reference.[/][yellow]{rest}"

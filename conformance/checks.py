@@ -35,6 +35,11 @@ def _unjudged(doubt: str | None = None) -> Verdict:
     return Verdict(is_judged=False, doubt=doubt)
 
 
+def _left_to_values() -> Verdict:
+    note = "some cases were not judged, because the plain call fails; see values"
+    return Verdict(is_judged=False, doubt="did not run", notes=[note])
+
+
 class Checks:
     """For one subject on one backend. `partner` is the backend whose checkpoints this one loads."""
 
@@ -100,8 +105,10 @@ class Checks:
         return verdict.outputs(seen, expected, verdict.compare)
 
     def gradients(self, expected: Expectation) -> Verdict:
-        if not expected.gradients or (seen := self._sound_baseline(expected)) is None:
+        if not expected.gradients:
             return _unjudged()
+        if (seen := self._sound_baseline(expected)) is None:
+            return _left_to_values()
         if (verdict := Verdict()).has_failed_to_run(seen):
             return verdict
         if expected.gradient_doubt:
@@ -141,8 +148,10 @@ class Checks:
         return verdict.prefixed(f"compared with {name}")
 
     def roles(self, expected: Expectation) -> Verdict:
-        if not self._subject.fields or (seen := self._sound_baseline(expected)) is None:
+        if not self._subject.fields:
             return _unjudged()
+        if (seen := self._sound_baseline(expected)) is None:
+            return _left_to_values()
         if (verdict := Verdict(doubt=expected.value_doubt)).has_failed_to_run(seen):
             return verdict
         given = self._subject.arrays(expected.case)
@@ -173,7 +182,7 @@ class Checks:
 
     def sparsity(self, expected: Expectation) -> Verdict:
         if (seen := self._sound_baseline(expected)) is None:
-            return _unjudged()
+            return _left_to_values()
         if (verdict := Verdict()).has_failed_to_run(seen):
             return verdict
         count = len(expected.outputs)
@@ -209,11 +218,15 @@ class Checks:
                 )
         return verdict
 
+    def without_baseline(self, expected: Expectation) -> Verdict:
+        """For a check that builds on a plain run which failed."""
+        return _left_to_values() if "values" in self._chosen else self.values(expected)
+
     def _beside_baseline(self, seen: Observation, expected: Expectation) -> Verdict:
         """A fault that the plain run has too belongs to another check."""
         verdict, usual = Verdict(), self.baseline(expected)[0]
         if usual.error or usual.refusal:
-            return _unjudged() if "values" in self._chosen else self.values(expected)
+            return self.without_baseline(expected)
         if verdict.has_failed_to_run(seen):
             return verdict
         if expected.value_doubt:
@@ -321,7 +334,7 @@ class Checks:
         is_eager = options.get("manner", self.traits.baseline) == driving.EAGER
         eager = usual if is_eager else self.observe(expected, **options | {"manner": driving.EAGER})
         if usual.error or usual.refusal:
-            return self._beside_baseline(usual, expected)
+            return self.without_baseline(expected)
         if (verdict := Verdict()).has_failed_to_run(eager):
             return verdict.prefixed("in eager mode")
         seen = self.observe(expected, warms_up=True, **options | {"manner": compiler})

@@ -102,7 +102,9 @@ class Judge:
             for dtype, case in itertools.product(_PRECISIONS, cases):
                 seen, sound = checks.baseline(self._agenda.expected(case))
                 probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)
-                if not seen.error:
+                if seen.error:
+                    yield _Task(check, checks.without_baseline, case)
+                else:
                     yield _Task(check, probe, case, dtype)
             return
         if check == "state":
@@ -136,6 +138,7 @@ class Judge:
         tally = self._tallies[task.check]
         if self._cannot_follow(task.case):
             tally.notes.add(_CANNOT_FOLLOW)
+            tally.has_left_out = True
             return
         expected = self._agenda.expected(task.case, task.precision)
         verdict = task.probe(expected)

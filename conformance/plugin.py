@@ -79,7 +79,8 @@ def _conclude(found: report.Report, check: str, backend: str) -> None:
         counts = (
             f"{result.judged} judged, {result.undecided} undecided, {result.undefined} undefined"
         )
-        pytest.fail(f"too few cases: {counts}. Narrow the inputs with domains=.", False)
+        hint = " Narrow the inputs with domains=." * bool(result.undecided or result.undefined)
+        pytest.fail(f"too few cases: {counts}.{hint}{notes}", False)
     if found._tallies[backend][check].obstacle:
         pytest.fail(f"{backend} could not run:{notes}", False)
     if result.status != report.PASSED:

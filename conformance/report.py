@@ -81,6 +81,7 @@ class Tally:
     notes: set[str] = field(default_factory=set)
     lacks: set[str] = field(default_factory=set)  # packages that a part of the check needs
     obstacle: str | None = None  # why the check could not run
+    has_left_out: bool = False  # cases that the model cannot be held to
     pictures: dict[str, Picture] = field(default_factory=dict)
 
     def count(self, form: Any, is_judged: bool, doubt: str | None, error: float) -> None:
@@ -96,6 +97,8 @@ class Tally:
         if self.obstacle or self.lacks:
             return NOT_RUN
         if any(sum(each) < _LEAST_JUDGED_SHARE * len(each) for each in self.forms.values()):
+            return TOO_FEW
+        if self.has_left_out and not self.counts:
             return TOO_FEW
         return PASSED if self.errors else NOT_APPLICABLE
 
@@ -174,7 +177,7 @@ class Report:
             counts = {c: max(getattr(r, kind) for r in row) for c, row in self._rows().items()}
             if shown := [f"{count} in {check}" for check, count in counts.items() if count]:
                 lines.append(f"{heading}: {', '.join(shown)}")
-        if any(result.status == TOO_FEW for result in self.results):
+        if any(r.status == TOO_FEW and (r.undecided or r.undefined) for r in self.results):
             lines.append("To have more cases judged, narrow the inputs with domains= or --domain.")
         return lines
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 from torch import nn
 
-from isolayer.conformance import Port
+from isolayer.conformance import Case, Port
 from isolayer.layers import BatchNorm, Dense, Dropout, LayerNorm, MaskedDense, Sequential
 from isolayer.spec import SpecError, init
 
@@ -151,3 +151,16 @@ def test_a_port_that_does_not_fit_could_not_run(checked, port, message):
 def test_a_bad_port_is_refused(checked, port, message):
     with pytest.raises(SpecError, match=message):
         checked(Dense(4, 3), against={"torch": port})
+
+
+def test_a_port_that_was_never_compared_does_not_pass(checked):
+    def statuses(spec, make, **options):
+        report = checked(spec, against={"torch": make}, shrinks=False, **options)
+        return [result.status for result in report.results]
+
+    raises = Sequential([lambda x: x]), lambda: nn.Flatten(8)
+    assert statuses(*raises, checks=["dtype"], examples=1) == ["failed"]
+    several = ["values", "gradients", "dtype"]
+    assert statuses(*raises, checks=several, examples=1) == ["failed", "too few", "too few"]
+    only_draws = {"checks": ["values"], "examples": 0, "cases": [Case({"x": [1]}, training=True)]}
+    assert statuses(Dropout(0.5), nn.ReLU, **only_draws) == ["too few"]
