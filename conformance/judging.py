@@ -60,6 +60,7 @@ class Judge:
             tallies,
             variation,
         )
+        self.unfinished = set(settings.checks)
         self._small_cases: list[Case] = []
         self._shrinks: Counter[str] = Counter()
 
@@ -72,14 +73,16 @@ class Judge:
                 if check in _ON_EVERY_CASE:
                     self._record(_Task(check, getattr(self.checks, check), case))
             advance(1 / (1 + len(sampled)) / len(cases))
-        for check in sampled:
-            for task in self._sampled(check):
-                self._record(task)
-            advance(1 / (1 + len(sampled)))
         for path, cut in self._agenda.unreached().items() if "gradients" in chosen else ():
             place = f" (at {cut.line.quoted()})" if cut.line else ""
             text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
             self._fail("gradients", Problem(path, text), None, None)
+        self.unfinished = set(sampled)
+        for check in sampled:
+            for task in self._sampled(check):
+                self._record(task)
+            self.unfinished.remove(check)
+            advance(1 / (1 + len(sampled)))
 
     def compare_with(self, other: "Judge") -> None:
         for check in ("values", "gradients"):

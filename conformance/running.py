@@ -125,6 +125,7 @@ def _judge(
 
     def judge(backend: str) -> Judge | None:
         partner = (partners[backend], workers[partners[backend]]) if backend in partners else None
+        made = None
         try:
             checks = Checks(
                 agenda.subject, workers[backend], settings.kernels, settings.checks,
@@ -133,7 +134,7 @@ def _judge(
             made = Judge(agenda, backend, checks, settings, tallies[backend], variation)
             made.run(lambda share: advance(backend, share))
         except UnavailableError as error:
-            for check in settings.checks:
+            for check in made.unfinished if made else settings.checks:
                 tallies[backend][check].obstacle = str(error)
             return None
         return made

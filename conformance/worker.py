@@ -99,13 +99,14 @@ class Worker:
     def _ask(self, request: Any) -> Any:
         process, log = self._process, self._log
         assert process and process.stdin and process.stdout and log
+        start = os.fstat(log.fileno()).st_size  # what it printed before has no bearing on a crash
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             code = process.wait()
-        log.seek(0)
+        log.seek(start if self._is_open else 0)
         ending = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
         self._release()
         cause = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended with code {code}"

@@ -155,3 +155,14 @@ def test_a_missing_compiler_is_not_run_but_no_failure(checked, monkeypatch):
 def test_bad_options(checked, options, message):
     with pytest.raises(SpecError, match=message):
         checked(Dense(1, 1), **options)
+
+
+@pytest.mark.slow
+def test_checks_that_were_done_before_the_third_crash_stand(checked):
+    def maker(program, backend):
+        crash = "        if x.dtype != 'f4':\n            __import__('os').abort()\n        return"
+        return with_edits({"        return": crash}, program, backend)
+
+    options = {"maker": maker, "examples": 2, "checks": ["values", "dtype", "state"]}
+    report = checked(Dense(2, 2), ["jax"], **options)
+    assert [result.status for result in report.results] == ["passed", "failed", "not run"]
