@@ -7,7 +7,7 @@ import sysconfig
 import threading
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -36,6 +36,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, part: Any) -> Any:
         if isinstance(part, FunctionType | type):
             self.take_along(part, unless_importable=True)
+        if isinstance(part, CodeType):  # cloudpickle hides the file, which failures should name
+            make, parts = self.dispatch_table[CodeType](part)
+            return make, tuple(part.co_filename if x == "<dynamic-code>" else x for x in parts)
         return super().reducer_override(part)
 
 

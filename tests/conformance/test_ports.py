@@ -164,3 +164,13 @@ def test_a_port_that_was_never_compared_does_not_pass(checked):
     assert statuses(*raises, checks=several, examples=1) == ["failed", "too few", "too few"]
     only_draws = {"checks": ["values"], "examples": 0, "cases": [Case({"x": [1]}, training=True)]}
     assert statuses(Dropout(0.5), nn.ReLU, **only_draws) == ["too few"]
+
+
+def test_an_error_in_a_port_quotes_its_line(checked):
+    class Broken(nn.Module):
+        def forward(self, x):
+            return x.missing
+
+    options = {"against": {"torch": Broken}, "checks": ["values"], "examples": 1, "shrinks": False}
+    [failure] = checked(Sequential([lambda x: x]), **options).failures
+    assert "test_ports.py" in failure.message and "return x.missing" in failure.message
