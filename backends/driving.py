@@ -55,6 +55,7 @@ class Outcome(NamedTuple):
 
 
 class Driver(ABC):
+    wanted: ClassVar[str]  # the kind of model that it handles
     # Ways to run a call: the quickest for a few small cases, the compilers, and the slow compilers.
     baseline: ClassVar[str] = EAGER
     compilers: ClassVar[tuple[str, ...]]
@@ -66,6 +67,12 @@ class Driver(ABC):
         self._make, self.paths = make, paths
         self.model = make()
         self.is_generated = hasattr(self.model, "_manifest")
+        if not self._is_a_model():
+            found = type(self.model).__name__
+            raise SpecError(f"the port's function gave a {found}. Have it return {self.wanted}.")
+
+    @abstractmethod
+    def _is_a_model(self) -> bool: ...
 
     @staticmethod
     @abstractmethod

@@ -84,7 +84,16 @@ class Bench:
         self._homes = ports.homes(job.port, self._subject.fields)
         self._make = None if job.port else job.maker(self._subject.program, backend)
         driver = self._new_driver("off")
+        if job.port and self._homes and self._new_driver("off").model is driver.model:
+            raise SpecError(
+                "the port's function gave the same model twice. Have it build a new one."
+            )
         for path, home in self._homes.items():
+            if job.port and driver.array(home.path) is not driver.array(home.path):
+                raise SpecError(
+                    f"the model computes {home.path} each time it is read, so no case's values can "
+                    f'be stored there. Name the stored array: Port(make, names={{"{path}": ...}}).'
+                )
             shape = getattr(driver.array(home.path), "shape", None)
             if shape is None or tuple(shape) != home.own_shape:
                 found = "is no array" if shape is None else f"has shape {show(shape)}"

@@ -1,7 +1,7 @@
 """Differentiates, trains and places JAX pytrees for the conformance suite.
 
 A pytree with `params` and `bind` names its trainables; in any other they are all the float leaves.
-One with `apply` gives back its new buffers, as a generated model does.
+One with `apply(..., training=)` gives back its new buffers, as a generated model does.
 """
 
 import functools
@@ -75,7 +75,7 @@ def _gradients(form: Any, parts: _Parts, varied: Any, fixed: Any, upstream: Any)
 
     def loss(params: Any, varied: Any) -> Any:
         (args, kwargs), after = call.split({**fixed, **varied}), _bind(model, params)
-        if hasattr(after, "apply"):
+        if hasattr(after, "apply") and driving.mode_keyword(after.apply, training):
             kwargs |= {} if name == "forward" else {"method": name}
             result, after = after.apply(*args, **kwargs, training=training)
         else:
@@ -117,6 +117,7 @@ def _jitted(function: Callable[..., Any], manner: str, static: tuple[int, ...] =
 class Driver(driving.Driver):
     baseline = on_second_device = QUICK  # an eager call compiles each op by itself
     compilers = ("jit",)
+    wanted = "a pytree, such as an Equinox module or a class that is registered with jax.tree_util"
 
     def __init__(self, make: Callable[[], Any], paths: Collection[str]) -> None:
         super().__init__(make, paths)
@@ -130,6 +131,12 @@ class Driver(driving.Driver):
             at: x.copy() for at, x in enumerate(leaves) if _is_array(x) and last[id(x)] != at
         }
         self.model = _with_leaves(self.model, repeats)
+
+    def _is_a_model(self) -> bool:
+        """One with no fields may be any callable."""
+        return self.model is not None and not (
+            self.paths and jax.tree_util.all_leaves([self.model])
+        )
 
     @staticmethod
     def prepare() -> bool:

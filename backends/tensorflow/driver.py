@@ -18,7 +18,11 @@ from isolayer.backends.tensorflow import arguments, private
 class Driver(driving.Driver):
     compilers = ("tf.function", "XLA")
     on_second_device = "XLA"  # eager mode copies a misplaced variable in silence, and XLA raises
+    wanted = "a tf.Module or a Keras layer"
     _compiled: Any = None
+
+    def _is_a_model(self) -> bool:
+        return hasattr(self.model, "trainable_variables")
 
     @staticmethod
     def prepare() -> bool:

@@ -16,7 +16,11 @@ from isolayer.backends.torch import second_device as stand_in
 
 class Driver(driving.Driver):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
+    wanted = "a torch.nn.Module"
     _compiled: Any = None
+
+    def _is_a_model(self) -> bool:
+        return isinstance(self.model, torch.nn.Module)
 
     @staticmethod
     def prepare() -> bool:

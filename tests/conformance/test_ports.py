@@ -132,6 +132,9 @@ def test_a_port_with_a_mode_of_its_own_fails_and_one_that_draws_is_not_judged(ch
         (lambda: nn.Linear(4, 3), "should have shape [4, 3]. If it is laid out otherwise"),
         (nn.ReLU, "the model has no 'weight'"),
         (nn.Linear, "making the model raised TypeError"),
+        (lambda: None, "gave a NoneType. Have it return a torch.nn.Module"),
+        (lambda model=nn.Linear(4, 3): model, "the same model twice"),  # noqa: B008
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), "computes weight each"),
     ],
 )
 def test_a_port_that_does_not_fit_could_not_run(checked, port, message):
