@@ -17,6 +17,7 @@ from isolayer.conformance.comparing import (
     inequality,
     like,
     output_name,
+    wrong_shape,
     wrong_type,
 )
 from isolayer.conformance.differences import STEP
@@ -110,6 +111,8 @@ class Checks:
         if (seen := self._sound_baseline(expected)) is None:
             return _left_to_values()
         if (verdict := Verdict()).has_failed_to_run(seen):
+            return verdict
+        if verdict.outputs(seen, expected, wrong_shape).problems:  # no upstream gradient fits it
             return verdict
         if expected.gradient_doubt:
             return _unjudged(expected.gradient_doubt)

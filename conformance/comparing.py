@@ -123,9 +123,15 @@ def like(seen: Observation, expected: Expectation) -> Expectation:
     )
 
 
-def wrong_type(got: NDArray[Any], target: Target) -> str | None:
+def wrong_shape(got: NDArray[Any], target: Target) -> str | None:
     if got.shape != target.values.shape:
         return f"has shape {show(got.shape)}, should have {show(target.values.shape)}"
+    return None
+
+
+def wrong_type(got: NDArray[Any], target: Target) -> str | None:
+    if problem := wrong_shape(got, target):
+        return problem
     is_int = dtypes.kind_of(got.dtype) == dtypes.kind_of(target.dtype) == dtypes.INT
     if got.dtype != target.dtype and not is_int:  # JAX's ints have 32 bits
         return f"has dtype {got.dtype}, should have {target.dtype}"

@@ -177,3 +177,10 @@ def test_an_error_in_a_port_quotes_its_line(checked):
     options = {"against": {"torch": Broken}, "checks": ["values"], "examples": 1, "shrinks": False}
     [failure] = checked(Sequential([lambda x: x]), **options).failures
     assert "test_ports.py" in failure.message and "return x.missing" in failure.message
+
+
+def test_gradients_of_an_output_of_the_wrong_shape_name_the_shape(checked):
+    options = {"checks": ["gradients"], "examples": 1, "shrinks": False}
+    port = {"torch": lambda: nn.Unflatten(0, (1, -1))}
+    [failure] = checked(Sequential([lambda x: x]), against=port, **options).failures
+    assert "the output has shape" in failure.message
