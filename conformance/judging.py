@@ -40,6 +40,7 @@ class _Task(NamedTuple):
     probe: Probe
     case: Case
     precision: str = "float32"
+    rival: str | None = None  # the other backend, where two are compared
 
 
 class Judge:
@@ -91,7 +92,7 @@ class Judge:
             )
             for case in self._agenda.cases if check in self._settings.checks else ():
                 if not (self._tallies[check].failures or other._cannot_follow(case)):
-                    self._record(_Task(check, probe, case), is_counted=False)
+                    self._record(_Task(check, probe, case, rival=other.backend), is_counted=False)
 
     def _sampled(self, check: str) -> Iterator[_Task]:
         checks, traits, deep = self.checks, self.checks.traits, self._settings.deep
@@ -182,7 +183,7 @@ class Judge:
             for case, expected, verdict in found:
                 for problem in self._new(task.check, verdict):
                     op = self._op(task.check, expected, problem) if is_worth_it else None
-                    self._fail(task.check, problem, case, op)
+                    self._fail(task.check, problem, case, op, task.rival)
 
     def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
         def fails(case: Case) -> bool:
@@ -215,15 +216,22 @@ class Judge:
             return None
         return first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
 
-    def _fail(self, check: str, problem: Problem, case: Case | None, op: str | None) -> None:
+    def _fail(
+        self,
+        check: str,
+        problem: Problem,
+        case: Case | None,
+        op: str | None,
+        rival: str | None = None,
+    ) -> None:
         if any(failure.field == problem.field for failure in self._tallies[check].failures):
             return
         settings = self._settings
         options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
         options |= {"deep": True} if settings.deep else {}
-        port = settings.ports.get(self.backend)
+        backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
         message = problem.text + (f", in {case}" if case else "") + self._variation
-        source = script(self._subject.spec, port, self.backend, case, options)
+        source = script(self._subject.spec, backends, case, options)
         failure = Failure(
             check,
             self.backend,

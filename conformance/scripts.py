@@ -16,7 +16,7 @@ _MOST_ENTRIES_SHOWN = 256
 
 
 def script(
-    spec: Layer, port: Port | None, backend: str, case: Case | None, options: Mapping[str, Any]
+    spec: Layer, backends: Mapping[str, Port | None], case: Case | None, options: Mapping[str, Any]
 ) -> str:
     from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
 
@@ -37,7 +37,8 @@ def script(
         return f"{{{lines}\n    }}" if lines else "{}"
 
     keywords = [f"{name}={literal(given)}" for name, given in options.items()]
-    keywords += [f"against={{{literal(backend)}: port}}"] if port else []
+    ports = {backend: port for backend, port in backends.items() if port}
+    keywords += ["against=ports"] if ports else []
     lines = []
     if case:
         keywords += ["examples=0", "cases=[case]"]
@@ -47,16 +48,16 @@ def script(
         )
         parts = entries(case.arguments), f"fields={entries(case.fields)}", *plain
         lines += ["case = Case(", *(f"    {part}," for part in parts), ")"]
-    shipped = dumps((spec, port, large), spec, port and port.make)
+    shipped = dumps((spec, ports, large), spec, *(port.make for port in ports.values()))
     return "\n".join(
         [
             "import base64\nimport pickle\n\nfrom isolayer.conformance import Case, check\n",
-            "# A copy from when it failed. To try a fix, import your own spec and port instead.",
-            'spec, port, arrays = pickle.loads(base64.b64decode("""',
+            "# A copy from when it failed. To try a fix, import your own spec and ports instead.",
+            'spec, ports, arrays = pickle.loads(base64.b64decode("""',
             *textwrap.wrap(base64.b64encode(shipped).decode(), 96),
             '"""))',
             *lines,
-            f"report = check(spec, [{literal(backend)}], {', '.join(keywords)})",
+            f"report = check(spec, [{', '.join(map(literal, backends))}], {', '.join(keywords)})",
             "print(report)\nraise SystemExit(1 if report.failures else 0)\n",
         ]
     )

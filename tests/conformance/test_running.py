@@ -113,6 +113,7 @@ def test_two_backends_that_each_pass_can_be_too_far_apart(checked):
     options = {"checks": ["values"], "examples": 0, "cases": [case], "maker": maker}
     [failure] = checked(subject.spec, ["torch", "jax"], shrinks=False, **options).failures
     assert (failure.backend, failure.message[:19]) == ("jax", "compared with torch")
+    assert 'check(spec, ["jax", "torch"]' in failure.script
 
 
 def test_a_crash_fails_its_case_and_the_other_results_stand(checked):
