@@ -23,6 +23,10 @@ def check_file(options: argparse.Namespace) -> list[Report]:
     specs = _chosen(load_specs(options.file), options.layer)
     if options.against and len(specs) > 1:
         raise SpecError(f"a port is of one spec. Name it with --layer: {', '.join(specs)}.")
+    for flag, given in (("--against", options.against), ("--domain", options.domain)):
+        names = [text.partition("=")[0] for text in given or ()]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise SpecError(f"{flag} names {repeated[0]} twice. Give one for each.")
     settings = settings_of(
         options.backend,
         against=dict(map(_port, options.against or ())),
@@ -36,6 +40,8 @@ def check_file(options: argparse.Namespace) -> list[Report]:
     for path in filter(None, (options.json, options.html)):  # now, and not after minutes of work
         if path.is_dir() or not path.parent.is_dir():
             raise SpecError(f"cannot write {path}. Name a file in a folder that exists.")
+    if options.scripts and options.scripts.is_file():
+        raise SpecError(f"--scripts {options.scripts} is a file. Name a folder.")
     console, reports = Console(), []
     with Workers() as workers:
         for name, spec in specs.items():

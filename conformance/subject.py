@@ -1,6 +1,7 @@
 """`Subject`: a spec under test, with what every part of the suite needs to know about it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,10 @@ class Subject:
 
     def checked(self, case: Case) -> Case:
         """A user's case, with every argument named and every array in its stored dtype."""
-        if not isinstance(case, Case):
-            raise SpecError(f'{case!r} is not a Case. Write Case({{"x": array}}).')
+        if not (isinstance(case, Case) and isinstance(case.arguments, Mapping)):
+            raise SpecError(
+                f'{case!r} is not a Case with arguments by name. Write Case({{"x": array}}).'
+            )
         if case.layout not in LAYOUTS:
             raise SpecError(f"layout={case.layout!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
         parameters = self.method(case.method).parameters

@@ -86,6 +86,8 @@ def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
         (None, "--layer mine --against torch=models.py:make", "has no 'make'"),
         (None, "--layer yours", "Use one of: Mine, Other"),
         (None, "--domain x=1", "x=0:1"),
+        (None, "--layer mine --against jax=a.py:f --against jax=b.py:f", "names jax twice"),
+        (None, "--scripts models.py", "Name a folder"),
         (None, "--html missing/out.html", "a folder that exists"),
     ],
 )

@@ -149,6 +149,7 @@ def test_a_missing_compiler_is_not_run_but_no_failure(checked, monkeypatch):
         ({"domains": {"y": (0, 1)}}, "Use one of: x"),
         ({"domains": {"x": (1, 0)}}, "the least and the greatest"),
         ({"vary": {"n": [1]}}, "The static fields are: n_in"),
+        ({"cases": [Case([1])]}, "arguments by name"),
         ({"cases": [Case({"x": [1, 2]})]}, "should have shape"),
         ({"cases": [Case({"x": [1]}, fields={"w": 1})]}, "is no field"),
     ],
