@@ -1,8 +1,9 @@
 """Runs the checks on one backend, and turns wrong verdicts into failures to act on."""
 
+import dataclasses
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -100,6 +101,7 @@ class Judge:
         # The first few cases whose plain run pointed at this check.
         suspects = [case for case, name in checks.suspects.items() if name == check]
         cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
+        cases += self._in_the_other_mode if checks.is_port else []
         options: list[dict[str, Any]] = [{}]
         if check == "dtype":
             is_sound = not any(tally.failures for tally in self._tallies.values())
@@ -124,6 +126,19 @@ class Judge:
         for each in options:
             probe = functools.partial(getattr(checks, check), **each)
             yield from (_Task(check, probe, case) for case in cases)
+
+    @functools.cached_property
+    def _in_the_other_mode(self) -> list[Case]:
+        """A port may have modes where the spec has none, and a sample may be all of one mode."""
+        by_form = defaultdict(list)
+        for case in self._agenda.sample(_SAMPLE):
+            if not self._subject.methods[case.method].reads_training:
+                by_form[self._agenda.form(case)].append(case)
+        return [
+            dataclasses.replace(first, training=not first.training)
+            for first, *others in by_form.values()
+            if others and all(case.training == first.training for case in others)
+        ]
 
     def _kernel_options(self) -> list[dict[str, Any]]:
         options = []

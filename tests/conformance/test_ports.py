@@ -184,3 +184,13 @@ def test_gradients_of_an_output_of_the_wrong_shape_name_the_shape(checked):
     port = {"torch": lambda: nn.Unflatten(0, (1, -1))}
     [failure] = checked(Sequential([lambda x: x]), against=port, **options).failures
     assert "the output has shape" in failure.message
+
+
+def test_a_port_is_moved_in_both_modes(checked):
+    class Padded(nn.Module):
+        def forward(self, x):
+            return x if self.training else x + torch.zeros(x.shape)
+
+    options = {"checks": ["placement"], "examples": 4, "shrinks": False}
+    [failure] = checked(Sequential([lambda x: x]), against={"torch": Padded}, **options).failures
+    assert not failure.case.training
