@@ -170,7 +170,11 @@ def mode_keyword(method: Any, training: bool) -> dict[str, bool]:
 
 
 def as_outputs(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+    outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+    for y in outputs:
+        if not hasattr(y, "shape"):
+            raise TypeError(f"the call gave a {type(y).__name__}, not an array or a tuple of them")
+    return outputs
 
 
 def with_upstream(outputs: Sequence[Any], upstream: Sequence[Any]) -> list[tuple[Any, Any]]:
