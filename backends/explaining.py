@@ -66,7 +66,8 @@ def _kind(path: str, place: Place, gradient: Any) -> Any:
     if gradient is None:
         return "missing"
     try:
-        values = np.asarray(runtime_of(place.module).to_numpy(gradient), float)
+        to_numpy = runtime_of(place.module).to_numpy
+        values = np.asarray(gradient if type(gradient) is np.ndarray else to_numpy(gradient), float)
     except (TypeError, ValueError, AttributeError, NotImplementedError):
         raise SpecError(
             f"the gradient of {path} is a {type(gradient).__name__} that holds no values. "

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from isolayer.conformance import exporting
 from isolayer.conformance.report import NOT_APPLICABLE, NOT_RUN, Report
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import Settings, settings_of
+from isolayer.conformance.subject import Subject
 from isolayer.conformance.worker import Workers
 from isolayer.spec import Layer, SpecError
 
@@ -44,8 +46,8 @@ def check_file(options: argparse.Namespace) -> list[Report]:
         raise SpecError(f"--scripts {options.scripts} is a file. Name a folder.")
     console, reports = Console(), []
     with Workers() as workers:
-        for name, spec in specs.items():
-            reports.append(_with_progress(name, spec, settings, workers))
+        for name, own in _for_each(specs, settings).items():
+            reports.append(_with_progress(name, specs[name], own, workers))
             console.print(reports[-1], "")
     console.print(_conclusion(reports))
     for path, export in ((options.json, exporting.as_json), (options.html, exporting.as_html)):
@@ -63,6 +65,23 @@ def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[
         if class_name(name) not in specs:
             raise SpecError(f"the file has no spec {name!r}. Use one of: {', '.join(specs)}.")
     return {class_name(name): specs[class_name(name)] for name in names} if names else specs
+
+
+def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Settings]:
+    """A domain is for the specs that have its name. One that none has stays, and is refused."""
+    from isolayer.conformance.drawing import domain_names  # Hypothesis is an extra
+
+    if not settings.domains:
+        return dict.fromkeys(specs, settings)
+    known = {name: domain_names(Subject(spec)) for name, spec in specs.items()}
+    used = {domain for names in known.values() for domain in names}
+    return {
+        name: dataclasses.replace(
+            settings,
+            domains={k: v for k, v in settings.domains.items() if k in own or k not in used},
+        )
+        for name, own in known.items()
+    }
 
 
 def _port(text: str) -> tuple[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,11 +52,14 @@ class Agenda:
     def sample(self, count: int) -> list[Case]:
         """For the costly checks: the user's cases, and a few of each form that can be judged."""
         chosen = list(self._given)
-        for cases in self._by_form.values():
+        forms = Counter((method, variant.training) for method, variant in self._by_form)
+        for at, ((method, variant), cases) in enumerate(self._by_form.items()):
+            share = math.ceil(count / forms[method, variant.training])
             # These two share a shape and have drawn fields. The second has a large offset.
-            order = list(dict.fromkeys([*cases[1:4:2], *cases]))
+            preferred = cases[1:4:2][:: -1 if share == 1 and at % 2 else 1]
+            order = list(dict.fromkeys([*preferred, *cases]))
             order.sort(key=lambda case: (is_empty(case), bool(self.expected(case).gradient_doubt)))
-            chosen += order[:count]
+            chosen += order[:share]
         return chosen
 
     def unreached(self) -> dict[str, Cut]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,10 +43,17 @@ def recipes(fields: int) -> strategies.SearchStrategy[Recipe]:
     return strategies.builds(Recipe, numbers(24), strategies.booleans(), picks)
 
 
-def check_domains(subject: Subject, domains: Mapping[str, Domain]) -> None:
-    sizes = {name for method in subject.methods.values() for name in size_names(method)}
+def _sizes(subject: Subject) -> set[str]:
+    return {name for method in subject.methods.values() for name in size_names(method)}
+
+
+def domain_names(subject: Subject) -> list[str]:
     arguments = (p.name for method in subject.methods.values() for p in method.parameters)
-    known = list(dict.fromkeys([*arguments, *sorted(sizes), *subject.fields]))
+    return list(dict.fromkeys([*arguments, *sorted(_sizes(subject)), *subject.fields]))
+
+
+def check_domains(subject: Subject, domains: Mapping[str, Domain]) -> None:
+    sizes, known = _sizes(subject), domain_names(subject)
     for name, domain in domains.items():
         if name not in known:
             raise SpecError(
@@ -135,15 +143,20 @@ def _is_empty(shapes: Shapes) -> bool:
 def draw_cases(
     subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
 ) -> Iterator[Case]:
-    """So many cases for each public method, in each mode and form that has code of its own."""
+    """So many cases for each public method, in each mode and form that has code of its own.
+
+    More than two sets of optional arguments get half as many each, unless the run is deep.
+    """
     check_domains(subject, domains)
     drawn = _recipes_for(len(subject.fields), examples, subject.seed) if examples else []
     for method in subject.methods.values() if drawn else ():
+        has_many_forms = len({variant.absent for variant in method.graphs}) > 2
+        own = drawn[: math.ceil(examples / 2)] if has_many_forms and not deep else drawn
         for variant in method.graphs:
             if variant.training and not method.reads_training:
                 continue
             drawer = Drawer(subject, method, variant, domains, deep)
-            for turn, recipe in enumerate(drawn):
+            for turn, recipe in enumerate(own):
                 # A port may have modes where the spec has none. Each shape keeps to one mode, so
                 # that it is compiled once.
                 is_odd = bool((drawer.shape_at(turn) if drawer.shapes[1:] else turn) % 2)

@@ -32,7 +32,8 @@ _SAMPLE, _DEEP_SAMPLE = 2, 5
 _PRECISIONS = ("bfloat16", "float16", "float64")
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _CANNOT_FOLLOW = (
-    "a port cannot repeat the reference's random draws, so cases that draw are left out"
+    "a port cannot repeat the reference's random draws, so cases that draw are not judged: "
+    "check spec and port with a dropout rate of 0"
 )
 
 

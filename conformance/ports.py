@@ -1,5 +1,6 @@
 """`Port`: a hand-written model, and where it keeps each of the spec's fields."""
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -30,6 +31,7 @@ class Port:
 def as_port(given: Any) -> Port:
     port = given if isinstance(given, Port) else Port(given)
     is_model = any(hasattr(port.make, name) for name in ("state_dict", "trainable_variables"))
+    is_model |= dataclasses.is_dataclass(port.make)  # as Equinox's modules are
     if not callable(port.make) or (is_model and not isinstance(port.make, type)):
         raise SpecError(
             f"against= got a {type(port.make).__name__}. Give a function that builds the model, "
@@ -87,7 +89,13 @@ def _rearranged(path: str, field: ArrayField, name: Any) -> Home:
     if not (isinstance(name, tuple) and len(name) == 2 and callable(name[1])):
         raise SpecError(f"the port names {path} {name!r}. Give a path, or (path, np.transpose).")
     indices = np.arange(math.prod(field.shape))
-    order = np.asarray(name[1](indices.reshape(field.shape)))
+    try:
+        order = np.asarray(name[1](indices.reshape(field.shape)))
+    except Exception as error:
+        raise SpecError(
+            f"the port's function for {path} raised {error!r}. It gets a NumPy array of shape "
+            f"{list(field.shape)}, and should rearrange that."
+        ) from error
     if order.dtype.kind != "i" or not np.array_equal(np.sort(order, axis=None), indices):
         raise SpecError(
             f"the port's function for {path} changes values. It may only rearrange entries, "

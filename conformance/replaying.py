@@ -51,7 +51,8 @@ class Replay:
         is_exact = op.rounding == "exact" or not result.is_float
         if dtype is None or (noise.spares_exact_ops and is_exact):
             return op.numpy(*values, **step.attributes) if is_changed else None
-        if not (noise.spares_exact_ops and op.rounding.endswith("_if_short")):
+        is_direct = op.rounding == "direct" and noise.look.trusts_libraries
+        if not (noise.spares_exact_ops and (is_direct or op.rounding.endswith("_if_short"))):
             return _rounded(noise, step, values, dtype)
         y = op.numpy(*values, **step.attributes) if is_changed else result.value
         shorts = [noise.is_short(x, dtype) for x in (y, *values)]
@@ -121,7 +122,7 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
     if not step.result.is_float or (op.choices is op.numpy and noise.is_short(y, dtype).all()):
         return y  # a result that is itself a choice is wrong or exact
     scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
-    return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
+    return noise(y, dtype, np.maximum(scale, op.rounding in ("absolute", "direct")), keeps_ties)
 
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -98,7 +98,7 @@ class Tally:
             return NOT_RUN
         if any(sum(each) < _LEAST_JUDGED_SHARE * len(each) for each in self.forms.values()):
             return TOO_FEW
-        if self.has_left_out and not self.counts:
+        if self.has_left_out:
             return TOO_FEW
         return PASSED if self.errors else NOT_APPLICABLE
 

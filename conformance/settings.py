@@ -88,7 +88,8 @@ def settings_of(
 
 
 def _listed(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+    is_many = isinstance(names, Iterable) and not isinstance(names, str)
+    return list(dict.fromkeys(names if is_many else [names]))
 
 
 def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,8 @@ class Subject:
             )
         if case.layout not in LAYOUTS:
             raise SpecError(f"layout={case.layout!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
+        if not isinstance(case.seed, Integral) or case.seed < 0:
+            raise SpecError(f"a case has seed={case.seed!r}. Give a whole number from 0 up.")
         parameters = self.method(case.method).parameters
         arguments = getattr(type(self.spec), case.method).bind(**case.arguments)
         # The reference says what is wrong with an argument.

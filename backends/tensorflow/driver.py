@@ -132,12 +132,13 @@ class Driver(driving.Driver):
 
     def train(self) -> None:
         pairs = zip(self._slopes, self.model.trainable_variables, strict=True)
-        if given := [(g, variable) for g, variable in pairs if g is not None]:
-            optimizer = tf.keras.optimizers.SGD(
-                driving.LEARNING_RATE, driving.MOMENTUM, weight_decay=driving.WEIGHT_DECAY
-            )
-            for _ in range(driving.STEPS):
-                optimizer.apply_gradients(given)
+        given = [(g, variable) for g, variable in pairs if g is not None]
+        # Keras's own is ten times as slow, but only it knows the constraints of its variables.
+        is_keras = any(_unboxed(variable) is not variable for _, variable in given)
+        kind = tf.keras.optimizers.SGD if is_keras else tf.compat.v1.train.MomentumOptimizer
+        optimizer = kind(driving.LEARNING_RATE, driving.MOMENTUM)
+        for _ in range(driving.STEPS if given else 0):
+            optimizer.apply_gradients([(driving.WEIGHT_DECAY * x + g, x) for g, x in given])
 
     def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
         with private.recording() as tensors:
@@ -147,4 +148,5 @@ class Driver(driving.Driver):
 
 def _unboxed(array: Any) -> Any:
     """Keras keeps each of TensorFlow's variables in one of its own."""
-    return array.value if isinstance(array, tf.keras.Variable) else array
+    is_boxed = not isinstance(array, tf.Variable | tf.Tensor) and hasattr(array, "value")
+    return array.value if is_boxed else array

@@ -29,8 +29,11 @@ Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_g
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
 # How an op errs: not at all; on numbers of few bits not at all, or only in its last step; in
-# proportion to its result; or near zero too.
-Rounding: TypeAlias = Literal["exact", "exact_if_short", "once_if_short", "relative", "absolute"]
+# proportion to its result; or near zero too. A "direct" one is exact on numbers of few bits, unless
+# a library computes it through a transform, such as Winograd's.
+Rounding: TypeAlias = Literal[
+    "exact", "exact_if_short", "once_if_short", "direct", "relative", "absolute"
+]
 
 OPS: dict[str, Op] = {}
 

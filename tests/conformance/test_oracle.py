@@ -33,6 +33,20 @@ def test_near_a_kink_the_value_is_judged_and_the_gradient_is_not():
     assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
 
 
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: ops.floor(x * 2.5), [2, 0.3]),
+        (lambda x: ops.argmax(ops.mean(ops.reshape(x, (2, 3)), -1)), [1, 0, 0, 2, -1, 0]),
+        (lambda x: ops.max(ops.tanh(x)), [30, 40]),
+        (lambda x: ops.where(x > 1, -np.inf, ops.sin(x)), [0.3, 2]),
+    ],
+    ids=["one exact entry", "equal exact sums", "a flip that changes nothing", "a chosen infinity"],
+)
+def test_what_rounding_cannot_change_is_judged(function, x):
+    assert expected(function, x).gradient_doubt is None
+
+
 def test_the_tolerance_follows_the_conditioning_and_the_dtype():
     def tolerance(function, precision="float32"):
         return expected(function, [0.1, 0.7], precision).outputs[0].tolerance.max()

@@ -122,7 +122,7 @@ def test_a_port_with_a_mode_of_its_own_fails_and_one_that_draws_is_not_judged(ch
     [failure] = checked(Sequential([lambda x: x]), **options).failures
     assert "training=True" in failure.message
     report = checked(Dropout(0.5), **options)
-    assert report.ok
+    assert not (report.ok or report.failures)
     assert "cannot repeat the reference's random draws" in str(report)
 
 
