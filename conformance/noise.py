@@ -19,7 +19,8 @@ _EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
 class Look(NamedTuple):
     pairs: int  # of noisy runs
     strength: int
-    # A library may give equal entries unequal results, from its vector loop and its last few.
+    # A library may give equal entries unequal results, from its vector loop and its last few, and
+    # may round what the plain formula has exactly.
     trusts_libraries: bool = True
 
 

@@ -51,13 +51,13 @@ class Replay:
         is_exact = op.rounding == "exact" or not result.is_float
         if dtype is None or (noise.spares_exact_ops and is_exact):
             return op.numpy(*values, **step.attributes) if is_changed else None
-        is_direct = op.rounding == "direct" and noise.look.trusts_libraries
-        if not (noise.spares_exact_ops and (is_direct or op.rounding.endswith("_if_short"))):
+        is_trusted = op.rounding in ("once_if_short", "direct") and noise.look.trusts_libraries
+        if not (noise.spares_exact_ops and (is_trusted or op.rounding == "exact_if_short")):
             return _rounded(noise, step, values, dtype)
         y = op.numpy(*values, **step.attributes) if is_changed else result.value
         shorts = [noise.is_short(x, dtype) for x in (y, *values)]
         if op.rounding == "once_if_short" and all(short.all() for short in shorts[1:]):
-            return noise(y, dtype, 0, noise.look.trusts_libraries)
+            return noise(y, dtype, 0, keeps_ties=True)
         if all(short.all() for short in shorts):
             return y if is_changed else None
         given, noisy = list(values), _rounded(noise, step, values, dtype)

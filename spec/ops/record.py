@@ -28,9 +28,9 @@ Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_g
 # A Python expression over the operands and attributes, or a function that picks one from the
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
-# How an op errs: not at all; on numbers of few bits not at all, or only in its last step; in
-# proportion to its result; or near zero too. A "direct" one is exact on numbers of few bits, unless
-# a library computes it through a transform, such as Winograd's.
+# How an op errs: not at all; not on numbers of few bits; in proportion; or near zero too. On few
+# bits, "once_if_short" rounds only its last step and "direct" is exact, unless a library takes
+# another way, such as Welford's mean or Winograd's convolution.
 Rounding: TypeAlias = Literal[
     "exact", "exact_if_short", "once_if_short", "direct", "relative", "absolute"
 ]
