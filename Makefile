@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
-BENCHMARKS ?= top_k training lowering loading
+BENCHMARKS ?= top_k training lowering loading flows neighbors
+EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 
-.PHONY: test test-slow test-browser fuzz lint demo bench gpt2
+.PHONY: test test-slow test-browser fuzz lint demo examples bench gpt2
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
@@ -33,7 +34,13 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/train_digits.py
 	$(BIN)/isolayer check examples/models.py --kernels require
 
+# Each exits 1 if it misses its own target. The plots land in the current folder.
+examples: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet matplotlib
+	for name in $(EXAMPLES); do $(BIN)/python examples/$$name.py || exit; done
+
 bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet pzflow
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpt2: $(INSTALLED)

@@ -24,10 +24,11 @@ class Search(ABC):
     shape: Callable[[Any], Any]  # with ints for the sizes that are known while tracing
     least: Callable[[Any, Any], Any]  # of two sizes
     where: Callable[..., Any]
-    sum: Callable[[Any, int], Any]
-    mean: Callable[[Any, int], Any]
+    sum: Callable[..., Any]
+    mean: Callable[..., Any]
+    min: Callable[..., Any]
     sort: Callable[[Any], Any]
-    top_k: Callable[[Any, Any], Any]  # values and indices, largest first; ties fall any way
+    top_k: Callable[[Any, Any], Any]  # values and indices; ties fall any way
     top_indices: Callable[[Any, Any], Any]  # the lowest index wins a tie
     take_along_axis: Callable[[Any, Any, int], Any]
 
@@ -85,7 +86,8 @@ class Search(ABC):
             own = tile - center
             scores = self.products(2 * own, centered) - squares[:, None]
             scores, candidates = self.top_k(scores, proposed)
-            others_from = share * self.sum(own * own, -1) - scores[..., -1]
+            # A slice of the scores would make XLA sort all of them.
+            others_from = share * self.sum(own * own, -1) - self.min(scores, -1)
             candidates = self.sort(candidates)
             distances = self._distances(tile, self.rows(among, candidates))
             chosen = self._first(distances, count)

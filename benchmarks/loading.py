@@ -4,8 +4,6 @@ Each case runs in a fresh process, which makes the model, resets the kernel's re
 and loads a checkpoint. Pages of a mapped file would count.
 """
 
-import ctypes
-import gc
 import subprocess
 import sys
 import tempfile
@@ -18,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from safetensors.numpy import save_file
 
+from benchmarks import memory
 from isolayer.backends import load, lower, save, state
 from isolayer.layers import Dense, Sequential
 
@@ -27,23 +26,18 @@ CASES = ["as saved", "transposed"]
 SPEC = Sequential([Dense(18_432, 2048), *(Dense(2048, 2048) for _ in range(9))])
 
 
-def memory(name: str) -> int:
-    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(lines[name].split()[0])
-
-
 def measure(backend: str, case: str, file: str) -> None:
     rename = (lambda name: (name, np.transpose)) if case == "transposed" else None
     model = lower(SPEC, backend, seed=1)
     str(model(np.ones((1, 18_432))))  # waits for the framework to finish making the arrays
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the load could hide in memory that was freed before it
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = memory("VmRSS"), time.perf_counter()
-    loaded = load(model, file, rename=rename)
-    if backend == "jax":
-        loaded.layers[-1].bias.block_until_ready()
-    print(memory("VmHWM") - before, time.perf_counter() - start)
+
+    def run() -> None:
+        start, loaded = time.perf_counter(), load(model, file, rename=rename)
+        if backend == "jax":
+            loaded.layers[-1].bias.block_until_ready()
+        print(time.perf_counter() - start)
+
+    print(memory.growth(run))
 
 
 def main() -> None:
@@ -56,9 +50,9 @@ def main() -> None:
         size = files["as saved"].stat().st_size
         for case, file in files.items():
             for backend in BACKENDS:
-                command = [sys.executable, __file__, backend, case, str(file)]
+                command = [sys.executable, "-m", "benchmarks.loading", backend, case, str(file)]
                 done = subprocess.run(command, check=True, capture_output=True, text=True)
-                growth, seconds = map(float, done.stdout.split())
+                seconds, growth = map(float, done.stdout.split())
                 cells = f"{growth / 1e6:.0f} MB", f"{growth / size:.2f}", f"{seconds:.2f} s"
                 table.add_row(backend, case, *cells)
     Console().print(f"A float32 model of {size / 1e6:.0f} MB", table)

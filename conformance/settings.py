@@ -87,7 +87,7 @@ def settings_of(
     )
 
 
-def _listed(names: Iterable[str]) -> list[str]:
+def _listed(names: Any) -> list[str]:
     is_many = isinstance(names, Iterable) and not isinstance(names, str)
     return list(dict.fromkeys(names if is_many else [names]))
 

@@ -17,6 +17,7 @@ class _Search(Search):
     where = staticmethod(jnp.where)
     sum = staticmethod(jnp.sum)
     mean = staticmethod(jnp.mean)
+    min = staticmethod(jnp.min)
     sort = staticmethod(lambda x: jnp.sort(x).astype(int))
     top_k = staticmethod(jax.lax.top_k)
     top_indices = staticmethod(functions.top_indices)

@@ -26,6 +26,7 @@ class _Search(Search):
     where = staticmethod(tf.where)
     sum = staticmethod(tf.reduce_sum)
     mean = staticmethod(tf.reduce_mean)
+    min = staticmethod(tf.reduce_min)
     sort = staticmethod(lambda x: tf.cast(tf.sort(x), tf.int64))
     top_k = staticmethod(lambda x, k: tf.math.top_k(x, tf.cast(k, tf.int32)))
     top_indices = staticmethod(ordering.top_indices)

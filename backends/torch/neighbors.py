@@ -11,10 +11,11 @@ from isolayer.backends.torch import functions, ordering
 
 class _Search(Search):
     shape = staticmethod(lambda x: x.shape)
-    least = staticmethod(min)
+    least = staticmethod(lambda a, b: min(a, b))
     where = staticmethod(torch.where)
     sum = staticmethod(torch.sum)
     mean = staticmethod(torch.mean)
+    min = staticmethod(torch.amin)
     sort = staticmethod(lambda x: x.sort().values)
     top_k = staticmethod(torch.topk)
     top_indices = staticmethod(ordering.top_indices)

@@ -36,7 +36,7 @@ class MaskedAutoregressive(Conditioned):
             *(tuple(least + i % (self.n - least) for i in range(size)) for size in self.hidden),
             (*range(self.n),) * 2,
         ]
-        layers = []
+        layers: list[OrderedDense] = []
         for before, after in itertools.pairwise(ranks):
             is_last = len(layers) == len(self.hidden)
             layer = OrderedDense(

@@ -70,6 +70,7 @@ class Program(Layer):
     sizes: tuple
     steps: tuple
     fields: dict
+    without_gradient = ("fields",)  # chance may hand a weight to a comparison alone
 
     @shaped("sizes")
     def forward(self, x):
