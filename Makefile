@@ -5,10 +5,15 @@ BENCHMARKS ?= top_k training lowering loading flows neighbors
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
+# The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-browser fuzz lint demo examples bench gpt2
+.PHONY: test test-quick test-slow test-browser fuzz lint demo examples bench gpt2
 
-test: lint
+test: $(INSTALLED)
+	$(MAKE) -j2 lint test-quick
+
+test-quick: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
 
 test-slow: $(INSTALLED)
@@ -50,5 +55,5 @@ gpt2: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

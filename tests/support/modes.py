@@ -14,7 +14,7 @@ from isolayer.backends.registry import find_backend
 
 MODES = [
     "torch-eager",
-    "torch-aot_eager",
+    pytest.param("torch-aot_eager", marks=pytest.mark.slow),
     pytest.param("torch-inductor", marks=pytest.mark.slow),
     "jax-eager",
     "jax-jit",

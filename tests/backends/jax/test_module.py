@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from frameworks import gradients
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower
@@ -96,3 +97,10 @@ def test_a_copy_reaches_modules_inside_a_users_own_container():
     model.layers = tuple(model.layers)
     _, after = model.apply([1.0])
     assert (model.layers[0].calls, after.layers[0].calls) == (0, 1)
+
+
+def test_max_keeps_its_gradient_where_xla_computes_its_operand_twice():
+    spec = as_layer(lambda x: ops.max(ops.layer_norm(x, x[0]), -1), "m n")
+    x = np.random.default_rng(0).normal(size=(64, 3))
+    got, expected = (gradients(lower(spec, b), x, None, b == "jax")[1] for b in ("jax", "torch"))
+    np.testing.assert_allclose(got["x"], expected["x"], 1e-3, 1e-3)
