@@ -56,10 +56,11 @@ def lost_gradients(program: Program) -> dict[str, Cut]:
         own = [*_edges(program, graph, ()), *(_Edge(((), y), _OUTPUT) for y in graph.results)]
         trained = _reach([_OUTPUT], ((e.target, e.source) for e in own if not e.cut))
         paths = [path for path in paths if path not in trained]
-        edges += own
+        edges += reversed(own)
     useful = _reach([_OUTPUT], ((e.target, e.source) for e in edges)) if paths else set()
     whole = _neighbors((e.source, e.target) for e in edges if not e.cut) if paths else {}
-    # A cut on the way to an output is likelier to be the mistake than an assignment beside it.
+    # A cut on the way to an output is likelier to be the mistake than an assignment beside it,
+    # and a late one than an early one, which may be a comparison that the gradient passes by.
     cuts = sorted((e for e in edges if e.cut), key=lambda e: e.target not in useful)
     found = {}
     for path in paths:

@@ -165,3 +165,12 @@ def test_nor_can_one_come_from_another():
     lower(as_layer(lambda x: kept.append(x) or x, "3"), "numpy")
     with pytest.raises(SpecError, match="kept from another call"):
         lower(as_layer(lambda x: x + kept[0], "3"), "numpy")
+
+
+def test_a_comparison_that_the_gradient_passes_by_is_not_blamed():
+    def stopped(self, x):
+        leaky = ops.where(self.gate > 0, self.gate, self.gate / 10)
+        return x * ops.stop_gradient(leaky)
+
+    [message] = warnings_of(Uses(stopped))
+    assert "cut by ops.stop_gradient" in message
