@@ -83,7 +83,10 @@ class ShiftBounds(Layer):
     @shaped("... n")
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         factor, log_det = self._stretch()
-        return (x - self.low) * factor - self.bound, _for_each_row(x, log_det)
+        # From the nearer end, so that rounding takes nothing out of a Uniform's support.
+        rise, room = (x - self.low) * factor, (self.high - x) * factor
+        y = ops.where(rise < room, rise - self.bound, self.bound - room)
+        return y, _for_each_row(x, log_det)
 
     @shaped("... n")
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,6 +90,13 @@ def test_dequantized_columns_come_back_whole(backend):
     assert (y - x)[1::2].mean(0) == pytest.approx([0.5, 0], abs=0.1)
 
 
+@each_framework
+def test_shifted_ends_are_exactly_the_bounds(backend):
+    ends = np.sort(np.random.default_rng(0).normal(size=(2, 200)).astype(np.float32), 0)
+    y = run(lower(layers.ShiftBounds(200, *ends), backend), ends)[0]
+    assert np.array_equal(y, np.repeat([[-5], [5]], 200, 1))
+
+
 def test_a_periodic_coupling_joins_its_ends():
     model = drawn(BIJECTORS["periodic spline"], "numpy")
     log_dets = model([[np.pi, np.pi, 1], [-np.pi, np.pi, 1], [np.pi, -np.pi, 1]])[1]
