@@ -26,6 +26,7 @@ from isolayer.spec import (
 )
 
 _LARGEST_LOG_SCALE = 3
+_FARTHEST = 10_000  # that a spline's network reads, in bounds: no fill value may overflow it
 
 
 class Conditioned(Layer):
@@ -150,7 +151,7 @@ class SplineCoupling(_Coupling):
 
     def _features(self, kept: Tensor) -> Tensor:
         if not self.periodic:
-            return kept
+            return ops.clip(kept, -_FARTHEST * self.bound, _FARTHEST * self.bound)
         angles = kept * (math.pi / self.bound)
         return ops.concat([ops.cos(angles), ops.sin(angles)], -1)
 

@@ -12,6 +12,8 @@ from isolayer.layers.flows.latents import Normal
 from isolayer.layers.options import check_count
 from isolayer.spec import Layer, SpecError, Tensor, child, ops, shaped, static
 
+_STAND_IN = 0.5  # for a row that is not finite; unlike 0, a log or a logit takes it
+
 
 class _Density(Layer):
     """The methods of a layer that has `bijector`, `latent`, `n` and `n_context`."""
@@ -27,8 +29,8 @@ class _Density(Layer):
         require_context(self.n_context, context)
         given = joined(x, context)
         is_finite = ops.all(ops.isfinite(given), -1, keepdims=True)
-        x = ops.where(is_finite, x, 0)
-        context = None if context is None else ops.where(is_finite, context, 0)
+        x = ops.where(is_finite, x, _STAND_IN)
+        context = None if context is None else ops.where(is_finite, context, _STAND_IN)
         z, log_det = self.bijector.forward(x, *if_wanted(self.bijector, context))
         log_prob = self.latent.log_prob(z) + log_det
         is_possible = is_finite[..., 0] & (log_prob != -math.inf)

@@ -7,7 +7,7 @@ from frameworks import each_backend, each_framework, gradients, run
 
 from isolayer import layers
 from isolayer.backends import load, lower, regrow, state
-from isolayer.spec import SpecError
+from isolayer.spec import Layer, SpecError, ops, shaped, static
 
 SMALL = {"hidden": (8,)}
 BIJECTORS = {
@@ -152,6 +152,32 @@ def test_an_impossible_row_or_a_nan_poisons_no_other(backend, spec, outside):
     for path, slope in slopes.items():
         np.testing.assert_allclose(found[path], slope, 1e-5, 1e-6)
         assert slope.any()
+
+
+class Own(Layer):
+    both_ways: object = static()
+
+    @shaped("... n")
+    def forward(self, x):
+        return self.both_ways(x)
+
+    @shaped("... n")
+    def inverse(self, y):
+        return self.both_ways(y)
+
+
+def after_a_log():
+    log = Own(lambda x: (ops.log(x), -ops.sum(ops.log(x), -1)))
+    return layers.Flow(layers.Chain([log, layers.AffineCoupling(2, **SMALL)]), layers.Normal(2))
+
+
+@pytest.mark.parametrize(
+    ("spec", "row"), [(after_a_log(), [np.nan, 1]), (ON_A_SQUARE, [9.97e36, 0.3])]
+)
+def test_nor_does_a_nan_before_a_log_or_a_huge_fill_value(spec, row):
+    model = drawn(spec, "torch")
+    model.log_prob([[1, 2], row])[0].backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_a_posterior_is_the_normalised_density_along_one_column():
