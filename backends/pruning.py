@@ -89,10 +89,16 @@ def _is_count(value: Any, least: int = 1) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
+def _as_meant(scalar: Any) -> float:
+    """A schedule may give any framework's scalar, and float32's 0.99 is above 99 in 100."""
+    value = float(scalar)
+    is_narrow = 0 < value < 1 and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_narrow else value
+
+
 def _checked(function: str, pattern: _Pattern) -> _Pattern:
     sparsity, scope, group, block = pattern
-    # A schedule may give any framework's scalar.
-    share = float(sparsity) if getattr(sparsity, "shape", None) == () else sparsity
+    share = _as_meant(sparsity) if getattr(sparsity, "shape", None) == () else sparsity
     is_block = isinstance(block, tuple | list) and len(block) == 2 and all(map(_is_count, block))
     if not isinstance(share, Real) or isinstance(share, bool) or not 0 <= share <= 1:
         problem = f"sparsity={sparsity!r}. Give the share of weights to be without, from 0 to 1"
@@ -121,8 +127,12 @@ def _masked(function: str, model: Any, only: str | Iterable[str] | None) -> list
             f"{function} found no masked weight in {type(model).__name__}. Use MaskedDense(n_in, "
             'n_out, init.ones), or declare a weight as trainable(shape, mask="mask").'
         )
+    only = "" if only is None else only
+    names = [only] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+    if not all(isinstance(name, str) for name in names):
+        raise SpecError(f'{function} takes paths for only=, as in only="layers.0", or a list.')
     chosen: dict[str, list[str]] = {}
-    for name in [""] if only is None else [only] if isinstance(only, str) else only:
+    for name in names:
         named = {
             mask: weights
             for mask, weights in sharing.items()

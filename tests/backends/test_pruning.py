@@ -111,6 +111,7 @@ def test_nothing_is_compiled_again(backend):
         (0.5, {"group": 2, "block": (2, 2)}, "drop one"),
         (0.5, {"block": 2}, "rows and columns"),
         (0.5, {"only": "layers.2"}, "There are: layers.0.weight"),
+        *((0.5, {"only": only}, "takes paths") for only in (0, [0], SPEC.layers[0])),
     ],
 )
 def test_bad_input_leaves_the_model_unchanged(change, sparsity, options, fragment):
@@ -124,3 +125,8 @@ def test_bad_input_leaves_the_model_unchanged(change, sparsity, options, fragmen
 def test_a_model_with_no_mask():
     with pytest.raises(SpecError, match=r"no masked weight in Dense\. Use MaskedDense"):
         prune(lower(Dense(2, 2), "numpy"), 0.5)
+
+
+@pytest.mark.parametrize("share", [0.99, np.float32(0.99), torch.tensor(0.99)])
+def test_a_float32_share_removes_no_extra_weight(share):
+    assert state(prune(lower(MaskedDense(10, 10, init.ones), "numpy"), share))["mask"].sum() == 1
