@@ -40,7 +40,7 @@ def explain_gradients(model: Any, grads: Any = None) -> list[GradientProblem]:
     """
     advisor = find_generated_backend(manifest_of(model).backend).gradients
     trainables = {p: place for p, place in places(model).items() if place.slot.role == "trainable"}
-    given = grads if isinstance(grads, Mapping) else advisor.by_path(model, trainables, grads)
+    given = advisor.by_path(model, trainables, grads)
     if given is None or (given and not given.keys() & trainables.keys()):
         raise SpecError(f"explain_gradients cannot match these gradients. Give {advisor.WANTED}.")
     kinds = {path: _kind(path, place, given.get(path)) for path, place in trainables.items()}
@@ -89,7 +89,9 @@ def _is_wholly_masked(place: Place) -> bool:
 
 
 def in_order(trainables: Mapping[str, Place], arrays: Any, grads: Any) -> dict[str, Any] | None:
-    """By path, from a list that follows the framework's own list of arrays."""
+    """By path, from a dict or a list that follows the framework's own list of arrays."""
+    if isinstance(grads, Mapping):
+        return dict(grads)
     if not isinstance(grads, list | tuple) or len(grads) != len(arrays):
         return None
     by_identity = dict(zip(map(id, arrays), grads, strict=True))

@@ -10,7 +10,9 @@ WANTED = "the dict from jax.grad(lambda p: loss(model.bind(p)))(model.params())"
 
 
 def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
-    return grads.params() if isinstance(grads, Module) else None
+    if isinstance(grads, Module):
+        return grads.params()
+    return dict(grads) if isinstance(grads, Mapping) else None
 
 
 def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
@@ -19,6 +21,6 @@ def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
     if is_total:
         return (
             "the loss is a closure over the model, and ignores its argument. Call "
-            "model.bind(params) inside it, and use the model that bind returns"
+            f"model.bind(params) inside it, and use the model that bind returns. If you do: {usual}"
         )
     return f"{usual}; or your loss calls a layer of the old model, and not of what bind returned"

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from isolayer.backends.explaining import in_order
 from isolayer.backends.models import Place
 
@@ -10,7 +12,11 @@ WANTED = "the list from tape.gradient(loss, model.trainable_variables), or a dic
 
 
 def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
-    return in_order(trainables, model.trainable_variables, grads)
+    given = in_order(trainables, model.trainable_variables, grads)
+    return given and {
+        path: tf.convert_to_tensor(each) if isinstance(each, tf.IndexedSlices) else each
+        for path, each in given.items()
+    }
 
 
 def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:

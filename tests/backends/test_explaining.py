@@ -41,6 +41,7 @@ def test_jax():
     model = lower(SPEC, "jax")
     found = jax.grad(lambda params: model(X).sum())(model.params())
     assert_explained(explain_gradients(model, found), PATHS, "zero", "closure over the model")
+    assert_explained(explain_gradients(model, found), PATHS, "zero", "dead or saturated")
     found = jax.grad(lambda params: model.bind(params)(X).sum())({LAST: model.params()[LAST]})
     assert_explained(explain_gradients(model, found), [FIRST], "missing", "model.params()")
     with pytest.raises(SpecError, match="outside any compiled function"):
@@ -58,6 +59,14 @@ def test_tensorflow():
     )
     found = tape.gradient(y * 2, model.trainable_variables)
     assert_explained(explain_gradients(model, found), PATHS, "missing", "the loss ran outside")
+
+
+def test_tensorflows_sparse_gradient_of_a_gather():
+    model = lower(Dense(2, 1, bias=None), "tensorflow")
+    with tf.GradientTape() as tape:
+        y = tf.gather(model.weight, [1])
+    [found] = tape.gradient(y, model.trainable_variables)
+    assert explain_gradients(model, [found]) == explain_gradients(model, {"weight": found}) == []
 
 
 @each_framework
