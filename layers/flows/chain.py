@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from isolayer.layers.flows.context import context_size, if_wanted, require_context
-from isolayer.spec import Layer, SpecError, Tensor, shaped
+from isolayer.layers.flows.context import context_size, require_context
+from isolayer.spec import Layer, SpecError, Tensor, ops, shaped
 
 
 def check_bijector(field: str, bijector: Any) -> None:
@@ -13,6 +13,24 @@ def check_bijector(field: str, bijector: Any) -> None:
             f"field {field!r} holds {bijector!r}. Give a layer whose `forward` and `inverse` each "
             "return the result and its log-determinant; Chain([...]) joins several."
         )
+
+
+def applied(bijector: Any, method: str, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Checks what a bijector returns: a log-determinant summed over the batch would broadcast."""
+    found = getattr(bijector, method)(x, *[context] * bool(context_size(bijector)))
+    problem = (
+        f"{type(bijector).__name__}.{method} must return the result, [..., n], and a "
+        "log-determinant for each row, [...]. Use ops.sum(log_slopes, -1), or for a constant "
+        "ops.full(x.shape[:-1], value)."
+    )
+    is_pair = isinstance(found, tuple | list) and len(found) == 2
+    if not is_pair or not all(isinstance(each, Tensor) for each in found):
+        raise SpecError(problem)
+    fits = found[1].ndim == x.ndim - 1
+    if fits is False:
+        raise SpecError(problem)
+    ops.require(fits, problem)  # at the call, if it depends on the number of leading axes
+    return found[0], found[1]
 
 
 class Chained(Layer):
@@ -32,7 +50,7 @@ class Chained(Layer):
         require_context(self.n_context, context)
         total = None
         for bijector in bijectors:
-            x, log_det = getattr(bijector, method)(x, *if_wanted(bijector, context))
+            x, log_det = applied(bijector, method, x, context)
             total = log_det if total is None else total + log_det
         return x, total
 

@@ -17,10 +17,5 @@ def require_context(n_context: int, context: Tensor | None) -> None:
     ops.require((context is not None) == (n_context > 0), problem)
 
 
-def if_wanted(bijector: Any, context: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The further arguments of a bijector's methods."""
-    return (context,) if context_size(bijector) else ()
-
-
 def joined(x: Tensor, context: Tensor | None) -> Tensor:
     return x if context is None else ops.concat([x, context], -1)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from isolayer.layers.flows.autoregressive import MaskedAutoregressive
-from isolayer.layers.flows.chain import Chain, check_bijector
+from isolayer.layers.flows.chain import Chain, applied, check_bijector
 from isolayer.layers.flows.columns import Reverse
-from isolayer.layers.flows.context import context_size, if_wanted, joined, require_context
+from isolayer.layers.flows.context import context_size, joined, require_context
 from isolayer.layers.flows.coupling import Conditioned, RollingSplineCoupling
 from isolayer.layers.flows.latents import Normal
 from isolayer.layers.options import check_count
@@ -31,7 +31,7 @@ class _Density(Layer):
         is_finite = ops.all(ops.isfinite(given), -1, keepdims=True)
         x = ops.where(is_finite, x, _STAND_IN)
         context = None if context is None else ops.where(is_finite, context, _STAND_IN)
-        z, log_det = self.bijector.forward(x, *if_wanted(self.bijector, context))
+        z, log_det = applied(self.bijector, "forward", x, context)
         log_prob = self.latent.log_prob(z) + log_det
         is_possible = is_finite[..., 0] & (log_prob != -math.inf)
         log_prob = ops.where(is_possible, log_prob, -math.inf)
@@ -42,11 +42,11 @@ class _Density(Layer):
         """[count, n] samples; or [..., count, n], for each row of a context."""
         require_context(self.n_context, context)
         if context is None:
-            return self.bijector.inverse(self.latent.sample(count))[0]
+            return applied(self.bijector, "inverse", self.latent.sample(count), None)[0]
         rows = (*context.shape[:-1], count)
         z = ops.reshape(self.latent.sample(math.prod(rows)), (*rows, self.n))
         context = ops.broadcast_to(context[..., None, :], (*rows, self.n_context))
-        return self.bijector.inverse(z, context)[0]
+        return applied(self.bijector, "inverse", z, context)[0]
 
     @shaped("... n", "points", "... n_context")
     def posterior(

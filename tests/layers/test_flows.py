@@ -180,6 +180,15 @@ def test_nor_does_a_nan_before_a_log_or_a_huge_fill_value(spec, row):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize(
+    "wrong", [lambda x: x, lambda x: (x, x), lambda x: (x, ops.sum(x)), lambda x: (x, x[..., :1])]
+)
+def test_a_bijector_gives_one_log_determinant_for_each_row(wrong):
+    for spec in (layers.Flow(Own(wrong), layers.Normal(2)), layers.Chain([Own(wrong)])):
+        with pytest.raises(SpecError, match=r"Own\.\w+ must return"):
+            lower(spec, "numpy")(np.ones((2, 2)))
+
+
 def test_a_posterior_is_the_normalised_density_along_one_column():
     model = drawn(layers.SplineFlow(2, 1, **SMALL), "numpy")
     grid, context = np.linspace(-2, 2, 9) ** 3, np.array([[0.5], [1], [1]])
