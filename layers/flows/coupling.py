@@ -26,7 +26,7 @@ from isolayer.spec import (
 )
 
 _LARGEST_LOG_SCALE = 3
-_FARTHEST = 10_000  # that a spline's network reads, in bounds: no fill value may overflow it
+_FARTHEST = 50_000  # that a spline's network reads, lest a fill value overflow it; fits float16
 
 
 class Conditioned(Layer):
@@ -151,7 +151,8 @@ class SplineCoupling(_Coupling):
 
     def _features(self, kept: Tensor) -> Tensor:
         if not self.periodic:
-            return ops.clip(kept, -_FARTHEST * self.bound, _FARTHEST * self.bound)
+            farthest = max(self.bound, _FARTHEST)
+            return ops.clip(kept, -farthest, farthest)
         angles = kept * (math.pi / self.bound)
         return ops.concat([ops.cos(angles), ops.sin(angles)], -1)
 
@@ -163,7 +164,7 @@ class SplineCoupling(_Coupling):
 class RollingSplineCoupling(Chained, Conditioned):
     """`depth` spline couplings, each followed by a roll.
 
-    By default there are enough for each column to be moved twice.
+    By default there are enough for each column to be moved at least twice.
     """
 
     depth: int | None = static(default=None)
