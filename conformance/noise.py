@@ -19,9 +19,9 @@ _EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
 class Look(NamedTuple):
     pairs: int  # of noisy runs
     strength: int
-    # A library may give equal entries unequal results, from its vector loop and its last few, and
-    # may round what the plain formula has exactly.
+    # A library may give equal entries unequal results, from its vector loop and its last few.
     trusts_libraries: bool = True
+    holds_ties: bool = False  # through every op, if they are exact in the reference
 
 
 USUAL = Look(pairs=3, strength=1)

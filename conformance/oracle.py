@@ -17,7 +17,7 @@ from isolayer.conformance.tape import Source, Step, Tape
 from isolayer.spec import SpecError, dtypes
 from isolayer.spec.ops.arithmetic import ADD
 from isolayer.spec.ops.logic import WHERE
-from isolayer.spec.ops.record import SCALAR
+from isolayer.spec.ops.record import OPS, SCALAR
 from isolayer.spec.ops.reductions import SUM
 from isolayer.spec.tracer import NOT_REPEATABLE
 
@@ -107,6 +107,10 @@ def expect(
     # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
     jumps = jumps and not all(target.is_steady for target in [*outputs, *buffers.values()])
     bends = bends and not all(target.is_steady for target in gradients.values())
+    if (bends or jumps) and look.trusts_libraries and not look.holds_ties:
+        # A backend is held to an exact tie. Only if it breaks one does a closer look excuse that.
+        return expect(subject, case, precision, probed, look._replace(holds_ties=True))
+    jumps |= not look.trusts_libraries and _normalizes_noise(runs)
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
@@ -144,6 +148,15 @@ def _only_chooses_infinities(tape: Tape) -> bool:
         step.op in (SCALAR, WHERE, ADD, SUM) and not np.isnan(step.result.value).any()
         for step in unbounded
     )
+
+
+def _normalizes_noise(runs: Sequence[Replay]) -> bool:
+    """Whether a norm divides by a spread that is mostly rounding.
+
+    The reference's result stays bounded then, and a fused kernel's `x / std - mean / std` does not.
+    """
+    scales = [step.result for step in runs[0].tape.steps if step.op is OPS["rsqrt"]]
+    return any(np.any(run.value(y) < y.value / 2) for y in scales for run in runs[1:])
 
 
 def _is_huge(backward: Backward) -> bool:

@@ -28,6 +28,8 @@ class Replay:
             for step in tape.steps:
                 values = self.operands[step] = [*map(self.value, step.operands)]
                 if noise and (y := self._suffered(noise, step, values)) is not None:
+                    if noise.look.holds_ties and noise.spares_exact_ops and step.result.is_float:
+                        y = _with_ties_of(step.result, y, noise)
                     self._changed[step.result] = in_reference_dtype(y, step.result.dtype)
 
     def value(self, operand: Any) -> Any:
@@ -51,13 +53,10 @@ class Replay:
         is_exact = op.rounding == "exact" or not result.is_float
         if dtype is None or (noise.spares_exact_ops and is_exact):
             return op.numpy(*values, **step.attributes) if is_changed else None
-        is_trusted = op.rounding in ("once_if_short", "direct") and noise.look.trusts_libraries
-        if not (noise.spares_exact_ops and (is_trusted or op.rounding == "exact_if_short")):
+        if not (noise.spares_exact_ops and op.rounding == "exact_if_short"):
             return _rounded(noise, step, values, dtype)
         y = op.numpy(*values, **step.attributes) if is_changed else result.value
         shorts = [noise.is_short(x, dtype) for x in (y, *values)]
-        if op.rounding == "once_if_short" and all(short.all() for short in shorts[1:]):
-            return noise(y, dtype, 0, keeps_ties=True)
         if all(short.all() for short in shorts):
             return y if is_changed else None
         given, noisy = list(values), _rounded(noise, step, values, dtype)
@@ -106,6 +105,13 @@ class Replay:
         return found
 
 
+def _with_ties_of(exact: Slot, noisy: Any, noise: Rounding) -> NDArray[Any]:
+    """Entries that are equal without noise stay so, and round numbers stay as they are."""
+    _, firsts, groups = np.unique(exact.value, return_index=True, return_inverse=True)
+    tied = np.ravel(noisy)[firsts][groups].reshape(exact.value.shape)
+    return np.where(noise.is_short(exact.value, exact.dtype), exact.value, tied)
+
+
 def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
     """The result with errors in it, and in `values` too: they show what cancellation does."""
     op = step.op
@@ -122,7 +128,7 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
     if not step.result.is_float or (op.choices is op.numpy and noise.is_short(y, dtype).all()):
         return y  # a result that is itself a choice is wrong or exact
     scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
-    return noise(y, dtype, np.maximum(scale, op.rounding in ("absolute", "direct")), keeps_ties)
+    return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
 
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

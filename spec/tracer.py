@@ -132,7 +132,10 @@ class _Tracer:
                 continue
             graphs[training] = record(training) if graph.reads_training else graph
         if not graphs:
-            raise next(iter(unmet.values()))
+            messages = dict.fromkeys(map(str, unmet.values()))
+            raise UnmetError(" With other arguments: ".join(messages)).with_traceback(
+                next(iter(unmet.values())).__traceback__
+            )
         refusals = {absent: str(error) for absent, error in unmet.items()}
         return TracedMethod(method.name, method.__doc__, parameters, graphs, refusals)
 

@@ -33,7 +33,10 @@ class MaskedAutoregressive(Conditioned):
         least = 0 if self.n_context or self.n == 1 else 1
         ranks = [
             (*range(1, self.n + 1), *[0] * self.n_context),
-            *(tuple(least + i % (self.n - least) for i in range(size)) for size in self.hidden),
+            *(
+                tuple(least + i * (self.n - least) // size for i in range(size))
+                for size in self.hidden
+            ),
             (*range(self.n),) * 2,
         ]
         layers: list[OrderedDense] = []

@@ -15,7 +15,9 @@ def check_columns(field: str, columns: Any, n: int) -> None:
     is_list = isinstance(columns, list | tuple | range) and len(columns) > 0
     is_valid = is_list and all(isinstance(c, Integral) and 0 <= int(c) < n for c in columns)
     if not is_valid or len(set(columns)) < len(columns):
-        raise SpecError(f"field {field!r} is {columns!r}. List different columns, 0 to {n - 1}.")
+        raise SpecError(
+            f"field {field!r} is {columns!r}. Give a list of distinct columns, 0 to {n - 1}."
+        )
 
 
 def with_no_log_det(y: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ class _Density(Layer):
     def posterior(
         self: Any, x: Tensor, column: int, grid: Tensor, context: Tensor | None = None
     ) -> Tensor:
-        """The density of one column at each point of a grid, given each row's other columns.
+        """The density of one column at each point of a sorted grid, given the other columns.
 
         It integrates to 1 over the grid by the trapezoid rule, unless it is 0 everywhere.
         """

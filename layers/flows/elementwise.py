@@ -17,11 +17,11 @@ def _for_each_row(x: Tensor, log_det: Any) -> Tensor:
 
 
 def _given(field: Any) -> Any:
-    """A field's declared numbers, or NaN for an initialiser or anything that is refused later."""
+    """A field's declared numbers, or none for an initialiser or what is refused later."""
     try:
         return np.asarray(field, float)
     except (TypeError, ValueError, RuntimeError):
-        return np.nan
+        return np.empty(0)
 
 
 class Scale(Layer):
@@ -50,7 +50,7 @@ class StandardScaler(Layer):
     std: Buffer = buffer("n", default=init.ones)
 
     def __post_init__(self) -> None:
-        if np.any(_given(self.std) <= 0):
+        if not np.all(_given(self.std) > 0):
             raise SpecError("field 'std' is not above 0 everywhere. Drop any constant column.")
 
     @shaped("... n")
@@ -73,8 +73,11 @@ class ShiftBounds(Layer):
     def __post_init__(self) -> None:
         check_positive("bound", self.bound)
         low, high = _given(self.low), _given(self.high)
-        if np.shape(low) == np.shape(high) and np.any(low >= high):
-            raise SpecError("field 'low' is not below 'high' everywhere. Drop any constant column.")
+        if low.shape == high.shape and not np.all((low < high) & np.isfinite(high - low)):
+            raise SpecError(
+                "field 'low' is not below 'high' everywhere, or they are not finite. "
+                "Drop any constant column."
+            )
 
     def _stretch(self) -> tuple[Tensor, Tensor]:
         factor = 2 * self.bound / (self.high - self.low)

@@ -123,7 +123,7 @@ CONV = Op(
     _conv,
     (_conv_input_gradient, _conv_weight_gradient),
     everywhere(runtime_call("iso.conv(x, weight")),
-    rounding="direct",
+    rounding="absolute",
     trials=_CONVOLUTIONS,
 )
 
@@ -230,7 +230,7 @@ CONV_TRANSPOSE = Op(
     _conv_transpose,
     (_transposed_input_gradient, _transposed_weight_gradient),
     everywhere(runtime_call("iso.conv_transpose(x, weight")),
-    rounding="direct",
+    rounding="absolute",
     trials=(
         trial(
             lambda x, w: (

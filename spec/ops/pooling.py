@@ -92,7 +92,6 @@ AVG_POOL = Op(
     lambda x, **options: _cells(x, 0, **options).mean(0),
     (_mean_gradient,),
     everywhere(runtime_call("iso.avg_pool(x, window")),
-    rounding="once_if_short",
     trials=_trials("avg"),
 )
 

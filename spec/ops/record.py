@@ -28,12 +28,6 @@ Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_g
 # A Python expression over the operands and attributes, or a function that picks one from the
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
-# How an op errs: not at all; not on numbers of few bits; in proportion; or near zero too. On few
-# bits, "once_if_short" rounds only its last step and "direct" is exact, unless a library takes
-# another way, such as Welford's mean or Winograd's convolution.
-Rounding: TypeAlias = Literal[
-    "exact", "exact_if_short", "once_if_short", "direct", "relative", "absolute"
-]
 
 OPS: dict[str, Op] = {}
 
@@ -76,7 +70,8 @@ class Op:
     elementwise: bool = False
     # Whether the slope can be infinite or NaN, so that `where` must guard it.
     steep: Callable[..., bool] = never
-    rounding: Rounding = "relative"
+    # How it errs: not at all; not on numbers of few bits; in proportion; or near zero too.
+    rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
     error_scale: Callable[..., Any] | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.

@@ -89,7 +89,6 @@ MEAN = Op(
         "jax": "x.mean(axis=axis, keepdims=keepdims)",
         "tensorflow": accumulating("tf.reduce_mean", _KEYWORDS),
     },
-    rounding="once_if_short",
     trials=(
         trial(lambda x: (mean(x), mean(x, 1), mean(x, -1, keepdims=True)), "m n ..."),
         trial(lambda counts: mean(counts), "int[n]"),

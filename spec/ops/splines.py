@@ -42,6 +42,11 @@ def _slope(unconstrained: Tensor) -> Tensor:
     return softplus(unconstrained + SLOPE_SHIFT) + LEAST_SLOPE
 
 
+def _within(x: Tensor, low: float, high: float) -> Tensor:
+    """Undoes rounding that has left the range, and keeps the gradient."""
+    return x - stop_gradient(x - clip(x, low, high))
+
+
 def _solved(rise: Tensor, slope: Tensor, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
     """The shares of a bin's width before and after the point that has this share of its height.
 
@@ -91,7 +96,7 @@ def _spline(
     first, last = _slope(sum(raw_slopes * starting, -1)), _slope(sum(raw_slopes * ending, -1))
     slope = height / width
     share = (distance - bottom) / height if inverse else (distance - left) / width
-    share = share - stop_gradient(share - clip(share, 0, 1))  # rounding may have left the bin
+    share = _within(share, 0, 1)
     before, after = _solved(share, slope, first, last) if inverse else (share, 1 - share)
     start, middle, end = after * after, before * after, before * before
     denominator = slope * (start + end) + (first + last) * middle
@@ -101,6 +106,7 @@ def _spline(
         y, log_slope = left + width * before - bound, -log_slope
     else:
         y = bottom + height * (slope * end + first * middle) / denominator - bound
+    y = _within(y, -bound, bound)
     return where(is_inside, narrowed(y, x), x), where(is_inside, narrowed(log_slope, x), 0)
 
 

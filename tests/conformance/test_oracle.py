@@ -7,6 +7,7 @@ import pytest
 
 from isolayer.conformance import Case
 from isolayer.conformance.comparing import Verdict
+from isolayer.conformance.noise import CLOSER
 from isolayer.conformance.oracle import expect, gradient_sources
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
@@ -45,6 +46,19 @@ def test_near_a_kink_the_value_is_judged_and_the_gradient_is_not():
 )
 def test_what_rounding_cannot_change_is_judged(function, x):
     assert expected(function, x).gradient_doubt is None
+
+
+def test_a_tie_after_rounding_is_held_until_a_backend_breaks_it():
+    subject = Subject(as_layer(lambda x: ops.argmax(ops.cumsum(ops.sin(x))), "n"))
+    case = subject.checked(Case({"a": [0.3, 0]}))
+    assert expect(subject, case).value_doubt is None
+    assert expect(subject, case, look=CLOSER).value_doubt == "undecided"
+
+
+@pytest.mark.parametrize(("x", "doubt"), [([1e8, 1e8], "undecided"), ([1e3, 1e3 + 1], None)])
+def test_a_norm_of_nothing_but_rounding_is_excused(x, doubt):
+    subject = Subject(as_layer(ops.layer_norm, "n"))
+    assert expect(subject, subject.checked(Case({"a": x})), look=CLOSER).value_doubt == doubt
 
 
 def test_the_tolerance_follows_the_conditioning_and_the_dtype():

@@ -70,6 +70,16 @@ def test_a_steep_bin_that_ends_flat_is_inverted_at_its_top(backend):
     assert all(np.isfinite(each).all() for each in (y, *found.values()))
 
 
+@pytest.mark.parametrize("kernels", ["off", "auto"])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_rounding_takes_nothing_out_of_the_interval(inverse, kernels):
+    def at_the_top(a):
+        return ops.spline(ops.full(a.shape[:1], 5.0), a, a * a, a, 5, inverse)[0]
+
+    model = lower(as_layer(at_the_top, "n 16"), "torch", kernels=kernels)
+    assert run(model, np.random.default_rng(0).normal(size=(200, 16))).max() == 5
+
+
 @each_backend
 def test_the_inverse_needs_no_earlier_call(backend):
     ahead, back = (lower(two_bins([1, 3], [3, 1], [2], way), backend) for way in (False, True))
