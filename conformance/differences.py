@@ -11,6 +11,8 @@ from isolayer.conformance.tape import Slot, Source, is_float
 from isolayer.spec.ops.record import ASTYPE
 
 STEP = 1e-6
+# Unequal, or a cubic term would be the same on both sides, and would not show in the doubt.
+_STEPS = STEP, -2 * STEP
 
 
 class Slope(NamedTuple):
@@ -33,13 +35,13 @@ def slope_along(
     scale = x.std() or np.abs(x).max() or 1
     direction = scale * np.random.default_rng([seed, 1]).normal(size=x.shape)
     with np.errstate(all="ignore"):
-        ends = {slot: [np.asarray(x + h * direction) for h in (STEP, -STEP)] for slot in slots}
+        ends = {slot: [np.asarray(x + h * direction) for h in _STEPS] for slot in slots}
         rises = _carried(exact, backward, ends)
         for y, g in zip(exact.tape.outputs, upstream, strict=True):
             if g is not None and y in ends:
                 rises += [np.sum((end - y.value) * g) for end in ends[y]]
-        ahead, behind = rises[0] / STEP, -rises[1] / STEP
-    slope = Slope(direction, (ahead + behind) / 2, abs(ahead - behind))
+        ahead, behind = rises / _STEPS
+    slope = Slope(direction, (2 * ahead + behind) / 3, abs(ahead - behind))
     return slope if np.isfinite(slope.doubt) else None
 
 

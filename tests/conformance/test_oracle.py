@@ -97,3 +97,8 @@ def test_finite_differences_hold_stopped_values_and_choices_fixed(function, grad
     [slope], total = found.slopes.values(), (np.sqrt(1 + 4 * found.outputs[0].values) - 1) / 2
     by_hand = found.upstream[0] * (2 * total + 1) * np.dot(gradient, slope.direction)
     assert slope.value == pytest.approx(by_hand, rel=1e-6)
+
+
+def test_a_cubic_term_is_within_the_doubt_of_a_finite_difference():
+    [slope] = expected(ops.prod, [0, 0, 0]).slopes.values()
+    assert 0 < abs(slope.value) <= slope.doubt
