@@ -100,7 +100,7 @@ class Noise(Rounding):
             return noisy
         # The dtype also has a narrower range, and some backends flush what is below it.
         if held.dtype != np.float16:
-            noisy = np.where(np.abs(noisy) < held.least, 0, noisy)
+            noisy = np.where((sizes if self._sign > 0 else np.abs(noisy)) < held.least, 0, noisy)
         noisy = np.where(np.abs(noisy) > held.most, noisy * np.inf, noisy)
         return np.where(np.isfinite(x), noisy, x)
 

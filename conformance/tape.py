@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
 from isolayer.conformance.subject import Subject
 from isolayer.spec import Layer, Tensor, dtypes
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.logic import STOP_GRADIENT
 from isolayer.spec.ops.record import Op
 from isolayer.spec.reference import Reference
@@ -60,6 +62,8 @@ class Tape(Reference):
         self.steps: list[Step] = []
         self.sources: dict[Slot, Source] = {}
         self.stored: dict[str, Slot] = {}
+        # A fused op has made NaN of an infinity. Each library's own kernel has its own answer.
+        self.fuses_infinity = False
         result = self.run(case.method, case.arguments)
         self.outputs = [*map(self._slot, result if isinstance(result, tuple) else (result,))]
         needed, live = {*self.outputs, *self.stored.values()}, []
@@ -91,6 +95,13 @@ class Tape(Reference):
     def store(self, layer: Layer, name: str, value: Tensor) -> None:
         self.stored[join(self.paths[layer], name)] = self._slot(value)
         super().store(layer, name, value)
+
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
+        found = super().fuse(op, arguments)
+        if any(isinstance(x, Tensor) and np.isinf(x.value).any() for x in arguments.values()):
+            results = found if isinstance(found, tuple) else (found,)
+            self.fuses_infinity |= any(np.isnan(y.value).any() for y in results)
+        return found
 
     def with_gradient(
         self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]

@@ -55,9 +55,18 @@ def test_a_tie_after_rounding_is_held_until_a_backend_breaks_it():
     assert expect(subject, case, look=CLOSER).value_doubt == "undecided"
 
 
-@pytest.mark.parametrize(("x", "doubt"), [([1e8, 1e8], "undecided"), ([1e3, 1e3 + 1], None)])
-def test_a_norm_of_nothing_but_rounding_is_excused(x, doubt):
-    subject = Subject(as_layer(ops.layer_norm, "n"))
+@pytest.mark.parametrize(
+    ("function", "x", "doubt"),
+    [
+        (ops.layer_norm, [1e3, 1e3 + 1], None),
+        (ops.layer_norm, [1e8, 1e8], "undecided"),
+        (ops.layer_norm, [np.inf, 1], "undecided"),
+        (lambda x: ops.softplus(x) != 0, [-60], None),
+        (lambda x: ops.softplus(x) != 0, [-95], "undecided"),
+    ],
+)
+def test_what_is_not_defined_is_excused(function, x, doubt):
+    subject = Subject(as_layer(function, "n"))
     assert expect(subject, subject.checked(Case({"a": x})), look=CLOSER).value_doubt == doubt
 
 
