@@ -5,18 +5,19 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.arguments import subject
 from isolayer.backends.building import rounded
 from isolayer.backends.registry import install_command
-from isolayer.kernels.kernel import Kernel, Layout, find
+from isolayer.kernels.kernel import Example, Kernel, Layout, find
 from isolayer.spec.errors import SpecError
 
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
-# Runs a probe and its sizes through the GPU kernel and the plain form, and gives both results.
-Comparison: TypeAlias = Callable[[NDArray[Any], tuple[int, ...]], tuple[Any, Any]]
+# Runs a probe's arrays and sizes by the GPU kernel and by the plain form, and gives both results.
+Comparison: TypeAlias = Callable[[list[NDArray[Any]], tuple[int, ...]], tuple[Any, Any]]
 
 _COMPILERS = {"cpu": ("numba", "cpu"), "gpu": ("triton", "triton")}  # package and extra
 
@@ -35,6 +36,13 @@ class FastOp:
     def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
         self.kernel = find(name)
         self.attributes = dict(attributes)
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        """The arrays, and the sizes."""
+        return list(operands[: self.kernel.arrays]), tuple(operands[self.kernel.arrays :])
+
+    def options(self, backward: bool = False) -> dict[str, Any]:
+        return {**self.attributes, "backward": True} if backward else self.attributes
 
     def plan(
         self, mode: str, device: str, dtype: str, obstacle: str | None, compare: Comparison
@@ -55,9 +63,9 @@ class FastOp:
             return route, None
         return "plain", None if mode == "auto" else reason
 
-    def is_too_small_for_callback(self, mode: str, entries: int | None) -> bool:
-        fewest = self.kernel.fewest_entries_for_callback
-        return mode == "auto" and entries is not None and entries < fewest
+    def is_too_small_for_callback(self, mode: str, shapes: Sequence[Sequence[Any]]) -> bool:
+        is_known = all(isinstance(size, int) for shape in shapes for size in shape)
+        return mode == "auto" and is_known and self.kernel.work(*shapes) < 1
 
     def refuse(self, layer: Any, reason: str) -> None:
         raise KernelUnavailableError(
@@ -77,11 +85,9 @@ class FastOp:
     def _first_use(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
         try:
             self.kernel.part("cpu" if route == "cpu" else "gpu")
-            for probe, sizes in self.kernel.probes() if route == "gpu" else ():
-                fast, plain = (
-                    np.asarray(y, np.float64) for y in compare(rounded(probe, dtype), sizes)
-                )
-                if not np.array_equal(fast, plain, equal_nan=True):
+            for arrays, sizes in self.kernel.probes(**self.attributes) if route == "gpu" else ():
+                fast, plain = compare([rounded(x, dtype) for x in arrays], sizes)
+                if not all(self._agree(*pair, dtype) for pair in zip(fast, plain, strict=True)):
                     raise ArithmeticError("its result differs from the plain form's")
         except Exception as error:
             failure = f"it failed on first use ({type(error).__name__}: {error})"
@@ -89,6 +95,12 @@ class FastOp:
                 warn_of_fallback(self.kernel.name, failure)
             return failure
         return None
+
+    def _agree(self, fast: Any, plain: Any, dtype: str) -> bool:
+        within = self.kernel.tolerance and self.kernel.tolerance + float(ml_dtypes.finfo(dtype).eps)
+        return np.allclose(
+            *(np.asarray(y, float) for y in (fast, plain)), within, within, equal_nan=True
+        )
 
 
 _FAILURES: dict[tuple[str, ...], str | None] = {}
@@ -102,8 +114,12 @@ def missing_compiler(route: str) -> str | None:
     return None
 
 
-def edge_shapes(op: str) -> tuple[tuple[int, ...], ...]:
-    return find(op).edge_shapes
+def edge_cases(op: str, attributes: Mapping[str, Any]) -> Sequence[Example]:
+    return find(op).edges(**attributes)
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
 def warn_of_fallback(kernel: str, failure: str) -> None:
@@ -116,19 +132,19 @@ def warn_of_fallback(kernel: str, failure: str) -> None:
 def run_on_host(
     kernel: Kernel,
     route: str,
-    x: NDArray[Any],
+    inputs: Sequence[NDArray[Any]],
     outputs: Sequence[NDArray[Any]],
     sizes: Sequence[int],
     attributes: Mapping[str, Any],
     threads: int,
 ) -> None:
     """Fills `outputs` by the CPU kernel, or by the Triton source in the interpreter."""
-    if x.size == 0:
+    if not any(output.size for output in outputs):
         return
-    x = np.ascontiguousarray(x)
+    inputs = [np.asarray(x, order="C") for x in inputs]
     if route == "cpu":
-        kernel.part("cpu").run(x, *outputs, *sizes, **attributes, threads=threads)
+        kernel.part("cpu").run(*inputs, *outputs, *sizes, **attributes, threads=threads)
     else:
         from isolayer.kernels.interpreter import interpret
 
-        interpret(kernel.launch(Layout.of(x), sizes, **attributes), [x], outputs)
+        interpret(kernel.launch([*map(Layout.of, inputs)], sizes, **attributes), inputs, outputs)

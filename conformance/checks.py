@@ -27,6 +27,7 @@ from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source
 from isolayer.conformance.worker import UnavailableError, Worker
 from isolayer.spec import dtypes
+from isolayer.spec.kernel_forms import kernel_forms
 
 # A tolerance is for float32, and the reference rounds this much less.
 _FLOAT64_SHARE = 2.0**-29
@@ -56,7 +57,7 @@ class Checks:
         self._subject, self._worker, self._kernels, self._chosen = subject, worker, kernels, chosen
         self.is_port, self._partner = is_port, partner
         self.traits = worker.open()
-        self.has_kernels = not is_port and any(node.op.plain for node in subject.applied())
+        self.has_kernels = not is_port and bool(kernel_forms(subject.program))
         self._baselines: dict[Any, tuple[Observation, dict[str, Any]]] = {}
         self.suspects: dict[Any, str] = {}  # by case, the check that should explain a fault
 

@@ -20,6 +20,7 @@ from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import kernel_trials
 from isolayer.conformance.worker import UnavailableError, Workers
 from isolayer.spec import Layer, SpecError
+from isolayer.spec.kernel_forms import KernelForm, kernel_forms
 from isolayer.spec.structure import structure_of
 
 Progress: TypeAlias = Callable[[str, float], None]  # a backend, and a share of its work just done
@@ -79,7 +80,7 @@ def run(
 def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, str]]:
     from isolayer.conformance.drawing import draw_cases  # Hypothesis is an extra
 
-    trials: dict[str, Any] = {}
+    forms: dict[KernelForm, None] = {}
     for varied, variation in _variations(spec, settings.vary):
         subject = Subject(varied, settings.seed)
         for port in settings.ports.values():
@@ -87,12 +88,14 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, 
         given = [subject.checked(case) for case in settings.cases]
         drawn = list(draw_cases(subject, settings.examples, settings.domains, settings.deep))
         yield Agenda(subject, given, drawn, "gradients" in settings.checks), settings, variation
-        trials |= {repr(layer): (layer, cases) for layer, cases in kernel_trials(subject)}
+        forms |= dict.fromkeys(kernel_forms(subject.program))
     generated = [backend for backend in settings.backends if backend not in settings.ports]
     alone = dataclasses.replace(settings, backends=generated, checks=["kernels"], domains={})
     if generated and settings.examples and "kernels" in settings.checks:
-        for layer, cases in trials.values():
-            yield Agenda(Subject(layer, settings.seed), cases, [], False), alone, f" of {layer!r}"
+        for form in forms:
+            for layer, case in kernel_trials(form):
+                agenda = Agenda(Subject(layer, settings.seed), [case], [], False)
+                yield agenda, alone, f" of the {form.op.name} kernel alone"
 
 
 def _variations(spec: Any, vary: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Layer, str]]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,13 +56,19 @@ def _as_python(function: Any) -> Any:
     return interpreter.FunctionRewriter(function).rewrite_ast()
 
 
+def _packages_of(function: Any) -> set[str]:
+    modules = (x for x in function.__globals__.values() if isinstance(x, types.ModuleType))
+    return {module.__name__.partition(".")[0] for module in modules}
+
+
 def _execute(launch: Launch, pointers: Sequence[_Guarded]) -> None:
     # TRITON_INTERPRET=1 would do this, but then nothing in the process could be compiled.
     with TRITON_LOCK, contextlib.ExitStack() as patches:
         patched = set()
 
         def call_in_python(jitted: Any, *arguments: Any, **keywords: Any) -> Any:
-            if jitted.fn.__module__ not in patched:
+            # A function of plain arithmetic may stand in a module that knows nothing of Triton.
+            if jitted.fn.__module__ not in patched and "triton" in _packages_of(jitted.fn):
                 patched.add(jitted.fn.__module__)
                 patches.callback(interpreter._patch_lang(jitted.fn).restore)
             return _as_python(jitted.fn)(*arguments, **keywords)

@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -44,29 +44,37 @@ class Launch:
             raise ValueError(f"the grid {self.grid} is outside (1, 1, 1) to {MAX_GRID}")
 
 
+Example: TypeAlias = tuple[tuple[NDArray[Any], ...], tuple[int, ...]]  # arrays and sizes
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """The fast forms of an op that keeps some entries of `x` and sets the rest to 0.
+    """The fast forms of an op, which takes arrays and then sizes.
 
-    It maps `x` and the op's sizes to the result and a mask of what was kept, so the gradient is
-    the framework's own `where`. Axes before the last are independent rows. Its folder, named as
-    the op is, holds `cpu.run` and `gpu.launch`, which import their compilers.
+    Axes that are put before those of every array are independent. Its folder, named as the op is,
+    holds `cpu.run` and `gpu.launch`, which import their compilers. They and the functions here
+    take the op's attributes as keywords.
     """
 
     name: str
     dtypes: tuple[str, ...]
-    # Compiled code runs the plain form of fewer entries faster than it can call back into Python.
-    fewest_entries_for_callback: int
-    # Inputs and sizes that reach every strategy, for the check of a GPU kernel on first use.
-    probes: Callable[[], Sequence[tuple[NDArray[Any], tuple[int, ...]]]]
-    # Shapes of `x` that reach every strategy of each kernel, and end in a partial block.
-    edge_shapes: tuple[tuple[int, ...], ...]
+    arrays: int
+    outputs: Callable[..., tuple[Layout, ...]]  # from the inputs' layouts, and the sizes
+    # "mask": a last output flags the entries that were kept, so the slope is the framework's
+    # `where`. "kernel": with backward=True it takes the upstream gradients too, and gives the
+    # arrays' gradients. None: the results are indices.
+    gradient: Literal["mask", "kernel"] | None
+    # From the arrays' shapes. Below 1, compiled code runs the plain form faster than it can call
+    # back into Python.
+    work: Callable[..., float]
+    # These reach every strategy: of the GPU kernel, for its check on first use; and of each kernel,
+    # with a partial block at the end and no NaN, for the conformance suite.
+    probes: Callable[..., Sequence[Example]]
+    edges: Callable[..., Sequence[Example]]
+    tolerance: float = 0  # of the probes, beside that of their dtype; 0 demands the same bits
 
-    def outputs(self, x: Layout) -> tuple[Layout, Layout]:
-        return x, Layout(x.shape, "bool")
-
-    def launch(self, x: Layout, sizes: Sequence[int], **attributes: Any) -> Launch:
-        return self.part("gpu").launch(x, *sizes, **attributes)
+    def launch(self, inputs: Sequence[Layout], sizes: Sequence[int], **attributes: Any) -> Launch:
+        return self.part("gpu").launch(*inputs, *sizes, **attributes)
 
     def part(self, name: str) -> Any:
         return importlib.import_module(f"isolayer.kernels.{self.name}.{name}")
@@ -82,3 +90,7 @@ def aligned_empty(layout: Layout) -> NDArray[Any]:
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(layout.dtype).reshape(layout.shape)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

@@ -18,6 +18,7 @@ from isolayer.kernels.kernel import Launch, Layout
 _PTX_VERSION = 87
 _POINTERS = {
     "bool": "*u1",
+    "int32": "*i32",
     "float16": "*fp16",
     "bfloat16": "*bf16",
     "float32": "*fp32",

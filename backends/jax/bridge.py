@@ -1,7 +1,8 @@
 """Reaches the kernels from JAX: a callback on the CPU, and XLA's PTX call on a GPU."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from isolayer.backends.fast_ops import FastOp, Route, run_on_host
+from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
+from isolayer.backends.jax import derivatives
+from isolayer.backends.jax.derivatives import Function
 from isolayer.kernels.kernel import Layout
-
-_Function = Callable[..., jax.Array]
-_Pair = tuple[jax.Array, jax.Array]
 
 
 def gpu_architecture() -> int | None:
@@ -27,77 +27,85 @@ def _abstract(layouts: tuple[Layout, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(*layout) for layout in layouts)
 
 
-def _on_host(op: FastOp, route: Route, sizes: tuple[int, ...], x: jax.Array) -> _Pair:
-    def fill(context: Any, outputs: Any, x: Any) -> None:
-        arrays = [np.asarray(output) for output in outputs]
-        run_on_host(op.kernel, route, np.asarray(x), arrays, sizes, op.attributes, threads=0)
-
-    outputs = _abstract(op.kernel.outputs(Layout(x.shape, x.dtype.name)))
-    return buffer_callback(fill, outputs)(x)
+def _layouts(arrays: Sequence[jax.Array]) -> list[Layout]:
+    return [Layout(x.shape, x.dtype.name) for x in arrays]
 
 
-def _on_gpu(op: FastOp, architecture: int, sizes: tuple[int, ...], x: jax.Array) -> _Pair:
+def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
+    def fill(context: Any, outputs: Any, *inputs: Any) -> None:
+        given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
+        run_on_host(op.kernel, route, given, filled, sizes, options, threads=0)
+
+    outputs = _abstract(op.kernel.outputs(*_layouts(arrays), *sizes, **options))
+    return buffer_callback(fill, outputs)(*arrays)
+
+
+def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
     from isolayer.kernels.ptx import xla_call
 
-    launch = op.kernel.launch(Layout(x.shape, x.dtype.name), sizes, **op.attributes)
+    launch = op.kernel.launch(_layouts(arrays), sizes, **options)
     call = xla_call(launch, architecture)
     numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
-    result, kept, *_ = jax.ffi.ffi_call(call.target, _abstract(call.outputs))(
-        x, **call.texts, **numbers
-    )
-    return result, kept
+    found = jax.ffi.ffi_call(call.target, _abstract(call.outputs))(*arrays, **call.texts, **numbers)
+    return tuple(found[: len(launch.outputs)])
 
 
-def _differentiable(run: Callable[[jax.Array], _Pair]) -> Callable[[jax.Array], jax.Array]:
-    """Gives a kernel every transformation: a mapped axis is more rows, and the slope is a mask."""
-    batched = jax.custom_batching.custom_vmap(run)
-    batched.def_vmap(lambda size, is_mapped, x: (batched(x), (True, True)))
-    select = jax.custom_jvp(batched.__call__)
+def _routed(op: FastOp, plain: Function, sizes: Any, on_cpu: Route, gpu: int | None) -> Function:
+    def by_platform(
+        default: Function, finish: Any = lambda run: run, backward: bool = False
+    ) -> Any:
+        runs, options = {}, op.options(backward)
+        if on_cpu != "plain":
+            runs["cpu"] = functools.partial(_on_host, op, on_cpu, sizes, options)
+        if gpu:
+            runs["cuda"] = functools.partial(_on_gpu, op, gpu, sizes, options)
+        branches = {name: finish(derivatives.batched(run)) for name, run in runs.items()}
+        # Only lowering knows the device that traced code will run on.
+        return lambda *arrays: jax.lax.platform_dependent(*arrays, default=default, **branches)
 
-    @select.defjvp
-    def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-        result, kept = select(*primals)
-        no_tangent = np.zeros(kept.shape, jax.dtypes.float0)
-        return (result, kept), (jnp.where(kept, tangents[0], 0), no_tangent)
+    if on_cpu == "plain" and not gpu:
+        return plain
+    if op.kernel.gradient == "mask":
+        return by_platform(plain, derivatives.through_mask)
+    if op.kernel.gradient == "kernel":
+        plain, count = jax.jit(plain), op.kernel.arrays  # so that it is traced only once
+        backward = by_platform(derivatives.pullback_of(plain, count), backward=True)
+        return derivatives.with_backward(by_platform(plain), backward, plain, count)
+    search = by_platform(plain, lambda run: lambda *arrays: (run(*arrays)[0].astype(int),))
+    return lambda *arrays: search(*jax.lax.stop_gradient(arrays))
 
-    return lambda x: select(x)[0]
 
-
-def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
+def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
     """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
     op = FastOp(name, attributes)
 
-    def decorate(plain: _Function) -> _Function:
+    def decorate(plain: Function) -> Function:
         @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-        def routed(x: jax.Array, sizes: tuple[int, ...], on_cpu: Route, gpu: int | None) -> Any:
-            branches = {}
-            if on_cpu != "plain":
-                branches["cpu"] = _differentiable(functools.partial(_on_host, op, on_cpu, sizes))
-            if gpu:
-                branches["cuda"] = _differentiable(functools.partial(_on_gpu, op, gpu, sizes))
-            # Only lowering knows the device that traced code will run on.
-            return jax.lax.platform_dependent(x, default=lambda x: plain(x, *sizes), **branches)
+        def routed(arrays: Any, sizes: tuple[int, ...], on_cpu: Route, gpu: int | None) -> Any:
+            run = _routed(op, lambda *given: as_tuple(plain(*given, *sizes)), sizes, on_cpu, gpu)
+            return results if len(results := run(*arrays)) > 1 else results[0]
 
-        def compare(probe: Any, sizes: tuple[int, ...]) -> tuple[Any, Any]:
+        def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
             with jax.core.eval_context():
-                x = jnp.asarray(probe)
-                fast = routed(x, sizes, "plain", gpu_architecture())
-                return np.asarray(fast), np.asarray(plain(x, *sizes))
+                arrays = [*map(jnp.asarray, probe)]
+                results = routed(arrays, sizes, "plain", gpu_architecture()), plain(*arrays, *sizes)
+                return jax.device_get([*map(as_tuple, results)])
 
-        def fast(x: jax.Array, *sizes: int, layer: Any) -> jax.Array:
-            mode, dtype, gpu = layer._manifest.kernels, x.dtype.name, gpu_architecture()
-            is_symbolic = any(map(jax.export.is_symbolic_dim, (*x.shape, *sizes)))
+        def fast(*operands: Any, layer: Any) -> Any:
+            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
+            shapes, dtype, gpu = [x.shape for x in arrays], arrays[0].dtype.name, gpu_architecture()
+            is_symbolic = any(map(jax.export.is_symbolic_dim, itertools.chain(*shapes, sizes)))
             obstacle = "an exported function cannot hold it" if is_symbolic else None
-            is_small = not is_symbolic and op.is_too_small_for_callback(mode, x.size)
+            is_small = op.is_too_small_for_callback(mode, shapes)
             on_cpu, refusal = op.plan("off" if is_small else mode, "cpu", dtype, obstacle, compare)
             if gpu:  # it is the default device, so only there is a missing kernel an error
                 on_gpu, refusal = op.plan(mode, "gpu", dtype, obstacle, compare)
                 gpu = gpu if on_gpu == "gpu" else None
             if refusal:
                 op.refuse(layer, refusal)
-            if mode == "off" or is_symbolic or x.size == 0:
-                return plain(x, *sizes)
-            return routed(x, sizes, on_cpu, gpu)
+            if mode == "off" or is_symbolic or arrays[0].size == 0:
+                return plain(*operands)
+            return routed(arrays, sizes, on_cpu, gpu)
 
         return fast
 

@@ -27,6 +27,7 @@ from isolayer.spec.graph import (
     Store,
     Value,
 )
+from isolayer.spec.kernel_forms import KernelForm, kernel_form, operands_of
 from isolayer.spec.ops.record import Spelling, overflows_half
 from isolayer.spec.passes import live_nodes
 from isolayer.spec.sizes import (
@@ -70,11 +71,16 @@ class Body(Expressions):
         """With its parts in place of each fused op that this backend has no call for."""
         kept = []
         for node in nodes:
-            if isinstance(node, Fused) and self._dialect.backend not in node.op.spellings:
+            has_no_call = isinstance(node, Fused) and self._dialect.backend not in node.op.spellings
+            if isinstance(node, Fused) and has_no_call and not self._kernel_form(node):
                 kept += self._unfused(node.body.nodes)
             else:
                 kept.append(node)
         return kept
+
+    def _kernel_form(self, node: Node) -> KernelForm | None:
+        form = kernel_form(node) if self._layer_scope else None
+        return form if isinstance(form, KernelForm) else None
 
     def _result(self, value: Value) -> ast.expr:
         spelling = self._dialect.read_as_result if value in self._fields else "field"
@@ -100,7 +106,14 @@ class Body(Expressions):
         self._statements.append(Statement(call))
 
     def _node(self, node: Node) -> None:
-        if isinstance(node, Apply):
+        if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
+            function, layer = (
+                self._file.plain_function(form),
+                ast.keyword("layer", ast.Name("self")),
+            )
+            fast = ast.Call(ast.Name(function), [*map(self._any, operands_of(node, form))], [layer])
+            self._define(node, fast, f"{node.op.name}_result", len(node.outputs) > 1)
+        elif isinstance(node, Apply):
             self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")
         elif isinstance(node, Fused):
             call = self._spelled(node, node.op.spellings[self._dialect.backend], {}, node.arguments)
@@ -212,10 +225,6 @@ class Body(Expressions):
 
     def _apply(self, node: Apply) -> ast.expr:
         op, backend = node.op, self._dialect.backend
-        if op.plain:
-            layer = ast.keyword("layer", ast.Name("self"))
-            function = ast.Name(self._file.plain_function(op, node.attributes))
-            return ast.Call(function, [*map(self._any, node.inputs)], [layer])
         spelling = self._dialect.spellings.get(op.name) or op.spellings.get(backend)
         if spelling is None:
             raise SpecError(

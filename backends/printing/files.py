@@ -20,6 +20,7 @@ from isolayer.backends.printing.scope import LayerScope
 from isolayer.backends.printing.syntax import (
     INDENT,
     LINE_LENGTH,
+    bracketed,
     docstring,
     indented,
     is_name,
@@ -27,9 +28,9 @@ from isolayer.backends.printing.syntax import (
 )
 from isolayer.spec import Layer
 from isolayer.spec.errors import SpecError, located
-from isolayer.spec.graph import Apply, Program, Store
+from isolayer.spec.graph import Program, Store
+from isolayer.spec.kernel_forms import KernelForm, kernel_forms
 from isolayer.spec.methods import Parameter
-from isolayer.spec.ops.record import Op
 from isolayer.spec.patterns import Pattern
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.structure import label, structure_of
@@ -58,31 +59,43 @@ class FileScope:
         builtins = ("bool", "dict", "float", "int", "len", "object", "super", "tuple")
         self.taken_names = {*self.imports, *builtins, "self", "training"}
         self.functions: dict[str, list[str]] = {}
+        self._function_names: dict[KernelForm, str] = {}
 
-    def plain_function(self, op: Op, attributes: Mapping[str, Any]) -> str:
+    def plain_function(self, form: KernelForm) -> str:
         """The name of the function that holds an op's plain form and reaches its kernels."""
-        name = "_".join([op.name, *(f"{key}_{value}" for key, value in attributes.items())])
-        if name not in self.functions:
+        if form not in self._function_names:
+            words = [f"{k}_{v}" if v is not True else k for k, v in form.attributes if _is_word(v)]
+            wish = "_".join([form.op.name, *words])
+            options = itertools.chain([wish], (f"{wish}_{n}" for n in itertools.count(2)))
+            name = self._function_names[form] = next(n for n in options if n not in self.functions)
             self.taken_names.add(name)
-            self.functions[name] = self._print_plain(name, op, attributes)
-        return name
+            self.functions[name] = self._print_plain(name, form)
+        return self._function_names[form]
 
-    def _print_plain(self, name: str, op: Op, attributes: Mapping[str, Any]) -> list[str]:
-        plain, tensor = op.plain, self.dialect.tensor_type
-        assert plain
-        parameters = [
-            Parameter(operand, None if kind == "size" else Pattern(("...", "width")))
-            for operand, kind in op.operands.items()
-        ]
-        graph = Recorder().record(plain, lambda given: plain(**given, **attributes), parameters)
-        body = Body(graph, list(op.operands), self, None).lines(LINE_LENGTH - len(INDENT))
-        options = [literal(op.name), *(f"{key}={literal(v)}" for key, v in attributes.items())]
-        signature = ", ".join(f"{p.name}: {tensor if p.pattern else 'int'}" for p in parameters)
+    def _print_plain(self, name: str, form: KernelForm) -> list[str]:
+        tensor = self.dialect.tensor_type
+        parameters = [Parameter(k, Pattern(own) if own else None) for k, own in form.operands]
+        graph = Recorder().record(
+            form.source, lambda given: form.plain(*given.values()), parameters
+        )
+        graph.requirements.clear()  # each caller has them too
+        body = Body(graph, [p.name for p in parameters], self, None).lines(
+            LINE_LENGTH - len(INDENT)
+        )
+        options = [literal(form.op.name), *(f"{key}={literal(v)}" for key, v in form.attributes)]
+        signature = [f"{p.name}: {tensor if p.pattern else 'int'}" for p in parameters]
+        result = (
+            f"tuple[{', '.join([tensor] * len(graph.results))}]" if graph.returns_tuple else tensor
+        )
         return [
-            f"@iso.with_kernels({', '.join(options)})",
-            f"def {name}({signature}) -> {tensor}:",
-            *indented([*docstring(inspect.getdoc(plain) or op.name), *body]),
+            *bracketed("@iso.with_kernels(", options, ")", LINE_LENGTH),
+            *bracketed(f"def {name}(", signature, f") -> {result}:", LINE_LENGTH),
+            *indented([*docstring(inspect.getdoc(form.source) or form.op.name), *body]),
         ]
+
+
+def _is_word(attribute: Any) -> bool:
+    return attribute is True or isinstance(attribute, str)
 
 
 class _Classes:
@@ -157,9 +170,8 @@ def print_file(
     file = FileScope(dialect)
     # Every function gets its name before any method picks names for its variables.
     for program in programs.values():
-        for node in itertools.chain.from_iterable(map(program.nodes, program.paths)):
-            if isinstance(node, Apply) and node.op.plain:
-                file.plain_function(node.op, node.attributes)
+        for form in kernel_forms(program):
+            file.plain_function(form)
     classes = _Classes(file)
     for name, program in programs.items():
         is_usable = is_name(name) and name not in file.taken_names

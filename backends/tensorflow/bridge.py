@@ -1,17 +1,18 @@
 """Reaches the kernels from TensorFlow: a NumPy function on the CPU, and XLA's PTX call on a GPU."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from isolayer.backends.fast_ops import FastOp, Route, run_on_host
+from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.kernels.kernel import Layout, aligned_empty
 
-_Function = Callable[..., tf.Tensor]
+_Function = Callable[..., Any]
 
 
 @functools.cache
@@ -33,43 +34,57 @@ def _device_kind(x: tf.Tensor) -> str:
     return (kind or "gpu").lower()
 
 
-def _obstacle(device: str, x: tf.Tensor, sizes: tuple[Any, ...]) -> str | None:
+def _obstacle(device: str, arrays: list[tf.Tensor], sizes: tuple[Any, ...]) -> str | None:
     if tf.executing_eagerly():
         return None
     if device == "gpu":
-        is_known = x.shape.is_fully_defined() and not any(map(tf.is_tensor, sizes))
+        is_known = all(x.shape.is_fully_defined() for x in arrays) and not any(
+            map(tf.is_tensor, sizes)
+        )
         return None if is_known else "on a GPU it needs every size while tracing"
     if private.is_compiling():
         return "XLA cannot call a CPU kernel"
     return "a SavedModel cannot hold a CPU kernel" if private.is_saving() else None
 
 
-def _on_host(op: FastOp, route: Route, x: tf.Tensor, sizes: tuple[Any, ...]) -> Any:
-    threads = tf.config.threading.get_intra_op_parallelism_threads()
+def _layouts(arrays: Sequence[tf.Tensor]) -> tuple[Layout, ...]:
+    """With None for a size that is unknown while tracing."""
+    return tuple(Layout(tuple(x.shape), x.dtype.name) for x in arrays)
 
-    def run(x: Any, *sizes: Any) -> Any:
-        outputs = [aligned_empty(layout) for layout in op.kernel.outputs(Layout.of(x))]
-        run_on_host(op.kernel, route, x, outputs, [*map(int, sizes)], op.attributes, threads)
+
+def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) -> Any:
+    threads, options = tf.config.threading.get_intra_op_parallelism_threads(), op.options(backward)
+
+    def run(*given: Any) -> Any:
+        inputs, sizes = [*map(np.asarray, given[: len(arrays)])], [*map(int, given[len(arrays) :])]
+        layouts = op.kernel.outputs(*map(Layout.of, inputs), *sizes, **options)
+        outputs = [*map(aligned_empty, layouts)]
+        run_on_host(op.kernel, route, inputs, outputs, sizes, options, threads)
         return outputs
 
-    outputs = tf.numpy_function(run, [x, *sizes], [x.dtype, tf.bool], stateful=False)
-    for output in outputs:
-        output.set_shape(x.shape)
+    known = (None if tf.is_tensor(size) else size for size in sizes)
+    layouts = op.kernel.outputs(*_layouts(arrays), *known, **options)
+    dtypes = [tf.as_dtype(layout.dtype) for layout in layouts]
+    outputs = as_tuple(tf.numpy_function(run, [*arrays, *sizes], dtypes, stateful=False))
+    for output, layout in zip(outputs, layouts, strict=True):
+        output.set_shape(layout.shape)
     return outputs
 
 
 @functools.cache
-def _gpu_function(op: FastOp, layout: Layout, sizes: tuple[int, ...], architecture: int) -> Any:
+def _gpu_function(op: FastOp, layouts: Any, sizes: Any, backward: bool, architecture: int) -> Any:
     from isolayer.kernels.ptx import xla_call
 
-    call = xla_call(op.kernel.launch(layout, sizes, **op.attributes), architecture)
+    launch = op.kernel.launch(layouts, sizes, **op.options(backward))
+    call = xla_call(launch, architecture)
     attributes = [f"{name} = {_mlir_string(text)}" for name, text in call.texts.items()]
     attributes += [f"{name} = {number} : i32" for name, number in call.numbers.items()]
     outputs = [tf.TensorSpec(*output) for output in call.outputs]
 
     @tf.function(jit_compile=True, autograph=False)
-    def run(x: tf.Tensor) -> Any:
-        return private.custom_call(call.target, [x], outputs, f"{{{', '.join(attributes)}}}")[:2]
+    def run(*arrays: tf.Tensor) -> Any:
+        found = private.custom_call(call.target, arrays, outputs, f"{{{', '.join(attributes)}}}")
+        return tuple(found[: len(launch.outputs)])
 
     return run
 
@@ -82,18 +97,54 @@ def _mlir_string(text: str) -> str:
     )
 
 
-def _select(op: FastOp, route: Route, x: tf.Tensor, sizes: tuple[Any, ...]) -> tf.Tensor:
+def _through_mask(run: _Function, x: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def select(x: tf.Tensor) -> Any:
-        x = tf.stop_gradient(x)  # or an enclosing tape would look for the kernel's own gradient
-        if route == "gpu":
-            layout = Layout(tuple(x.shape), x.dtype.name)
-            result, kept = _gpu_function(op, layout, sizes, gpu_architecture())(x)
-        else:
-            result, kept = _on_host(op, route, x, sizes)
+        result, kept = run([x])
         return result, lambda upstream: tf.where(kept, upstream, 0)
 
     return select(x)
+
+
+def _pulled_back(function: _Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
+    arrays = [tf.identity(x) for x in arrays]  # one tensor may stand twice
+    with tf.GradientTape() as tape:
+        tape.watch(arrays)
+        results = list(function(*arrays))
+    return tape.gradient(results, arrays, list(upstream), unconnected_gradients="zero")
+
+
+def _with_backward(run: _Function, plain: _Function, arrays: Sequence[tf.Tensor]) -> Any:
+    """Second derivatives, and forward mode, which is built on them, take the plain form."""
+    count = len(arrays)
+
+    def plain_backward(*given: tf.Tensor) -> Any:
+        return _pulled_back(plain, given[:count], given[count:])
+
+    @tf.custom_gradient
+    def backward(*given: tf.Tensor) -> Any:
+        return run(given, True), lambda *upstream: _pulled_back(plain_backward, given, upstream)
+
+    @tf.custom_gradient
+    def forward(*given: tf.Tensor) -> Any:
+        return run(given), lambda *upstream: backward(*map(tf.identity, (*given, *upstream)))
+
+    return tuple(forward(*map(tf.identity, arrays)))
+
+
+def _by_kernel(op: FastOp, route: Route, plain: _Function, arrays: Any, sizes: Any) -> Any:
+    def run(inputs: Sequence[tf.Tensor], backward: bool = False) -> Any:
+        # An enclosing tape would look for the kernel's own gradient.
+        inputs = [*map(tf.stop_gradient, inputs)]
+        if route == "gpu":
+            return _gpu_function(op, _layouts(inputs), sizes, backward, gpu_architecture())(*inputs)
+        return _on_host(op, route, inputs, sizes, backward)
+
+    if op.kernel.gradient == "mask":
+        return _through_mask(run, *arrays)
+    if op.kernel.gradient == "kernel":
+        return _with_backward(run, lambda *given: plain(*given, *sizes), arrays)
+    return tf.cast(run(arrays)[0], tf.int64)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
@@ -101,26 +152,26 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     op = FastOp(name, attributes)
 
     def decorate(plain: _Function) -> _Function:
-        def compare(probe: Any, sizes: tuple[int, ...]) -> tuple[Any, Any]:
+        def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
             with tf.init_scope():
-                x = tf.constant(probe)
-                return _select(op, "gpu", x, sizes).numpy(), plain(x, *sizes).numpy()
+                arrays = [*map(tf.constant, probe)]
+                results = _by_kernel(op, "gpu", plain, arrays, sizes), plain(*arrays, *sizes)
+                return [[y.numpy() for y in as_tuple(each)] for each in results]
 
         @unconverted
-        def fast(x: tf.Tensor, *sizes: Any, layer: Any) -> tf.Tensor:
-            x, mode = tf.convert_to_tensor(x), layer._manifest.kernels
-            device, entries = _device_kind(x), x.shape.num_elements()
+        def fast(*operands: Any, layer: Any) -> Any:
+            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
+            arrays = [*map(tf.convert_to_tensor, arrays)]
+            device, dtype = _device_kind(arrays[0]), arrays[0].dtype.name
             is_callback = device == "cpu" and not tf.executing_eagerly()
-            if is_callback and op.is_too_small_for_callback(mode, entries):
-                return plain(x, *sizes)
-            route, refusal = op.plan(
-                mode, device, x.dtype.name, _obstacle(device, x, sizes), compare
-            )
+            if is_callback and op.is_too_small_for_callback(mode, [tuple(x.shape) for x in arrays]):
+                return plain(*arrays, *sizes)
+            route, refusal = op.plan(mode, device, dtype, _obstacle(device, arrays, sizes), compare)
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain" or entries == 0:
-                return plain(x, *sizes)
-            return _select(op, route, x, sizes)
+            if route == "plain" or arrays[0].shape.num_elements() == 0:
+                return plain(*arrays, *sizes)
+            return _by_kernel(op, route, plain, arrays, sizes)
 
         return fast
 

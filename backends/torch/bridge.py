@@ -1,42 +1,52 @@
 """Reaches the kernels from PyTorch, through one custom op."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from isolayer.backends.building import dtype_name
-from isolayer.backends.fast_ops import FastOp, run_on_host
+from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
 from isolayer.backends.torch.arrays import from_numpy, to_numpy
 from isolayer.backends.torch.private import is_transforming
 from isolayer.kernels.kernel import Launch, Layout, aligned_empty, find
 
-_Function = Callable[..., torch.Tensor]
-# Memory of this size comes fresh from the system, and faulting it in takes longer than the kernel.
+_Function = Callable[..., Any]
+# So many entries come fresh from the system, and faulting them in takes longer than the kernel.
 # NumPy asks for huge pages, and PyTorch does not.
-_HUGE_PAGES_FROM = 16 << 20
+_HUGE_PAGES_FROM = 1 << 20
 
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
 def run_kernel(
-    x: torch.Tensor, sizes: Sequence[int], name: str, attributes: str, route: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Gives the result and the mask of kept entries. `attributes` is JSON."""
+    inputs: Sequence[torch.Tensor], sizes: Sequence[int], name: str, attributes: str, route: str
+) -> list[torch.Tensor]:
+    """`attributes` is JSON."""
     kernel, options = find(name), json.loads(attributes)
-    x, layout = x.contiguous(), Layout(tuple(x.shape), dtype_name(x.dtype))
-    if route == "gpu":
-        result, kept = _empty_outputs(x)
-        if x.numel():
-            launch_on_gpu(kernel.launch(layout, sizes, **options), [x, result, kept])
-        return result, kept
-    if x.nbytes < _HUGE_PAGES_FROM:
-        result, kept = _empty_outputs(x)
-    else:
-        result, kept = (from_numpy(aligned_empty(output)) for output in kernel.outputs(layout))
-    outputs = [to_numpy(result), to_numpy(kept)]
-    run_on_host(kernel, route, to_numpy(x), outputs, sizes, options, torch.get_num_threads())
-    return result, kept
+    inputs = [x.contiguous() for x in inputs]
+    layouts = [*map(_layout, inputs)]
+    outputs = [
+        from_numpy(aligned_empty(layout))
+        if route != "gpu" and math.prod(layout.shape) >= _HUGE_PAGES_FROM
+        else _empty(inputs[0], layout)
+        for layout in kernel.outputs(*layouts, *sizes, **options)
+    ]
+    if route != "gpu":
+        given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
+        run_on_host(kernel, route, given, filled, sizes, options, torch.get_num_threads())
+    elif outputs[0].numel():
+        launch_on_gpu(kernel.launch(layouts, sizes, **options), [*inputs, *outputs])
+    return outputs
+
+
+def _layout(x: torch.Tensor) -> Layout:
+    return Layout(tuple(x.shape), dtype_name(x.dtype))
+
+
+def _empty(like: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
 
 
 def launch_on_gpu(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:
@@ -52,55 +62,90 @@ def launch_on_gpu(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:
 
 
 @run_kernel.register_fake
-def _empty_outputs(x: torch.Tensor, *details: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
+def _empty_outputs(inputs: Any, sizes: Any, name: str, attributes: str, route: str) -> Any:
+    layouts = find(name).outputs(*map(_layout, inputs), *sizes, **json.loads(attributes))
+    return [_empty(inputs[0], layout) for layout in layouts]
 
 
-def _save_mask(ctx: Any, inputs: Any, output: tuple[torch.Tensor, torch.Tensor]) -> None:
+def _save_mask(ctx: Any, inputs: Any, output: list[torch.Tensor]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1])
 
 
-def _backward(ctx: Any, upstream: torch.Tensor | None, _: None) -> tuple[Any, ...]:
-    gradient = None if upstream is None else torch.where(ctx.saved_tensors[0], upstream, 0)
-    return gradient, None, None, None, None
+def _through_mask(ctx: Any, upstream: list[Any]) -> tuple[Any, ...]:
+    """Only a kernel that gives a mask is ever called on a tensor that needs a gradient."""
+    gradient = None if upstream[0] is None else torch.where(ctx.saved_tensors[0], upstream[0], 0)
+    return [gradient], None, None, None, None
 
 
-run_kernel.register_autograd(_backward, setup_context=_save_mask)
+run_kernel.register_autograd(_through_mask, setup_context=_save_mask)
 
 
 @run_kernel.register_vmap
-def _as_more_rows(info: Any, axes: Any, x: torch.Tensor, *details: Any) -> Any:
-    return run_kernel(x.movedim(axes[0], 0), *details), (0, 0)
+def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
+    inputs = [
+        x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(inputs, axes[0], strict=True)
+    ]
+    outputs = run_kernel(inputs, *details)
+    return outputs, [0] * len(outputs)
+
+
+class _WithBackwardKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Function, plain: _Function, *arrays: torch.Tensor) -> Any:
+        ctx.run, ctx.plain = run, plain
+        ctx.save_for_backward(*arrays)
+        return tuple(run(arrays, False))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # for a second derivative
+            return None, None, *torch.func.vjp(ctx.plain, *ctx.saved_tensors)[1](upstream)
+        return None, None, *ctx.run([*ctx.saved_tensors, *upstream], True)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
     """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    op, encoded = FastOp(name, attributes), json.dumps(attributes)
+    op = FastOp(name, attributes)
+    ahead, back, gradient = *map(json.dumps, map(op.options, (False, True))), op.kernel.gradient
 
     def decorate(plain: _Function) -> _Function:
+        def by_kernel(arrays: list[torch.Tensor], sizes: tuple[int, ...], route: str) -> Any:
+            def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
+                return run_kernel(list(inputs), sizes, name, back if backward else ahead, route)
+
+            if gradient is None:
+                return run([x.detach() for x in arrays])[0].long()
+            if gradient == "kernel":
+                # torch.compile refuses one tensor as two inputs.
+                views = (x.view_as(x) for x in arrays)
+                return _WithBackwardKernel.apply(run, lambda *given: plain(*given, *sizes), *views)
+            if is_transforming():  # they cannot differentiate a custom op, so it only selects
+                return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
+            return run(arrays)[0]
+
         # torch.compile runs this as it traces, rather than tracing it.
         @torch.compiler.assume_constant_result
         def plan(mode: str, device: torch.device, dtype: torch.dtype, exporting: bool) -> Any:
-            def compare(probe: Any, sizes: tuple[int, ...]) -> tuple[Any, Any]:
-                x = from_numpy(probe).to(device)
-                fast = run_kernel(x, sizes, name, encoded, "gpu")[0]
-                return to_numpy(fast), to_numpy(plain(x, *sizes))
+            def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
+                arrays = [from_numpy(x).to(device) for x in probe]
+                results = by_kernel(arrays, sizes, "gpu"), plain(*arrays, *sizes)
+                return [[*map(to_numpy, as_tuple(each))] for each in results]
 
             kind = "gpu" if device.type == "cuda" else device.type
             obstacle = "an exported program cannot hold it" if exporting else None
             return op.plan(mode, kind, dtype_name(dtype), obstacle, compare)
 
-        def fast(x: torch.Tensor, *sizes: int, layer: Any) -> torch.Tensor:
+        def fast(*operands: Any, layer: Any) -> Any:
+            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
             exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-            route, refusal = plan(layer._manifest.kernels, x.device, x.dtype, exporting)
+            route, refusal = plan(mode, arrays[0].device, arrays[0].dtype, exporting)
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain":
-                return plain(x, *sizes)
-            if is_transforming():  # they cannot differentiate a custom op, so it only selects
-                return torch.where(run_kernel(x.detach(), sizes, name, encoded, route)[1], x, 0)
-            return run_kernel(x, sizes, name, encoded, route)[0]
+            if route == "plain" or (gradient == "kernel" and is_transforming()):
+                return plain(*operands)
+            return by_kernel(arrays, sizes, route)
 
         return fast
 

@@ -4,12 +4,13 @@ The key of a float is its magnitude's bits, negated for a negative number, so -0
 has the key just above infinity's.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.kernels.kernel import Kernel
+from isolayer.kernels.kernel import Example, Kernel, Layout
 
 INFINITY_BITS = {
     "float16": 0x7C00,
@@ -19,20 +20,32 @@ INFINITY_BITS = {
 }
 
 
-def _probes() -> list[tuple[NDArray[Any], tuple[int, ...]]]:
-    """Short and long rows that end in a partial block, with many ties and a NaN."""
-    probes: list[tuple[NDArray[Any], tuple[int, ...]]] = []
-    for shape in ((37, 50), (3, 9001)):
-        x = np.round(np.random.default_rng(0).normal(size=shape) * 8) / 8
+def _rounded(shape: tuple[int, int]) -> NDArray[Any]:
+    """Every entry has rivals."""
+    return np.round(np.random.default_rng(0).normal(size=shape) * 16) / 16
+
+
+def _probes(by: str) -> list[Example]:
+    arrays = [*map(_rounded, ((37, 50), (3, 9001)))]
+    for x in arrays:
         x[0, -1] = np.nan
-        probes.append((x, (shape[1] // 5,)))
-    return probes
+    return [((x,), (x.shape[1] // 5,)) for x in arrays]
+
+
+def _edges(by: str) -> list[Example]:
+    arrays = [*map(_rounded, ((37, 50), (2, 4099), (1, 16_411)))]
+    for x in arrays:
+        x[..., [0, -1]], x[..., -2] = 8, 0  # the winners stand at both ends of a row
+    return [((x,), (x.shape[1] // 3,)) for x in arrays]
 
 
 KERNEL = Kernel(
     "keep_top_k",
     tuple(INFINITY_BITS),
-    fewest_entries_for_callback=4096,
+    arrays=1,
+    outputs=lambda x, k, by: (x, Layout(x.shape, "bool")),
+    gradient="mask",
+    work=lambda x: math.prod(x) / 4096,
     probes=_probes,
-    edge_shapes=((37, 50), (2, 4099), (1, 16_411)),
+    edges=_edges,
 )

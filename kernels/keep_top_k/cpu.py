@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.kernels.compiling import compiled, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.threads import for_rows
 
@@ -18,7 +19,6 @@ _SAMPLE = 1024
 _SAMPLED_FROM = 16 * _SAMPLE  # narrower rows start from the threshold of the row before
 _TIE_BLOCK = 256
 
-_compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
 _inlined = numba.njit(inline="always", error_model="numpy")
 
 
@@ -123,7 +123,7 @@ def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None
         kept[i] = keep
 
 
-@_compiled
+@compiled
 def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: bool) -> None:
     rows, width = bits.shape
     keys, sample = np.empty(width, bits.dtype), np.empty(_SAMPLE, bits.dtype)
@@ -153,11 +153,10 @@ def run(
         return
     shape = math.prod(x.shape[:-1]), x.shape[-1]
     bits, result = (array.reshape(shape).view(f"i{x.itemsize}") for array in (x, result))
-    bits.flags.writeable = False  # or Numba would compile twice, for inputs of each kind
     kept = kept.reshape(shape).view(np.uint8)
     infinity = INFINITY_BITS[x.dtype.name]
 
     def work(rows: slice) -> None:
-        _rows(bits[rows], result[rows], kept[rows], k, infinity, by == "magnitude")
+        _rows(read_only(bits[rows]), result[rows], kept[rows], k, infinity, by == "magnitude")
 
     for_rows(work, *shape, threads)

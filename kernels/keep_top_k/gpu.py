@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.kernel import Launch, Layout
+from isolayer.kernels.kernel import Launch, Layout, power_of_two
 
 _TILE = 2048  # entries that a program holds at once, when rows are short enough to share one
 _LONGEST_IN_REGISTERS = 4096
@@ -123,7 +123,7 @@ def keep_top_k(
 
 def launch(x: Layout, k: int, by: str) -> Launch:
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    block = min(1 << (width - 1).bit_length(), _LONGEST_IN_REGISTERS)
+    block = min(power_of_two(width), _LONGEST_IN_REGISTERS)
     rows_per_program = max(_TILE // block, 1)
     return Launch(
         keep_top_k,

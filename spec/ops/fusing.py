@@ -9,6 +9,7 @@ from typing import Any
 
 from isolayer.spec.context import active_run
 from isolayer.spec.ops.record import Spelling, Trial, plain_attributes
+from isolayer.spec.patterns import Entries
 
 FUSED_OPS: dict[str, FusedOp] = {}
 
@@ -22,6 +23,9 @@ class FusedOp:
     spellings: Mapping[str, Spelling]
     trials: tuple[Trial, ...]
     is_finite: bool  # in every branch of each `where`, so that none needs a guard
+    # For one that has kernels: from its arguments' types, each operand's pattern (None for a
+    # size), or else why no kernel takes them. The other arguments are attributes.
+    kernel: Callable[..., Mapping[str, Entries | None] | str] | None
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         arguments = (
@@ -33,11 +37,14 @@ class FusedOp:
 
 
 def fused(
-    *trials: Trial, is_finite: bool = False, **spellings: Spelling
+    *trials: Trial,
+    is_finite: bool = False,
+    kernel: Callable[..., Any] | None = None,
+    **spellings: Spelling,
 ) -> Callable[[Callable[..., Any]], FusedOp]:
     def decorate(composed: Callable[..., Any]) -> FusedOp:
         name = composed.__name__.lstrip("_")
-        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite)
+        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite, kernel)
         return FUSED_OPS[name]
 
     return decorate

@@ -28,9 +28,14 @@ from isolayer.spec.tensor import Tensor
 
 @fused(
     trial(lambda a, b: (*nearest(a, 2), *nearest(a, 1, b)), "... n 2", "... m 2"),
+    kernel=lambda **types: {
+        "points": ("sets", "n", "d"),
+        "among": ("sets", "m", "d"),
+        "count": None,
+    },
     **everywhere("iso.nearest(points, among, count)"),
 )
-def _search(points: Tensor, among: Tensor, *, count: Any) -> Tensor:
+def _nearest_indices(points: Tensor, among: Tensor, *, count: Any) -> Tensor:
     """From [sets, n, d] and [sets, m, d], the [sets, n, count] indices."""
 
     def add_axis(total: Tensor, columns: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
@@ -86,10 +91,10 @@ def nearest(points: Operand, k: Any, among: Operand | None = None) -> tuple[Tens
         )
         flat = reshape(widened(points), (math.prod(lead), n, width))
         if among is None:
-            searched, indices = flat, _without_self(_search(flat, flat, count=count))
+            searched, indices = flat, _without_self(_nearest_indices(flat, flat, count=count))
         else:
             searched = reshape(widened(others), (math.prod(lead), size, width))
-            indices = _search(flat, searched, count=count)
+            indices = _nearest_indices(flat, searched, count=count)
         distances = narrowed(reshape(_distances(flat, searched, indices), (*lead, n, k)), points)
         indices = reshape(indices, (*lead, n, k))
         indices.below = size

@@ -24,7 +24,7 @@ from isolayer.spec.ops.record import (
 )
 from isolayer.spec.ops.reductions import sum
 from isolayer.spec.ops.transcendental import log
-from isolayer.spec.shapes import agree, demand, show
+from isolayer.spec.shapes import TensorType, agree, demand, same_shape, show
 from isolayer.spec.tensor import Tensor
 
 LEAST_SIZE = 0.01  # of a bin, as a share of an even one
@@ -62,6 +62,17 @@ def _solved(rise: Tensor, slope: Tensor, first: Tensor, last: Tensor) -> tuple[T
     return before / total, after / total
 
 
+def _in_kernels(x: TensorType, bins: Any, periodic: bool, **others: Any) -> Any:
+    if not isinstance(bins, int):
+        return "the number of bins is known only at run time"
+    lasts = {"widths": bins, "heights": bins, "slopes": bins - (not periodic)}
+    if not all(same_shape(others[name].shape, (*x.shape, last)) for name, last in lasts.items()):
+        return "its parameters are broadcast, and the plain form prepares them only once"
+    if bins == 1:
+        return "it has only one bin"
+    return {"x": ("...",), **{name: ("...", last) for name, last in lasts.items()}}
+
+
 @fused(
     trial(
         lambda x, a, b: (*spline(x, a, b, a[1:], 3), *spline(x, b, a, b, 2.5, inverse=True)),
@@ -69,7 +80,14 @@ def _solved(rise: Tensor, slope: Tensor, first: Tensor, last: Tensor) -> tuple[T
         "3",
         "n 3",
     ),
+    trial(
+        lambda x, a, b: (*spline(x, a, b, a, 3), *spline(x, b, a, b[..., 1:], 2.5, inverse=True)),
+        "... n",
+        "... n 3",
+        "... n 3",
+    ),
     is_finite=True,
+    kernel=_in_kernels,
 )
 def _spline(
     x: Tensor,
@@ -77,19 +95,21 @@ def _spline(
     heights: Tensor,
     slopes: Tensor,
     *,
+    bins: Any,
     bound: float,
     inverse: bool,
     periodic: bool,
 ) -> tuple[Tensor, Tensor]:
-    count, spans, rises = widths.shape[-1], _sizes(widths, bound), _sizes(heights, bound)
+    """A rational-quadratic spline, and the log of its slope."""
+    spans, rises = _sizes(widths, bound), _sizes(heights, bound)
     point, raw_slopes = widened(x), widened(slopes)
     is_inside = abs(point) <= bound
     distance = where(is_inside, point, 0) + bound
     knots = cumsum(rises if inverse else spans, -1)[..., :-1]
     index = sum(distance[..., None] >= knots, -1, keepdims=True)
     # Masks, because the gradient of a gather costs more. A slope that none selects is 0, and so 1.
-    bins = arange(count)
-    earlier, own = astype(bins < index, spans.dtype), astype(bins == index, spans.dtype)
+    order = arange(bins)
+    earlier, own = astype(order < index, spans.dtype), astype(order == index, spans.dtype)
     left, width = sum(spans * earlier, -1), sum(spans * own, -1)
     bottom, height = sum(rises * earlier, -1), sum(rises * own, -1)
     starting, ending = (roll(own, -1, -1), own) if periodic else (own[..., 1:], own[..., :-1])
@@ -140,5 +160,5 @@ def spline(
         demand(count >= 1, message)
         agree(heights.shape[-1], count, message)
         agree(slopes.shape[-1], count if periodic else count - 1, message)
-        options = {"bound": bound, "inverse": bool(inverse), "periodic": periodic}
+        options = {"bins": count, "bound": bound, "inverse": bool(inverse), "periodic": periodic}
         return _spline(x, widths, heights, slopes, **options)

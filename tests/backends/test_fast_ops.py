@@ -81,15 +81,15 @@ def test_a_gpu_kernel_is_compared_with_the_plain_form_on_first_use(first_use):
     op, probed = FastOp("keep_top_k", {"by": "value"}), []
 
     def agreeing(probe, sizes):
-        probed.append(probe.shape)
+        probed.append(probe[0].shape)
         return probe, probe
 
     def differing(probe, sizes):
-        return probe, -probe
+        return probe, [-probe[0]]
 
     for _ in range(2):
         assert op.plan("auto", "gpu", "float32", None, agreeing) == ("gpu", None)
-    assert len(probed) == len(op.kernel.probes())
+    assert len(probed) == len(op.kernel.probes(by="value"))
     with pytest.warns(KernelWarning, match="differs"):
         assert op.plan("auto", "gpu", "float16", None, differing) == ("plain", None)
     assert "differs" in op.plan("require", "gpu", "float16", None, differing)[1]

@@ -16,7 +16,7 @@ X = torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(0))
 
 def test_the_custom_op_passes_opcheck():
     x = X.clone().transpose(1, 2).requires_grad_()
-    results = torch.library.opcheck(run_kernel, (x, [2], "keep_top_k", '{"by": "value"}', "cpu"))
+    results = torch.library.opcheck(run_kernel, ([x], [2], "keep_top_k", '{"by": "value"}', "cpu"))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -66,7 +66,7 @@ def test_the_gpu_route_launches_with_the_right_arguments():
 import torch
 from isolayer.backends.torch.bridge import run_kernel
 for x in (torch.randn(5, 70), torch.randn(2, 5000)):
-    call = x, [9], "keep_top_k", '{"by": "value"}'
+    call = [x], [9], "keep_top_k", '{"by": "value"}'
     torch.testing.assert_close(run_kernel(*call, "gpu"), run_kernel(*call, "cpu"))
 """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}

@@ -26,7 +26,7 @@ def test_interpreted_with_guard_bands(shape, by, dtype):
     x = awkward(shape, dtype)
     for k in {0, shape[1] // 3, 2 * shape[1] // 3, shape[1]}:
         result, mask = np.ones_like(x), np.ones(shape, bool)
-        interpret(KERNEL.launch(Layout.of(x), [k], by=by), [x], [result, mask])
+        interpret(KERNEL.launch([Layout.of(x)], [k], by=by), [x], [result, mask])
         assert_is_top_k(x, result, mask, k, by)
 
 
@@ -36,7 +36,7 @@ def test_keys_that_differ_only_in_their_last_bits(shape, dtype):
     x = (np.random.default_rng(0).integers(0, 900, shape) * np.finfo(dtype).eps + 1).astype(dtype)
     x[0] *= -1
     result, mask = np.ones_like(x), np.ones(shape, bool)
-    interpret(KERNEL.launch(Layout.of(x), [77], by="value"), [x], [result, mask])
+    interpret(KERNEL.launch([Layout.of(x)], [77], by="value"), [x], [result, mask])
     assert_is_top_k(x, result, mask, 77, "value")
 
 
@@ -46,7 +46,7 @@ def test_keys_that_differ_only_in_their_last_bits(shape, dtype):
     ids=str,
 )
 def test_the_grid_is_legal_and_covers_every_row(shape):
-    launch = KERNEL.launch(Layout(shape, "float32"), [1], by="value")
+    launch = KERNEL.launch([Layout(shape, "float32")], [1], by="value")
     assert all(1 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True))
     assert (
         0 <= math.prod(launch.grid) * launch.constants["ROWS"] - shape[0] < launch.constants["ROWS"]
@@ -56,7 +56,7 @@ def test_the_grid_is_legal_and_covers_every_row(shape):
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
 def test_it_compiles_to_vector_loads_with_no_spills(layout, k, architecture, tmp_path):
-    launch = KERNEL.launch(layout, [k], by="value")
+    launch = KERNEL.launch([layout], [k], by="value")
     compiled = compile_launch(launch, architecture)
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
@@ -72,7 +72,7 @@ def test_it_compiles_to_vector_loads_with_no_spills(layout, k, architecture, tmp
 @pytest.mark.parametrize("integer", ["i32", "i64"])
 @pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
 def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(layout, k, integer):
-    launch = KERNEL.launch(layout, [k], by="value")
+    launch = KERNEL.launch([layout], [k], by="value")
     types = ["*fp32", "*fp32", "*u1", integer, integer] + ["constexpr"] * len(launch.constants)
     signature = dict(zip(launch.function.arg_names, types, strict=True))
     source = ASTSource(launch.function, signature, constexprs=dict(launch.constants))
@@ -88,4 +88,6 @@ def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(layout, k, in
     "shape", [(5, 1), (37, 50), (9, 4096), (3, 9001), (2**26, 64), (1, 2**32)], ids=str
 )
 def test_every_dtype_and_strategy_compiles(shape, dtype):
-    assert compile_launch(KERNEL.launch(Layout(shape, dtype), [1], by="magnitude"), 90).asm["cubin"]
+    assert compile_launch(KERNEL.launch([Layout(shape, dtype)], [1], by="magnitude"), 90).asm[
+        "cubin"
+    ]

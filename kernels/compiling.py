@@ -1,0 +1,60 @@
+"""How the CPU kernels use Numba, and functions that LLVM can vectorise where libm's stop it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+f32, i32 = np.float32, np.int32
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+_HALF_ROOT_2_BITS = 0x3F35_04F3
+
+inlined = numba.njit(forceinline=True, **_OPTIONS)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Cached on disk, if there is a folder that can be written."""
+    try:
+        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+    except RuntimeError:
+        return numba.njit(function, nogil=True, **_OPTIONS)
+
+
+def read_only(array: Any) -> Any:
+    """Numba would compile twice, for inputs of each kind."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@inlined
+def exp_of_negative(x: Any) -> Any:
+    """For a float32 that is 0 or less."""
+    shifted = x * f32(1 / np.log(2)) + f32(_ROUNDER)
+    twos = shifted - f32(_ROUNDER)
+    rest = x - twos * f32(_LN2_HIGH) - twos * f32(_LN2_LOW)
+    series = f32(1 / 24) + rest * (f32(1 / 120) + rest * (f32(1 / 720) + rest * f32(1 / 5040)))
+    series = f32(1) + rest * (f32(1) + rest * (f32(0.5) + rest * (f32(1 / 6) + rest * series)))
+    power = i32(i32(f32(shifted).view(i32) + i32(127)) << i32(23)).view(f32)
+    return f32(0) if x < f32(-80) else series * power
+
+
+@inlined
+def log1p_of_small(x: Any) -> Any:
+    """For a float32 from -0.3 to 1, by the series of 2 atanh."""
+    z = x / (f32(2) + x)
+    q = z * z
+    series = f32(2 / 9) + q * (f32(2 / 11) + q * (f32(2 / 13) + q * f32(2 / 15)))
+    return z * (f32(2) + q * (f32(2 / 3) + q * (f32(2 / 5) + q * (f32(2 / 7) + q * series))))
+
+
+@inlined
+def log(x: Any) -> Any:
+    """For a positive, normal float32. NaN and infinity give NaN."""
+    bits = f32(x).view(i32)
+    twos = i32(i32(bits - i32(_HALF_ROOT_2_BITS)) >> i32(23))
+    near_one = i32(bits - i32(twos << i32(23))).view(f32)
+    return f32(twos) * f32(np.log(2)) + log1p_of_small(near_one - f32(1)) + (x - x)

@@ -1,0 +1,305 @@
+"""The spline in Numba. A block of points is transposed, so that every loop runs along points."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.kernels.compiling import (
+    compiled,
+    exp_of_negative,
+    f32,
+    i32,
+    inlined,
+    log,
+    log1p_of_small,
+    read_only,
+)
+from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formulas
+from isolayer.kernels.threads import for_rows
+
+_BLOCK = 128
+# Rows of the scratch array, which holds one number of each point in each.
+(
+    _PLACE, _INDEX, _PEAK, _TOTAL, _LEFT, _WIDTH, _BOTTOM, _HEIGHT, _FIRST, _LAST,
+    _OF_FIRST, _OF_LAST, _BEFORE, _AFTER, _OF_LEFT, _OF_WIDTH, _OF_BOTTOM, _OF_HEIGHT,
+    _OF_Y, _OF_LOG, _OF_X, _ROWS,
+) = range(22)  # fmt: skip
+_curve, _pulled_back = inlined(formulas.curve), inlined(formulas.pulled_back)
+
+
+@inlined
+def _at(row: int) -> int:
+    """Constant offsets into one flat array tell LLVM that rows do not overlap."""
+    return row * _BLOCK
+
+
+@compiled
+def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
+    """Fills `shares`, [bins, block], so that each column sums to `scale`."""
+    count, bins = raw.shape
+    for k in range(bins):
+        for i in range(count):
+            shares[k, i] = raw[i, k]
+    peak, total = own[_at(_PEAK) :], own[_at(_TOTAL) :]
+    for i in range(_BLOCK):
+        peak[i], total[i] = shares[0, i], 0
+    for k in range(1, bins):
+        row = shares[k]
+        for i in range(_BLOCK):
+            peak[i] = row[i] if row[i] > peak[i] else peak[i]
+    for k in range(bins):
+        row = shares[k]
+        for i in range(_BLOCK):
+            row[i] = exp_of_negative(row[i] - peak[i])
+            total[i] += row[i]
+    for i in range(_BLOCK):
+        total[i] = scale / total[i]
+    for k in range(bins):
+        row = shares[k]
+        for i in range(_BLOCK):
+            row[i] *= total[i]
+
+
+@compiled
+def _find_bins(shares: Any, own: Any, least: Any) -> None:
+    for i in range(_BLOCK):
+        own[_at(_INDEX) + i] = own[_at(_TOTAL) + i] = 0
+    for k in range(len(shares) - 1):
+        row = shares[k]
+        for i in range(_BLOCK):
+            knot = own[_at(_TOTAL) + i] + (row[i] + least)
+            own[_at(_TOTAL) + i] = knot
+            own[_at(_INDEX) + i] += f32(1) if own[_at(_PLACE) + i] >= knot else f32(0)
+
+
+@compiled
+def _measure(shares: Any, index: Any, start: Any, size: Any, least: Any) -> None:
+    for i in range(_BLOCK):
+        start[i], size[i] = 0, shares[i32(index[i]), i] + least
+    for k in range(len(shares) - 1):
+        row = shares[k]
+        for i in range(_BLOCK):
+            earlier = row[i] + least
+            start[i] += earlier if f32(k) < index[i] else f32(0)
+
+
+@inlined
+def _softplus(x: Any) -> tuple[Any, Any]:
+    """A knot's slope, and its derivative."""
+    x += f32(SLOPE_SHIFT)
+    small = exp_of_negative(-abs(x))
+    slope = (x if x > 0 else f32(0)) + log1p_of_small(small) + f32(LEAST_SLOPE)
+    return slope, (f32(1) if x > 0 else small) / (f32(1) + small)
+
+
+@compiled
+def _locate(own: Any, inverse: bool) -> None:
+    """Makes the knots' slopes, and finds each point's place in its bin."""
+    for i in range(_BLOCK):
+        first, own[_at(_OF_FIRST) + i] = _softplus(own[_at(_FIRST) + i])
+        last, own[_at(_OF_LAST) + i] = _softplus(own[_at(_LAST) + i])
+        own[_at(_FIRST) + i], own[_at(_LAST) + i] = first, last
+        left, bottom = own[_at(_LEFT) + i], own[_at(_BOTTOM) + i]
+        width, height = own[_at(_WIDTH) + i], own[_at(_HEIGHT) + i]
+        share = (own[_at(_PLACE) + i] - (bottom if inverse else left)) / (
+            height if inverse else width
+        )
+        share = f32(0) if share < 0 else f32(1) if share > 1 else share
+        before, after = share, f32(1) - share
+        if inverse:
+            tilt, twice = after * first - share * last, f32(2) * height / width
+            root = abs(tilt) + np.sqrt(tilt * tilt + twice * share * twice * after)
+            before, after = (twice * share, root) if tilt >= 0 else (root, twice * after)
+            before, after = before / (before + after), after / (before + after)
+        own[_at(_BEFORE) + i], own[_at(_AFTER) + i] = before, after
+
+
+@inlined
+def _knots(index: int, bins: int, count: int) -> tuple[int, int]:
+    """Where a bin's two slopes stand among `count`; or -1, for one that is fixed."""
+    return (index - 1 if index else bins - 1 if count == bins else -1), (
+        index if index < count else -1
+    )
+
+
+@compiled
+def _prepare(
+    x: Any, widths: Any, heights: Any, slopes: Any, spans: Any, rises: Any, own: Any,
+    bound: Any, inverse: bool,
+) -> None:  # fmt: skip
+    bins = widths.shape[1]
+    scale, least = f32((1 - LEAST_SIZE) * 2 * bound), f32(LEAST_SIZE * 2 * bound / bins)
+    _softmax(widths, spans, own, scale)
+    _softmax(heights, rises, own, scale)
+    for i in range(len(x)):
+        own[_at(_PLACE) + i] = (x[i] if abs(x[i]) <= f32(bound) else f32(0)) + f32(bound)
+    _find_bins(rises if inverse else spans, own, least)
+    index = own[_at(_INDEX) :]
+    _measure(spans, index, own[_at(_LEFT) :], own[_at(_WIDTH) :], least)
+    _measure(rises, index, own[_at(_BOTTOM) :], own[_at(_HEIGHT) :], least)
+    for i in range(len(x)):
+        first, last = _knots(int(index[i]), bins, slopes.shape[1])
+        own[_at(_FIRST) + i] = slopes[i, first] if first >= 0 else f32(0)
+        own[_at(_LAST) + i] = slopes[i, last] if last >= 0 else f32(0)
+    _locate(own, inverse)
+
+
+@inlined
+def _bin(own: Any, i: int) -> tuple[Any, Any, Any, Any, Any]:
+    slope = own[_at(_HEIGHT) + i] / own[_at(_WIDTH) + i]
+    ends = own[_at(_FIRST) + i], own[_at(_LAST) + i]
+    return own[_at(_BEFORE) + i], own[_at(_AFTER) + i], slope, ends[0], ends[1]
+
+
+@compiled
+def _evaluate(own: Any, inverse: bool) -> None:
+    for i in range(_BLOCK):
+        before, after, slope, first, last = _bin(own, i)
+        rise, steepness = _curve(before, after, slope, first, last)
+        across = own[_at(_LEFT) + i] + own[_at(_WIDTH) + i] * before
+        up = own[_at(_BOTTOM) + i] + own[_at(_HEIGHT) + i] * rise
+        own[_at(_OF_Y) + i] = across if inverse else up
+        own[_at(_OF_LOG) + i] = log(steepness) * (f32(-1) if inverse else f32(1))
+
+
+@compiled
+def _forward(
+    x: Any, widths: Any, heights: Any, slopes: Any, y: Any, log_slope: Any,
+    bound: float, inverse: bool,
+) -> None:  # fmt: skip
+    shape = widths.shape[1], _BLOCK
+    spans, rises = np.zeros(shape, f32), np.zeros(shape, f32)
+    own = np.zeros(_at(_ROWS), f32)
+    for start in range(0, len(x), _BLOCK):
+        at = slice(start, start + _BLOCK)
+        _prepare(x[at], widths[at], heights[at], slopes[at], spans, rises, own, bound, inverse)
+        _evaluate(own, inverse)
+        for i in range(len(x[at])):
+            is_inside = abs(x[start + i]) <= f32(bound)
+            y[start + i] = own[_at(_OF_Y) + i] - f32(bound) if is_inside else x[start + i]
+            log_slope[start + i] = own[_at(_OF_LOG) + i] if is_inside else f32(0)
+
+
+@compiled
+def _differentiate(own: Any, inverse: bool) -> None:
+    for i in range(_BLOCK):
+        before, after, slope, first, last = _bin(own, i)
+        width, height = own[_at(_WIDTH) + i], own[_at(_HEIGHT) + i]
+        of_y, of_log = own[_at(_OF_Y) + i], own[_at(_OF_LOG) + i]
+        rise, steepness = _curve(before, after, slope, first, last)
+        if inverse:  # the point's place is whatever gives it its rise
+            of_log = -of_log
+            moved = _pulled_back(before, after, slope, first, last, f32(0), of_log)[0]
+            of_x = (of_y + moved / width) / steepness
+            of_top, of_side = -of_x, of_y
+        else:
+            of_x = of_side = f32(0)
+            of_top = of_y
+        of_before, of_slope, of_first, of_last = _pulled_back(
+            before, after, slope, first, last, of_top * height, of_log
+        )
+        if not inverse:
+            of_x = of_before / width
+            of_side = -of_x
+        own[_at(_OF_X) + i], own[_at(_OF_LEFT) + i], own[_at(_OF_BOTTOM) + i] = (
+            of_x,
+            of_side,
+            of_top,
+        )
+        own[_at(_OF_WIDTH) + i] = of_side * before - of_slope * slope / width
+        own[_at(_OF_HEIGHT) + i] = of_top * rise + of_slope / width
+        own[_at(_OF_FIRST) + i] *= of_first
+        own[_at(_OF_LAST) + i] *= of_last
+
+
+@compiled
+def _through_softmax(
+    shares: Any, own: Any, of_start: Any, of_size: Any, scale: Any, found: Any
+) -> None:
+    index, mean = own[_at(_INDEX) :], own[_at(_TOTAL) :]
+    for i in range(_BLOCK):
+        mean[i] = 0
+    for k in range(len(shares)):
+        row = shares[k]
+        for i in range(_BLOCK):
+            mean[i] += row[i] * _of_bin(f32(k), index[i], of_start[i], of_size[i])
+    share = f32(1) / scale
+    for k in range(len(shares)):
+        row = shares[k]
+        for i in range(_BLOCK):
+            row[i] *= _of_bin(f32(k), index[i], of_start[i], of_size[i]) - mean[i] * share
+    for k in range(len(shares)):
+        for i in range(len(found)):
+            found[i, k] = shares[k, i]
+
+
+@inlined
+def _of_bin(k: Any, index: Any, of_start: Any, of_size: Any) -> Any:
+    return of_start if k < index else of_size if k == index else f32(0)
+
+
+@compiled
+def _backward(
+    x: Any, widths: Any, heights: Any, slopes: Any, of_y: Any, of_log: Any,
+    of_x: Any, of_widths: Any, of_heights: Any, of_slopes: Any, bound: float, inverse: bool,
+) -> None:  # fmt: skip
+    bins, scale = widths.shape[1], f32((1 - LEAST_SIZE) * 2 * bound)
+    spans, rises = np.zeros((bins, _BLOCK), f32), np.zeros((bins, _BLOCK), f32)
+    own = np.zeros(_at(_ROWS), f32)
+    for start in range(0, len(x), _BLOCK):
+        at = slice(start, start + _BLOCK)
+        _prepare(x[at], widths[at], heights[at], slopes[at], spans, rises, own, bound, inverse)
+        for i in range(len(x[at])):
+            is_inside = abs(x[start + i]) <= f32(bound)
+            own[_at(_OF_Y) + i] = of_y[start + i] if is_inside else f32(0)
+            own[_at(_OF_LOG) + i] = of_log[start + i] if is_inside else f32(0)
+        _differentiate(own, inverse)
+        _through_softmax(
+            spans, own, own[_at(_OF_LEFT) :], own[_at(_OF_WIDTH) :], scale, of_widths[at]
+        )
+        _through_softmax(
+            rises, own, own[_at(_OF_BOTTOM) :], own[_at(_OF_HEIGHT) :], scale, of_heights[at]
+        )
+        flat = of_slopes[at].reshape(-1)
+        for i in range(len(flat)):
+            flat[i] = 0
+        for i in range(len(x[at])):
+            is_inside = abs(x[start + i]) <= f32(bound)
+            of_x[start + i] = own[_at(_OF_X) + i] if is_inside else of_y[start + i]
+            first, last = _knots(int(own[_at(_INDEX) + i]), bins, slopes.shape[1])
+            if first >= 0:
+                of_slopes[start + i, first] = own[_at(_OF_FIRST) + i]
+            if last >= 0:
+                of_slopes[start + i, last] = own[_at(_OF_LAST) + i]
+
+
+def run(
+    *arrays: NDArray[Any],
+    bins: int,
+    bound: float,
+    inverse: bool,
+    periodic: bool,
+    threads: int,
+    backward: bool = False,
+) -> None:
+    x, count = arrays[0], 6 if backward else 4
+    parameters = [(*x.shape, size) for size in (bins, bins, bins - (not periodic))]
+    shapes = [x.shape, *parameters, x.shape, x.shape, *[x.shape, *parameters] * backward]
+    # A TensorFlow graph may run this before its own checks, and Numba checks no index.
+    if [array.shape for array in arrays] != shapes:
+        raise ValueError(f"a spline's arrays have the shapes {[a.shape for a in arrays]}")
+    flat = [array.reshape(x.size, *array.shape[x.ndim :]) for array in arrays]
+    inputs = [read_only(array.astype(f32, copy=False)) for array in flat[:count]]
+    outputs = [
+        array if array.dtype == f32 else np.empty(array.shape, f32) for array in flat[count:]
+    ]
+
+    def work(rows: slice) -> None:
+        parts = (array[rows] for array in (*inputs, *outputs))
+        (_backward if backward else _forward)(*parts, float(bound), inverse)
+
+    for_rows(work, x.size, 6 * bins, threads)
+    for given, filled in zip(flat[count:], outputs, strict=True):
+        if given is not filled:
+            given[...] = filled

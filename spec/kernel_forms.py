@@ -1,0 +1,71 @@
+"""Which nodes of a graph have kernels, and in which form they call them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from isolayer.spec.graph import Apply, Fused, Node, Program, Value
+from isolayer.spec.layer import Layer
+from isolayer.spec.ops.record import Op
+from isolayer.spec.patterns import Entries
+
+
+class KernelForm(NamedTuple):
+    """Equal forms share one function in a generated file."""
+
+    op: Any
+    operands: tuple[tuple[str, Entries | None], ...]  # tensors, and then sizes
+    attributes: tuple[tuple[str, Any], ...]
+
+    @property
+    def source(self) -> Callable[..., Any]:
+        """The function that the plain form is written in."""
+        return getattr(self.op, "plain", None) or self.op.composed
+
+    def call(self, *given: Any) -> Any:
+        if isinstance(self.op, Op):
+            return self.op(*given, **dict(self.attributes))
+        return self.plain(*given)
+
+    def plain(self, *given: Any) -> Any:
+        """A fused op is its own plain form, wherever no layer calls it."""
+        function = self.source if isinstance(self.op, Op) else self.op
+        names = (name for name, _ in self.operands)
+        return function(**dict(zip(names, given, strict=True)), **dict(self.attributes))
+
+
+def kernel_form(node: Node) -> KernelForm | str | None:
+    """A string says why an op that has kernels cannot take one here."""
+    if isinstance(node, Apply) and node.op.plain:
+        kinds = node.op.operands.items()
+        operands = tuple(
+            (name, None if kind == "size" else ("...", "width")) for name, kind in kinds
+        )
+        return KernelForm(node.op, operands, tuple(node.attributes.items()))
+    if not (isinstance(node, Fused) and node.op.kernel):
+        return None
+    types = {name: x.type if isinstance(x, Value) else x for name, x in node.arguments.items()}
+    if isinstance(patterns := node.op.kernel(**types), str):
+        return patterns
+    attributes = tuple((name, x) for name, x in node.arguments.items() if name not in patterns)
+    return KernelForm(node.op, tuple(patterns.items()), attributes)
+
+
+def operands_of(node: Apply | Fused, form: KernelForm) -> list[Any]:
+    given: Mapping[str, Any] = (
+        node.arguments
+        if isinstance(node, Fused)
+        else dict(zip(node.op.operands, node.inputs, strict=True))
+    )
+    return [given[name] for name, _ in form.operands]
+
+
+def kernel_choices(program: Program, layer: Layer) -> Iterator[tuple[str, KernelForm | str]]:
+    """By op, without repeats."""
+    nodes = (node for node in program.nodes(layer) if isinstance(node, Apply | Fused))
+    found = ((node.op.name, kernel_form(node)) for node in nodes)
+    yield from dict.fromkeys((name, form) for name, form in found if form)
+
+
+def kernel_forms(program: Program) -> list[KernelForm]:
+    forms = (form for layer in program.paths for _, form in kernel_choices(program, layer))
+    return [form for form in dict.fromkeys(forms) if isinstance(form, KernelForm)]
