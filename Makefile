@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
-BENCHMARKS ?= top_k training lowering loading flows neighbors
+BENCHMARKS ?= kernels training lowering loading flows neighbors
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
+PEERS := matplotlib nflows pzflow zuko
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
@@ -45,7 +46,7 @@ examples: $(INSTALLED)
 	for name in $(EXAMPLES); do $(BIN)/python examples/$$name.py || exit; done
 
 bench: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet pzflow
+	$(BIN)/python -m pip install --quiet $(PEERS)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpt2: $(INSTALLED)

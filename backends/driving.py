@@ -76,8 +76,8 @@ class Driver(ABC):
 
     @staticmethod
     @abstractmethod
-    def prepare() -> bool:
-        """Runs before the framework starts, and says whether it has a GPU."""
+    def prepare() -> list[str]:
+        """Runs before the framework starts, and gives the names of its GPUs."""
 
     @staticmethod
     @abstractmethod

@@ -13,6 +13,7 @@ from isolayer.backends.arguments import subject
 from isolayer.backends.building import rounded
 from isolayer.backends.registry import install_command
 from isolayer.kernels.kernel import Example, Kernel, Layout, find
+from isolayer.kernels.memory import ask_for_huge_pages
 from isolayer.spec.errors import SpecError
 
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
@@ -141,6 +142,8 @@ def run_on_host(
     """Fills `outputs` by the CPU kernel, or by the Triton source in the interpreter."""
     if not any(output.size for output in outputs):
         return
+    for output in outputs:
+        ask_for_huge_pages(output)
     inputs = [np.asarray(x, order="C") for x in inputs]
     if route == "cpu":
         kernel.part("cpu").run(*inputs, *outputs, *sizes, **attributes, threads=threads)

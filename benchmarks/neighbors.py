@@ -62,7 +62,7 @@ def measure(backend: str, kernels: str) -> None:
 
 def main() -> None:
     table = Table("backend", "kernels", "growth", "time", "as scikit-learn", box=box.MARKDOWN)
-    for kernels in ("off",):
+    for kernels in ("auto", "off"):
         for backend in ("torch", "jax", "tensorflow"):
             command = [sys.executable, "-m", "benchmarks.neighbors", backend, kernels]
             done = subprocess.run(command, check=True, capture_output=True, text=True)

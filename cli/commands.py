@@ -49,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
         "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
     )
     show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
+    commands.add_parser(
+        "doctor",
+        help="list frameworks, devices and versions, and try each kernel",
+        description="Exits 1 if a kernel that is installed fails. It needs the extra `check`.",
+    )
     return parser
 
 
@@ -84,7 +89,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from isolayer.spec import SpecError
 
     try:
-        return {"build": _build, "check": _check, "show": _show}[options.command](options)
+        commands = {"build": _build, "check": _check, "show": _show, "doctor": _doctor}
+        return commands[options.command](options)
     except SpecError as error:
         print(f"error: {error}", file=sys.stderr)
         return COULD_NOT_RUN
@@ -119,3 +125,9 @@ def _check(options: argparse.Namespace) -> int:
     if any(report.failures for report in reports):
         return DISAGREES
     return AGREES if all(report.ok for report in reports) else COULD_NOT_RUN
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from isolayer.cli.doctor import examine
+
+    return AGREES if examine() else DISAGREES

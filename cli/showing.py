@@ -17,9 +17,11 @@ from isolayer.cli.building import generate
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import Layer
 from isolayer.spec.fields import ArrayField
+from isolayer.spec.graph import Program
 from isolayer.spec.initializer import Initializer
+from isolayer.spec.kernel_forms import KernelForm, kernel_choices
 from isolayer.spec.shapes import show
-from isolayer.spec.structure import array_fields, describe, first_paths, join, structure_of
+from isolayer.spec.structure import array_fields, describe, join, structure_of
 from isolayer.spec.tracer import trace
 
 _INDENT = "  "
@@ -49,18 +51,17 @@ def show_code(file: Path, backend: str) -> None:
 def show_trees(file: Path, seed: int) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         specs = load_specs(file)
-        for spec in specs.values():
-            trace(spec)  # refuses what `build` would
-    trees = [Text("\n").join(_tree(name, spec, seed)) for name, spec in specs.items()]
+        programs = {name: trace(spec) for name, spec in specs.items()}
+    trees = [Text("\n").join(_tree(name, program, seed)) for name, program in programs.items()]
     Console().print(Text("\n\n").join(trees), soft_wrap=True)
 
 
-def _tree(name: str, spec: Layer, seed: int) -> Iterator[Text]:
-    fields = array_fields(spec)
+def _tree(name: str, program: Program, seed: int) -> Iterator[Text]:
+    fields = array_fields(program.root)
     masks = {field.mask for field in fields.values() if field.mask}
     by_mask = {path: _masked_out(fields[path], path, seed) for path in masks}
     masked_out = by_mask | {path: by_mask[f.mask] for path, f in fields.items() if f.mask}
-    lines = list(_lines(spec, name, "", 0, first_paths(spec), masked_out))
+    lines = list(_lines(program.root, name, "", 0, program, masked_out))
     if fields:
         lines.insert(1, _Row(f"{_INDENT}field", "tag", "dtype", "shape", "count", "sparsity"))
     rows = [line for line in lines if isinstance(line, _Row)]
@@ -84,11 +85,11 @@ def _lines(
     name: str,
     path: str,
     depth: int,
-    firsts: dict[Layer, str],
+    program: Program,
     masked_out: dict[str, int],
 ) -> Iterator[Text | _Row]:
-    is_first = firsts[layer] == path
-    what = describe(layer) if is_first else f"shared with {firsts[layer]}"
+    is_first = program.paths[layer] == path
+    what = describe(layer) if is_first else f"shared with {program.paths[layer]}"
     yield Text.assemble(_INDENT * depth, (_printable(name), "bold"), ": ", _printable(what))
     if not is_first:
         return
@@ -98,8 +99,14 @@ def _lines(
         sparsity = "" if absent is None else _share(absent, count)
         label = _INDENT * (depth + 1) + field.name
         yield _Row(label, field.role, field.dtype, show(field.shape), f"{count:,}", sparsity)
+    for note in dict.fromkeys(_kernel_note(*choice) for choice in kernel_choices(program, layer)):
+        yield Text(_INDENT * (depth + 1) + note, "dim")
     for key, child in structure.children.items():
-        yield from _lines(child, key, join(path, key), depth + 1, firsts, masked_out)
+        yield from _lines(child, key, join(path, key), depth + 1, program, masked_out)
+
+
+def _kernel_note(op: str, form: KernelForm | str) -> str:
+    return f"no {op} kernel: {form}" if isinstance(form, str) else f"kernel: {op}"
 
 
 def _aligned(row: _Row, widths: list[int]) -> str:

@@ -146,8 +146,8 @@ class Judge:
         for mode, route in (("require", "cpu"), ("interpret", "interpret")):
             if missing := missing_compiler(route):
                 self._tallies["kernels"].lacks.add(missing)
-            if not missing or (mode == "require" and self.checks.traits.has_gpu):
-                places = (False, True) if self.checks.traits.has_gpu else (False,)
+            if not missing or (mode == "require" and self.checks.traits.gpus):
+                places = (False, True) if self.checks.traits.gpus else (False,)
                 options += [{"mode": mode, "moves": moves} for moves in places]
         return options
 

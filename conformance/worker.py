@@ -21,9 +21,10 @@ _LAST_LINES = 5
 
 
 class Traits(NamedTuple):
-    """What only the framework can say. The names are those of `Driver`."""
+    """What only the framework can say. The last names are those of `Driver`."""
 
-    has_gpu: bool
+    version: str
+    gpus: list[str]
     baseline: str
     compilers: tuple[str, ...]
     deep_compilers: tuple[str, ...]
@@ -153,7 +154,11 @@ def _serve(backend: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     driver = find_backend(backend).driver
-    traits = (driver.prepare(), *(getattr(driver, name) for name in Traits._fields[1:]))
+    traits = (
+        str(sys.modules[backend].__version__),
+        driver.prepare(),
+        *(getattr(driver, name) for name in Traits._fields[2:]),
+    )
     reply: Any
     while requests.peek(1):
         request = pickle.load(requests)

@@ -5,6 +5,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
 
 f32, i32 = np.float32, np.int32
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
@@ -58,3 +61,45 @@ def log(x: Any) -> Any:
     twos = i32(i32(bits - i32(_HALF_ROOT_2_BITS)) >> i32(23))
     near_one = i32(bits - i32(twos << i32(23))).view(f32)
     return f32(twos) * f32(np.log(2)) + log1p_of_small(near_one - f32(1)) + (x - x)
+
+
+@intrinsic
+def _transpose_tile(
+    typer: Any, source: Any, source_step: Any, target: Any, target_step: Any
+) -> Any:
+    """Of 8 x 8 float32s, between addresses. LLVM would move them one by one."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        floats, lanes = ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.IntType(32), 8)
+
+        def row(address: Any, step: Any, index: int) -> Any:
+            start = builder.add(address, builder.mul(step, step.type(index)))
+            return builder.inttoptr(start, floats.as_pointer())
+
+        rows = [builder.load(row(*arguments[:2], index), align=4) for index in range(8)]
+        for gap in (1, 2, 4):  # swaps the corners of ever larger squares
+            first = [8 + lane - gap if lane & gap else lane for lane in range(8)]
+            for top in (index for index in range(8) if not index & gap):
+                pair = rows[top], rows[top + gap]
+                rows[top] = builder.shuffle_vector(*pair, lanes(first))
+                rows[top + gap] = builder.shuffle_vector(*pair, lanes([at + gap for at in first]))
+        for index, values in enumerate(rows):
+            builder.store(values, row(*arguments[2:], index), align=4)
+
+    return types.void(*[types.int64] * 4), generate
+
+
+@inlined
+def transpose(source: Any, target: Any, rows: int, columns: int) -> None:
+    """Copies the top left corner of a float32 matrix whose rows are dense."""
+    whole_rows, whole_columns = rows - rows % 8, columns - columns % 8
+    across, down = source.strides[0], target.strides[0]
+    for row in range(0, whole_rows, 8):
+        for column in range(0, whole_columns, 8):
+            start = np.int64(source.ctypes.data) + row * across + 4 * column
+            _transpose_tile(
+                start, across, np.int64(target.ctypes.data) + column * down + 4 * row, down
+            )
+    for row in range(0 if whole_columns < columns else whole_rows, rows):
+        for column in range(whole_columns if row < whole_rows else 0, columns):
+            target[column, row] = source[row, column]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-import numpy as np
 from numpy.typing import NDArray
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -51,7 +49,7 @@ Example: TypeAlias = tuple[tuple[NDArray[Any], ...], tuple[int, ...]]  # arrays 
 class Kernel:
     """The fast forms of an op, which takes arrays and then sizes.
 
-    Axes that are put before those of every array are independent. Its folder, named as the op is,
+    Its folder, named as the op is,
     holds `cpu.run` and `gpu.launch`, which import their compilers. They and the functions here
     take the op's attributes as keywords.
     """
@@ -61,8 +59,8 @@ class Kernel:
     arrays: int
     outputs: Callable[..., tuple[Layout, ...]]  # from the inputs' layouts, and the sizes
     # "mask": a last output flags the entries that were kept, so the slope is the framework's
-    # `where`. "kernel": with backward=True it takes the upstream gradients too, and gives the
-    # arrays' gradients. None: the results are indices.
+    # `where`. "kernel": with backward=True it takes the notes and the upstream gradients too, and
+    # gives the arrays' gradients. None: the results are indices.
     gradient: Literal["mask", "kernel"] | None
     # From the arrays' shapes. Below 1, compiled code runs the plain form faster than it can call
     # back into Python.
@@ -72,6 +70,8 @@ class Kernel:
     probes: Callable[..., Sequence[Example]]
     edges: Callable[..., Sequence[Example]]
     tolerance: float = 0  # of the probes, beside that of their dtype; 0 demands the same bits
+    notes: int = 0  # last outputs, which only the backward kernel reads
+    is_mappable: bool = True  # an axis that is put before those of every array is independent
 
     def launch(self, inputs: Sequence[Layout], sizes: Sequence[int], **attributes: Any) -> Launch:
         return self.part("gpu").launch(*inputs, *sizes, **attributes)
@@ -82,14 +82,6 @@ class Kernel:
 
 def find(name: str) -> Kernel:
     return importlib.import_module(f"isolayer.kernels.{name}").KERNEL
-
-
-def aligned_empty(layout: Layout) -> NDArray[Any]:
-    """An array that a framework can adopt without a copy, since it starts on a 64-byte line."""
-    size = math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(layout.dtype).reshape(layout.shape)
 
 
 def power_of_two(least: int) -> int:

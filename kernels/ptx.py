@@ -36,8 +36,8 @@ class XlaCall:
     target = "__gpu$xla.gpu.ptx"
 
 
-def compile_launch(launch: Launch, architecture: int) -> Any:
-    """Builds machine code for a compute capability such as 90, with the sizes compiled in."""
+def compile_launch(launch: Launch, architecture: int | str) -> Any:
+    """Builds machine code for NVIDIA's 90 or AMD's "gfx942", say, with the sizes compiled in."""
     buffers = launch.inputs + launch.outputs
     constants = {**launch.sizes, **launch.constants}
     types = [_POINTERS[buffer.dtype] for buffer in buffers] + ["constexpr"] * len(constants)
@@ -48,14 +48,13 @@ def compile_launch(launch: Launch, architecture: int) -> Any:
         # XLA aligns its buffers; knowing so lets Triton load whole vectors.
         attrs={(index,): [["tt.divisibility", 16]] for index in range(len(buffers))},
     )
-    options = {
-        "num_warps": launch.warps,
-        "num_stages": launch.stages,
-        "ptx_version": _PTX_VERSION,
-        "enable_fp_fusion": True,
-    }
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
+    if isinstance(architecture, str):
+        target = GPUTarget("hip", architecture, 64)
+    else:
+        target, options["ptx_version"] = GPUTarget("cuda", architecture, 32), _PTX_VERSION
     with TRITON_LOCK:
-        return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+        return triton.compile(source, target=target, options=options)
 
 
 def entry_parameters(ptx: str) -> list[str]:

@@ -134,6 +134,19 @@ class Call(Node):
         return self.graph.has_effect
 
 
+@dataclass(eq=False)
+class AfterTopK(Node):
+    """Two calls in a row, for both of which the second layer's method `fused` can stand."""
+
+    calls: Graph
+    fused: str
+    rank: int | None  # if that holds for only one number of axes
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.calls,)
+
+
 class Requirement(NamedTuple):
     condition: Condition
     message: str
@@ -196,6 +209,8 @@ class Program:
     root: Layer
     paths: dict[Layer, str]
     methods: dict[Layer, dict[str, TracedMethod]]
+    # By layer and op, why a rewrite that would have given it a kernel was not made.
+    unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
 
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from isolayer.spec.graph import Apply, Fused, Node, Program, Value
+from isolayer.spec.graph import Apply, Fused, Graph, Node, Program, Value
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.record import Op
 from isolayer.spec.patterns import Entries
@@ -19,16 +19,17 @@ class KernelForm(NamedTuple):
     @property
     def source(self) -> Callable[..., Any]:
         """The function that the plain form is written in."""
-        return getattr(self.op, "plain", None) or self.op.composed
+        return self.op.plain or self.op.composed
 
     def call(self, *given: Any) -> Any:
         if isinstance(self.op, Op):
             return self.op(*given, **dict(self.attributes))
-        return self.plain(*given)
+        return self._named(self.op, given)
 
     def plain(self, *given: Any) -> Any:
-        """A fused op is its own plain form, wherever no layer calls it."""
-        function = self.source if isinstance(self.op, Op) else self.op
+        return self._named(self.op.plain or self.op, given)
+
+    def _named(self, function: Callable[..., Any], given: tuple[Any, ...]) -> Any:
         names = (name for name, _ in self.operands)
         return function(**dict(zip(names, given, strict=True)), **dict(self.attributes))
 
@@ -61,9 +62,18 @@ def operands_of(node: Apply | Fused, form: KernelForm) -> list[Any]:
 
 def kernel_choices(program: Program, layer: Layer) -> Iterator[tuple[str, KernelForm | str]]:
     """By op, without repeats."""
-    nodes = (node for node in program.nodes(layer) if isinstance(node, Apply | Fused))
-    found = ((node.op.name, kernel_form(node)) for node in nodes)
-    yield from dict.fromkeys((name, form) for name, form in found if form)
+    methods = program.methods[layer].values()
+    graphs = dict.fromkeys(graph for method in methods for graph in method.graphs.values())
+    found = [choice for graph in graphs for choice in _choices(graph)]
+    yield from dict.fromkeys([*found, *program.unfused.get(layer, {}).items()])
+
+
+def _choices(graph: Graph) -> Iterator[tuple[str, KernelForm | str]]:
+    for node in graph.nodes:
+        if isinstance(node, Apply | Fused) and (form := kernel_form(node)):
+            yield node.op.name, form
+        else:
+            yield from (choice for body in node.bodies for choice in _choices(body))
 
 
 def kernel_forms(program: Program) -> list[KernelForm]:

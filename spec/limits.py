@@ -15,13 +15,13 @@ from isolayer.spec.sizes import RELATIONS
 def broken_limit(graph: Graph, given: Arguments) -> str | None:
     """The first limit that is certainly broken. With real shapes, every answer is certain."""
     for condition, message in graph.requirements:
-        with _if_decidable():
+        with if_decidable():
             left, right = given.size(condition.left), given.size(condition.right)
             if RELATIONS[condition.relation](left, right) is False:
                 return f"{message} (Here {left} {condition.relation} {right} is false.)"
     for node in graph.all_nodes():
         if isinstance(node, Call):
-            with _if_decidable():
+            with if_decidable():
                 if problem := _broken_by_call(node, given):
                     return problem
     return None
@@ -41,7 +41,7 @@ def _broken_by_call(call: Call, given: Arguments) -> str | None:
 
 
 @contextmanager
-def _if_decidable() -> Iterator[None]:
+def if_decidable() -> Iterator[None]:
     """Skips a question about an axis inside a `...`: with no run, asking for one raises."""
     try:
         with entered(None):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from isolayer.spec import dtypes
 from isolayer.spec.errors import Line, located
 from isolayer.spec.graph import (
+    AfterTopK,
     Apply,
     Call,
     CustomGradient,
@@ -148,8 +149,8 @@ def _edges(program: Program, graph: Graph, calls: tuple[Node, ...]) -> Iterator[
             for at, x in enumerate(node.inputs):
                 if isinstance(x, Value):
                     yield _Edge((calls, x), (calls, node.outputs[0]), _cut(node, at))
-        elif isinstance(node, Fused):
-            yield from _edges(program, node.body, calls)
+        elif isinstance(node, Fused | AfterTopK):
+            yield from _edges(program, node.bodies[0], calls)
         elif isinstance(node, Scan):
             step, inputs = node.step, list(node.step.inputs.values())
             yield from links(node.inputs, inputs)

@@ -15,6 +15,7 @@ from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
+from isolayer.spec.rewriting import fuse_top_k
 from isolayer.spec.run import blamed
 from isolayer.spec.shapes import Arguments, Dims, TensorType, same_shape
 from isolayer.spec.sizes import Axes, Size
@@ -50,6 +51,7 @@ def trace(root: Layer) -> Program:
                 tracer.method(layer, method)
     if not tracer.program.methods[root]:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
+    fuse_top_k(tracer.program)
     return tracer.program
 
 

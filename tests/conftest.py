@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from isolayer.backends import fast_ops
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
+from isolayer.kernels.kernel import Kernel
 
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
@@ -37,16 +39,18 @@ def first_use(monkeypatch):
 def routes(monkeypatch):
     """Lists the route of each kernel that really runs on the host."""
     from isolayer.kernels import interpreter
-    from isolayer.kernels.keep_top_k import cpu
 
-    taken = []
+    taken, part = [], Kernel.part
 
-    def log(module, name, route):
-        real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a, **k: taken.append(route) or real(*a, **k))
+    def logged(real, route):
+        return lambda *given, **options: taken.append(route) or real(*given, **options)
 
-    log(cpu, "run", "cpu")
-    log(interpreter, "interpret", "interpret")
+    def logged_part(kernel, name):
+        found = part(kernel, name)
+        return SimpleNamespace(run=logged(found.run, "cpu")) if name == "cpu" else found
+
+    monkeypatch.setattr(Kernel, "part", logged_part)
+    monkeypatch.setattr(interpreter, "interpret", logged(interpreter.interpret, "interpret"))
     return taken
 
 

@@ -59,7 +59,10 @@ def _routed(op: FastOp, plain: Function, sizes: Any, on_cpu: Route, gpu: int | N
             runs["cpu"] = functools.partial(_on_host, op, on_cpu, sizes, options)
         if gpu:
             runs["cuda"] = functools.partial(_on_gpu, op, gpu, sizes, options)
-        branches = {name: finish(derivatives.batched(run)) for name, run in runs.items()}
+        branches = {
+            name: finish(derivatives.batched(run, op.kernel.is_mappable))
+            for name, run in runs.items()
+        }
         # Only lowering knows the device that traced code will run on.
         return lambda *arrays: jax.lax.platform_dependent(*arrays, default=default, **branches)
 
@@ -68,9 +71,15 @@ def _routed(op: FastOp, plain: Function, sizes: Any, on_cpu: Route, gpu: int | N
     if op.kernel.gradient == "mask":
         return by_platform(plain, derivatives.through_mask)
     if op.kernel.gradient == "kernel":
-        plain, count = jax.jit(plain), op.kernel.arrays  # so that it is traced only once
-        backward = by_platform(derivatives.pullback_of(plain, count), backward=True)
-        return derivatives.with_backward(by_platform(plain), backward, plain, count)
+        plain, counts = jax.jit(plain), (op.kernel.arrays, op.kernel.notes)  # traced only once
+
+        def with_blank_notes(*arrays: jax.Array) -> Any:
+            results = plain(*arrays)
+            layouts = op.kernel.outputs(*_layouts(arrays), *sizes, **op.options())
+            return *results, *(jnp.zeros(*layout) for layout in layouts[len(results) :])
+
+        backward = by_platform(derivatives.pullback_of(plain, *counts), backward=True)
+        return derivatives.with_backward(by_platform(with_blank_notes), backward, plain, *counts)
     search = by_platform(plain, lambda run: lambda *arrays: (run(*arrays)[0].astype(int),))
     return lambda *arrays: search(*jax.lax.stop_gradient(arrays))
 

@@ -13,14 +13,15 @@ from jax.interpreters import ad, batching, mlir
 Function = Callable[..., Any]  # from arrays to a tuple of them
 
 
-def batched(run: Function) -> Function:
-    """A mapped axis is one more leading axis."""
+def batched(run: Function, is_mappable: bool) -> Function:
+    """A mapped axis is one more leading axis, or else a loop."""
     mapped = jax.custom_batching.custom_vmap(run)
 
     @mapped.def_vmap
     def _(size: int, are_mapped: Sequence[bool], *arrays: jax.Array) -> Any:
         pairs = zip(arrays, are_mapped, strict=True)
-        outputs = mapped(*(x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs))
+        full = [x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs]
+        outputs = mapped(*full) if is_mappable else jax.lax.map(lambda each: mapped(*each), full)
         return outputs, (True,) * len(outputs)
 
     return mapped.__call__
@@ -39,52 +40,57 @@ def through_mask(run: Function) -> Function:
     return lambda x: select(x)[:1]
 
 
-def pullback_of(plain: Function, count: int) -> Function:
-    """It takes `count` arrays and then the upstream gradients, as a backward kernel does."""
-    return lambda *arrays: jax.vjp(plain, *arrays[:count])[1](arrays[count:])
+def pullback_of(plain: Function, count: int, notes: int) -> Function:
+    """It takes arrays, notes and upstream gradients, as a backward kernel does."""
+    return lambda *arrays: jax.vjp(plain, *arrays[:count])[1](arrays[count + notes :])
 
 
-def with_backward(forward: Function, backward: Function, plain: Function, count: int) -> Function:
+def with_backward(
+    forward: Function, backward: Function, plain: Function, count: int, notes: int
+) -> Function:
     """Reverse mode takes the backward kernel, and every other derivative the plain form.
 
     A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
-    transpose is the kernel.
+    transpose is the kernel. Its operands are the arrays, the notes, and the arrays' tangents.
     """
     ahead, back = jax.custom_jvp(forward), jax.custom_jvp(backward)
-    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count)))
+    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count, notes)))
 
     @ahead.defjvp
     def _(primals: Any, tangents: Any) -> Any:
-        results = ahead(*primals)
-        found = _TANGENTS.bind(*primals, *tangents, plain=plain, backward=back.__call__)
-        return results, tuple(found)
+        outputs = ahead(*primals)
+        noted = outputs[len(outputs) - notes :]
+        rules = {"plain": plain, "backward": back.__call__, "count": count}
+        found = _TANGENTS.bind(*primals, *noted, *tangents, **rules)
+        return outputs, (*found, *(np.zeros(note.shape, jax.dtypes.float0) for note in noted))
 
-    return ahead
+    return lambda *arrays: ahead(*arrays)[: -notes or None]
 
 
 def _plain_jvp(function: Function, primals: Any, tangents: Any) -> Any:
     return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _tangents(*arrays: Any, plain: Function, backward: Function) -> list[Any]:
-    count = len(arrays) // 2
-    return list(jax.jvp(plain, arrays[:count], arrays[count:])[1])
+def _tangents(*arrays: Any, plain: Function, backward: Function, count: int) -> list[Any]:
+    return list(jax.jvp(plain, arrays[:count], arrays[-count:])[1])
 
 
-def _types(*arrays: Any, plain: Function, backward: Function) -> list[Any]:
-    results = jax.eval_shape(plain, *arrays[: len(arrays) // 2])
+def _types(*arrays: Any, plain: Function, backward: Function, count: int) -> list[Any]:
+    results = jax.eval_shape(plain, *arrays[:count])
     return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
 
 
-def _transposed(upstream: Any, *arrays: Any, plain: Function, backward: Function) -> list[Any]:
-    count = len(arrays) // 2
-    gradients = backward(*arrays[:count], *map(ad.instantiate_zeros, upstream))
-    pairs = zip(gradients, arrays[count:], strict=True)
-    return [None] * count + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
+def _transposed(
+    upstream: Any, *arrays: Any, plain: Function, backward: Function, count: int
+) -> Any:
+    known = arrays[:-count]
+    gradients = backward(*known, *map(ad.instantiate_zeros, upstream))
+    pairs = zip(gradients, arrays[-count:], strict=True)
+    return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
 
 
-def _mapped(arrays: Any, axes: Any, **functions: Function) -> Any:
-    found = jax.vmap(functools.partial(_tangents, **functions), axes)(*arrays)
+def _mapped(arrays: Any, axes: Any, **rules: Any) -> Any:
+    found = jax.vmap(functools.partial(_tangents, **rules), axes)(*arrays)
     return found, [0] * len(found)
 
 
@@ -93,8 +99,8 @@ _TANGENTS.multiple_results = True
 _TANGENTS.def_impl(_tangents)
 _TANGENTS.def_abstract_eval(_types)
 mlir.register_lowering(_TANGENTS, mlir.lower_fun(_tangents))
-ad.primitive_jvps[_TANGENTS] = lambda primals, tangents, **functions: _plain_jvp(
-    functools.partial(_tangents, **functions), primals, tangents
+ad.primitive_jvps[_TANGENTS] = lambda primals, tangents, **rules: _plain_jvp(
+    functools.partial(_tangents, **rules), primals, tangents
 )
 ad.primitive_transposes[_TANGENTS] = _transposed
 batching.primitive_batchers[_TANGENTS] = _mapped

@@ -139,10 +139,10 @@ class Driver(driving.Driver):
         )
 
     @staticmethod
-    def prepare() -> bool:
+    def prepare() -> list[str]:
         jax.config.update("jax_num_cpu_devices", 2)
         jax.config.update("jax_default_matmul_precision", "highest")
-        return jax.default_backend() != "cpu"
+        return [each.device_kind for each in jax.devices() if each.platform != "cpu"]
 
     @staticmethod
     @contextmanager

@@ -5,6 +5,7 @@ from numpy import asarray as to_numpy
 from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN
+from isolayer.backends.fusing import after_top_k
 from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
 from isolayer.backends.jax.control import scan, with_gradient
@@ -29,6 +30,7 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "after_top_k",
     "avg_pool",
     "batch_norm",
     "conv",

@@ -13,6 +13,7 @@ from isolayer.backends.printing.syntax import Binding, expression, fill, unparse
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
 from isolayer.spec.graph import (
+    AfterTopK,
     Apply,
     Call,
     Constant,
@@ -124,6 +125,8 @@ class Body(Expressions):
             self._custom_gradient(node)
         elif isinstance(node, Call):
             self._define(node, self._call(node), "hidden", unpacks=node.graph.returns_tuple)
+        elif isinstance(node, AfterTopK):
+            self._define(node, self._after_top_k(node), "hidden")
         elif isinstance(node, Load):
             self._load(node)
         elif isinstance(node, Store):
@@ -222,6 +225,16 @@ class Body(Expressions):
         if self._dialect.mode_is_argument and node.method.reads_training:
             call.keywords.append(ast.keyword("training", ast.Name("training")))
         return call
+
+    def _after_top_k(self, node: AfterTopK) -> ast.expr:
+        layers = [call.layer for call in node.calls.nodes if isinstance(call, Call)]
+        pairs = [
+            ast.Tuple([expression(self._scope.access(each)), ast.Name(self._scope.class_of(each))])
+            for each in layers
+        ]
+        rank = [ast.keyword("rank", ast.Constant(node.rank))] if node.rank else []
+        arguments = [self._any(node.inputs[0]), *pairs, ast.Constant(node.fused)]
+        return ast.Call(expression("iso.after_top_k"), arguments, rank)
 
     def _apply(self, node: Apply) -> ast.expr:
         op, backend = node.op, self._dialect.backend

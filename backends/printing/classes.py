@@ -49,11 +49,10 @@ class ClassPrinter:
         scope: LayerScope,
         program: Program,
         file: FileScope,
-        class_of: Callable[[Layer], str],
         arrays: dict[str, NDArray[Any]],
     ) -> None:
         """`arrays` collects, by path, those that belong in the data file."""
-        self._scope, self._program, self._file, self._class_of = scope, program, file, class_of
+        self._scope, self._program, self._file = scope, program, file
         self._layer, self._dialect = scope.layer, file.dialect
         self._structure = structure_of(scope.layer)
         self._path, self._arrays = program.paths[scope.layer], arrays
@@ -141,7 +140,7 @@ class ClassPrinter:
             first = self._program.paths[holder]
             if first != join(self._path, path):
                 return [f"setup.shared({literal(path)}, first={literal(first)})"]
-            return [f"{self._class_of(holder)}(setup.at({literal(path)}))"]
+            return [f"{self._scope.class_of(holder)}(setup.at({literal(path)}))"]
         if not any(child.startswith(f"{path}.") for child in self._structure.children):
             return ["None"]  # it holds no layer, so it is part of the code
         is_mapping = isinstance(holder, dict)

@@ -113,8 +113,8 @@ class _Classes:
         arrays = self.arrays[name] = {}
 
         def lines(layer: Layer, root_setup: Callable[[], str] | None) -> list[str]:
-            scope = LayerScope(layer, program, assigned)
-            printer = ClassPrinter(scope, program, self._file, class_of, arrays)
+            scope = LayerScope(layer, program, assigned, class_of)
+            printer = ClassPrinter(scope, program, self._file, arrays)
             try:
                 return printer.lines(root_setup)
             except SpecError as error:

@@ -1,6 +1,7 @@
 """What the methods of one generated class can refer to."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,14 @@ from isolayer.spec.structure import first_paths, structure_of
 
 
 class LayerScope:
-    def __init__(self, layer: Layer, program: Program, assigned: set[tuple[Layer, str]]) -> None:
-        self.layer = layer
+    def __init__(
+        self,
+        layer: Layer,
+        program: Program,
+        assigned: set[tuple[Layer, str]],
+        class_of: Callable[[Layer], str],
+    ) -> None:
+        self.layer, self.class_of = layer, class_of
         self.assigned = assigned  # the buffers that some method in the program assigns
         self._paths = first_paths(layer)
         self.constants: dict[str, tuple[NDArray[Any], str]] = {}

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from isolayer.backends import fusing
 from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
-from isolayer.kernels.kernel import Layout, aligned_empty
+from isolayer.kernels.kernel import Layout
+from isolayer.kernels.memory import aligned_empty
 
 _Function = Callable[..., Any]
 
@@ -106,30 +108,48 @@ def _through_mask(run: _Function, x: tf.Tensor) -> tf.Tensor:
     return select(x)
 
 
-def _pulled_back(function: _Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
-    arrays = [tf.identity(x) for x in arrays]  # one tensor may stand twice
-    with tf.GradientTape() as tape:
-        tape.watch(arrays)
-        results = list(function(*arrays))
-    return tape.gradient(results, arrays, list(upstream), unconnected_gradients="zero")
+def _pullback(function: _Function, count: int) -> _Function:
+    """It takes `count` arrays, and then the upstream gradients."""
+
+    def pull_back(*given: tf.Tensor) -> Any:
+        with private.with_tapes():
+            arrays = [tf.identity(x) for x in given[:count]]  # one tensor may stand twice
+            with tf.GradientTape() as tape:
+                tape.watch(arrays)
+                results = list(as_tuple(function(*arrays)))
+            return tape.gradient(results, arrays, list(given[count:]), unconnected_gradients="zero")
+
+    return pull_back
 
 
-def _with_backward(run: _Function, plain: _Function, arrays: Sequence[tf.Tensor]) -> Any:
-    """Second derivatives, and forward mode, which is built on them, take the plain form."""
+def _as_one_op(run: _Function, plain: _Function, *given: tf.Tensor) -> Any:
+    """The results of `run`, with the derivatives of `plain`, to any order and in either mode."""
+
+    @tf.custom_gradient
+    def op(*inputs: tf.Tensor) -> Any:
+        pull_back = _pullback(plain, len(inputs))
+        return run(*inputs), lambda *upstream: _as_one_op(pull_back, pull_back, *inputs, *upstream)
+
+    return op(*map(tf.identity, given))
+
+
+def _with_backward(run: _Function, plain: _Function, arrays: Sequence[Any], notes: int) -> Any:
     count = len(arrays)
 
-    def plain_backward(*given: tf.Tensor) -> Any:
-        return _pulled_back(plain, given[:count], given[count:])
-
     @tf.custom_gradient
-    def backward(*given: tf.Tensor) -> Any:
-        return run(given, True), lambda *upstream: _pulled_back(plain_backward, given, upstream)
+    def forward(*inputs: tf.Tensor) -> Any:
+        outputs = run(inputs)
+        results, noted = outputs[: len(outputs) - notes], outputs[len(outputs) - notes :]
 
-    @tf.custom_gradient
-    def forward(*given: tf.Tensor) -> Any:
-        return run(given), lambda *upstream: backward(*map(tf.identity, (*given, *upstream)))
+        def backward(*given: tf.Tensor) -> Any:
+            return run([*given[:count], *noted, *given[count:]], True)
 
-    return tuple(forward(*map(tf.identity, arrays)))
+        return results, lambda *upstream: _as_one_op(
+            backward, _pullback(plain, count), *inputs, *upstream
+        )
+
+    results = as_tuple(forward(*map(tf.identity, arrays)))
+    return results if len(results) > 1 else results[0]
 
 
 def _by_kernel(op: FastOp, route: Route, plain: _Function, arrays: Any, sizes: Any) -> Any:
@@ -143,7 +163,7 @@ def _by_kernel(op: FastOp, route: Route, plain: _Function, arrays: Any, sizes: A
     if op.kernel.gradient == "mask":
         return _through_mask(run, *arrays)
     if op.kernel.gradient == "kernel":
-        return _with_backward(run, lambda *given: plain(*given, *sizes), arrays)
+        return _with_backward(run, lambda *given: plain(*given, *sizes), arrays, op.kernel.notes)
     return tf.cast(run(arrays)[0], tf.int64)
 
 
@@ -176,3 +196,6 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
         return fast
 
     return decorate
+
+
+after_top_k = unconverted(fusing.after_top_k)

@@ -25,14 +25,17 @@ class Driver(driving.Driver):
         return hasattr(self.model, "trainable_variables")
 
     @staticmethod
-    def prepare() -> bool:
+    def prepare() -> list[str]:
         [cpu], logical = (
             tf.config.list_physical_devices("CPU"),
             tf.config.LogicalDeviceConfiguration(),
         )
         tf.config.set_logical_device_configuration(cpu, [logical] * 2)
         tf.config.experimental.enable_tensor_float_32_execution(False)
-        return bool(tf.config.list_physical_devices("GPU"))
+        gpus = map(
+            tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")
+        )
+        return [details.get("device_name", "GPU") for details in gpus]
 
     @staticmethod
     @contextmanager

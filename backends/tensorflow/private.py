@@ -6,11 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api
+from tensorflow.python.eager import forwardprop_util
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.saved_model import save_context
 
 # Marks a function for AutoGraph to skip. `do_not_convert` wraps it too, which slows each call.
 left_unconverted = api.autograph_artifact
+# Forward mode differentiates a gradient function, and meanwhile keeps new tapes from recording.
+with_tapes = forwardprop_util.push_forwardprop_state
 
 
 def is_saving() -> bool:

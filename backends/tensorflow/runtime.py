@@ -10,7 +10,7 @@ from isolayer.backends.tensorflow.arguments import (
     require,
     to_numpy,
 )
-from isolayer.backends.tensorflow.bridge import with_kernels
+from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
 from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
@@ -49,6 +49,7 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "after_top_k",
     "argmax",
     "argmin",
     "argsort",

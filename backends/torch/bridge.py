@@ -1,22 +1,19 @@
 """Reaches the kernels from PyTorch, through one custom op."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from isolayer.backends import fusing
 from isolayer.backends.building import dtype_name
 from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
 from isolayer.backends.torch.arrays import from_numpy, to_numpy
-from isolayer.backends.torch.private import is_transforming
-from isolayer.kernels.kernel import Launch, Layout, aligned_empty, find
+from isolayer.backends.torch.private import has_hooks, is_transforming
+from isolayer.kernels.kernel import Launch, Layout, find
 
 _Function = Callable[..., Any]
-# So many entries come fresh from the system, and faulting them in takes longer than the kernel.
-# NumPy asks for huge pages, and PyTorch does not.
-_HUGE_PAGES_FROM = 1 << 20
 
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
@@ -27,12 +24,7 @@ def run_kernel(
     kernel, options = find(name), json.loads(attributes)
     inputs = [x.contiguous() for x in inputs]
     layouts = [*map(_layout, inputs)]
-    outputs = [
-        from_numpy(aligned_empty(layout))
-        if route != "gpu" and math.prod(layout.shape) >= _HUGE_PAGES_FROM
-        else _empty(inputs[0], layout)
-        for layout in kernel.outputs(*layouts, *sizes, **options)
-    ]
+    outputs = [_empty(inputs[0], each) for each in kernel.outputs(*layouts, *sizes, **options)]
     if route != "gpu":
         given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
         run_on_host(kernel, route, given, filled, sizes, options, torch.get_num_threads())
@@ -93,16 +85,18 @@ def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
 
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: _Function, plain: _Function, *arrays: torch.Tensor) -> Any:
-        ctx.run, ctx.plain = run, plain
-        ctx.save_for_backward(*arrays)
-        return tuple(run(arrays, False))
+    def forward(ctx: Any, run: _Function, plain: _Function, notes: int, *arrays: Any) -> Any:
+        outputs = run(arrays, False)
+        ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - notes
+        ctx.save_for_backward(*arrays, *outputs[results:])
+        return tuple(outputs[:results])
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():  # for a second derivative
-            return None, None, *torch.func.vjp(ctx.plain, *ctx.saved_tensors)[1](upstream)
-        return None, None, *ctx.run([*ctx.saved_tensors, *upstream], True)
+            pull_back = torch.func.vjp(ctx.plain, *ctx.saved_tensors[: ctx.count])[1]
+            return None, None, None, *pull_back(upstream)
+        return None, None, None, *ctx.run([*ctx.saved_tensors, *upstream], True)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
@@ -115,12 +109,16 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
                 return run_kernel(list(inputs), sizes, name, back if backward else ahead, route)
 
+            def all_plain(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+                return as_tuple(plain(*given, *sizes))
+
             if gradient is None:
                 return run([x.detach() for x in arrays])[0].long()
             if gradient == "kernel":
                 # torch.compile refuses one tensor as two inputs.
                 views = (x.view_as(x) for x in arrays)
-                return _WithBackwardKernel.apply(run, lambda *given: plain(*given, *sizes), *views)
+                results = _WithBackwardKernel.apply(run, all_plain, op.kernel.notes, *views)
+                return results if len(results) > 1 else results[0]
             if is_transforming():  # they cannot differentiate a custom op, so it only selects
                 return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
             return run(arrays)[0]
@@ -143,10 +141,23 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             route, refusal = plan(mode, arrays[0].device, arrays[0].dtype, exporting)
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain" or (gradient == "kernel" and is_transforming()):
+            is_empty = arrays[0].numel() == 0
+            if route == "plain" or is_empty or (gradient == "kernel" and is_transforming()):
                 return plain(*operands)
             return by_kernel(arrays, sizes, route)
 
         return fast
 
     return decorate
+
+
+def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> torch.Tensor:
+    def is_watched(module: torch.nn.Module) -> bool:
+        # Autocast would give the product another dtype than a kernel does.
+        return has_hooks(module) or _is_autocast(x)
+
+    return fusing.after_top_k(x, *children, rank=rank, is_watched=is_watched)  # type: ignore[misc]
+
+
+def _is_autocast(x: torch.Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)

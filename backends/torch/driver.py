@@ -23,12 +23,12 @@ class Driver(driving.Driver):
         return isinstance(self.model, torch.nn.Module)
 
     @staticmethod
-    def prepare() -> bool:
+    def prepare() -> list[str]:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
         if not torch.cuda.is_available():
             stand_in.register()
-        return torch.cuda.is_available()
+        return [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
 
     @staticmethod
     @contextmanager

@@ -19,6 +19,21 @@ def is_transforming() -> bool:
     )
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of every module."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
 def is_in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpoint repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1

@@ -6,7 +6,7 @@ from isolayer.backends.building import GIVEN
 from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
-from isolayer.backends.torch.bridge import with_kernels
+from isolayer.backends.torch.bridge import after_top_k, with_kernels
 from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.fences import snapshot
 from isolayer.backends.torch.functions import (
@@ -36,6 +36,7 @@ __all__ = [
     "accept",
     "accept_size",
     "add_at",
+    "after_top_k",
     "attention",
     "avg_pool",
     "batch_norm",

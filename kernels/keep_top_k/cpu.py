@@ -15,8 +15,8 @@ from isolayer.kernels.compiling import compiled, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.threads import for_rows
 
-_SAMPLE = 1024
-_SAMPLED_FROM = 16 * _SAMPLE  # narrower rows start from the threshold of the row before
+SAMPLE = 1024
+_SAMPLED_FROM = 16 * SAMPLE  # narrower rows start from the threshold of the row before
 _TIE_BLOCK = 256
 
 _inlined = numba.njit(inline="always", error_model="numpy")
@@ -123,20 +123,30 @@ def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None
         kept[i] = keep
 
 
+@_inlined
+def select(
+    bits: Any, keys: Any, sample: Any, k: int, guess: int, infinity: int, magnitude: bool
+) -> tuple[int, int]:
+    """Fills a row's keys. Those are kept that pass a threshold, or that reach it before an end."""
+    width = len(bits)
+    _fill_keys(bits, keys, infinity, magnitude)
+    # With so few kept that the sample would hold none, the row before is the better guess.
+    if width >= _SAMPLED_FROM and k * SAMPLE >= 8 * width:
+        stride = (width // SAMPLE - 1) | 1  # odd, so as not to land on one channel
+        for i in range(SAMPLE):
+            sample[i] = keys[i * stride]
+        guess, _ = _search(sample, 1 + k * (SAMPLE - 1) // width, guess, infinity)
+    threshold, above = _search(keys, k, guess, infinity)
+    return threshold, width if above < 0 else _end_of_ties(keys, threshold, k - above)
+
+
 @compiled
 def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: bool) -> None:
     rows, width = bits.shape
-    keys, sample = np.empty(width, bits.dtype), np.empty(_SAMPLE, bits.dtype)
+    keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
     threshold = np.int64(0)
     for row in range(rows):
-        _fill_keys(bits[row], keys, infinity, magnitude)
-        if width >= _SAMPLED_FROM:
-            stride = (width // _SAMPLE - 1) | 1  # odd, so as not to land on one channel
-            for i in range(_SAMPLE):
-                sample[i] = keys[i * stride]
-            threshold, _ = _search(sample, 1 + k * (_SAMPLE - 1) // width, threshold, infinity)
-        threshold, above = _search(keys, k, threshold, infinity)
-        end = width if above < 0 else _end_of_ties(keys, threshold, k - above)
+        threshold, end = select(bits[row], keys, sample, k, threshold, infinity, magnitude)
         _write(bits[row], keys[:end], threshold, result[row], kept[row])
         if end < width:
             _write(bits[row, end:], keys[end:], threshold + 1, result[row, end:], kept[row, end:])

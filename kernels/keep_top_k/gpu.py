@@ -14,7 +14,9 @@ _LONGEST_IN_REGISTERS = 4096
 
 
 @triton.jit
-def _load(pointers, inside, BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr):
+def load_keys(
+    pointers, inside, BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr
+):
     """The entries' bits and keys. No float arithmetic is done, so every dtype is exact."""
     values = tl.load(pointers, mask=inside)
     if BITS == 16:
@@ -49,7 +51,7 @@ def _short_rows(
     column = tl.arange(0, BLOCK)[None, :]
     offsets = row * WIDTH + column
     inside = (row < rows) & (column < WIDTH)
-    bits, keys = _load(x + offsets, inside, BITS, INFINITY, MAGNITUDE)
+    bits, keys = load_keys(x + offsets, inside, BITS, INFINITY, MAGNITUDE)
     lowest = tl.full((ROWS, 1), -(2 ** (BITS - 1)), keys.dtype)
     keys = tl.where(inside, keys, lowest)
 
@@ -69,12 +71,12 @@ def _short_rows(
 
 
 @triton.jit
-def _long_row(
-    x, result, kept, k,
+def radix_threshold(
+    x, first, k,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
 ):  # fmt: skip
-    first = tl.program_id(0).to(tl.int64) * WIDTH
+    """The kth key of the row that starts at `first`, and how many keys that equal it are kept."""
     digits = tl.arange(0, 256)
     room = tl.zeros((), tl.int64) + k
     threshold = tl.zeros((), tl.int64 if BITS == 64 else tl.int32)
@@ -85,7 +87,7 @@ def _long_row(
         column = tl.arange(0, BLOCK).to(tl.int64)
         for _ in range((WIDTH + BLOCK - 1) // BLOCK):
             inside = column < WIDTH
-            bits, keys = _load(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
+            _bits, keys = load_keys(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
             if shift == BITS - 8:
                 digit = (keys >> shift) + 128
             else:
@@ -97,11 +99,21 @@ def _long_row(
         chosen = tl.max(tl.where(reach >= room, digits, 0), 0)
         room -= tl.sum(tl.where(digits > chosen, counts, 0), 0)
         threshold = threshold * 256 + (chosen - 128 if shift == BITS - 8 else chosen)
+    return threshold, room
 
+
+@triton.jit
+def _long_row(
+    x, result, kept, k,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * WIDTH
+    threshold, room = radix_threshold(x, first, k, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE)
     column = tl.arange(0, BLOCK).to(tl.int64)
     for _ in range((WIDTH + BLOCK - 1) // BLOCK):
         inside = column < WIDTH
-        bits, keys = _load(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
+        bits, keys = load_keys(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
         tied = (inside & (keys == threshold)).to(tl.int32)
         keep = (keys > threshold) | ((tied != 0) & (tl.cumsum(tied, 0) <= room))
         _store(result, kept, first + column, inside, bits, keep)

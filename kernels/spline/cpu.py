@@ -9,11 +9,11 @@ from isolayer.kernels.compiling import (
     compiled,
     exp_of_negative,
     f32,
-    i32,
     inlined,
     log,
     log1p_of_small,
     read_only,
+    transpose,
 )
 from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formulas
 from isolayer.kernels.threads import for_rows
@@ -38,9 +38,7 @@ def _at(row: int) -> int:
 def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
     """Fills `shares`, [bins, block], so that each column sums to `scale`."""
     count, bins = raw.shape
-    for k in range(bins):
-        for i in range(count):
-            shares[k, i] = raw[i, k]
+    transpose(raw, shares, count, bins)
     peak, total = own[_at(_PEAK) :], own[_at(_TOTAL) :]
     for i in range(_BLOCK):
         peak[i], total[i] = shares[0, i], 0
@@ -76,12 +74,13 @@ def _find_bins(shares: Any, own: Any, least: Any) -> None:
 @compiled
 def _measure(shares: Any, index: Any, start: Any, size: Any, least: Any) -> None:
     for i in range(_BLOCK):
-        start[i], size[i] = 0, shares[i32(index[i]), i] + least
-    for k in range(len(shares) - 1):
+        start[i] = size[i] = 0
+    for k in range(len(shares)):
         row = shares[k]
         for i in range(_BLOCK):
-            earlier = row[i] + least
-            start[i] += earlier if f32(k) < index[i] else f32(0)
+            length, so_far = row[i] + least, size[i]
+            start[i] += length if f32(k) < index[i] else f32(0)
+            size[i] = length if f32(k) == index[i] else so_far
 
 
 @inlined
@@ -177,7 +176,10 @@ def _forward(
         _evaluate(own, inverse)
         for i in range(len(x[at])):
             is_inside = abs(x[start + i]) <= f32(bound)
-            y[start + i] = own[_at(_OF_Y) + i] - f32(bound) if is_inside else x[start + i]
+            moved = own[_at(_OF_Y) + i] - f32(bound)
+            y[start + i] = (
+                (f32(bound) if moved > f32(bound) else moved) if is_inside else x[start + i]
+            )
             log_slope[start + i] = own[_at(_OF_LOG) + i] if is_inside else f32(0)
 
 
@@ -229,9 +231,7 @@ def _through_softmax(
         row = shares[k]
         for i in range(_BLOCK):
             row[i] *= _of_bin(f32(k), index[i], of_start[i], of_size[i]) - mean[i] * share
-    for k in range(len(shares)):
-        for i in range(len(found)):
-            found[i, k] = shares[k, i]
+    transpose(shares, found, len(shares), len(found))
 
 
 @inlined

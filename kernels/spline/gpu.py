@@ -98,6 +98,7 @@ def _spline(
     if not BACKWARD:
         moved = left + width * before if INVERSE else bottom + height * rise
         logarithm = -tl.log(steepness) if INVERSE else tl.log(steepness)
+        moved = tl.where(moved > 2 * BOUND, 2 * BOUND, moved)
         _write(y + row, tl.where(is_inside, moved - BOUND, point), exists)
         _write(log_slope + row, tl.where(is_inside, logarithm, 0), exists)
     else:
@@ -115,9 +116,9 @@ def _spline(
         _write(of_x + row, tl.where(is_inside, -of_top if INVERSE else -of_side, upstream), exists)
         of_width = of_side * before - of_slope * slope / width
         found = _through_softmax(across, column, index, of_side, of_width)
-        _write(of_widths + cell, SCALE * found, exists & is_bin)
+        _write(of_widths + cell, found * SCALE, exists & is_bin)
         found = _through_softmax(up, column, index, of_top, of_top * rise + of_slope / width)
-        _write(of_heights + cell, SCALE * found, exists & is_bin)
+        _write(of_heights + cell, found * SCALE, exists & is_bin)
         found = tl.where(
             own, of_last * last_rate, tl.where(column == starting, of_first * first_rate, 0)
         )

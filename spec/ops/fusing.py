@@ -26,6 +26,7 @@ class FusedOp:
     # For one that has kernels: from its arguments' types, each operand's pattern (None for a
     # size), or else why no kernel takes them. The other arguments are attributes.
     kernel: Callable[..., Mapping[str, Entries | None] | str] | None
+    plain: Callable[..., Any] | None = None  # what runs in place of a kernel, if not the op itself
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         arguments = (

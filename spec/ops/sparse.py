@@ -8,7 +8,9 @@ import numpy as np
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ops import cumulative, logic, piecewise, reductions
+from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.ordering import demand_rankable
+from isolayer.spec.ops.products import MATMUL
 from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.ops.shaping import moveaxis
 from isolayer.spec.shapes import TensorType, sliced
@@ -102,3 +104,20 @@ def keep_top_k(
     if axis == -1:
         return KEEP_TOP_K(x, k, by=by)
     return moveaxis(KEEP_TOP_K(moveaxis(x, axis, -1), k, by=by), -1, axis)
+
+
+def _plain_product(x: Tensor, weight: Tensor, *, k: int, by: str) -> Tensor:
+    """The product of each row's k largest entries with a matrix."""
+    return MATMUL(_plain(x, k, by), weight)
+
+
+# Only a rewrite of the graph makes this one, so it is not among the ops that have trials.
+TOP_K_PRODUCT = FusedOp(
+    "top_k_product",
+    lambda x, weight, *, k, by: MATMUL(KEEP_TOP_K(x, k, by=by), weight),
+    spellings={},
+    trials=(),
+    is_finite=False,
+    kernel=lambda **types: {"x": ("...", "width"), "weight": ("width", "n_out")},
+    plain=_plain_product,
+)

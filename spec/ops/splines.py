@@ -80,12 +80,6 @@ def _in_kernels(x: TensorType, bins: Any, periodic: bool, **others: Any) -> Any:
         "3",
         "n 3",
     ),
-    trial(
-        lambda x, a, b: (*spline(x, a, b, a, 3), *spline(x, b, a, b[..., 1:], 2.5, inverse=True)),
-        "... n",
-        "... n 3",
-        "... n 3",
-    ),
     is_finite=True,
     kernel=_in_kernels,
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from frameworks import each_backend, each_framework, gradients, run
+from frameworks import FRAMEWORKS, each_backend, each_framework, gradients, run
 from sklearn import neighbors as sklearn
 
 from isolayer.backends import lower, neighbors
@@ -29,12 +29,14 @@ def by_differences(points):
     return np.take_along_axis(distances, indices, 1), indices
 
 
-@each_framework
+@pytest.mark.parametrize(
+    ("backend", "kernels"), [*((b, "off") for b in FRAMEWORKS), ("torch", "require")]
+)
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_it_equals_a_search_by_differences(backend, cloud):
+def test_it_equals_a_search_by_differences(backend, kernels, cloud):
     assert N * N * WIDTH > neighbors.TILE
     points = CLOUDS[cloud].astype(np.float32)
-    distances, indices = run(lower(NearestNeighbors(K), backend, kernels="off"), points)
+    distances, indices = run(lower(NearestNeighbors(K), backend, kernels=kernels), points)
     expected = by_differences(points)
     np.testing.assert_array_equal(indices, expected[1])
     np.testing.assert_allclose(distances, expected[0], 1e-5)

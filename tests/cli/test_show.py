@@ -23,6 +23,7 @@ Net: Sequential()
 Total: 6 trainable (1 masked out, 16.7%), 4 in buffers
 
 Top: TopK(k=1, fraction=None, by='value', axis=None)
+  kernel: keep_top_k
 Total: 0 trainable, 0 in buffers
 """
 
@@ -102,3 +103,10 @@ def test_errors_exit_2(show, text, arguments, message):
     code, printed = show(text, *arguments)
     assert (code, printed.out) == (2, "")
     assert message in printed.err
+
+
+def test_it_says_which_kernel_a_layer_takes_or_why_none(show):
+    text = "a, b = (Sequential([TopK(k=k), Dense(32, 2)]) for k in (2, 3))"
+    sparse, dense = show(text)[1].out.split("\n\n")
+    assert "    kernel: top_k_product\n" in sparse
+    assert "no top_k_product kernel: top-k keeps 3 of 32" in dense

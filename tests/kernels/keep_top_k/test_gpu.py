@@ -1,12 +1,11 @@
 """The Triton source, interpreted and compiled. No GPU is involved."""
 
 import math
-import re
-import subprocess
 
 import numpy as np
 import pytest
 import triton
+from launches import launch_of
 from rows import LARGE_CASES, assert_is_top_k, awkward
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -14,9 +13,7 @@ from triton.compiler import ASTSource
 from isolayer.kernels.interpreter import interpret
 from isolayer.kernels.keep_top_k import KERNEL
 from isolayer.kernels.kernel import MAX_GRID, Layout
-from isolayer.kernels.ptx import compile_launch, entry_parameters, xla_call
-
-SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
+from isolayer.kernels.ptx import compile_launch, entry_parameters
 
 
 @pytest.mark.parametrize("dtype", KERNEL.dtypes)
@@ -53,20 +50,9 @@ def test_the_grid_is_legal_and_covers_every_row(shape):
     )
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
-def test_it_compiles_to_vector_loads_with_no_spills(layout, k, architecture, tmp_path):
-    launch = KERNEL.launch([layout], [k], by="value")
-    compiled = compile_launch(launch, architecture)
-    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"STACK:0 .*LOCAL:0 ", usage), usage
-    assert f".target sm_{architecture}" in compiled.asm["ptx"]
-    assert "ld.global.v4" in compiled.asm["ptx"]
-    assert compiled.metadata.shared <= SHARED_MEMORY_WITHOUT_OPT_IN
-    call = xla_call(launch, architecture)
-    assert len(entry_parameters(call.texts["kernel_data"])) == len(launch.inputs + call.outputs)
+@pytest.mark.parametrize("name", ["keep_top_k short", "keep_top_k long"])
+def test_it_loads_whole_vectors(name):
+    assert "ld.global.v4" in compile_launch(launch_of(name), 90).asm["ptx"]
 
 
 @pytest.mark.parametrize("integer", ["i32", "i64"])

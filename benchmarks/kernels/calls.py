@@ -1,0 +1,83 @@
+"""Turns a function of arrays into calls that wait for their results, eager and compiled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Calls = dict[str, Callable[[], Any]]  # by mode
+
+
+class Work(NamedTuple):
+    """`function` takes the arrays. With `backward`, its sum is differentiated."""
+
+    function: Callable[..., Any]
+    arrays: Sequence[np.ndarray]
+    backward: bool
+    trainables: Sequence[Any] = ()  # that it holds itself, on PyTorch and TensorFlow
+    compiles: bool = True
+
+
+def _total(results: Any, add_up: Callable[[Any], Any]) -> Any:
+    return sum(map(add_up, results if isinstance(results, tuple) else (results,)))
+
+
+def torch_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def in_torch(work: Work) -> Calls:
+    import torch
+
+    device = torch_device()
+    arrays = [torch.tensor(x, device=device, requires_grad=work.backward) for x in work.arrays]
+
+    def call(function: Callable[..., Any]) -> Any:
+        y = function(*arrays)
+        if work.backward:
+            torch.autograd.grad(y := _total(y, torch.sum), [*arrays, *work.trainables])
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return y.detach()
+
+    compiled = torch.compile(work.function, dynamic=False)
+    modes = {"eager": work.function} | ({"compiled": compiled} if work.compiles else {})
+    return {mode: lambda f=function: call(f) for mode, function in modes.items()}
+
+
+def in_jax(work: Work) -> Calls:
+    import jax
+
+    def with_gradients(*arrays: Any) -> Any:
+        return jax.value_and_grad(lambda each: _total(work.function(*each), jax.numpy.sum))(arrays)
+
+    run = jax.jit(with_gradients if work.backward else lambda *each: (work.function(*each),))
+    arrays = jax.device_put(list(work.arrays))
+    return {"compiled": lambda: jax.block_until_ready(run(*arrays))[0]}
+
+
+def in_tensorflow(work: Work) -> Calls:
+    import tensorflow as tf
+
+    def run(*arrays: Any) -> Any:
+        if not work.backward:
+            return (work.function(*arrays),)
+        with tf.GradientTape() as tape:
+            tape.watch(arrays)
+            y = _total(work.function(*arrays), tf.reduce_sum)
+        return y, tape.gradient(y, [*arrays, *work.trainables])
+
+    def call(function: Callable[..., Any]) -> Any:
+        y = function(*arrays)[0]
+        if has_gpu:
+            tf.test.experimental.sync_devices()
+        return y
+
+    arrays, has_gpu = [*map(tf.constant, work.arrays)], bool(tf.config.list_logical_devices("GPU"))
+    modes = {"eager": run, "compiled": tf.function(run, autograph=False)}
+    return {mode: lambda f=function: call(f) for mode, function in modes.items()}
+
+
+CALLS = {"torch": in_torch, "jax": in_jax, "tensorflow": in_tensorflow}

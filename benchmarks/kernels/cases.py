@@ -1,0 +1,81 @@
+"""The work that is timed: a spec, its inputs, and its peers."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.kernels import peers
+from benchmarks.kernels.calls import Work
+from isolayer.backends import lower, state
+from isolayer.layers import Dense, MaskedDense, Sequential, TopK
+from isolayer.spec import Layer, Tensor, init, ops, shaped
+
+BACKENDS = ("torch", "jax", "tensorflow")
+
+
+class Case(NamedTuple):
+    name: str
+    spec: Layer
+    inputs: Sequence[np.ndarray]
+    backward: bool
+    # By name, the backend and a function that makes the peer's work.
+    peers: Mapping[str, tuple[str, Callable[[], Work]]]
+    agrees: bool = True  # the peers give the same numbers
+
+
+class Distances(Layer):
+    @shaped("n d")
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.nearest(x, 16)[0]
+
+
+class Spline(Layer):
+    @shaped("...", "... 16", "... 16", "... 15")
+    def forward(self, x: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -> Any:
+        return ops.spline(x, widths, heights, slopes, 5)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _in_each(make: Callable[[str], Any], arrays: Sequence[np.ndarray], backward: bool) -> Any:
+    def work(backend: str) -> Work:
+        return Work(make(backend), arrays, backward)
+
+    return {backend: (backend, functools.partial(work, backend)) for backend in BACKENDS}
+
+
+def _top_k(name: str, x: np.ndarray, k: int) -> Case:
+    return Case(name, TopK(k=k), [x], False, _in_each(lambda b: peers.top_k(b, k), [x], False))
+
+
+def cases() -> Iterator[Case]:
+    for rows, width, k in ((32, 100_352, 10_035), (2048, 4096, 32), (100_352, 64, 8)):
+        yield _top_k(f"top {k:,} of {rows:,} x {width:,}", _normal(rows, width), k)
+
+    x, spec = _normal(1024, 16_384), Sequential([TopK(k=32), Dense(16_384, 512, bias=None)])
+    arrays = x, state(lower(spec, "numpy"))["layers.1.weight"].astype(np.float32)
+    others = _in_each(lambda backend: peers.top_k_product(backend, 32), arrays, True)
+    yield Case("top 32 of 1,024 x 16,384, to 512", spec, [x], True, others)
+
+    points = [_normal(8192, 64)]
+    cdist = "torch", lambda: Work(peers.cdist_and_topk(16), points, True, compiles=False)
+    yield Case("16 neighbours of 8,192 x 64", Distances(), points, True, {"cdist + topk": cdist})
+
+    given = [_normal(16_384, 8, *last) for last in ((), (16,), (16,), (15,))]
+    given[2] = given[2][::-1].copy()
+    splines = {
+        "nflows": ("torch", lambda: Work(peers.nflows_spline(5), given, True, compiles=False)),
+        "zuko": ("torch", lambda: Work(peers.zuko_spline(5), given, True)),
+        "pzflow": ("jax", lambda: Work(peers.pzflow_spline(5), given, True)),
+    }
+    yield Case("spline, 16,384 x 8, 16 bins", Spline(), given, True, splines, agrees=False)
+
+    x, spec = _normal(256, 1024), MaskedDense(1024, 1024, init.bernoulli(0.5), "relu")
+    fields = state(lower(spec, "numpy"))
+    arrays = x, *(fields[name].astype(np.float32) for name in ("weight", "bias"))
+    others = _in_each(lambda backend: peers.masked_dense(backend, fields["mask"]), arrays, True)
+    yield Case("MaskedDense, 256 x 1,024 to 1,024", spec, [x], True, others)

@@ -1,0 +1,79 @@
+"""What people write today, in each framework and with the usual libraries."""
+
+from typing import Any
+
+import numpy as np
+
+
+def top_k(backend: str, k: int) -> Any:
+    def in_torch(x: Any) -> Any:
+        values, indices = x.topk(k, sorted=False)
+        return x.new_zeros(x.shape).scatter_(1, indices, values)
+
+    def in_jax(x: Any) -> Any:
+        import jax
+
+        values, indices = jax.lax.top_k(x, k)
+        targets = jax.numpy.zeros_like(x).at[np.arange(len(x))[:, None], indices]
+        return targets.set(values, unique_indices=True, mode="promise_in_bounds")
+
+    def in_tensorflow(x: Any) -> Any:
+        import tensorflow as tf
+
+        (rows, width), (values, indices) = x.shape, tf.math.top_k(x, k, sorted=False)
+        flat = indices + tf.range(rows)[:, None] * width
+        return tf.reshape(tf.scatter_nd(flat[..., None], values, (rows * width,)), x.shape)
+
+    return {"torch": in_torch, "jax": in_jax, "tensorflow": in_tensorflow}[backend]
+
+
+def top_k_product(backend: str, k: int) -> Any:
+    select = top_k(backend, k)
+    return lambda x, weight: select(x) @ weight
+
+
+def masked_dense(backend: str, mask: np.ndarray) -> Any:
+    if backend == "torch":
+        import torch
+
+        from benchmarks.kernels.calls import torch_device
+
+        flags = torch.tensor(mask, device=torch_device())
+        return lambda x, w, b: torch.relu(torch.addmm(b, x, torch.where(flags, w, 0)))
+    if backend == "jax":
+        import jax
+
+        return lambda x, w, b: jax.nn.relu(x @ jax.numpy.where(mask, w, 0) + b)
+    import tensorflow as tf
+
+    flags = tf.constant(mask)
+    return lambda x, w, b: tf.nn.relu(x @ tf.where(flags, w, 0) + b)
+
+
+def cdist_and_topk(k: int) -> Any:
+    import torch
+
+    return lambda x: torch.cdist(x, x).topk(k + 1, largest=False).values[:, 1:].square()
+
+
+def nflows_spline(bound: float) -> Any:
+    from nflows.transforms.splines import unconstrained_rational_quadratic_spline as spline
+
+    return lambda *arrays: spline(*arrays, tail_bound=bound)
+
+
+def zuko_spline(bound: float) -> Any:
+    from zuko.transforms import MonotonicRQSTransform
+
+    return lambda x, *parameters: MonotonicRQSTransform(*parameters, bound=bound).call_and_ladj(x)
+
+
+def pzflow_spline(bound: float) -> Any:
+    import jax
+    from pzflow.utils import RationalQuadraticSpline
+
+    def spline(x: Any, widths: Any, heights: Any, slopes: Any) -> Any:
+        sizes = (2 * bound * jax.nn.softmax(each) for each in (widths, heights))
+        return RationalQuadraticSpline(x, *sizes, jax.nn.softplus(slopes), bound)
+
+    return spline

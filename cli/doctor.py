@@ -1,0 +1,77 @@
+"""`isolayer doctor`: what is installed, and whether each kernel works through each framework."""
+
+import platform
+import sys
+from importlib import metadata
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from isolayer.backends.registry import generated_backends, install_command
+from isolayer.conformance.report import FAILED, PASSED, Report
+from isolayer.conformance.running import run
+from isolayer.conformance.settings import settings_of
+from isolayer.conformance.trials import as_layer
+from isolayer.conformance.worker import UnavailableError, Workers
+from isolayer.spec import Layer, ops
+
+_EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
+_USES: dict[str, Layer] = {
+    "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
+    "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
+    "spline": as_layer(lambda x, a, b: ops.spline(x, a, b, a[:, 1:], 3), "9", "9 8", "9 8"),
+    "top_k_product": as_layer(lambda x, w: ops.keep_top_k(x, 2) @ w, "3 32", "32 5"),
+}
+
+
+def _version(package: str, extra: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return f"not installed: {install_command(extra)}"
+
+
+def examine() -> bool:
+    """Whether nothing that is installed has failed."""
+    console, backends = Console(markup=False, highlight=False), generated_backends()
+    versions = Table("package", "version", box=box.SIMPLE_HEAD)
+    versions.add_row("Python", f"{platform.python_version()} on {sys.platform}")
+    for package, extra in {"isolayer": "", "numpy": "", **_EXTRAS}.items():
+        versions.add_row(package, _version(package, extra))
+    for backend in backends:
+        if not backend.is_installed:
+            versions.add_row(backend.name, f"not installed: {install_command(backend.name)}")
+    console.print(versions)
+    if not any(backend.is_installed for backend in backends):
+        return True
+    settings = settings_of(checks=["kernels"], examples=1, shrinks=False)
+    with Workers() as workers, console.status("Trying each kernel"):
+        reports = {name: run(name, spec, settings, workers) for name, spec in _USES.items()}
+        summaries = {backend: _summary(workers, backend) for backend in settings.backends}
+    table = Table("", *settings.backends, box=box.SIMPLE_HEAD)
+    for title, cells in zip(
+        ("version", "devices"), zip(*summaries.values(), strict=True), strict=True
+    ):
+        table.add_row(title, *cells)
+    for name, report in reports.items():
+        table.add_row(name, *(_verdict(report, backend) for backend in settings.backends))
+    console.print(table)
+    for report in reports.values():
+        if not report.ok:
+            console.print(report)
+    return all(report.ok for report in reports.values())
+
+
+def _summary(workers: Workers, backend: str) -> tuple[str, str]:
+    try:
+        traits = workers[backend].open()
+    except UnavailableError:
+        return "did not start", ""
+    return traits.version, ", ".join(["CPU", *traits.gpus])
+
+
+def _verdict(report: Report, backend: str) -> str:
+    [result] = [result for result in report.results if result.backend == backend]
+    word = {PASSED: "ok", FAILED: "FAILED"}.get(result.status, result.status)
+    return "\n".join([word, *result.notes])

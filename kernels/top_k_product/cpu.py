@@ -1,0 +1,114 @@
+"""Top-k and a sparse product in Numba."""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.kernels.compiling import compiled, inlined, read_only
+from isolayer.kernels.keep_top_k import INFINITY_BITS
+from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
+from isolayer.kernels.threads import for_rows
+
+_RUN = 64  # keys that are skipped together if none of them is kept
+
+
+@compiled
+def _choose(bits: Any, indices: Any, infinity: int, magnitude: bool) -> None:
+    width, k = bits.shape[1], indices.shape[1]
+    keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
+    threshold = np.int64(0)
+    for row in range(len(bits)):
+        threshold, end = select(bits[row], keys, sample, k, threshold, infinity, magnitude)
+        least, count = keys.dtype.type(threshold), 0
+        for start in range(0, width, _RUN):
+            run, reaching = keys[start : start + _RUN], np.int32(0)
+            for i in range(len(run)):
+                reaching = np.int32(reaching + (run[i] >= least))
+            for i in range(len(run) if reaching else 0):
+                if run[i] >= least and (run[i] > least or start + i < end):
+                    indices[row, count] = start + i
+                    count += 1
+
+
+@inlined
+def _fill(total: Any) -> None:
+    for j in range(len(total)):
+        total[j] = 0
+
+
+@inlined
+def _add(total: Any, factor: Any, row: Any) -> None:
+    for j in range(len(total)):
+        total[j] += factor * row[j]
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _dot(a: Any, b: Any) -> Any:
+    total = a.dtype.type(0)
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
+
+
+@compiled
+def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
+    for row in range(len(x)):
+        _fill(y[row])
+        for index in indices[row]:
+            _add(y[row], x[row, index], weight[index])
+
+
+@compiled
+def _of_x(weight: Any, indices: Any, upstream: Any, of_x: Any) -> None:
+    for row in range(len(of_x)):
+        _fill(of_x[row])
+        for index in indices[row]:
+            of_x[row, index] = _dot(weight[index], upstream[row])
+
+
+@compiled
+def _of_weight(x: Any, indices: Any, upstream: Any, first: int, of_weight: Any) -> None:
+    """For the matrix's rows from `first` on."""
+    _fill(of_weight.reshape(-1))
+    for row in range(len(x)):
+        for index in indices[row]:
+            if first <= index < first + len(of_weight):
+                _add(of_weight[index - first], x[row, index], upstream[row])
+
+
+def run(*arrays: NDArray[Any], k: int, by: str, threads: int, backward: bool = False) -> None:
+    rows, (width, n_out) = math.prod(arrays[0].shape[:-1]), arrays[1].shape
+    # A TensorFlow graph may run this before its own checks, and Numba checks no index.
+    if arrays[0].shape[-1] != width or not 1 <= k <= width:
+        raise ValueError(f"cannot multiply {k} of {arrays[0].shape} by {arrays[1].shape}")
+    flat = [array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in arrays]
+    dtype = np.float64 if arrays[0].itemsize == 8 else np.float32
+    x, weight = (read_only(array.astype(dtype, copy=False)) for array in flat[:2])
+    given = flat[4:] if backward else flat[2:3]
+    results = [array if array.dtype == dtype else np.empty(array.shape, dtype) for array in given]
+    if backward:
+        indices, upstream = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
+        of_x, of_weight = results
+        for_rows(
+            lambda at: _of_x(weight, indices[at], upstream[at], of_x[at]), rows, width, threads
+        )
+        for_rows(
+            lambda at: _of_weight(x, indices, upstream, at.start, of_weight[at]),
+            width,
+            n_out,
+            threads,
+        )
+    else:
+        bits, indices, infinity = x.view(f"i{x.itemsize}"), flat[3], INFINITY_BITS[x.dtype.name]
+
+        def work(at: slice) -> None:
+            _choose(bits[at], indices[at], infinity, by == "magnitude")
+            _multiply(x[at], weight, read_only(indices[at]), results[0][at])
+
+        for_rows(work, rows, width, threads)
+    for array, filled in zip(given, results, strict=True):
+        if array is not filled:
+            array[...] = filled
