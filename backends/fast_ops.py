@@ -99,9 +99,8 @@ class FastOp:
 
     def _agree(self, fast: Any, plain: Any, dtype: str) -> bool:
         within = self.kernel.tolerance and self.kernel.tolerance + float(ml_dtypes.finfo(dtype).eps)
-        return np.allclose(
-            *(np.asarray(y, float) for y in (fast, plain)), within, within, equal_nan=True
-        )
+        got, expected = np.asarray(fast, float), np.asarray(plain, float)
+        return np.allclose(got, expected, within, within, equal_nan=True)
 
 
 _FAILURES: dict[tuple[str, ...], str | None] = {}

@@ -72,11 +72,12 @@ def _transpose_tile(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         floats, lanes = ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.IntType(32), 8)
 
-        def row(address: Any, step: Any, index: int) -> Any:
+        def row(place: Any, index: int) -> Any:
+            address, step = place
             start = builder.add(address, builder.mul(step, step.type(index)))
             return builder.inttoptr(start, floats.as_pointer())
 
-        rows = [builder.load(row(*arguments[:2], index), align=4) for index in range(8)]
+        rows = [builder.load(row(arguments[:2], index), align=4) for index in range(8)]
         for gap in (1, 2, 4):  # swaps the corners of ever larger squares
             first = [8 + lane - gap if lane & gap else lane for lane in range(8)]
             for top in (index for index in range(8) if not index & gap):
@@ -84,7 +85,7 @@ def _transpose_tile(
                 rows[top] = builder.shuffle_vector(*pair, lanes(first))
                 rows[top + gap] = builder.shuffle_vector(*pair, lanes([at + gap for at in first]))
         for index, values in enumerate(rows):
-            builder.store(values, row(*arguments[2:], index), align=4)
+            builder.store(values, row(arguments[2:], index), align=4)
 
     return types.void(*[types.int64] * 4), generate
 

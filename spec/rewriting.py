@@ -104,7 +104,8 @@ class _Rewriter:
             for node in graph.nodes
             if _is_apply(node, KEEP_TOP_K) or _is_simple(node)
         }
-        uses, replaced = _uses(graph), {}
+        uses = _uses(graph)
+        replaced: dict[Node, list[Node]] = {}
         for node in graph.nodes:
             x = node.inputs[0] if node.inputs else None
             first = selectors.get(x) if isinstance(x, Value) and uses[x] == 1 else None
