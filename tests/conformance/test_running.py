@@ -90,7 +90,7 @@ def test_finite_differences_find_a_gradient_that_the_reference_has_wrong_too(che
 
 
 @pytest.mark.parametrize(
-    ("activation", "sign"), [(ops.round, "cut by ops.round"), (lambda x: x * 0, "exactly 0")]
+    ("activation", "sign"), [(ops.round, "cut by ops.round"), (lambda x: x * 0 + 1, "exactly 0")]
 )
 def test_a_trainable_that_no_gradient_reaches_is_named(checked, activation, sign):
     spec = Sequential([Dense(2, 2, activation, bias=None), Dense(2, 1)])

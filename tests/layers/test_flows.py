@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from frameworks import each_backend, each_framework, gradients, run
+from frameworks import FRAMEWORKS, each_backend, each_framework, gradients, run
 
 from isolayer import layers
 from isolayer.backends import load, lower, regrow, state
@@ -60,7 +60,7 @@ def test_the_log_determinant_is_the_jacobians(name):
 
 @pytest.mark.parametrize("name", BIJECTORS)
 @pytest.mark.parametrize(
-    "backend", ["torch", "tensorflow", pytest.param("jax", marks=pytest.mark.slow)]
+    "backend", ["torch", *(pytest.param(name, marks=pytest.mark.slow) for name in FRAMEWORKS[1:])]
 )
 def test_a_round_trip_in_float32_is_as_good_as_its_conditioning(backend, name):
     model, (x, *context) = drawn(BIJECTORS[name], backend), rows_for(name, 500)

@@ -16,7 +16,7 @@ MODES = [
     "torch-eager",
     pytest.param("torch-aot_eager", marks=pytest.mark.slow),
     pytest.param("torch-inductor", marks=pytest.mark.slow),
-    "jax-eager",
+    pytest.param("jax-eager", marks=pytest.mark.slow),
     "jax-jit",
     "tensorflow-eager",
     "tensorflow-unknown_sizes",
