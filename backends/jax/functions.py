@@ -49,6 +49,12 @@ def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Ar
     return _extreme(x, "min", axis, keepdims) if is_float else x.min(axis, keepdims=keepdims)
 
 
+def take(x: jax.Array, indices: jax.Array, axis: int, **options: Any) -> jax.Array:
+    axis %= x.ndim
+    shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
+    return jnp.take(x, indices, axis, **options).reshape(shape)
+
+
 def top_indices(x: jax.Array, k: int) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):  # top_k ranks -NaN lowest, and -0 below 0
         x = jax.lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x)))

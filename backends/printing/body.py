@@ -286,7 +286,7 @@ class Body(Expressions):
         if isinstance(node, Draw):
             bindings["LAYER"] = _text(self._scope.access(node.layer))
         if not isinstance(spelling, str):
-            types = (x.type if isinstance(x, Value) else x for x in operands.values())
-            spelling = spelling(*types, **attributes)
+            types = {name: x.type if isinstance(x, Value) else x for name, x in given.items()}
+            spelling = spelling(*map(types.get, operands), **{k: types[k] for k in attributes})
         drops_off = not isinstance(node, Apply) or not node.op.is_users
         return fill(spelling, bindings, drops_off, tensor=as_tensor, number=as_given)

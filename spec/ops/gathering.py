@@ -30,6 +30,7 @@ from isolayer.spec.shapes import (
     demand,
     group_index,
     one_group,
+    rank,
     show,
     size_at,
     volume,
@@ -104,6 +105,13 @@ _TAKES = (
     trial(lambda x, i: (take(x, i), take(i, i), take(x > 0, i)), "n", "int[k]"),
 )
 
+
+def _jax_take(x: TensorType, indices: TensorType, axis: int) -> str:
+    """From an empty axis `jnp.take` gives its operand back, whatever shape the indices have."""
+    is_safe = (size_at(x.shape, axis) >= 1) is True or (rank(indices.shape) == 1) is True
+    return "jnp.take" if is_safe else "iso.take"
+
+
 GATHER = Op(
     "take",
     {"x": "any", "indices": "int"},
@@ -115,7 +123,7 @@ GATHER = Op(
     ),
     {
         "torch": "iso.take(x, indices, axis)",
-        "jax": 'jnp.take(x, indices, axis, mode="clip")',
+        "jax": lambda *types, axis: f'{_jax_take(*types, axis)}(x, indices, axis, mode="clip")',
         "tensorflow": "iso.take(x, indices, axis)",
     },
     rounding="exact",
@@ -124,11 +132,12 @@ GATHER = Op(
 )
 
 
-def _jax_take(fill: Any, **others: Any) -> str:
-    return f"jnp.take(x, indices, axis, fill_value={'False' if fill is False else 'fill'})"
+def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: Any) -> str:
+    value = "False" if fill is False else "fill"
+    return f"{_jax_take(x, indices, axis)}(x, indices, axis, fill_value={value})"
 
 
-@fused(*_TAKES, jax=_jax_take)
+@fused(*_TAKES, jax=_jax_take_or_fill)
 def _take_or_fill(x: Tensor, indices: Tensor, *, axis: int, fill: Any) -> Tensor:
     before, size, after = around(x.type.shape, axis)
     safe, in_range = guarded(indices, size)

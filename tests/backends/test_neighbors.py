@@ -82,3 +82,4 @@ def test_too_few_points(backend):
         with pytest.raises(SpecError, match="too few points for k=3"):
             model(*sets)
     assert run(model, NORMAL[:0], NORMAL[:3])[1].shape == (0, 3)
+    assert run(model, np.ones((0, 4, 2)))[0].shape == (0, 4, 3)

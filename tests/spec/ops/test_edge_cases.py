@@ -198,6 +198,7 @@ EMPTY = {
     "mean": Case(ops.mean, [[]], nan),
     "std": Case(ops.std, [[]], nan),
     "logsumexp": Case(ops.logsumexp, [[]], -inf),
+    "take": Case(lambda x: ops.take(x, ops.zeros((x.shape[0], 2), int)), [[]], np.ones((0, 2))),
     "flatten": Case(
         lambda x: ops.reshape(x, (x.shape[0], -1)), [np.ones((0, 2, 3))], np.ones((0, 6))
     ),
