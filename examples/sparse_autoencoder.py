@@ -10,6 +10,7 @@ from isolayer.layers import SparseAutoencoder
 
 def main() -> int:
     (x, held_out, *_), is_good = digits(), True
+    x, held_out = x - x.mean(0), held_out - x.mean(0)  # or a few features would win every time
     for backend in options(__doc__).backend:
         dead = []
         for revival in (0, 1 / 4):

@@ -17,7 +17,7 @@ def moons(count: int, seed: int) -> np.ndarray:
 
 def trained(backend: str) -> Trainer:
     trainer = trainer_for(SplineFlow(2), backend, "log_prob", sign=-1)
-    trainer.fit((moons(10_000, seed=0),), steps=600, size=256, rate=1e-2)
+    trainer.fit((moons(10_000, seed=0),), steps=1200, size=256, rate=5e-3)
     return trainer
 
 
