@@ -110,7 +110,9 @@ def expect(
     if (bends or jumps) and look.trusts_libraries and not look.holds_ties:
         # A backend is held to an exact tie. Only if it breaks one does a closer look excuse that.
         return expect(subject, case, precision, probed, look._replace(holds_ties=True))
-    jumps |= not look.trusts_libraries and (tape.fuses_infinity or _normalizes_noise(runs))
+    if not look.trusts_libraries:
+        bends |= tape.fuses_infinity
+        jumps |= tape.fuses_nan or _normalizes_noise(runs)
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)

@@ -62,8 +62,8 @@ class Tape(Reference):
         self.steps: list[Step] = []
         self.sources: dict[Slot, Source] = {}
         self.stored: dict[str, Slot] = {}
-        # A fused op has made NaN of an infinity. Each library's own kernel has its own answer.
-        self.fuses_infinity = False
+        # Whether a fused op met an infinity, and made NaN of it. Each has its own way with those.
+        self.fuses_infinity = self.fuses_nan = False
         result = self.run(case.method, case.arguments)
         self.outputs = [*map(self._slot, result if isinstance(result, tuple) else (result,))]
         needed, live = {*self.outputs, *self.stored.values()}, []
@@ -100,7 +100,8 @@ class Tape(Reference):
         found = super().fuse(op, arguments)
         if any(isinstance(x, Tensor) and np.isinf(x.value).any() for x in arguments.values()):
             results = found if isinstance(found, tuple) else (found,)
-            self.fuses_infinity |= any(np.isnan(y.value).any() for y in results)
+            self.fuses_infinity = True
+            self.fuses_nan |= any(np.isnan(y.value).any() for y in results)
         return found
 
     def with_gradient(

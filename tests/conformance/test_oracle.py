@@ -111,3 +111,9 @@ def test_finite_differences_hold_stopped_values_and_choices_fixed(function, grad
 def test_a_cubic_term_is_within_the_doubt_of_a_finite_difference():
     [slope] = expected(ops.prod, [0, 0, 0]).slopes.values()
     assert 0 < abs(slope.value) <= slope.doubt
+
+
+def test_the_gradient_of_an_infinity_that_a_fused_op_passes_by_is_excused():
+    subject = Subject(as_layer(lambda x: ops.spline(ops.cosh(x), [0], [0], [0], 3)[1], "n"))
+    found = expect(subject, subject.checked(Case({"a": [1e3, 1]})), look=CLOSER)
+    assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
