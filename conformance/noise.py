@@ -60,6 +60,10 @@ class Rounding:
         """What happens to smaller numbers is not defined."""
         return _format(dtype, self.precision).least
 
+    def zero(self) -> float | None:
+        """What every zero that arithmetic gives becomes, if anything: its sign is not defined."""
+        return None
+
     def is_short(self, x: Any, dtype: str) -> NDArray[Any]:
         """Which entries have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
@@ -93,6 +97,9 @@ class Noise(Rounding):
         )
         size = self._sign * self.error(dtype) * draws
         noisy = np.where(x != 0, x + size * np.maximum(sizes, np.maximum(floor, held.least)), x)
+        if self._sign > 0 and not self.look.trusts_libraries:
+            # An error near zero may be that the result is zero, which noise would never hit.
+            noisy = np.where(sizes < self.error(dtype) * floor, 0 * x, noisy)
         if (
             held.least <= sizes.min(initial=1, where=x != 0)
             and sizes.max(initial=0) < held.most / 2
@@ -103,6 +110,9 @@ class Noise(Rounding):
             noisy = np.where((sizes if self._sign > 0 else np.abs(noisy)) < held.least, 0, noisy)
         noisy = np.where(np.abs(noisy) > held.most, noisy * np.inf, noisy)
         return np.where(np.isfinite(x), noisy, x)
+
+    def zero(self) -> float | None:
+        return None if self.look.trusts_libraries else self._sign * 0.0
 
     def _by_value(self, x: NDArray[Any]) -> NDArray[Any]:
         """From -1 to 1, and equal for equal entries."""

@@ -23,14 +23,25 @@ class Replay:
     def __init__(self, tape: Tape, noise: Rounding | None = None) -> None:
         self.tape, self._noise = tape, noise
         self._changed: dict[Slot, NDArray[Any]] = {}
+        self._rounded: set[Slot] = set()  # changed by more than the sign of a zero
         self.operands: dict[Step, list[Any]] = {}  # as each step used them
         with np.errstate(all="ignore"):
             for step in tape.steps:
                 values = self.operands[step] = [*map(self.value, step.operands)]
-                if noise and (y := self._suffered(noise, step, values)) is not None:
-                    if noise.look.holds_ties and noise.spares_exact_ops and step.result.is_float:
-                        y = _with_ties_of(step.result, y, noise)
-                    self._changed[step.result] = in_reference_dtype(y, step.result.dtype)
+                if noise:
+                    self._disturb(noise, step, values)
+
+    def _disturb(self, noise: Rounding, step: Step, values: list[Any]) -> None:
+        result, y = step.result, self._suffered(noise, step, values)
+        if y is not None and noise.look.holds_ties and noise.spares_exact_ops and result.is_float:
+            y = _with_ties_of(result, y, noise)
+        if y is not None and not np.array_equal(y, result.value):
+            self._rounded.add(result)
+        if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:
+            y = result.value if y is None else y
+            y = np.where(y == 0, zero, y)
+        if y is not None:
+            self._changed[result] = in_reference_dtype(y, result.dtype)
 
     def value(self, operand: Any) -> Any:
         return self._changed.get(operand, operand.value) if isinstance(operand, Slot) else operand
@@ -45,7 +56,7 @@ class Replay:
         if not noise.look.trusts_libraries and noise.spares_exact_ops and not result.is_float:
             # A compiler may compute a value twice, so it need not equal itself.
             rounded = [
-                at for at, x in enumerate(step.operands) if is_float(x) and x in self._changed
+                at for at, x in enumerate(step.operands) if is_float(x) and x in self._rounded
             ]
             for at in rounded[1:]:
                 values[at] = noise(values[at], step.operands[at].dtype)
@@ -73,10 +84,10 @@ class Replay:
         # False where only untaken branches of `where` lead to an entry.
         taken: dict[Slot, Any] = {}
 
-        def add(slot: Slot, gradient: Any, is_taken: Any) -> NDArray[Any]:
+        def add(slot: Slot, gradient: Any, is_taken: Any, floor: Any = 0) -> NDArray[Any]:
             gradient, shape = np.asarray(gradient, np.float64), slot.value.shape
             if self._noise:
-                gradient = self._noise(gradient, slot.dtype)
+                gradient = self._noise(gradient, slot.dtype, floor)
             share = _summed_to(gradient, shape)
             found.totals[slot] = found.totals[slot] + share if slot in found.totals else share
             if is_taken is not True:
@@ -98,7 +109,10 @@ class Replay:
                         if step.op is WHERE:
                             is_taken = is_taken & (values[0] == (at == 1))
                         sent = sent if is_taken is True else np.where(is_taken, sent, 0)
-                        found.shares[step, at] = add(operand, sent, is_taken)
+                        # A function that errs near zero has a slope that does.
+                        is_rough = step.op.elementwise and step.op.rounding == "absolute"
+                        floor = np.abs(g) if is_rough else 0
+                        found.shares[step, at] = add(operand, sent, is_taken, floor)
         for slot, source in self.tape.sources.items():
             if slot in found.totals:
                 found.gradients[source] = found.gradients.get(source, 0) + found.totals[slot]

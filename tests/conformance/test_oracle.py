@@ -61,8 +61,12 @@ def test_a_tie_after_rounding_is_held_until_a_backend_breaks_it():
         (ops.layer_norm, [1e3, 1e3 + 1], None),
         (ops.layer_norm, [1e8, 1e8], "undecided"),
         (ops.layer_norm, [np.inf, 1], "undecided"),
-        (lambda x: ops.softplus(x) != 0, [-60], None),
-        (lambda x: ops.softplus(x) != 0, [-95], "undecided"),
+        (lambda x: ops.exp(x) != 0, [-60], None),
+        (lambda x: ops.exp(x) != 0, [-95], "undecided"),
+        (lambda x: ops.gelu(x) != 0, [-2], None),
+        (lambda x: ops.gelu(x) != 0, [-9], "undecided"),
+        (ops.signbit, [-0.0], None),
+        (lambda x: ops.signbit(ops.cumsum(x)), [-0.0], "undecided"),
     ],
 )
 def test_what_is_not_defined_is_excused(function, x, doubt):
@@ -117,3 +121,8 @@ def test_the_gradient_of_an_infinity_that_a_fused_op_passes_by_is_excused():
     subject = Subject(as_layer(lambda x: ops.spline(ops.cosh(x), [0], [0], [0], 3)[1], "n"))
     found = expect(subject, subject.checked(Case({"a": [1e3, 1]})), look=CLOSER)
     assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
+
+
+def test_the_slope_in_an_activations_far_tail_may_be_zero():
+    [target] = expected(ops.gelu, [-11]).gradients.values()
+    assert 0 < abs(target.values) < target.tolerance < 1e-4
