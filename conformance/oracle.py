@@ -8,24 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.conformance import doubts
 from isolayer.conformance.cases import Case
 from isolayer.conformance.differences import Slope, slope_along
 from isolayer.conformance.noise import USUAL, Look, Rounding, noises
-from isolayer.conformance.replaying import Backward, Replay
+from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject, stored_as
-from isolayer.conformance.tape import Source, Step, Tape
+from isolayer.conformance.tape import Source, Tape
 from isolayer.spec import SpecError, dtypes
-from isolayer.spec.ops.arithmetic import ADD
-from isolayer.spec.ops.logic import WHERE
-from isolayer.spec.ops.record import OPS, SCALAR
-from isolayer.spec.ops.reductions import SUM
 from isolayer.spec.tracer import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
 _STEADY = 16  # times the noise, of an array's largest entry
-_STEEPEST = 8  # a kink's slopes, as opposed to a jump
 
 
 @dataclass(frozen=True)
@@ -103,7 +99,7 @@ def expect(
         for source, (shape, dtype) in gradient_sources(subject, case).items()
     }
     with np.errstate(all="ignore"):
-        bends, jumps = _flips(runs)
+        bends, jumps = doubts.flips(runs)
     # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
     jumps = jumps and not all(target.is_steady for target in [*outputs, *buffers.values()])
     bends = bends and not all(target.is_steady for target in gradients.values())
@@ -112,14 +108,16 @@ def expect(
         return expect(subject, case, precision, probed, look._replace(holds_ties=True))
     if not look.trusts_libraries:
         bends |= tape.fuses_infinity
-        jumps |= tape.fuses_nan or _normalizes_noise(runs)
+        jumps |= tape.fuses_nan or doubts.normalizes_noise(runs)
     is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
     value_doubt = UNDECIDED if jumps or not is_stable else None
     gradient_doubt = value_doubt or (UNDECIDED if bends else None)
-    is_plain = all(np.isfinite(y.values).all() for y in outputs) or _only_chooses_infinities(tape)
+    is_plain = all(np.isfinite(y.values).all() for y in outputs) or doubts.only_chooses_infinities(
+        tape
+    )
     if not (is_plain and all(np.isfinite(g.values).all() for g in gradients.values())):
         gradient_doubt = UNDEFINED
-    elif _is_huge(backwards[0]) or not all(target.is_finite for target in gradients.values()):
+    elif doubts.is_huge(backwards[0]) or not all(target.is_finite for target in gradients.values()):
         gradient_doubt = UNDECIDED
     slopes = {
         source: None
@@ -143,29 +141,6 @@ def expect(
     )
 
 
-def _only_chooses_infinities(tape: Tape) -> bool:
-    """As a log-density does outside its support. No formula of a derivative reads them."""
-    unbounded = [step for step in tape.steps if not np.isfinite(step.result.value).all()]
-    return all(
-        step.op in (SCALAR, WHERE, ADD, SUM) and not np.isnan(step.result.value).any()
-        for step in unbounded
-    )
-
-
-def _normalizes_noise(runs: Sequence[Replay]) -> bool:
-    """Whether a norm divides by a spread that is mostly rounding.
-
-    The reference's result stays bounded then, and a fused kernel's `x / std - mean / std` does not.
-    """
-    scales = [step.result for step in runs[0].tape.steps if step.op is OPS["rsqrt"]]
-    return any(np.any(run.value(y) < y.value / 2) for y in scales for run in runs[1:])
-
-
-def _is_huge(backward: Backward) -> bool:
-    """The formula of a derivative may square such a gradient on the way, and overflow."""
-    return any(np.abs(g).max(initial=0) > 2.0**63 for g in backward.totals.values())
-
-
 def _upstream(tape: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:
     rng, drawn = np.random.default_rng(case.seed), []
     for y in tape.outputs:
@@ -174,29 +149,6 @@ def _upstream(tape: Tape, case: Case, precision: str) -> list[NDArray[Any] | Non
             g = np.repeat(g[:1], len(g), 0)
         drawn.append(g.astype(stored_as(y.dtype, precision)) if y.is_float else None)
     return drawn
-
-
-def _flips(runs: Sequence[Replay]) -> tuple[bool, bool]:
-    """Whether the noise flipped a choice that bends the result, and one that makes it jump."""
-    (exact, *others), bends = runs, False
-    for step in exact.tape.steps:
-        choices = exact.choices(step)
-        for noisy in others if choices is not None else ():
-            if not np.array_equal(choices, noisy.choices(step), equal_nan=True):
-                if _jumps(step, exact, noisy):
-                    return True, True
-                bends = True
-    return bends, False
-
-
-def _jumps(step: Step, exact: Replay, noisy: Replay) -> bool:
-    def distance(a: Any, b: Any) -> Any:
-        return np.max(np.abs(np.subtract(a, b)), initial=0, where=np.not_equal(a, b))
-
-    if not step.result.is_float:
-        return True
-    moved = sum(map(distance, exact.operands[step], noisy.operands[step]))
-    return not distance(step.result.value, noisy.value(step.result)) <= _STEEPEST * moved
 
 
 def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:

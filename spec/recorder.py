@@ -64,6 +64,8 @@ class Recorder(Run):
     ) -> Graph:
         """Calls `invoke` on symbolic arguments. Names come from the variables of `function`."""
         self._code = getattr(function, "__code__", None)
+        if self._code and self.owner is None:  # a plain form, which may have helpers
+            self._fused_files.add(self._code.co_filename)
         names: dict[str, Any] = {}
         arguments = {
             parameter.name: None if parameter.name in absent else self._input(parameter, names)
