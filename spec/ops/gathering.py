@@ -123,7 +123,7 @@ GATHER = Op(
     ),
     {
         "torch": "iso.take(x, indices, axis)",
-        "jax": lambda *types, axis: f'{_jax_take(*types, axis)}(x, indices, axis, mode="clip")',
+        "jax": lambda x, at, axis: f'{_jax_take(x, at, axis)}(x, indices, axis, mode="clip")',
         "tensorflow": "iso.take(x, indices, axis)",
     },
     rounding="exact",
