@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from isolayer.backends.jax.functions import widened
-from isolayer.spec.windows import Padding, Steps, for_each_axis, spans
+from isolayer.spec.windows import Padding, Steps, for_each_axis, padding_cells, spans
 
 
 def _convolved(
@@ -77,6 +77,11 @@ def avg_pool(
     x: jax.Array, window: tuple[int, ...], *, stride: Steps = 1, padding: Padding = "valid"
 ) -> jax.Array:
     def mean(wide: jax.Array) -> jax.Array:
-        return _pooled(wide, 0.0, jax.lax.add, window, stride, padding) / math.prod(window)
+        own = padding
+        if 1 in wide.shape[1:-1]:  # XLA's CPU backend would pad that axis with copies of it
+            cells = padding_cells(wide.shape[1:-1], window, stride, padding)
+            padded = jax.numpy.pad(wide, ((0, 0), *cells, (0, 0)))
+            wide, own = jax.lax.optimization_barrier(padded), "valid"
+        return _pooled(wide, 0.0, jax.lax.add, window, stride, own) / math.prod(window)
 
     return widened(mean, x)

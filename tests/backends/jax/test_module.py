@@ -7,7 +7,7 @@ from specimens import Centre, Counter, Offset, shared_centre, shared_stack, spar
 
 from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer
-from isolayer.layers import Dense, Sequential
+from isolayer.layers import AvgPool, Dense, Sequential
 from isolayer.spec import SpecError, ops
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
@@ -104,3 +104,14 @@ def test_max_keeps_its_gradient_where_xla_computes_its_operand_twice():
     x = np.random.default_rng(0).normal(size=(64, 3))
     got, expected = (gradients(lower(spec, b), x, None, b == "jax")[1] for b in ("jax", "torch"))
     np.testing.assert_allclose(got["x"], expected["x"], 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(("height", "padding"), [(1, "same"), (2, "valid")])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_average_pooling_from_or_to_one_row(height, padding, stride):
+    spec = AvgPool(2, stride, padding)
+    x = np.random.default_rng(0).normal(size=(21, height, 12, 17))
+    upstream = np.cos(lower(spec, "numpy")(x))
+    got, expected = (gradients(lower(spec, b), x, upstream, b == "jax") for b in ("jax", "torch"))
+    np.testing.assert_allclose(got[0], expected[0], atol=1e-5)
+    np.testing.assert_allclose(got[1]["x"], expected[1]["x"], atol=1e-5)
