@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
-BENCHMARKS ?= kernels training lowering loading flows neighbors
+BENCHMARKS ?= kernels limits training lowering loading flows neighbors
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko
+XLA_PLUGIN := jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-slow test-browser fuzz lint demo examples bench gpt2
+.PHONY: test test-quick test-slow test-browser test-xla-gpu fuzz lint demo examples bench gpt2
 
 test: $(INSTALLED)
 	$(MAKE) -j2 lint test-quick
@@ -18,11 +19,16 @@ test-quick: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser)"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser or xla_gpu)"
 
 test-browser: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet playwright
 	$(BIN)/pytest -q -m browser tests/conformance
+
+# The plugin stays out of the environment, where JAX would look for a GPU each time it starts.
+test-xla-gpu: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/xla-gpu $(XLA_PLUGIN)
+	PYTHONPATH=.venv/xla-gpu JAX_PLATFORMS=cpu $(BIN)/pytest -q -m xla_gpu tests/backends/test_gpu_calls.py
 
 fuzz: $(INSTALLED)
 	$(BIN)/pytest -q -s -m fuzz tests/conformance tests/layers --programs $(PROGRAMS)

@@ -2,23 +2,21 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.arguments import subject
-from isolayer.backends.building import rounded
+from isolayer.backends.first_use import Runs, compare_on_gpu, load_for_cpu
 from isolayer.backends.registry import install_command
-from isolayer.kernels.kernel import Example, Kernel, Layout, find
+from isolayer.kernels.kernel import Example, Kernel, LaunchError, Layout, find
 from isolayer.kernels.memory import ask_for_huge_pages
+from isolayer.kernels.threads import Threads
 from isolayer.spec.errors import SpecError
 
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
-# Runs a probe's arrays and sizes by the GPU kernel and by the plain form, and gives both results.
-Comparison: TypeAlias = Callable[[list[NDArray[Any]], tuple[int, ...]], tuple[Any, Any]]
 
 _COMPILERS = {"cpu": ("numba", "cpu"), "gpu": ("triton", "triton")}  # package and extra
 
@@ -37,70 +35,89 @@ class FastOp:
     def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
         self.kernel = find(name)
         self.attributes = dict(attributes)
+        self._failure_on_gpu: str | None = None  # after its first use, for some other shape
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
         """The arrays, and the sizes."""
-        return list(operands[: self.kernel.arrays]), tuple(operands[self.kernel.arrays :])
+        count = len(operands) - self.kernel.sizes
+        return list(operands[:count]), tuple(operands[count:])
 
     def options(self, backward: bool = False) -> dict[str, Any]:
         return {**self.attributes, "backward": True} if backward else self.attributes
 
+    def has_route(self, mode: str, device: str) -> bool:
+        """For a "cpu", a "gpu" or another device."""
+        has_kernel = device == "gpu" or (device == "cpu" and self.kernel.work is not None)
+        return mode == "interpret" or (has_kernel and mode != "off")
+
     def plan(
-        self, mode: str, device: str, dtype: str, obstacle: str | None, compare: Comparison
+        self, mode: str, device: str, dtype: str, obstacle: str | None, runs: Runs
     ) -> tuple[Route, str | None]:
-        """The route for a "cpu", a "gpu" or another device, and why the mode cannot be met.
+        """The route, and why the mode cannot be met.
 
         `obstacle` says why the framework cannot call a kernel here, if it cannot.
         """
-        if mode == "off" or (device not in _COMPILERS and mode != "interpret"):
+        if not self.has_route(mode, device):
             return "plain", None
         route: Route = "interpret" if mode == "interpret" else "cpu" if device == "cpu" else "gpu"
         if route == "interpret" and device != "cpu":
             obstacle = f"the interpreter runs on the CPU, and the input is on {device}"
         if dtype not in self.kernel.dtypes:
             obstacle = f"it does not take {dtype}"
-        reason = obstacle or self._failure(route, dtype, compare, warns=mode == "auto")
+        reason = obstacle or self._failure(route, dtype, runs, warns=mode == "auto")
         if reason is None:
             return route, None
         return "plain", None if mode == "auto" else reason
 
-    def is_too_small_for_callback(self, mode: str, shapes: Sequence[Sequence[Any]]) -> bool:
-        is_known = all(isinstance(size, int) for shape in shapes for size in shape)
-        return mode == "auto" and is_known and self.kernel.work(*shapes) < 1
+    def would_be_slower(
+        self, mode: str, device: str, shapes: Sequence[Sequence[Any]], is_compiled: bool
+    ) -> bool:
+        """Whether "auto" should take the plain form for these shapes."""
+        if mode != "auto":
+            return False
+        if device == "gpu":
+            return not self.kernel.pays_on_gpu(*shapes)
+        return is_compiled and self.kernel.work is not None and self.kernel.work(*shapes) < 1
+
+    def is_empty(self, shapes: Sequence[Sequence[Any]]) -> bool:
+        leading = shapes[: 2 if self.kernel.is_product else 1]
+        return any([size == 0 for shape in leading for size in shape])  # noqa: C419 (for Dynamo)
 
     def refuse(self, layer: Any, reason: str) -> None:
-        raise KernelUnavailableError(
-            f'{subject(layer)}: kernels="{layer._manifest.kernels}" cannot run the '
-            f'{self.kernel.name} kernel: {reason}. With kernels="auto" the plain form runs '
-            "wherever a kernel cannot."
+        problem = self._refusal(layer._manifest.kernels, reason)
+        raise KernelUnavailableError(f"{subject(layer)}: {problem}")
+
+    def give_up(self, mode: str, error: LaunchError) -> None:
+        """If this returns, the caller takes the plain form."""
+        self._failure_on_gpu = f"it failed to compile or start ({error})"
+        if mode != "auto":
+            raise KernelUnavailableError(self._refusal(mode, self._failure_on_gpu)) from error
+        _warn_of_fallback(self.kernel.name, self._failure_on_gpu)
+
+    def _refusal(self, mode: str, reason: str) -> str:
+        return (
+            f'kernels="{mode}" cannot run the {self.kernel.name} kernel: {reason}. '
+            'With kernels="auto" the plain form runs wherever a kernel cannot.'
         )
 
-    def _failure(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
-        key = self.kernel.name, repr(self.attributes), route, dtype, compare.__module__
+    def _failure(self, route: Route, dtype: str, runs: Runs, warns: bool) -> str | None:
+        key = self.kernel.name, repr(self.attributes), route, dtype, runs.by_kernel.__module__
         if key not in _FAILURES:
-            _FAILURES[key] = missing_compiler(route) or self._first_use(
-                route, dtype, compare, warns
-            )
-        return _FAILURES[key]
+            _FAILURES[key] = missing_compiler(route) or self._first_use(route, dtype, runs, warns)
+        return _FAILURES[key] or (self._failure_on_gpu if route == "gpu" else None)
 
-    def _first_use(self, route: Route, dtype: str, compare: Comparison, warns: bool) -> str | None:
+    def _first_use(self, route: Route, dtype: str, runs: Runs, warns: bool) -> str | None:
         try:
-            self.kernel.part("cpu" if route == "cpu" else "gpu")
-            for arrays, sizes in self.kernel.probes(**self.attributes) if route == "gpu" else ():
-                fast, plain = compare([rounded(x, dtype) for x in arrays], sizes)
-                if not all(self._agree(*pair, dtype) for pair in zip(fast, plain, strict=True)):
-                    raise ArithmeticError("its result differs from the plain form's")
+            if route == "cpu":
+                load_for_cpu(self.kernel, self.attributes, dtype)
+            elif route == "gpu":
+                compare_on_gpu(self.kernel, self.attributes, dtype, runs)
         except Exception as error:
             failure = f"it failed on first use ({type(error).__name__}: {error})"
             if warns:
-                warn_of_fallback(self.kernel.name, failure)
+                _warn_of_fallback(self.kernel.name, failure)
             return failure
         return None
-
-    def _agree(self, fast: Any, plain: Any, dtype: str) -> bool:
-        within = self.kernel.tolerance and self.kernel.tolerance + float(ml_dtypes.finfo(dtype).eps)
-        got, expected = np.asarray(fast, float), np.asarray(plain, float)
-        return np.allclose(got, expected, within, within, equal_nan=True)
 
 
 _FAILURES: dict[tuple[str, ...], str | None] = {}
@@ -118,11 +135,15 @@ def edge_cases(op: str, attributes: Mapping[str, Any]) -> Sequence[Example]:
     return find(op).edges(**attributes)
 
 
+def has_cpu_kernel(op: str) -> bool:
+    return find(op).work is not None
+
+
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-def warn_of_fallback(kernel: str, failure: str) -> None:
+def _warn_of_fallback(kernel: str, failure: str) -> None:
     if kernel not in _WARNED:
         _WARNED.add(kernel)
         message = f"The plain form replaces the {kernel} kernel: {failure}"
@@ -136,7 +157,7 @@ def run_on_host(
     outputs: Sequence[NDArray[Any]],
     sizes: Sequence[int],
     attributes: Mapping[str, Any],
-    threads: int,
+    threads: Threads,
 ) -> None:
     """Fills `outputs` by the CPU kernel, or by the Triton source in the interpreter."""
     if not any(output.size for output in outputs):

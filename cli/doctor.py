@@ -14,11 +14,13 @@ from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.conformance.trials import as_layer
 from isolayer.conformance.worker import UnavailableError, Workers
-from isolayer.spec import Layer, ops
+from isolayer.layers import MaskedDense
+from isolayer.spec import Layer, init, ops
 
 _EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
 _USES: dict[str, Layer] = {
     "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
+    "masked_product": MaskedDense(5, 3, init.bernoulli(0.5), "relu"),
     "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
     "spline": as_layer(lambda x, a, b: ops.spline(x, a, b, a[:, 1:], 3), "9", "9 8", "9 8"),
     "top_k_product": as_layer(lambda x, w: ops.keep_top_k(x, 2) @ w, "3 32", "32 5"),

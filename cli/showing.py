@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
 
+from isolayer.backends.fast_ops import has_cpu_kernel
 from isolayer.cli.building import generate
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import Layer
@@ -106,7 +107,9 @@ def _lines(
 
 
 def _kernel_note(op: str, form: KernelForm | str) -> str:
-    return f"no {op} kernel: {form}" if isinstance(form, str) else f"kernel: {op}"
+    if isinstance(form, str):
+        return f"no {op} kernel: {form}"
+    return f"kernel: {op}" + ("" if has_cpu_kernel(op) else ", on a GPU only")
 
 
 def _aligned(row: _Row, widths: list[int]) -> str:

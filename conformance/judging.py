@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from isolayer.backends import driving
-from isolayer.backends.fast_ops import missing_compiler
+from isolayer.backends.fast_ops import has_cpu_kernel, missing_compiler
 from isolayer.conformance import pictures
 from isolayer.conformance.agenda import Agenda
 from isolayer.conformance.cases import Case, is_empty
@@ -23,6 +23,7 @@ from isolayer.conformance.settings import Settings
 from isolayer.conformance.shrinking import shrunk
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
+from isolayer.spec.kernel_forms import kernel_forms
 from isolayer.spec.lost_gradients import advice
 
 Probe: TypeAlias = Callable[[Expectation], Verdict]
@@ -142,13 +143,15 @@ class Judge:
         ]
 
     def _kernel_options(self) -> list[dict[str, Any]]:
-        options = []
-        for mode, route in (("require", "cpu"), ("interpret", "interpret")):
+        options, gpus = [], self.checks.traits.gpus
+        on_cpu = any(has_cpu_kernel(form.op.name) for form in kernel_forms(self._subject.program))
+        for mode, route in (("require", "cpu"), ("interpret", "interpret"))[not on_cpu :]:
             if missing := missing_compiler(route):
                 self._tallies["kernels"].lacks.add(missing)
-            if not missing or (mode == "require" and self.checks.traits.gpus):
-                places = (False, True) if self.checks.traits.gpus else (False,)
-                options += [{"mode": mode, "moves": moves} for moves in places]
+            else:  # with a GPU, a model starts there, and a move takes it to the CPU
+                options.append({"mode": mode, "moves": bool(gpus)})
+        if gpus and not missing_compiler("gpu"):
+            options.insert(0, {"mode": "require", "moves": False})
         return options
 
     def _cannot_follow(self, case: Case) -> bool:

@@ -26,9 +26,15 @@ def as_layer(function: Callable[..., Any], *shapes: str) -> Layer:
 def kernel_trials(form: KernelForm) -> Iterator[tuple[Layer, Case]]:
     """A kernel by itself at the edges of its blocks, which a spec's own sizes may miss."""
     for arrays, sizes in edge_cases(form.op.name, dict(form.attributes)):
-        shapes = (" ".join(map(str, x.shape)) for x in arrays)
+        arrays = tuple(x if x.dtype == bool else x.astype(np.float32) for x in arrays)
+        shapes = (_pattern(x) for x in arrays)
         layer = as_layer(functools.partial(_call, form, sizes), *shapes)
-        yield layer, Case({k: x.astype(np.float32) for k, x in zip("abcd", arrays, strict=False)})
+        yield layer, Case(dict(zip("abcd", arrays, strict=False)))
+
+
+def _pattern(x: Any) -> str:
+    sizes = " ".join(map(str, x.shape))
+    return f"bool[{sizes}]" if x.dtype == bool else sizes
 
 
 def _call(form: KernelForm, sizes: tuple[int, ...], *arrays: Any) -> Any:

@@ -1,5 +1,6 @@
 """How the CPU kernels use Numba, and functions that LLVM can vectorise where libm's stop it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 f32, i32 = np.float32, np.int32
@@ -18,12 +20,28 @@ _HALF_ROOT_2_BITS = 0x3F35_04F3
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 
 
+class _Cache(FunctionCache):
+    """Numba's own raises on a damaged file or a full disk. This uses its private names."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*entry)
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """Cached on disk, if there is a folder that can be written."""
-    try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:
-        return numba.njit(function, nogil=True, **_OPTIONS)
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+    with contextlib.suppress(RuntimeError):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
 
 
 def read_only(array: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import types
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from isolayer.kernels.kernel import Launch
+from isolayer.kernels.kernel import Launch, Layout
 
 # The interpreter patches triton.language for the whole process, so compiling must wait too.
 TRITON_LOCK = threading.RLock()
@@ -28,10 +29,13 @@ class StrayWriteError(RuntimeError):
 class _Guarded:
     """An array between two bands of known bytes, as a pointer that the interpreter accepts."""
 
-    def __init__(self, like: NDArray[Any]) -> None:
-        self._memory = np.full(like.nbytes + 2 * _GUARD_BYTES, _GUARD_VALUE, np.uint8)
-        self.array = self._memory[_GUARD_BYTES:-_GUARD_BYTES].view(like.dtype).reshape(like.shape)
-        self.dtype = like.dtype.name
+    def __init__(self, layout: Layout) -> None:
+        (shape, self.dtype), size = (
+            layout,
+            np.dtype(layout.dtype).itemsize * math.prod(layout.shape),
+        )
+        self._memory = np.full(size + 2 * _GUARD_BYTES, _GUARD_VALUE, np.uint8)
+        self.array = self._memory[_GUARD_BYTES:-_GUARD_BYTES].view(self.dtype).reshape(shape)
 
     def data_ptr(self) -> int:
         return self._memory.ctypes.data + _GUARD_BYTES
@@ -79,14 +83,11 @@ def _execute(launch: Launch, pointers: Sequence[_Guarded]) -> None:
         JITFunction.__call__ = call_in_python
         function = launch.function
         executor = _HostExecutor(_as_python(function.fn), function.arg_names, launch.grid)
-        executor(*pointers, **launch.sizes, **launch.constants)
+        executor(**launch.arguments(pointers))
 
 
-def interpret(
-    launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
-) -> None:
-    """Fills `outputs`. The interpreter would not notice a stray write, so this looks for one."""
-    sources, targets = [*map(_Guarded, inputs)], [*map(_Guarded, outputs)]
+def _guarded_run(launch: Launch, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    sources, targets = [*map(_Guarded, map(Layout.of, inputs))], [*map(_Guarded, launch.outputs)]
     for source, array in zip(sources, inputs, strict=True):
         source.array[...] = array
     _execute(launch, sources + targets)
@@ -95,5 +96,12 @@ def interpret(
         raise StrayWriteError(f"the kernel {name} wrote outside its buffers")
     if any(s.array.tobytes() != array.tobytes() for s, array in zip(sources, inputs, strict=True)):
         raise StrayWriteError(f"the kernel {name} wrote to an input")
-    for target, array in zip(targets, outputs, strict=True):
-        array[...] = target.array
+    return [target.array for target in targets]
+
+
+def interpret(
+    launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+) -> None:
+    """Fills `outputs`. The interpreter would not notice a stray write, so this looks for one."""
+    for array, found in zip(outputs, launch.through(_guarded_run, inputs), strict=True):
+        array[...] = found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -24,6 +25,18 @@ class Layout(NamedTuple):
         return cls(array.shape, array.dtype.name)
 
 
+class LaunchError(RuntimeError):
+    """A Triton kernel could not be compiled or started."""
+
+
+@contextmanager
+def as_launch_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise LaunchError(f"{type(error).__name__}: {error}") from error
+
+
 @dataclass(frozen=True)
 class Launch:
     """One run of a Triton function, whose parameters are inputs, outputs, sizes and constants."""
@@ -36,10 +49,30 @@ class Launch:
     grid: tuple[int, int, int]
     warps: int
     stages: int = 1
+    # Programs cannot wait for each other, so what they share comes from an earlier launch. That
+    # takes the same arrays, and its outputs are this one's last inputs.
+    earlier: Launch | None = None
 
     def __post_init__(self) -> None:
         if not all(1 <= size <= most for size, most in zip(self.grid, MAX_GRID, strict=True)):
             raise ValueError(f"the grid {self.grid} is outside (1, 1, 1) to {MAX_GRID}")
+
+    def arguments(self, buffers: Sequence[Any]) -> dict[str, Any]:
+        """By name. A constant None may stand for a buffer that is absent."""
+        given = {**self.sizes, **self.constants}
+        names = [name for name in self.function.arg_names if name not in given]
+        given |= zip(names, buffers, strict=True)
+        return {name: given[name] for name in self.function.arg_names}
+
+    def chain(self) -> list[Launch]:
+        return [*(self.earlier.chain() if self.earlier else ()), self]
+
+    def through(self, run: Callable[[Launch, list[Any]], Any], arrays: Sequence[Any]) -> Any:
+        """The outputs, if `run` gives those of one launch from its inputs."""
+        outputs = ()
+        for launch in self.chain():
+            outputs = run(launch, [*arrays, *outputs])
+        return outputs
 
 
 Example: TypeAlias = tuple[tuple[NDArray[Any], ...], tuple[int, ...]]  # arrays and sizes
@@ -49,29 +82,30 @@ Example: TypeAlias = tuple[tuple[NDArray[Any], ...], tuple[int, ...]]  # arrays 
 class Kernel:
     """The fast forms of an op, which takes arrays and then sizes.
 
-    Its folder, named as the op is,
-    holds `cpu.run` and `gpu.launch`, which import their compilers. They and the functions here
-    take the op's attributes as keywords.
+    Its folder, named as the op is, holds `cpu.run` and `gpu.launch`, which import their compilers.
+    They, `outputs` and the examples take the op's attributes as keywords.
     """
 
     name: str
     dtypes: tuple[str, ...]
-    arrays: int
     outputs: Callable[..., tuple[Layout, ...]]  # from the inputs' layouts, and the sizes
     # "mask": a last output flags the entries that were kept, so the slope is the framework's
     # `where`. "kernel": with backward=True it takes the notes and the upstream gradients too, and
-    # gives the arrays' gradients. None: the results are indices.
+    # gives the float arrays' gradients. None: the results are indices.
     gradient: Literal["mask", "kernel"] | None
     # From the arrays' shapes. Below 1, compiled code runs the plain form faster than it can call
-    # back into Python.
-    work: Callable[..., float]
+    # back into Python. None: there is no CPU kernel.
+    work: Callable[..., float] | None
     # These reach every strategy: of the GPU kernel, for its check on first use; and of each kernel,
     # with a partial block at the end and no NaN, for the conformance suite.
     probes: Callable[..., Sequence[Example]]
     edges: Callable[..., Sequence[Example]]
     tolerance: float = 0  # of the probes, beside that of their dtype; 0 demands the same bits
+    sizes: int = 0
+    flags: int = 0  # last arrays, which are bool
     notes: int = 0  # last outputs, which only the backward kernel reads
-    is_mappable: bool = True  # an axis that is put before those of every array is independent
+    is_product: bool = False  # its other arrays are a matrix and such, and not one for each row
+    pays_on_gpu: Callable[..., bool] = lambda *shapes: True
 
     def launch(self, inputs: Sequence[Layout], sizes: Sequence[int], **attributes: Any) -> Launch:
         return self.part("gpu").launch(*inputs, *sizes, **attributes)

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from isolayer.kernels.interpreter import TRITON_LOCK
-from isolayer.kernels.kernel import Launch, Layout
+from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error
 
 # Newer Triton defaults to a version that CUDA 13.0 cannot read.
 _PTX_VERSION = 87
@@ -38,15 +38,17 @@ class XlaCall:
 
 def compile_launch(launch: Launch, architecture: int | str) -> Any:
     """Builds machine code for NVIDIA's 90 or AMD's "gfx942", say, with the sizes compiled in."""
-    buffers = launch.inputs + launch.outputs
-    constants = {**launch.sizes, **launch.constants}
-    types = [_POINTERS[buffer.dtype] for buffer in buffers] + ["constexpr"] * len(constants)
+    given = launch.arguments(launch.inputs + launch.outputs)
+    types = {
+        k: _POINTERS[x.dtype] if isinstance(x, Layout) else "constexpr" for k, x in given.items()
+    }
+    buffers = [index for index, x in enumerate(given.values()) if isinstance(x, Layout)]
     source = ASTSource(
         launch.function,
-        dict(zip(launch.function.arg_names, types, strict=True)),
-        constexprs=constants,
+        types,
+        constexprs={**launch.sizes, **launch.constants},
         # XLA aligns its buffers; knowing so lets Triton load whole vectors.
-        attrs={(index,): [["tt.divisibility", 16]] for index in range(len(buffers))},
+        attrs={(index,): [["tt.divisibility", 16]] for index in buffers},
     )
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
     if isinstance(architecture, str):
@@ -63,14 +65,15 @@ def entry_parameters(ptx: str) -> list[str]:
 
 
 def xla_call(launch: Launch, architecture: int) -> XlaCall:
-    compiled = compile_launch(launch, architecture)
+    with as_launch_error():
+        compiled = compile_launch(launch, architecture)
     ptx, metadata = compiled.asm["ptx"], compiled.metadata
     # XLA passes every buffer as a pointer, and accepts any PTX at all.
     parameters = entry_parameters(ptx)
     scratch = len(parameters) - len(launch.inputs + launch.outputs)
     needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
     if scratch < 0 or needs_scratch or not all(".ptr" in p for p in parameters):
-        raise RuntimeError(f"XLA cannot supply the parameters of {compiled.name}: {parameters}")
+        raise LaunchError(f"XLA cannot supply the parameters of {compiled.name}: {parameters}")
     return XlaCall(
         outputs=launch.outputs + (Layout((16,), "uint8"),) * scratch,
         texts={"name": compiled.name, "kernel_type": "ptx", "kernel_data": ptx},

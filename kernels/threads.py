@@ -1,18 +1,28 @@
 """Runs a CPU kernel's rows on several threads.
 
 Numba's own thread pools are either unsafe to enter from two threads or unsafe after a fork, so
-kernels release the GIL and plain Python threads share the rows.
+kernels release the GIL and plain threads share the rows.
 """
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 # Waking a thread costs about as much as ranking this many entries.
 _ENTRIES_PER_THREAD = 100_000
 # More pieces than threads, so that a thread that starts late takes fewer of them.
 _PIECES_PER_THREAD = 8
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_FIRST_PROCESS = os.getpid()
+
+
+class Threads(NamedTuple):
+    most: int = 0  # 0 means every core
+    # After a framework's op, its OpenMP threads spin, and would take the cores from any others.
+    are_openmps: bool = False
 
 
 def available_threads() -> int:
@@ -26,27 +36,41 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(available_threads(), thread_name_prefix="isolayer")
 
 
-def for_rows(work: Callable[[slice], None], rows: int, width: int, threads: int) -> None:
-    """Calls `work` on slices that cover the rows. `threads` is a limit; 0 means every core."""
-    threads = min(threads or available_threads(), rows, rows * width // _ENTRIES_PER_THREAD)
-    if threads <= 1:
+@functools.cache
+def _openmp_parallel() -> Any:
+    """The entry that compilers emit for `omp parallel`, if the process has loaded it."""
+    types = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    try:
+        return ctypes.CFUNCTYPE(None, *types)(("GOMP_parallel", ctypes.CDLL(None)))
+    except (AttributeError, OSError, TypeError):
+        return None
+
+
+def for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Threads) -> None:
+    """Calls `work` on slices that cover the rows."""
+    count = min(threads.most or available_threads(), rows, rows * width // _ENTRIES_PER_THREAD)
+    if count <= 1:
         work(slice(0, rows))
         return
-    step = -(-rows // (threads * _PIECES_PER_THREAD))
-    pieces = [slice(start, start + step) for start in reversed(range(0, rows, step))]
+    step = -(-rows // (count * _PIECES_PER_THREAD))
+    starts = iter(range(0, rows, step))
+    errors: list[BaseException] = []
 
-    def drain() -> None:
-        while True:
-            try:
-                piece = pieces.pop()
-            except IndexError:
-                return
-            work(piece)
+    def drain(_: Any = None) -> None:
+        try:
+            for start in starts:
+                work(slice(start, start + step))
+        except BaseException as error:  # it could not pass through OpenMP
+            errors.append(error)
 
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
-    try:
+    # After a fork, OpenMP would wait for threads that are gone.
+    if threads.are_openmps and os.getpid() == _FIRST_PROCESS and _openmp_parallel():
+        _openmp_parallel()(_Task(drain), None, count, 0)
+    else:
+        helpers = [_pool(os.getpid()).submit(drain) for _ in range(count - 1)]
         drain()
-    finally:
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+    if errors:
+        raise errors[0]

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from isolayer.spec import dtypes
 from isolayer.spec.graph import Apply, Fused, Graph, Node, Program, Value
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.record import Op
-from isolayer.spec.patterns import Entries
+from isolayer.spec.patterns import Pattern
 
 
 class KernelForm(NamedTuple):
     """Equal forms share one function in a generated file."""
 
     op: Any
-    operands: tuple[tuple[str, Entries | None], ...]  # tensors, and then sizes
+    operands: tuple[tuple[str, Pattern | None], ...]  # tensors, and then sizes
     attributes: tuple[tuple[str, Any], ...]
 
     @property
@@ -39,7 +40,7 @@ def kernel_form(node: Node) -> KernelForm | str | None:
     if isinstance(node, Apply) and node.op.plain:
         kinds = node.op.operands.items()
         operands = tuple(
-            (name, None if kind == "size" else ("...", "width")) for name, kind in kinds
+            (name, None if kind == "size" else Pattern(("...", "width"))) for name, kind in kinds
         )
         return KernelForm(node.op, operands, tuple(node.attributes.items()))
     if not (isinstance(node, Fused) and node.op.kernel):
@@ -48,7 +49,13 @@ def kernel_form(node: Node) -> KernelForm | str | None:
     if isinstance(patterns := node.op.kernel(**types), str):
         return patterns
     attributes = tuple((name, x) for name, x in node.arguments.items() if name not in patterns)
-    return KernelForm(node.op, tuple(patterns.items()), attributes)
+    operands = tuple(
+        (name, Pattern(entries, dtypes.BOOL if name in node.op.flags else dtypes.FLOAT))
+        if entries
+        else (name, None)
+        for name, entries in patterns.items()
+    )
+    return KernelForm(node.op, operands, attributes)
 
 
 def operands_of(node: Apply | Fused, form: KernelForm) -> list[Any]:

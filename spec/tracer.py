@@ -15,7 +15,8 @@ from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
-from isolayer.spec.rewriting import fuse_top_k
+from isolayer.spec.rewriting.masks import fuse_masks
+from isolayer.spec.rewriting.top_k import fuse_top_k
 from isolayer.spec.run import blamed
 from isolayer.spec.shapes import Arguments, Dims, TensorType, same_shape
 from isolayer.spec.sizes import Axes, Size
@@ -52,6 +53,7 @@ def trace(root: Layer) -> Program:
     if not tracer.program.methods[root]:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
     fuse_top_k(tracer.program)
+    fuse_masks(tracer.program)
     return tracer.program
 
 

@@ -45,11 +45,17 @@ def routes(monkeypatch):
     def logged(real, route):
         return lambda *given, **options: taken.append(route) or real(*given, **options)
 
+    def unlogged(*details, load=fast_ops.load_for_cpu):
+        count = len(taken)
+        load(*details)
+        del taken[count:]
+
     def logged_part(kernel, name):
         found = part(kernel, name)
         return SimpleNamespace(run=logged(found.run, "cpu")) if name == "cpu" else found
 
     monkeypatch.setattr(Kernel, "part", logged_part)
+    monkeypatch.setattr(fast_ops, "load_for_cpu", unlogged)
     monkeypatch.setattr(interpreter, "interpret", logged(interpreter.interpret, "interpret"))
     return taken
 

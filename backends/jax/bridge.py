@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
+from isolayer.backends.first_use import Runs
 from isolayer.backends.jax import derivatives
 from isolayer.backends.jax.derivatives import Function
-from isolayer.kernels.kernel import Layout
+from isolayer.kernels.kernel import Launch, LaunchError, Layout
+from isolayer.kernels.threads import Threads
 
 
 def gpu_architecture() -> int | None:
@@ -34,7 +36,7 @@ def _layouts(arrays: Sequence[jax.Array]) -> list[Layout]:
 def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
     def fill(context: Any, outputs: Any, *inputs: Any) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
-        run_on_host(op.kernel, route, given, filled, sizes, options, threads=0)
+        run_on_host(op.kernel, route, given, filled, sizes, options, Threads())
 
     outputs = _abstract(op.kernel.outputs(*_layouts(arrays), *sizes, **options))
     return buffer_callback(fill, outputs)(*arrays)
@@ -43,45 +45,85 @@ def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Ar
 def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
     from isolayer.kernels.ptx import xla_call
 
-    launch = op.kernel.launch(_layouts(arrays), sizes, **options)
-    call = xla_call(launch, architecture)
-    numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
-    found = jax.ffi.ffi_call(call.target, _abstract(call.outputs))(*arrays, **call.texts, **numbers)
-    return tuple(found[: len(launch.outputs)])
+    def run(launch: Launch, inputs: Sequence[jax.Array]) -> Any:
+        call = xla_call(launch, architecture)
+        numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
+        function = jax.ffi.ffi_call(call.target, _abstract(call.outputs))
+        return tuple(function(*inputs, **call.texts, **numbers)[: len(launch.outputs)])
+
+    return op.kernel.launch(_layouts(arrays), sizes, **options).through(run, arrays)
 
 
-def _routed(op: FastOp, plain: Function, sizes: Any, on_cpu: Route, gpu: int | None) -> Function:
-    def by_platform(
-        default: Function, finish: Any = lambda run: run, backward: bool = False
-    ) -> Any:
-        runs, options = {}, op.options(backward)
-        if on_cpu != "plain":
-            runs["cpu"] = functools.partial(_on_host, op, on_cpu, sizes, options)
-        if gpu:
-            runs["cuda"] = functools.partial(_on_gpu, op, gpu, sizes, options)
-        branches = {
-            name: finish(derivatives.batched(run, op.kernel.is_mappable))
-            for name, run in runs.items()
-        }
-        # Only lowering knows the device that traced code will run on.
-        return lambda *arrays: jax.lax.platform_dependent(*arrays, default=default, **branches)
+class _Plan(NamedTuple):
+    mode: str
+    sizes: tuple[int, ...]
+    on_cpu: Route
+    gpu: int | None  # its architecture, if the kernel is to run there
 
-    if on_cpu == "plain" and not gpu:
-        return plain
-    if op.kernel.gradient == "mask":
-        return by_platform(plain, derivatives.through_mask)
-    if op.kernel.gradient == "kernel":
-        plain, counts = jax.jit(plain), (op.kernel.arrays, op.kernel.notes)  # traced only once
 
-        def with_blank_notes(*arrays: jax.Array) -> Any:
-            results = plain(*arrays)
-            layouts = op.kernel.outputs(*_layouts(arrays), *sizes, **op.options())
-            return *results, *(jnp.zeros(*layout) for layout in layouts[len(results) :])
+def _by_platform(
+    op: FastOp, plan: _Plan, default: Function, finish: Any = None, backward: bool = False
+) -> Function:
+    runs, options = {}, op.options(backward)
+    if plan.on_cpu != "plain":
+        runs["cpu"] = functools.partial(_on_host, op, plan.on_cpu, plan.sizes, options)
+    if plan.gpu:
+        runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, options)
+    branches = {
+        name: derivatives.batched(run, not op.kernel.is_product) for name, run in runs.items()
+    }
+    branches = {name: finish(run) if finish else run for name, run in branches.items()}
 
-        backward = by_platform(derivatives.pullback_of(plain, *counts), backward=True)
-        return derivatives.with_backward(by_platform(with_blank_notes), backward, plain, *counts)
-    search = by_platform(plain, lambda run: lambda *arrays: (run(*arrays)[0].astype(int),))
-    return lambda *arrays: search(*jax.lax.stop_gradient(arrays))
+    def run(*arrays: jax.Array) -> Any:
+        try:  # only lowering knows the device that traced code will run on
+            return jax.lax.platform_dependent(*arrays, default=default, **branches)
+        except LaunchError as error:
+            if not backward:
+                raise
+            op.give_up(plan.mode, error)
+            return default(*arrays)
+
+    return run
+
+
+def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any:
+    kernel = op.kernel
+    if plan.on_cpu == "plain" and not plan.gpu:
+        return plain(*arrays)
+    if kernel.gradient == "mask":
+        return _by_platform(op, plan, plain, derivatives.through_mask)(*arrays)
+    if kernel.gradient is None:
+        search = _by_platform(op, plan, plain, lambda run: lambda *x: (run(*x)[0].astype(int),))
+        return search(*jax.lax.stop_gradient(arrays))
+    plain = jax.jit(plain)  # so that it is traced only once
+
+    def with_blank_notes(*given: jax.Array) -> Any:
+        results = plain(*given)
+        layouts = kernel.outputs(*_layouts(given), *plan.sizes, **op.options())
+        return *results, *(jnp.zeros(*layout) for layout in layouts[len(results) :])
+
+    counts = len(arrays) - kernel.flags, kernel.flags, kernel.notes
+    forward = _by_platform(op, plan, with_blank_notes)
+    backward = _by_platform(op, plan, derivatives.pullback_of(plain, *counts), backward=True)
+    return derivatives.with_backward(forward, backward, plain, *counts)(*arrays)
+
+
+def _runs(op: FastOp, plain: Function) -> Runs:
+    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
+        run = functools.partial(_on_gpu, op, gpu_architecture() or 0, sizes, op.options(backward))
+        with jax.enable_x64(arrays[0].dtype == np.float64):
+            return jax.device_get(jax.jit(run)(*arrays))
+
+    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
+        def run(*given: jax.Array) -> Any:
+            return as_tuple(plain(*given, *sizes))
+
+        pull_back = derivatives.pullback_of(run, len(arrays) - op.kernel.flags, op.kernel.flags, 0)
+        with jax.enable_x64(arrays[0].dtype == np.float64):
+            gradients = jax.jit(pull_back)(*arrays, *upstream) if upstream else ()
+            return jax.device_get([*jax.jit(run)(*arrays), *gradients])
+
+    return Runs(by_kernel, by_plain_form)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
@@ -89,32 +131,43 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
     op = FastOp(name, attributes)
 
     def decorate(plain: Function) -> Function:
-        @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-        def routed(arrays: Any, sizes: tuple[int, ...], on_cpu: Route, gpu: int | None) -> Any:
-            run = _routed(op, lambda *given: as_tuple(plain(*given, *sizes)), sizes, on_cpu, gpu)
-            return results if len(results := run(*arrays)) > 1 else results[0]
+        runs = _runs(op, plain)
 
-        def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
-            with jax.core.eval_context():
-                arrays = [*map(jnp.asarray, probe)]
-                results = routed(arrays, sizes, "plain", gpu_architecture()), plain(*arrays, *sizes)
-                return jax.device_get([*map(as_tuple, results)])
+        @functools.partial(jax.jit, static_argnums=1)
+        def routed(arrays: Any, plan: _Plan) -> Any:
+            results = _routed(op, lambda *x: as_tuple(plain(*x, *plan.sizes)), plan, *arrays)
+            return results if len(results) > 1 else results[0]
 
         def fast(*operands: Any, layer: Any) -> Any:
-            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
-            shapes, dtype, gpu = [x.shape for x in arrays], arrays[0].dtype.name, gpu_architecture()
+            (arrays, sizes), mode, gpu = (
+                op.split(operands),
+                layer._manifest.kernels,
+                gpu_architecture(),
+            )
+            if not op.has_route(mode, "gpu" if gpu else "cpu"):
+                return plain(*operands)
+            shapes = [x.shape for x in arrays]
             is_symbolic = any(map(jax.export.is_symbolic_dim, itertools.chain(*shapes, sizes)))
             obstacle = "an exported function cannot hold it" if is_symbolic else None
-            is_small = op.is_too_small_for_callback(mode, shapes)
-            on_cpu, refusal = op.plan("off" if is_small else mode, "cpu", dtype, obstacle, compare)
+
+            def route(device: str) -> tuple[Route, str | None]:
+                if not is_symbolic and op.would_be_slower(mode, device, shapes, is_compiled=True):
+                    return "plain", None
+                return op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
+
+            on_cpu, refusal = route("cpu")
             if gpu:  # it is the default device, so only there is a missing kernel an error
-                on_gpu, refusal = op.plan(mode, "gpu", dtype, obstacle, compare)
+                on_gpu, refusal = route("gpu")
                 gpu = gpu if on_gpu == "gpu" else None
             if refusal:
                 op.refuse(layer, refusal)
-            if mode == "off" or is_symbolic or arrays[0].size == 0:
+            if is_symbolic or op.is_empty(shapes):
                 return plain(*operands)
-            return routed(arrays, sizes, on_cpu, gpu)
+            try:
+                return routed(arrays, _Plan(mode, sizes, on_cpu, gpu))
+            except LaunchError as error:
+                op.give_up(mode, error)
+                return plain(*operands)
 
         return fast
 

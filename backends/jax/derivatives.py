@@ -40,29 +40,38 @@ def through_mask(run: Function) -> Function:
     return lambda x: select(x)[:1]
 
 
-def pullback_of(plain: Function, count: int, notes: int) -> Function:
-    """It takes arrays, notes and upstream gradients, as a backward kernel does."""
-    return lambda *arrays: jax.vjp(plain, *arrays[:count])[1](arrays[count + notes :])
+def pullback_of(plain: Function, count: int, flags: int, notes: int) -> Function:
+    """It takes `count` floats, flags, notes and upstream gradients, as a backward kernel does."""
+
+    def pull_back(*arrays: jax.Array) -> Any:
+        varied = _with_flags(plain, arrays[count : count + flags])
+        return jax.vjp(varied, *arrays[:count])[1](arrays[count + flags + notes :])
+
+    return pull_back
+
+
+def _with_flags(plain: Function, flags: Sequence[Any]) -> Function:
+    return lambda *floats: plain(*floats, *flags)
 
 
 def with_backward(
-    forward: Function, backward: Function, plain: Function, count: int, notes: int
+    forward: Function, backward: Function, plain: Function, count: int, flags: int, notes: int
 ) -> Function:
     """Reverse mode takes the backward kernel, and every other derivative the plain form.
 
     A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
-    transpose is the kernel. Its operands are the arrays, the notes, and the arrays' tangents.
+    transpose is the kernel. Its operands are the arrays, the notes, and the floats' tangents.
     """
     ahead, back = jax.custom_jvp(forward), jax.custom_jvp(backward)
-    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count, notes)))
+    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count, flags, notes)))
 
     @ahead.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         outputs = ahead(*primals)
         noted = outputs[len(outputs) - notes :]
-        rules = {"plain": plain, "backward": back.__call__, "count": count}
-        found = _TANGENTS.bind(*primals, *noted, *tangents, **rules)
-        return outputs, (*found, *(np.zeros(note.shape, jax.dtypes.float0) for note in noted))
+        rules = {"plain": plain, "backward": back.__call__, "count": count, "flags": flags}
+        found = _TANGENTS.bind(*primals, *noted, *tangents[:count], **rules)
+        return outputs, (*found, *map(jax.custom_derivatives.zero_from_primal, noted))
 
     return lambda *arrays: ahead(*arrays)[: -notes or None]
 
@@ -71,18 +80,17 @@ def _plain_jvp(function: Function, primals: Any, tangents: Any) -> Any:
     return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _tangents(*arrays: Any, plain: Function, backward: Function, count: int) -> list[Any]:
-    return list(jax.jvp(plain, arrays[:count], arrays[-count:])[1])
+def _tangents(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
+    varied = _with_flags(plain, arrays[count : count + flags])
+    return list(jax.jvp(varied, arrays[:count], arrays[-count:])[1])
 
 
-def _types(*arrays: Any, plain: Function, backward: Function, count: int) -> list[Any]:
-    results = jax.eval_shape(plain, *arrays[:count])
+def _types(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
+    results = jax.eval_shape(plain, *arrays[: count + flags])
     return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
 
 
-def _transposed(
-    upstream: Any, *arrays: Any, plain: Function, backward: Function, count: int
-) -> Any:
+def _transposed(upstream: Any, *arrays: Any, backward: Function, count: int, **rules: Any) -> Any:
     known = arrays[:-count]
     gradients = backward(*known, *map(ad.instantiate_zeros, upstream))
     pairs = zip(gradients, arrays[-count:], strict=True)

@@ -31,7 +31,6 @@ from isolayer.spec.errors import SpecError, located
 from isolayer.spec.graph import Program, Store
 from isolayer.spec.kernel_forms import KernelForm, kernel_forms
 from isolayer.spec.methods import Parameter
-from isolayer.spec.patterns import Pattern
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.structure import label, structure_of
 
@@ -74,7 +73,7 @@ class FileScope:
 
     def _print_plain(self, name: str, form: KernelForm) -> list[str]:
         tensor = self.dialect.tensor_type
-        parameters = [Parameter(k, Pattern(own) if own else None) for k, own in form.operands]
+        parameters = [Parameter(*operand) for operand in form.operands]
         graph = Recorder().record(
             form.source, lambda given: form.plain(*given.values()), parameters
         )

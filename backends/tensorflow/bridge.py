@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from isolayer.backends import fusing
 from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
+from isolayer.backends.first_use import Runs
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
-from isolayer.kernels.kernel import Layout
+from isolayer.kernels.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.memory import aligned_empty
+from isolayer.kernels.threads import Threads
 
 _Function = Callable[..., Any]
 
@@ -36,13 +38,10 @@ def _device_kind(x: tf.Tensor) -> str:
     return (kind or "gpu").lower()
 
 
-def _obstacle(device: str, arrays: list[tf.Tensor], sizes: tuple[Any, ...]) -> str | None:
+def _obstacle(device: str, is_known: bool) -> str | None:
     if tf.executing_eagerly():
         return None
     if device == "gpu":
-        is_known = all(x.shape.is_fully_defined() for x in arrays) and not any(
-            map(tf.is_tensor, sizes)
-        )
         return None if is_known else "on a GPU it needs every size while tracing"
     if private.is_compiling():
         return "XLA cannot call a CPU kernel"
@@ -61,9 +60,11 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
         inputs, sizes = [*map(np.asarray, given[: len(arrays)])], [*map(int, given[len(arrays) :])]
         layouts = op.kernel.outputs(*map(Layout.of, inputs), *sizes, **options)
         outputs = [*map(aligned_empty, layouts)]
-        run_on_host(op.kernel, route, inputs, outputs, sizes, options, threads)
+        run_on_host(op.kernel, route, inputs, outputs, sizes, options, Threads(threads))
         return outputs
 
+    if tf.executing_eagerly():  # where `numpy_function` would copy every array, both ways
+        return tuple(map(_adopted, run(*map(private.host_view, arrays), *sizes)))
     known = (None if tf.is_tensor(size) else size for size in sizes)
     layouts = op.kernel.outputs(*_layouts(arrays), *known, **options)
     dtypes = [tf.as_dtype(layout.dtype) for layout in layouts]
@@ -73,22 +74,29 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
     return outputs
 
 
+def _adopted(array: Any) -> tf.Tensor:
+    if array.dtype.name == "bfloat16":  # NumPy cannot export it
+        return tf.bitcast(_adopted(array.view("uint16")), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
 @functools.cache
 def _gpu_function(op: FastOp, layouts: Any, sizes: Any, backward: bool, architecture: int) -> Any:
     from isolayer.kernels.ptx import xla_call
 
-    launch = op.kernel.launch(layouts, sizes, **op.options(backward))
-    call = xla_call(launch, architecture)
-    attributes = [f"{name} = {_mlir_string(text)}" for name, text in call.texts.items()]
-    attributes += [f"{name} = {number} : i32" for name, number in call.numbers.items()]
-    outputs = [tf.TensorSpec(*output) for output in call.outputs]
+    last = op.kernel.launch(layouts, sizes, **op.options(backward))
+    # Compiled out here, where an error is still the compiler's own.
+    calls = {id(launch): xla_call(launch, architecture) for launch in last.chain()}
 
-    @tf.function(jit_compile=True, autograph=False)
-    def run(*arrays: tf.Tensor) -> Any:
+    def run(launch: Launch, arrays: Sequence[tf.Tensor]) -> Any:
+        call = calls[id(launch)]
+        attributes = [f"{name} = {_mlir_string(text)}" for name, text in call.texts.items()]
+        attributes += [f"{name} = {number} : i32" for name, number in call.numbers.items()]
+        outputs = [tf.TensorSpec(*output) for output in call.outputs]
         found = private.custom_call(call.target, arrays, outputs, f"{{{', '.join(attributes)}}}")
         return tuple(found[: len(launch.outputs)])
 
-    return run
+    return tf.function(lambda *arrays: last.through(run, arrays), jit_compile=True, autograph=False)
 
 
 def _mlir_string(text: str) -> str:
@@ -152,19 +160,52 @@ def _with_backward(run: _Function, plain: _Function, arrays: Sequence[Any], note
     return results if len(results) > 1 else results[0]
 
 
-def _by_kernel(op: FastOp, route: Route, plain: _Function, arrays: Any, sizes: Any) -> Any:
-    def run(inputs: Sequence[tf.Tensor], backward: bool = False) -> Any:
+def _on_gpu(op: FastOp, arrays: Any, sizes: Any, backward: bool) -> Any:
+    return _gpu_function(op, _layouts(arrays), sizes, backward, gpu_architecture())(*arrays)
+
+
+def _by_kernel(
+    op: FastOp, mode: str, route: Route, plain: _Function, arrays: Any, sizes: Any
+) -> Any:
+    count = len(arrays) - op.kernel.flags
+    floats, flags = arrays[:count], arrays[count:]
+
+    def of_floats(*given: tf.Tensor) -> Any:
+        return plain(*given, *flags, *sizes)
+
+    def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
         # An enclosing tape would look for the kernel's own gradient.
-        inputs = [*map(tf.stop_gradient, inputs)]
-        if route == "gpu":
-            return _gpu_function(op, _layouts(inputs), sizes, backward, gpu_architecture())(*inputs)
-        return _on_host(op, route, inputs, sizes, backward)
+        inputs = [*map(tf.stop_gradient, (*given[:count], *flags, *given[count:]))]
+        if route != "gpu":
+            return _on_host(op, route, inputs, sizes, backward)
+        try:
+            return _on_gpu(op, inputs, sizes, backward)
+        except LaunchError as error:
+            if not backward:
+                raise
+            op.give_up(mode, error)
+            return _pullback(of_floats, count)(*given[:count], *given[count + op.kernel.notes :])
 
     if op.kernel.gradient == "mask":
-        return _through_mask(run, *arrays)
+        return _through_mask(run, *floats)
     if op.kernel.gradient == "kernel":
-        return _with_backward(run, lambda *given: plain(*given, *sizes), arrays, op.kernel.notes)
-    return tf.cast(run(arrays)[0], tf.int64)
+        return _with_backward(run, of_floats, floats, op.kernel.notes)
+    return tf.cast(run(floats)[0], tf.int64)
+
+
+def _runs(op: FastOp, plain: _Function) -> Runs:
+    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
+        return [y.numpy() for y in _on_gpu(op, [*map(tf.constant, arrays)], sizes, backward)]
+
+    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
+        count, arrays = len(arrays) - op.kernel.flags, [*map(tf.constant, arrays)]
+        pull_back = _pullback(lambda *floats: plain(*floats, *arrays[count:], *sizes), count)
+        gradients = pull_back(*arrays[:count], *map(tf.constant, upstream)) if upstream else ()
+        return [
+            tf.convert_to_tensor(y).numpy() for y in (*as_tuple(plain(*arrays, *sizes)), *gradients)
+        ]
+
+    return Runs(by_kernel, by_plain_form)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
@@ -172,26 +213,30 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     op = FastOp(name, attributes)
 
     def decorate(plain: _Function) -> _Function:
-        def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
-            with tf.init_scope():
-                arrays = [*map(tf.constant, probe)]
-                results = _by_kernel(op, "gpu", plain, arrays, sizes), plain(*arrays, *sizes)
-                return [[y.numpy() for y in as_tuple(each)] for each in results]
+        runs = _runs(op, plain)
 
         @unconverted
         def fast(*operands: Any, layer: Any) -> Any:
-            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
+            mode, device = layer._manifest.kernels, _device_kind(operands[0])
+            if not op.has_route(mode, device):
+                return plain(*operands)
+            arrays, sizes = op.split(operands)
             arrays = [*map(tf.convert_to_tensor, arrays)]
-            device, dtype = _device_kind(arrays[0]), arrays[0].dtype.name
-            is_callback = device == "cpu" and not tf.executing_eagerly()
-            if is_callback and op.is_too_small_for_callback(mode, [tuple(x.shape) for x in arrays]):
+            shapes = [tuple(x.shape) for x in arrays]
+            is_known = all(x.shape.is_fully_defined() for x in arrays)
+            if is_known and op.would_be_slower(mode, device, shapes, not tf.executing_eagerly()):
                 return plain(*arrays, *sizes)
-            route, refusal = op.plan(mode, device, dtype, _obstacle(device, arrays, sizes), compare)
+            obstacle = _obstacle(device, is_known and not any(map(tf.is_tensor, sizes)))
+            route, refusal = op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain" or arrays[0].shape.num_elements() == 0:
+            if route == "plain" or op.is_empty(shapes):
                 return plain(*arrays, *sizes)
-            return _by_kernel(op, route, plain, arrays, sizes)
+            try:
+                return _by_kernel(op, mode, route, plain, arrays, sizes)
+            except LaunchError as error:
+                op.give_up(mode, error)
+                return plain(*arrays, *sizes)
 
         return fast
 

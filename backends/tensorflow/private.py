@@ -16,6 +16,11 @@ left_unconverted = api.autograph_artifact
 with_tapes = forwardprop_util.push_forwardprop_state
 
 
+def host_view(tensor: tf.Tensor) -> Any:
+    """What `numpy()` would copy."""
+    return tensor._numpy()
+
+
 def is_saving() -> bool:
     """Whether `tf.saved_model.save` is tracing."""
     return bool(save_context.in_save_context())

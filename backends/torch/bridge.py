@@ -9,9 +9,11 @@ import torch
 from isolayer.backends import fusing
 from isolayer.backends.building import dtype_name
 from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
+from isolayer.backends.first_use import Runs
 from isolayer.backends.torch.arrays import from_numpy, to_numpy
 from isolayer.backends.torch.private import has_hooks, is_transforming
-from isolayer.kernels.kernel import Launch, Layout, find
+from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error, find
+from isolayer.kernels.threads import Threads
 
 _Function = Callable[..., Any]
 
@@ -24,12 +26,12 @@ def run_kernel(
     kernel, options = find(name), json.loads(attributes)
     inputs = [x.contiguous() for x in inputs]
     layouts = [*map(_layout, inputs)]
+    if route == "gpu" and inputs[0].numel():
+        return kernel.launch(layouts, sizes, **options).through(_launch_on_gpu, inputs)
     outputs = [_empty(inputs[0], each) for each in kernel.outputs(*layouts, *sizes, **options)]
-    if route != "gpu":
-        given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
-        run_on_host(kernel, route, given, filled, sizes, options, torch.get_num_threads())
-    elif outputs[0].numel():
-        launch_on_gpu(kernel.launch(layouts, sizes, **options), [*inputs, *outputs])
+    given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
+    threads = Threads(torch.get_num_threads(), are_openmps=True)
+    run_on_host(kernel, route, given, filled, sizes, options, threads)
     return outputs
 
 
@@ -41,16 +43,13 @@ def _empty(like: torch.Tensor, layout: Layout) -> torch.Tensor:
     return like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
 
 
-def launch_on_gpu(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:
+def _launch_on_gpu(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    outputs = [_empty(inputs[0], layout) for layout in launch.outputs]
+    arguments = launch.arguments([*inputs, *outputs])
     # Triton launches on the current device, in that device's current stream.
-    with torch.cuda.device_of(buffers[0]):
-        launch.function[launch.grid](
-            *buffers,
-            **launch.sizes,
-            **launch.constants,
-            num_warps=launch.warps,
-            num_stages=launch.stages,
-        )
+    with torch.cuda.device_of(inputs[0]), as_launch_error():
+        launch.function[launch.grid](**arguments, num_warps=launch.warps, num_stages=launch.stages)
+    return outputs
 
 
 @run_kernel.register_fake
@@ -83,6 +82,12 @@ def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
     return outputs, [0] * len(outputs)
 
 
+def _plain_gradients(plain: _Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
+    floats = [x for x in arrays if x.is_floating_point()]
+    flags = arrays[len(floats) :]
+    return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(upstream))
+
+
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Function, plain: _Function, notes: int, *arrays: Any) -> Any:
@@ -93,10 +98,33 @@ class _WithBackwardKernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():  # for a second derivative
-            pull_back = torch.func.vjp(ctx.plain, *ctx.saved_tensors[: ctx.count])[1]
-            return None, None, None, *pull_back(upstream)
-        return None, None, None, *ctx.run([*ctx.saved_tensors, *upstream], True)
+        saved = ctx.saved_tensors
+        # Gradients are enabled here only for a second derivative.
+        found = None if torch.is_grad_enabled() else ctx.run([*saved, *upstream], True)
+        if found is None:
+            found = _plain_gradients(ctx.plain, saved[: ctx.count], upstream)
+        return None, None, None, *found, *[None] * (ctx.count - len(found))
+
+
+def _runs(op: FastOp, plain: _Function, device: torch.device) -> Runs:
+    def on_device(arrays: Any) -> list[torch.Tensor]:
+        return [from_numpy(x).to(device) for x in arrays]
+
+    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
+        options = json.dumps(op.options(backward))
+        return [
+            *map(to_numpy, run_kernel(on_device(arrays), sizes, op.kernel.name, options, "gpu"))
+        ]
+
+    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
+        def run(*given: torch.Tensor) -> Any:
+            return as_tuple(plain(*given, *sizes))
+
+        arrays = on_device(arrays)
+        gradients = _plain_gradients(run, arrays, on_device(upstream)) if upstream else ()
+        return [*map(to_numpy, (*run(*arrays), *gradients))]
+
+    return Runs(by_kernel, by_plain_form)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
@@ -105,9 +133,14 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     ahead, back, gradient = *map(json.dumps, map(op.options, (False, True))), op.kernel.gradient
 
     def decorate(plain: _Function) -> _Function:
-        def by_kernel(arrays: list[torch.Tensor], sizes: tuple[int, ...], route: str) -> Any:
+        def by_kernel(arrays: list[Any], sizes: tuple[int, ...], route: str, mode: str) -> Any:
             def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
-                return run_kernel(list(inputs), sizes, name, back if backward else ahead, route)
+                try:
+                    return run_kernel(list(inputs), sizes, name, back if backward else ahead, route)
+                except LaunchError as error:
+                    if not backward:
+                        raise
+                    return op.give_up(mode, error)
 
             def all_plain(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
                 return as_tuple(plain(*given, *sizes))
@@ -125,30 +158,45 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
 
         # torch.compile runs this as it traces, rather than tracing it.
         @torch.compiler.assume_constant_result
-        def plan(mode: str, device: torch.device, dtype: torch.dtype, exporting: bool) -> Any:
-            def compare(probe: list[Any], sizes: tuple[int, ...]) -> Any:
-                arrays = [from_numpy(x).to(device) for x in probe]
-                results = by_kernel(arrays, sizes, "gpu"), plain(*arrays, *sizes)
-                return [[*map(to_numpy, as_tuple(each))] for each in results]
-
-            kind = "gpu" if device.type == "cuda" else device.type
-            obstacle = "an exported program cannot hold it" if exporting else None
-            return op.plan(mode, kind, dtype_name(dtype), obstacle, compare)
+        def plan(mode: str, device: torch.device, dtype: torch.dtype, obstacle: str | None) -> Any:
+            runs = _runs(op, plain, device)
+            return op.plan(mode, _kind(device), dtype_name(dtype), obstacle, runs)
 
         def fast(*operands: Any, layer: Any) -> Any:
-            (arrays, sizes), mode = op.split(operands), layer._manifest.kernels
-            exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-            route, refusal = plan(mode, arrays[0].device, arrays[0].dtype, exporting)
+            mode, x = layer._manifest.kernels, operands[0]
+            if not op.has_route(mode, kind := _kind(x.device)):
+                return plain(*operands)
+            (arrays, sizes), obstacle = op.split(operands), _obstacle(op, x)
+            shapes, is_compiled = [array.shape for array in arrays], torch.compiler.is_compiling()
+            if not obstacle and op.would_be_slower(mode, kind, shapes, is_compiled):
+                return plain(*operands)
+            route, refusal = plan(mode, x.device, x.dtype, obstacle)
             if refusal:
                 op.refuse(layer, refusal)
-            is_empty = arrays[0].numel() == 0
-            if route == "plain" or is_empty or (gradient == "kernel" and is_transforming()):
+            is_unfit = gradient == "kernel" and is_transforming()
+            if route == "plain" or is_unfit or op.is_empty(shapes):
                 return plain(*operands)
-            return by_kernel(arrays, sizes, route)
+            try:
+                return by_kernel(arrays, sizes, route, mode)
+            except LaunchError as error:
+                op.give_up(mode, error)
+                return plain(*operands)
 
         return fast
 
     return decorate
+
+
+def _kind(device: torch.device) -> str:
+    return "gpu" if device.type == "cuda" else device.type
+
+
+def _obstacle(op: FastOp, x: torch.Tensor) -> str | None:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "an exported program cannot hold it"
+    if op.kernel.is_product and _is_autocast(x):
+        return "autocast gives the product another dtype"
+    return None
 
 
 def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> torch.Tensor:

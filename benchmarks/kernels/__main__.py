@@ -18,29 +18,16 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import memory
-from benchmarks.kernels.calls import CALLS, Work, torch_device
+from benchmarks.kernels.calls import CALLS, own_work, torch_device
 from benchmarks.kernels.cases import BACKENDS, Case, cases
 from benchmarks.timing import milliseconds, with_spread
-from isolayer.backends import lower, move
-
-
-def own_work(case: Case, backend: str) -> Work:
-    model, count = lower(case.spec, backend), len(case.inputs)
-    if backend == "torch":
-        model = move(model, torch_device())
-        return Work(model, case.inputs, case.backward, [*model.parameters()])
-    if backend == "tensorflow":
-        return Work(model, case.inputs, case.backward, model.trainable_variables)
-    params = model.params()
-
-    def bound(*arrays: Any) -> Any:
-        return model.bind(dict(zip(params, arrays[count:], strict=True)))(*arrays[:count])
-
-    return Work(bound, [*case.inputs, *params.values()], case.backward)
 
 
 def measure(case: Case, backends: list[str], rounds: int, is_quick: bool) -> list[dict[str, Any]]:
-    works = {("isolayer", backend): own_work(case, backend) for backend in backends}
+    works = {
+        ("isolayer", backend): own_work(case.spec, case.inputs, case.backward, backend)
+        for backend in backends
+    }
     works |= {(name, b): make() for name, (b, make) in case.peers.items() if b in backends}
     runs = {
         (*key, mode): call

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isolayer.backends import lower, move
+from isolayer.spec import Layer
+
 Calls = dict[str, Callable[[], Any]]  # by mode
 
 
@@ -16,6 +19,23 @@ class Work(NamedTuple):
     backward: bool
     trainables: Sequence[Any] = ()  # that it holds itself, on PyTorch and TensorFlow
     compiles: bool = True
+
+
+def own_work(
+    spec: Layer, inputs: Sequence[np.ndarray], backward: bool, backend: str, kernels: str = "auto"
+) -> Work:
+    model, count = lower(spec, backend, kernels=kernels), len(inputs)
+    if backend == "torch":
+        model = move(model, torch_device())
+        return Work(model, inputs, backward, [*model.parameters()])
+    if backend == "tensorflow":
+        return Work(model, inputs, backward, model.trainable_variables)
+    params = model.params()
+
+    def bound(*arrays: Any) -> Any:
+        return model.bind(dict(zip(params, arrays[count:], strict=True)))(*arrays[:count])
+
+    return Work(bound, [*inputs, *params.values()], backward)
 
 
 def _total(results: Any, add_up: Callable[[Any], Any]) -> Any:
@@ -42,8 +62,10 @@ def in_torch(work: Work) -> Calls:
             torch.cuda.synchronize()
         return y.detach()
 
-    compiled = torch.compile(work.function, dynamic=False)
-    modes = {"eager": work.function} | ({"compiled": compiled} if work.compiles else {})
+    modes = {"eager": work.function}
+    if work.compiles:
+        torch._dynamo.config.recompile_limit = 1000  # past it, a function would run eagerly
+        modes["compiled"] = torch.compile(work.function, dynamic=False)
     return {mode: lambda f=function: call(f) for mode, function in modes.items()}
 
 

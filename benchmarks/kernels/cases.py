@@ -13,6 +13,7 @@ from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, Tensor, init, ops, shaped
 
 BACKENDS = ("torch", "jax", "tensorflow")
+TOP_K_SHAPES = (32, 100_352, 10_035), (2048, 4096, 32), (100_352, 64, 8)  # rows, width and k
 
 
 class Case(NamedTuple):
@@ -37,8 +38,8 @@ class Spline(Layer):
         return ops.spline(x, widths, heights, slopes, 5)
 
 
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standardnormal(shape, np.float32)
 
 
 def _in_each(make: Callable[[str], Any], arrays: Sequence[np.ndarray], backward: bool) -> Any:
@@ -53,19 +54,19 @@ def _top_k(name: str, x: np.ndarray, k: int) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    for rows, width, k in ((32, 100_352, 10_035), (2048, 4096, 32), (100_352, 64, 8)):
-        yield _top_k(f"top {k:,} of {rows:,} x {width:,}", _normal(rows, width), k)
+    for rows, width, k in TOP_K_SHAPES:
+        yield _top_k(f"top {k:,} of {rows:,} x {width:,}", normal(rows, width), k)
 
-    x, spec = _normal(1024, 16_384), Sequential([TopK(k=32), Dense(16_384, 512, bias=None)])
+    x, spec = normal(1024, 16_384), Sequential([TopK(k=32), Dense(16_384, 512, bias=None)])
     arrays = x, state(lower(spec, "numpy"))["layers.1.weight"].astype(np.float32)
     others = _in_each(lambda backend: peers.top_k_product(backend, 32), arrays, True)
     yield Case("top 32 of 1,024 x 16,384, to 512", spec, [x], True, others)
 
-    points = [_normal(8192, 64)]
+    points = [normal(8192, 64)]
     cdist = "torch", lambda: Work(peers.cdist_and_topk(16), points, True, compiles=False)
     yield Case("16 neighbours of 8,192 x 64", Distances(), points, True, {"cdist + topk": cdist})
 
-    given = [_normal(16_384, 8, *last) for last in ((), (16,), (16,), (15,))]
+    given = [normal(16_384, 8, *last) for last in ((), (16,), (16,), (15,))]
     given[2] = given[2][::-1].copy()
     splines = {
         "nflows": ("torch", lambda: Work(peers.nflows_spline(5), given, True, compiles=False)),
@@ -74,7 +75,7 @@ def cases() -> Iterator[Case]:
     }
     yield Case("spline, 16,384 x 8, 16 bins", Spline(), given, True, splines, agrees=False)
 
-    x, spec = _normal(256, 1024), MaskedDense(1024, 1024, init.bernoulli(0.5), "relu")
+    x, spec = normal(256, 1024), MaskedDense(1024, 1024, init.bernoulli(0.5), "relu")
     fields = state(lower(spec, "numpy"))
     arrays = x, *(fields[name].astype(np.float32) for name in ("weight", "bias"))
     others = _in_each(lambda backend: peers.masked_dense(backend, fields["mask"]), arrays, True)

@@ -26,7 +26,7 @@ def _rounded(shape: tuple[int, int]) -> NDArray[Any]:
 
 
 def _probes(by: str) -> list[Example]:
-    arrays = [*map(_rounded, ((37, 50), (3, 9001)))]
+    arrays = [*map(_rounded, ((37, 50), (3, 9001), (2, 16_411)))]
     for x in arrays:
         x[0, -1] = np.nan
     return [((x,), (x.shape[1] // 5,)) for x in arrays]
@@ -42,7 +42,7 @@ def _edges(by: str) -> list[Example]:
 KERNEL = Kernel(
     "keep_top_k",
     tuple(INFINITY_BITS),
-    arrays=1,
+    sizes=1,
     outputs=lambda x, k, by: (x, Layout(x.shape, "bool")),
     gradient="mask",
     work=lambda x: math.prod(x) / 4096,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from isolayer.kernels.compiling import compiled, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.threads import for_rows
+from isolayer.kernels.threads import Threads, for_rows
 
 SAMPLE = 1024
 _SAMPLED_FROM = 16 * SAMPLE  # narrower rows start from the threshold of the row before
@@ -153,7 +153,7 @@ def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: b
 
 
 def run(
-    x: NDArray[Any], result: NDArray[Any], kept: NDArray[Any], k: int, by: str, threads: int
+    x: NDArray[Any], result: NDArray[Any], kept: NDArray[Any], k: int, by: str, threads: Threads
 ) -> None:
     # A TensorFlow graph may run this before its own check of k, and Numba checks no index.
     if not 0 <= k <= x.shape[-1]:

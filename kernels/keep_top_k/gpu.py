@@ -1,4 +1,8 @@
-"""Top-k in Triton: bisection in registers for short rows, and radix selection for long ones."""
+"""Top-k in Triton: bisection in registers for short rows, and radix selection for long ones.
+
+A long row has one program, unless the rows are too few to fill a GPU. Then each is split into
+parts, and there is a launch for each byte of the threshold.
+"""
 
 import math
 
@@ -11,6 +15,8 @@ from isolayer.kernels.kernel import Launch, Layout, power_of_two
 
 _TILE = 2048  # entries that a program holds at once, when rows are short enough to share one
 _LONGEST_IN_REGISTERS = 4096
+_PROGRAMS = 256  # enough to fill a GPU
+_FEWEST_PARTS, _MOST_PARTS = 4, 128
 
 
 @triton.jit
@@ -71,48 +77,61 @@ def _short_rows(
 
 
 @triton.jit
+def _count_bytes(
+    x, length, threshold,
+    SHIFT: tl.constexpr, LONGEST: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
+):  # fmt: skip
+    """How often each value of one byte occurs, among the keys that match the threshold so far."""
+    counts, column = tl.zeros((256,), tl.int64), tl.arange(0, BLOCK).to(tl.int64)
+    for _ in range((LONGEST + BLOCK - 1) // BLOCK):
+        inside = column < length
+        _bits, keys = load_keys(x + column, inside, BITS, INFINITY, MAGNITUDE)
+        if SHIFT == BITS - 8:
+            digit = (keys >> SHIFT) + 128
+        else:
+            digit = (keys >> SHIFT) & 255
+            inside &= (keys >> (SHIFT + 8)) == threshold
+        counts += tl.histogram(digit.to(tl.int32), 256, mask=inside).to(tl.int64)
+        column += BLOCK
+    return counts
+
+
+@triton.jit
+def _fix_byte(counts, threshold, room, IS_FIRST: tl.constexpr):
+    """Appends to the threshold the largest byte that `room` keys reach."""
+    digits = tl.arange(0, 256)
+    chosen = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= room, digits, 0), 0)
+    room -= tl.sum(tl.where(digits > chosen, counts, 0), 0)
+    return threshold * 256 + (chosen - 128 if IS_FIRST else chosen), room, chosen
+
+
+@triton.jit
 def radix_threshold(
     x, first, k,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
 ):  # fmt: skip
     """The kth key of the row that starts at `first`, and how many keys that equal it are kept."""
-    digits = tl.arange(0, 256)
     room = tl.zeros((), tl.int64) + k
     threshold = tl.zeros((), tl.int64 if BITS == 64 else tl.int32)
-
-    # Each pass counts one byte of the keys that match the threshold so far, and fixes that byte.
     for shift in tl.static_range(BITS - 8, -1, -8):
-        counts = tl.zeros((256,), tl.int64)
-        column = tl.arange(0, BLOCK).to(tl.int64)
-        for _ in range((WIDTH + BLOCK - 1) // BLOCK):
-            inside = column < WIDTH
-            _bits, keys = load_keys(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
-            if shift == BITS - 8:
-                digit = (keys >> shift) + 128
-            else:
-                digit = (keys >> shift) & 255
-                inside &= (keys >> (shift + 8)) == threshold
-            counts += tl.histogram(digit.to(tl.int32), 256, mask=inside).to(tl.int64)
-            column += BLOCK
-        reach = tl.cumsum(counts, 0, reverse=True)
-        chosen = tl.max(tl.where(reach >= room, digits, 0), 0)
-        room -= tl.sum(tl.where(digits > chosen, counts, 0), 0)
-        threshold = threshold * 256 + (chosen - 128 if shift == BITS - 8 else chosen)
+        counts = _count_bytes(
+            x + first, WIDTH, threshold, shift, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE
+        )
+        threshold, room, _ = _fix_byte(counts, threshold, room, shift == BITS - 8)
     return threshold, room
 
 
 @triton.jit
-def _long_row(
-    x, result, kept, k,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+def _keep_run(
+    x, result, kept, first, length, threshold, room,
+    LONGEST: tl.constexpr, BLOCK: tl.constexpr,
     BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
 ):  # fmt: skip
-    first = tl.program_id(0).to(tl.int64) * WIDTH
-    threshold, room = radix_threshold(x, first, k, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE)
     column = tl.arange(0, BLOCK).to(tl.int64)
-    for _ in range((WIDTH + BLOCK - 1) // BLOCK):
-        inside = column < WIDTH
+    for _ in range((LONGEST + BLOCK - 1) // BLOCK):
+        inside = column < length
         bits, keys = load_keys(x + first + column, inside, BITS, INFINITY, MAGNITUDE)
         tied = (inside & (keys == threshold)).to(tl.int32)
         keep = (keys > threshold) | ((tied != 0) & (tl.cumsum(tied, 0) <= room))
@@ -130,26 +149,100 @@ def keep_top_k(
     if WIDTH <= BLOCK:
         _short_rows(x, result, kept, rows, k, WIDTH, ROWS, BLOCK, BITS, INFINITY, MAGNITUDE)
     else:
-        _long_row(x, result, kept, k, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE)
+        first = tl.program_id(0).to(tl.int64) * WIDTH
+        threshold, room = radix_threshold(x, first, k, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE)
+        _keep_run(
+            x, result, kept, first, WIDTH, threshold, room, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE
+        )
+
+
+@triton.jit
+def _search_so_far(tally, row, PARTS: tl.constexpr):
+    """A row's tally has 256 counts for each part, and then its threshold and room as int64."""
+    return (tally + (row * (PARTS + 1) + PARTS) * 256).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def _resume(tally, row, part, PARTS: tl.constexpr, BITS: tl.constexpr, IS_FIRST: tl.constexpr):
+    """Fixes the byte that was counted last. It also gives the ties in the parts before `part`."""
+    counts, before = tl.zeros((256,), tl.int64), tl.zeros((256,), tl.int64)
+    for each in range(PARTS):
+        own = tl.load(tally + (row * (PARTS + 1) + each) * 256 + tl.arange(0, 256))
+        counts += own
+        before += tl.where(each < part, own, 0)
+    so_far = _search_so_far(tally, row, PARTS)
+    threshold, room, chosen = _fix_byte(counts, tl.load(so_far), tl.load(so_far + 1), IS_FIRST)
+    ties = tl.sum(tl.where(tl.arange(0, 256) == chosen, before, 0), 0)
+    return threshold.to(tl.int64 if BITS == 64 else tl.int32), room, ties
+
+
+@triton.jit
+def _own_part(WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr):
+    program = tl.program_id(0).to(tl.int64)
+    row, part = program // PARTS, program % PARTS
+    return row, part, row * WIDTH + part * PART, tl.minimum(WIDTH - part * PART, PART)
+
+
+@triton.jit
+def count_part(
+    x, earlier, tally, k,
+    WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr, SHIFT: tl.constexpr,
+):  # fmt: skip
+    row, part, first, length = _own_part(WIDTH, PART, PARTS)
+    threshold, room = tl.zeros((), tl.int64), tl.zeros((), tl.int64) + k
+    if SHIFT < BITS - 8:
+        threshold, room, _ = _resume(earlier, row, part, PARTS, BITS, SHIFT == BITS - 16)
+    counts = _count_bytes(
+        x + first, length, threshold, SHIFT, PART, BLOCK, BITS, INFINITY, MAGNITUDE
+    )
+    tl.store(tally + (row * (PARTS + 1) + part) * 256 + tl.arange(0, 256), counts.to(tl.int32))
+    so_far = _search_so_far(tally, row, PARTS)
+    tl.store(so_far, threshold.to(tl.int64), mask=part == 0)
+    tl.store(so_far + 1, room, mask=part == 0)
+
+
+@triton.jit
+def count_first_part(
+    x, tally, k,
+    WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
+):  # fmt: skip
+    count_part(x, None, tally, k, WIDTH, PART, PARTS, BLOCK, BITS, INFINITY, MAGNITUDE, BITS - 8)
+
+
+@triton.jit
+def keep_part(
+    x, tally, result, kept,
+    WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
+):  # fmt: skip
+    row, part, first, length = _own_part(WIDTH, PART, PARTS)
+    threshold, room, ties = _resume(tally, row, part, PARTS, BITS, False)
+    _keep_run(
+        x, result, kept, first, length, threshold, room - ties,
+        PART, BLOCK, BITS, INFINITY, MAGNITUDE,
+    )  # fmt: skip
 
 
 def launch(x: Layout, k: int, by: str) -> Launch:
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    block = min(power_of_two(width), _LONGEST_IN_REGISTERS)
-    rows_per_program = max(_TILE // block, 1)
-    return Launch(
-        keep_top_k,
-        inputs=(x,),
-        outputs=(x, Layout(x.shape, "bool")),
-        sizes={"rows": rows, "k": k},
-        constants={
-            "WIDTH": width,
-            "ROWS": rows_per_program,
-            "BLOCK": block,
-            "BITS": 8 * np.dtype(x.dtype).itemsize,
-            "INFINITY": INFINITY_BITS[x.dtype],
-            "MAGNITUDE": by == "magnitude",
-        },
-        grid=(-(-rows // rows_per_program), 1, 1),
-        warps=8,  # with 16, long rows spill registers on sm_90
-    )
+    block, bits = min(power_of_two(width), _LONGEST_IN_REGISTERS), 8 * np.dtype(x.dtype).itemsize
+    outputs = x, Layout(x.shape, "bool")
+    constants = {"WIDTH": width, "BLOCK": block, "BITS": bits}
+    constants |= {"INFINITY": INFINITY_BITS[x.dtype], "MAGNITUDE": by == "magnitude"}
+    # With 16 warps, long rows spill registers on sm_90.
+    if (parts := min(_PROGRAMS // rows, width // block, _MOST_PARTS)) < _FEWEST_PARTS:
+        constants["ROWS"] = max(_TILE // block, 1)
+        grid = -(-rows // constants["ROWS"]), 1, 1
+        return Launch(keep_top_k, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps=8)
+
+    part = -(-width // (parts * block)) * block
+    parts = -(-width // part)
+    constants |= {"PART": part, "PARTS": parts}
+    tally, grid = Layout((rows, parts + 1, 256), "int32"), (rows * parts, 1, 1)
+    last = Launch(count_first_part, (x,), (tally,), {"k": k}, constants, grid, warps=8)
+    for shift in range(bits - 16, -1, -8):
+        own = constants | {"SHIFT": shift}
+        last = Launch(count_part, (x, tally), (tally,), {"k": k}, own, grid, 8, earlier=last)
+    return Launch(keep_part, (x, tally), outputs, {}, constants, grid, 8, earlier=last)

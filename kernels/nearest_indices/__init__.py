@@ -27,7 +27,7 @@ def _examples() -> list[Example]:
 KERNEL = Kernel(
     "nearest_indices",
     ("float16", "bfloat16", "float32"),
-    arrays=2,
+    sizes=1,
     outputs=outputs,
     gradient=None,
     work=lambda points, among: math.prod(points[:-1]) * among[-2] / 4096,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from isolayer.kernels.compiling import compiled, f32, i32, inlined, read_only
 from isolayer.kernels.nearest_indices import INFINITY_BITS, NO_KEY
-from isolayer.kernels.threads import for_rows
+from isolayer.kernels.threads import Threads, for_rows
 
 _QUERIES, _LANES = 4, 16  # a tile, which fills eight registers of 256 bits
 _BLOCK = 64  # queries that share one pass over the other points
@@ -121,7 +121,7 @@ def _search(points: Any, panels: Any, size: int, stride: int, first: int, indice
 
 
 def run(
-    points: NDArray[Any], among: NDArray[Any], indices: NDArray[Any], count: int, threads: int
+    points: NDArray[Any], among: NDArray[Any], indices: NDArray[Any], count: int, threads: Threads
 ) -> None:
     *lead, size, width = among.shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.

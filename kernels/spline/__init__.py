@@ -26,7 +26,6 @@ def _examples(bins: int, bound: float, inverse: bool, periodic: bool) -> list[Ex
 KERNEL = Kernel(
     "spline",
     ("float16", "bfloat16", "float32"),
-    arrays=4,
     outputs=outputs,
     gradient="kernel",
     work=lambda x, widths, heights, slopes: math.prod(widths) / 16_384,

@@ -16,7 +16,7 @@ from isolayer.kernels.compiling import (
     transpose,
 )
 from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formulas
-from isolayer.kernels.threads import for_rows
+from isolayer.kernels.threads import Threads, for_rows
 
 _BLOCK = 128
 # Rows of the scratch array, which holds one number of each point in each.
@@ -280,7 +280,7 @@ def run(
     bound: float,
     inverse: bool,
     periodic: bool,
-    threads: int,
+    threads: Threads,
     backward: bool = False,
 ) -> None:
     x, count = arrays[0], 6 if backward else 4

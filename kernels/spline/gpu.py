@@ -8,21 +8,12 @@ import triton.language as tl
 from isolayer.kernels import spline
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
 from isolayer.kernels.spline import formulas
+from isolayer.kernels.tiles import read, write
 
 _TILE = 1024  # points times bins
 LEAST_SIZE, LEAST_SLOPE = tl.constexpr(spline.LEAST_SIZE), tl.constexpr(spline.LEAST_SLOPE)
 SLOPE_SHIFT = tl.constexpr(spline.SLOPE_SHIFT)
 _curve, _pulled_back = triton.jit(formulas.curve), triton.jit(formulas.pulled_back)
-
-
-@triton.jit
-def _read(pointers, mask):
-    return tl.load(pointers, mask=mask, other=0).to(tl.float32)
-
-
-@triton.jit
-def _write(pointers, values, mask):
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -32,7 +23,7 @@ def _total(values):
 
 @triton.jit
 def _softmax(pointers, exists, is_bin):
-    raw = tl.where(is_bin, _read(pointers, exists & is_bin), -float("inf"))
+    raw = tl.where(is_bin, read(pointers, exists & is_bin), -float("inf"))
     powers = tl.exp(raw - tl.max(raw, 1, keep_dims=True))
     return powers / _total(powers)
 
@@ -68,7 +59,7 @@ def _spline(
     LEAST: tl.constexpr = LEAST_SIZE * 2 * BOUND / BINS
     across, up = _softmax(widths + cell, exists, is_bin), _softmax(heights + cell, exists, is_bin)
     spans, rises = across * SCALE + LEAST, up * SCALE + LEAST
-    point = _read(x + row, exists)
+    point = read(x + row, exists)
     is_inside = tl.abs(point) <= BOUND
     place = tl.where(is_inside, point, 0) + BOUND
 
@@ -80,9 +71,9 @@ def _spline(
     # The first bin starts at the last slope, which only a periodic spline has.
     starting = tl.where(index == 0, BINS, index) - 1
     first, first_rate = _softplus(
-        _read(slopes + row * SLOPES + starting, exists & (starting < SLOPES))
+        read(slopes + row * SLOPES + starting, exists & (starting < SLOPES))
     )
-    last, last_rate = _softplus(_read(slopes + row * SLOPES + index, exists & (index < SLOPES)))
+    last, last_rate = _softplus(read(slopes + row * SLOPES + index, exists & (index < SLOPES)))
 
     slope = height / width
     share = (place - bottom) / height if INVERSE else (place - left) / width
@@ -99,11 +90,11 @@ def _spline(
         moved = left + width * before if INVERSE else bottom + height * rise
         logarithm = -tl.log(steepness) if INVERSE else tl.log(steepness)
         moved = tl.where(moved > 2 * BOUND, 2 * BOUND, moved)
-        _write(y + row, tl.where(is_inside, moved - BOUND, point), exists)
-        _write(log_slope + row, tl.where(is_inside, logarithm, 0), exists)
+        write(y + row, tl.where(is_inside, moved - BOUND, point), exists)
+        write(log_slope + row, tl.where(is_inside, logarithm, 0), exists)
     else:
-        upstream = _read(y + row, exists)
-        of_y, of_log = tl.where(is_inside, upstream, 0), _read(log_slope + row, exists & is_inside)
+        upstream = read(y + row, exists)
+        of_y, of_log = tl.where(is_inside, upstream, 0), read(log_slope + row, exists & is_inside)
         of_top = of_y
         if INVERSE:  # the point's place is whatever gives it its rise
             of_log = -of_log
@@ -113,16 +104,16 @@ def _spline(
             before, after, slope, first, last, of_top * height, of_log
         )
         of_side = of_y if INVERSE else -of_before / width
-        _write(of_x + row, tl.where(is_inside, -of_top if INVERSE else -of_side, upstream), exists)
+        write(of_x + row, tl.where(is_inside, -of_top if INVERSE else -of_side, upstream), exists)
         of_width = of_side * before - of_slope * slope / width
         found = _through_softmax(across, column, index, of_side, of_width)
-        _write(of_widths + cell, found * SCALE, exists & is_bin)
+        write(of_widths + cell, found * SCALE, exists & is_bin)
         found = _through_softmax(up, column, index, of_top, of_top * rise + of_slope / width)
-        _write(of_heights + cell, found * SCALE, exists & is_bin)
+        write(of_heights + cell, found * SCALE, exists & is_bin)
         found = tl.where(
             own, of_last * last_rate, tl.where(column == starting, of_first * first_rate, 0)
         )
-        _write(of_slopes + row * SLOPES + column, found, exists & (column < SLOPES))
+        write(of_slopes + row * SLOPES + column, found, exists & (column < SLOPES))
 
 
 @triton.jit

@@ -32,7 +32,6 @@ def _examples(k: int, **attributes: Any) -> list[Example]:
 KERNEL = Kernel(
     "top_k_product",
     tuple(INFINITY_BITS),
-    arrays=2,
     outputs=outputs,
     gradient="kernel",
     work=lambda x, weight: math.prod(x) / 4096,
@@ -40,5 +39,5 @@ KERNEL = Kernel(
     edges=_examples,
     tolerance=1e-3,
     notes=1,
-    is_mappable=False,
+    is_product=True,
 )

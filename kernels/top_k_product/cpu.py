@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from isolayer.kernels.compiling import compiled, inlined, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
-from isolayer.kernels.threads import for_rows
+from isolayer.kernels.threads import Threads, for_rows
 
 _RUN = 64  # keys that are skipped together if none of them is kept
 
@@ -79,7 +79,7 @@ def _of_weight(x: Any, indices: Any, upstream: Any, first: int, of_weight: Any) 
                 _add(of_weight[index - first], x[row, index], upstream[row])
 
 
-def run(*arrays: NDArray[Any], k: int, by: str, threads: int, backward: bool = False) -> None:
+def run(*arrays: NDArray[Any], k: int, by: str, threads: Threads, backward: bool = False) -> None:
     rows, (width, n_out) = math.prod(arrays[0].shape[:-1]), arrays[1].shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.
     if arrays[0].shape[-1] != width or not 1 <= k <= width:

@@ -10,20 +10,10 @@ from isolayer.kernels import top_k_product
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.gpu import load_keys, radix_threshold
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.tiles import read, write
 
 KEPT = tl.constexpr(16)  # rows of the matrix at a time
 _LONGEST_BLOCK, _MOST_COLUMNS = 2048, 128
-
-
-@triton.jit
-def _read(pointers, mask):
-    values = tl.load(pointers, mask=mask, other=0)
-    return values.to(tl.float64 if values.dtype == tl.float64 else tl.float32)
-
-
-@triton.jit
-def _write(pointers, values, mask):
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -57,9 +47,9 @@ def product_forward(
         for first in range(0, K, KEPT):
             rank = first + tl.arange(0, KEPT)[:, None]
             index = tl.load(own + rank, mask=rank < K, other=0).to(tl.int64)
-            rows = _read(weight + index * N_OUT + column, (rank < K) & (column < N_OUT))
-            total += _read(x + row * WIDTH + index, rank < K) * rows
-        _write(y + row * N_OUT + column, tl.sum(total, 0, keep_dims=True), column < N_OUT)
+            rows = read(weight + index * N_OUT + column, (rank < K) & (column < N_OUT))
+            total += read(x + row * WIDTH + index, rank < K) * rows
+        write(y + row * N_OUT + column, tl.sum(total, 0, keep_dims=True), column < N_OUT)
 
 
 @triton.jit
@@ -70,16 +60,16 @@ def _of_x(
 ):  # fmt: skip
     for start in range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        _write(of_x + row * WIDTH + at, tl.zeros((BLOCK,), tl.float32), at < WIDTH)
+        write(of_x + row * WIDTH + at, tl.zeros((BLOCK,), tl.float32), at < WIDTH)
     tl.debug_barrier()
     for first in range(0, K, KEPT):
         rank, total = first + tl.arange(0, KEPT)[:, None], _zeros(of_x, KEPT, COLUMNS)
         index = tl.load(indices + row * K + rank, mask=rank < K, other=0).to(tl.int64)
         for left in range(0, N_OUT, COLUMNS):
             column = left + tl.arange(0, COLUMNS)[None, :]
-            rows = _read(weight + index * N_OUT + column, (rank < K) & (column < N_OUT))
-            total += _read(upstream + row * N_OUT + column, column < N_OUT) * rows
-        _write(of_x + row * WIDTH + index, tl.sum(total, 1, keep_dims=True), rank < K)
+            rows = read(weight + index * N_OUT + column, (rank < K) & (column < N_OUT))
+            total += read(upstream + row * N_OUT + column, column < N_OUT) * rows
+        write(of_x + row * WIDTH + index, tl.sum(total, 1, keep_dims=True), rank < K)
 
 
 @triton.jit
@@ -101,11 +91,11 @@ def _of_weight(
         while first < BLOCK:
             row, index = (start + first) // K, tl.load(indices + start + first)
             factor = tl.load(x + row * WIDTH + index).to(total.dtype)
-            step = factor * _read(upstream + row * N_OUT + column, column < N_OUT)
+            step = factor * read(upstream + row * N_OUT + column, column < N_OUT)
             total += tl.where(own == index, step, 0)
             first = tl.min(tl.where(place > first, place, BLOCK), 0)
         start += BLOCK
-    _write(of_weight + own * N_OUT + column, total, (own < WIDTH) & (column < N_OUT))
+    write(of_weight + own * N_OUT + column, total, (own < WIDTH) & (column < N_OUT))
 
 
 @triton.jit

@@ -27,6 +27,7 @@ class FusedOp:
     # size), or else why no kernel takes them. The other arguments are attributes.
     kernel: Callable[..., Mapping[str, Entries | None] | str] | None
     plain: Callable[..., Any] | None = None  # what runs in place of a kernel, if not the op itself
+    flags: tuple[str, ...] = ()  # the kernel's operands that are bool
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         arguments = (

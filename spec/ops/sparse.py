@@ -1,4 +1,4 @@
-"""Top-k in place, which has kernels."""
+"""Top-k in place, and sparse products. All have kernels."""
 
 import math
 from typing import Any, Literal
@@ -7,12 +7,15 @@ import numpy as np
 
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops import cumulative, logic, piecewise, reductions
+from isolayer.spec.ops import cumulative, logic, piecewise, products, reductions
+from isolayer.spec.ops.activations import gelu, relu, sigmoid, silu
 from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.ordering import demand_rankable
 from isolayer.spec.ops.products import MATMUL
 from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.ops.shaping import moveaxis
+from isolayer.spec.ops.transcendental import tanh
+from isolayer.spec.patterns import Entries
 from isolayer.spec.shapes import TensorType, sliced
 from isolayer.spec.tensor import Tensor
 
@@ -111,7 +114,7 @@ def _plain_product(x: Tensor, weight: Tensor, *, k: int, by: str) -> Tensor:
     return MATMUL(_plain(x, k, by), weight)
 
 
-# Only a rewrite of the graph makes this one, so it is not among the ops that have trials.
+# Only a rewrite of the graph makes the products, so they are not among the ops that have trials.
 TOP_K_PRODUCT = FusedOp(
     "top_k_product",
     lambda x, weight, *, k, by: MATMUL(KEEP_TOP_K(x, k, by=by), weight),
@@ -120,4 +123,34 @@ TOP_K_PRODUCT = FusedOp(
     is_finite=False,
     kernel=lambda **types: {"x": ("...", "width"), "weight": ("width", "n_out")},
     plain=_plain_product,
+)
+
+
+ACTIVATIONS = {f.__name__: f for f in (relu, gelu, silu, sigmoid, tanh)}
+
+
+def _masked_product(
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor,
+    bias: Any = None,
+    *,
+    biased: bool,
+    linear: bool,  # PyTorch's autocast tells `ops.linear` from a sum
+    then: str | None,
+) -> Tensor:
+    """The product with a matrix that reads as 0 wherever its mask is false."""
+    weight = logic.where(mask, weight, 0)
+    y = products.linear(x, weight, bias) if linear else MATMUL(x, weight)
+    y = y + bias if biased and not linear else y
+    return ACTIVATIONS[then](y) if then else y
+
+
+def _masked_operands(biased: bool, **types: Any) -> dict[str, Entries]:
+    bias = {"bias": ("n_out",)} if biased else {}
+    return {"x": ("...", "n_in"), "weight": ("n_in", "n_out"), **bias, "mask": ("n_in", "n_out")}
+
+
+MASKED_PRODUCT = FusedOp(
+    "masked_product", _masked_product, {}, (), False, _masked_operands, flags=("mask",)
 )

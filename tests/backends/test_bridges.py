@@ -7,37 +7,18 @@ import pytest
 import tensorflow as tf
 import torch
 from frameworks import each_framework, gradients, run
+from kernel_uses import USES, X, assert_close
 
 from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer
-from isolayer.spec import ops
 
-
-def spline(x):
-    ahead = ops.spline(x[..., 0], x[..., 1:10], x[..., 10:19], x[..., 19:27], 1.5)
-    back = ops.spline(x[..., 1], x[..., :3], x[..., 3:6], x[..., 6:9], 1.5, inverse=True)
-    return ops.stack([*ahead, *back], -1)
-
-
-# With the number of kernels that a call and its backward pass run.
-USES = {
-    "spline": (spline, 4),
-    "nearest": (lambda x: ops.nearest(x, 2)[0], 1),
-    "product": (lambda x: ops.keep_top_k(x, 2, by="magnitude") @ x[:3].T, 2),
-}
-X = np.random.default_rng(0).normal(size=(5, 33)).astype(np.float32)
 each_use = pytest.mark.parametrize("name", USES)
 
 
 def models(name, backend, kernels="require", **options):
     spec = as_layer(USES[name][0], "5 33")
+    kernels = "interpret" if name == "masked" else kernels  # it has no other
     return [lower(spec, backend, kernels=mode, **options) for mode in (kernels, "off")]
-
-
-def assert_close(got, expected):
-    for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
-        a, b = (np.asarray(x.detach() if torch.is_tensor(x) else x, float) for x in (a, b))
-        np.testing.assert_allclose(a, b, 1e-4, 1e-4 * np.abs(b).max())
 
 
 @each_framework
@@ -48,7 +29,7 @@ def test_values_and_gradients(backend, name, kernels, route, routes):
     upstream = np.random.default_rng(1).normal(size=run(plain, X).shape)
     compiler = "aot_eager" if route == "cpu" or backend == "jax" else None
     assert_close(gradients(fast, X, upstream, compiler), gradients(plain, X, upstream))
-    assert routes == [route] * USES[name][1]
+    assert routes == ["interpret" if name == "masked" else route] * USES[name][1]
 
 
 @each_use
@@ -91,7 +72,7 @@ def summed(f):
 
 @pytest.mark.parametrize(
     "name",
-    ["product", *(pytest.param(name, marks=pytest.mark.slow) for name in ("spline", "nearest"))],
+    ["masked", *(pytest.param(name, marks=pytest.mark.slow) for name in USES if name != "masked")],
 )
 @pytest.mark.parametrize(
     "transform",

@@ -10,6 +10,7 @@ from rows import awkward, kept
 
 from isolayer.backends import lower
 from isolayer.backends.fast_ops import FastOp, KernelWarning
+from isolayer.backends.first_use import Runs
 from isolayer.kernels.kernel import Kernel
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
@@ -77,20 +78,8 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
     assert len(caught) == 1
 
 
-def test_a_gpu_kernel_is_compared_with_the_plain_form_on_first_use(first_use):
-    op, probed = FastOp("keep_top_k", {"by": "value"}), []
-
-    def agreeing(probe, sizes):
-        probed.append(probe[0].shape)
-        return probe, probe
-
-    def differing(probe, sizes):
-        return probe, [-probe[0]]
-
-    for _ in range(2):
-        assert op.plan("auto", "gpu", "float32", None, agreeing) == ("gpu", None)
-    assert len(probed) == len(op.kernel.probes(by="value"))
-    with pytest.warns(KernelWarning, match="differs"):
-        assert op.plan("auto", "gpu", "float16", None, differing) == ("plain", None)
-    assert "differs" in op.plan("require", "gpu", "float16", None, differing)[1]
-    assert op.plan("require", "mps", "float32", None, differing) == ("plain", None)
+def test_a_device_or_dtype_with_no_kernel(first_use):
+    op, runs = FastOp("nearest_indices", {}), Runs(print, print)
+    assert op.plan("require", "mps", "float32", None, runs) == ("plain", None)
+    assert op.plan("auto", "cpu", "float64", None, runs) == ("plain", None)
+    assert op.plan("require", "cpu", "float64", None, runs) == ("plain", "it does not take float64")

@@ -50,7 +50,7 @@ BOOL_MASK = 'setup.buffer("mask", (4, 6), init.bernoulli(0.5), dtype=bool)'
 FORGET_MASK = {
     "        self.bias =": "        del self._manifest.slots['mask']\n        self.bias ="
 }
-LEAK = "self.weight - {}(self.weight * {})"
+LEAK = "weight - {}(weight * {})"
 
 # By "backend: fault".
 FAULTS = {
@@ -73,7 +73,7 @@ FAULTS = {
         "keep_top_k",
     ),
     "torch: the mask is applied only once": Fault(
-        MASKED, {"torch.where(self.mask, self.weight, 0)": "self.weight"}, "values", None, "where"
+        MASKED, {"torch.where(mask, weight, 0)": "weight"}, "values", None, "where"
     ),
     "torch: strides are ignored": Fault(
         DENSE, {"iso.linear(x,": "iso.linear(x.view(-1).view(x.shape),"}, "values", None
@@ -105,7 +105,7 @@ FAULTS = {
         MASKED,
         {
             f"nn.Buffer({BOOL_MASK})": f"nn.Parameter({BOOL_MASK}.float())",
-            "torch.where(self.mask, self.weight, 0)": "self.mask * self.weight",
+            "torch.where(mask, weight, 0)": "mask * weight",
         },
         "roles",
         "mask",
@@ -114,7 +114,7 @@ FAULTS = {
         MASKED,
         {
             BOOL_MASK: f'[{BOOL_MASK}, setup.trainable("mask", (4, 6), init.bernoulli(0.5))][1]',
-            "jnp.where(self.mask, self.weight, 0)": "self.mask * self.weight",
+            "jnp.where(mask, weight, 0)": "mask * weight",
         },
         "roles",
         "mask",
@@ -124,7 +124,7 @@ FAULTS = {
         {
             BOOL_MASK: f"tf.cast({BOOL_MASK}, tf.float32)",
             "trainable=False": "trainable=True",
-            "tf.where(self.mask, self.weight, 0)": "self.mask * self.weight",
+            "tf.where(mask, weight, 0)": "mask * weight",
         },
         "roles",
         "mask",
@@ -162,28 +162,20 @@ FAULTS = {
     ),
     "torch: a leak far below the tolerance": Fault(
         MASKED,
-        {"self.weight, 0)": "self.weight, 1e-12 * (self.weight - self.weight.detach()))"},
+        {"weight, 0)": "weight, 1e-12 * (weight - weight.detach()))"},
         "sparsity",
         "weight",
     ),
     "jax: gradient leaks through the mask": Fault(
         MASKED,
-        {
-            "jnp.where(self.mask, self.weight, 0)": LEAK.format(
-                "jax.lax.stop_gradient", "~self.mask"
-            )
-        },
+        {"jnp.where(mask, weight, 0)": LEAK.format("jax.lax.stop_gradient", "~mask")},
         "sparsity",
         "weight",
         "where",
     ),
     "tensorflow: gradient leaks through the mask": Fault(
         MASKED,
-        {
-            "tf.where(self.mask, self.weight, 0)": LEAK.format(
-                "tf.stop_gradient", "tf.cast(~self.mask, x.dtype)"
-            )
-        },
+        {"tf.where(mask, weight, 0)": LEAK.format("tf.stop_gradient", "tf.cast(~mask, x.dtype)")},
         "sparsity",
         "weight",
         "where",
@@ -242,10 +234,11 @@ FAULTS = {
     "tensorflow: a buffer is read while tracing": Fault(
         MASKED,
         {
-            "weight = tf.where(self.mask,": (
+            "return masked_product": (
                 "with tf.init_scope():\n            mask = self.mask.read_value()\n"
-                "        weight = tf.where(mask,"
-            )
+                "        return masked_product"
+            ),
+            "self.mask, layer": "mask, layer",
         },
         "compiled",
         None,
@@ -255,8 +248,8 @@ FAULTS = {
         kernel(
             "short_count",
             "gpu",
-            "        for _ in range((WIDTH + BLOCK - 1) // BLOCK):",
-            "        for _ in range(WIDTH // BLOCK):",
+            "< length\n        _bits",
+            "< length // BLOCK * BLOCK\n        _bits",
         ),
         "kernels",
         None,

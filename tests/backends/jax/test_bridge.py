@@ -1,14 +1,9 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rows import LARGE_CASES
 
 from isolayer.backends import lower
-from isolayer.backends.jax import bridge
-from isolayer.kernels.ptx import XlaCall, entry_parameters
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
 
@@ -45,22 +40,3 @@ def test_an_export_with_a_symbolic_batch_takes_the_plain_form():
     assert np.count_nonzero(exported("auto").call(X)) == 6
     with pytest.raises(SpecError, match="exported function"):
         exported("require")
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
-def test_the_gpu_call_matches_the_kernels_parameters(
-    layout, k, architecture, first_use, monkeypatch
-):
-    monkeypatch.setattr(bridge, "gpu_architecture", lambda: architecture)
-    model = lower(TopK(k=k), "jax", kernels="require")
-    step = jax.jit(jax.value_and_grad(lambda x: model(x).sum()))
-    text = step.trace(jax.ShapeDtypeStruct(*layout)).lower(lowering_platforms=("cuda",)).as_text()
-    [call] = [line for line in text.splitlines() if f"@{XlaCall.target}" in line]
-    ptx = re.sub(r"\\([0-9A-F]{2})", lambda m: chr(int(m[1], 16)), call)
-    buffers = re.findall(r"tensor<(\w+)>", call.rpartition("} : ")[2])
-    rows, width = layout.shape
-    assert buffers[:3] == [f"{rows}x{width}x{dtype}" for dtype in ("f32", "f32", "i1")]
-    assert len(buffers) == len(entry_parameters(ptx))
-    assert f".target sm_{architecture}" in ptx
-    assert f".reqntid {re.search(r'block_x = ([0-9]+)', call)[1]}" in ptx

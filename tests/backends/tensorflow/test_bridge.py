@@ -1,16 +1,10 @@
 """These also fail when the private functions of TensorFlow that the bridge uses change."""
 
-import re
-
 import numpy as np
 import pytest
 import tensorflow as tf
-from rows import LARGE_CASES
 
 from isolayer.backends import lower
-from isolayer.backends.fast_ops import FastOp, KernelWarning
-from isolayer.backends.tensorflow import bridge
-from isolayer.kernels.ptx import XlaCall, entry_parameters
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
 
@@ -56,48 +50,3 @@ def test_a_saved_model_takes_the_plain_form(tmp_path, routes):
     tf.saved_model.save(model, str(tmp_path))
     np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).serve(X), expected)
     assert routes == ["cpu"]
-
-
-@pytest.fixture
-def pretend_gpu(first_use, monkeypatch):
-    def pretend(architecture):
-        monkeypatch.setattr(bridge, "gpu_architecture", lambda: architecture)
-        monkeypatch.setattr(bridge, "_device_kind", lambda x: "gpu")
-
-    return pretend
-
-
-def test_a_gpu_kernel_that_fails_on_first_use_is_replaced(pretend_gpu):
-    pretend_gpu(90)  # and XLA for the CPU cannot run PTX
-    with pytest.warns(KernelWarning, match="failed on first use"):
-        assert np.count_nonzero(tf.function(top_2())(X)) == 6
-    with pytest.raises(SpecError, match="failed on first use"):
-        top_2("require")(X)
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
-def test_the_gpu_call_matches_the_kernels_parameters(
-    layout, k, architecture, pretend_gpu, monkeypatch
-):
-    pretend_gpu(architecture)
-    monkeypatch.setattr(FastOp, "_first_use", lambda *details: None)
-    model = lower(TopK(k=k), "tensorflow", kernels="require")
-
-    @tf.function(jit_compile=True)
-    def step(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = model(x)
-        return y, tape.gradient(y, x)
-
-    text = step.experimental_get_compiler_ir(tf.zeros(layout.shape))(stage="hlo")
-    [call] = [line for line in text.splitlines() if XlaCall.target in line]
-    ptx = re.sub(r"\\+([0-9A-F]{2})", lambda m: chr(int(m[1], 16)), call)
-    outputs, inputs = re.search(r"= \((.*?)\) custom-call\((.*?)\)", call).groups()
-    buffers = re.findall(r"\w+\[[\d,]+\]", outputs)
-    rows, width = layout.shape
-    assert buffers[:2] == [f"f32[{rows},{width}]", f"pred[{rows},{width}]"]
-    assert inputs.count("%") + len(buffers) == len(entry_parameters(ptx))
-    assert f".target sm_{architecture}" in ptx
-    assert f".reqntid {re.search(r'block_x = ([0-9]+)', call)[1]}" in ptx

@@ -8,11 +8,12 @@ from hypothesis.extra import numpy as arrays
 from rows import assert_is_top_k, awkward
 
 from isolayer.kernels.keep_top_k import KERNEL, cpu
+from isolayer.kernels.threads import Threads
 
 
 def check(x, k, by="value", threads=2):
     before, result, mask = x.tobytes(), np.ones_like(x), np.ones(x.shape, bool)
-    cpu.run(x, result, mask, k, by, threads)
+    cpu.run(x, result, mask, k, by, Threads(threads))
     assert_is_top_k(x, result, mask, k, by)
     assert x.tobytes() == before
 

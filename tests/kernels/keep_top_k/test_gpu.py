@@ -4,16 +4,13 @@ import math
 
 import numpy as np
 import pytest
-import triton
 from launches import launch_of
 from rows import LARGE_CASES, assert_is_top_k, awkward
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from isolayer.kernels.interpreter import interpret
 from isolayer.kernels.keep_top_k import KERNEL
 from isolayer.kernels.kernel import MAX_GRID, Layout
-from isolayer.kernels.ptx import compile_launch, entry_parameters
+from isolayer.kernels.ptx import compile_launch
 
 
 @pytest.mark.parametrize("dtype", KERNEL.dtypes)
@@ -27,7 +24,19 @@ def test_interpreted_with_guard_bands(shape, by, dtype):
         assert_is_top_k(x, result, mask, k, by)
 
 
-@pytest.mark.parametrize("shape", [(4, 300), (2, 9000)], ids=str)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_row_in_parts_gives_its_ties_to_the_first_of_them(dtype):
+    x = awkward((2, 16_411), dtype)
+    x[1] = -1
+    for k in (0, 9000):
+        result, mask = np.ones_like(x), np.ones(x.shape, bool)
+        launch = KERNEL.launch([Layout.of(x)], [k], by="value")
+        assert launch.grid[0] > len(x)
+        interpret(launch, [x], [result, mask])
+        assert_is_top_k(x, result, mask, k, "value")
+
+
+@pytest.mark.parametrize("shape", [(4, 300), (2, 9000), (2, 17_000)], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_keys_that_differ_only_in_their_last_bits(shape, dtype):
     x = (np.random.default_rng(0).integers(0, 900, shape) * np.finfo(dtype).eps + 1).astype(dtype)
@@ -45,27 +54,15 @@ def test_keys_that_differ_only_in_their_last_bits(shape, dtype):
 def test_the_grid_is_legal_and_covers_every_row(shape):
     launch = KERNEL.launch([Layout(shape, "float32")], [1], by="value")
     assert all(1 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True))
-    assert (
-        0 <= math.prod(launch.grid) * launch.constants["ROWS"] - shape[0] < launch.constants["ROWS"]
-    )
+    rows, parts = (launch.constants.get(name, 1) for name in ("ROWS", "PARTS"))
+    assert 0 <= math.prod(launch.grid) * rows / parts - shape[0] < rows
+    part = launch.constants.get("PART", shape[1])
+    assert 0 <= parts * part - shape[1] < part
 
 
 @pytest.mark.parametrize("name", ["keep_top_k short", "keep_top_k long"])
 def test_it_loads_whole_vectors(name):
     assert "ld.global.v4" in compile_launch(launch_of(name), 90).asm["ptx"]
-
-
-@pytest.mark.parametrize("integer", ["i32", "i64"])
-@pytest.mark.parametrize(("layout", "k"), LARGE_CASES, ids=["wide", "tall"])
-def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(layout, k, integer):
-    launch = KERNEL.launch([layout], [k], by="value")
-    types = ["*fp32", "*fp32", "*u1", integer, integer] + ["constexpr"] * len(launch.constants)
-    signature = dict(zip(launch.function.arg_names, types, strict=True))
-    source = ASTSource(launch.function, signature, constexprs=dict(launch.constants))
-    options = {"num_warps": launch.warps, "enable_fp_fusion": True}
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-    scalars = [p for p in entry_parameters(compiled.asm["ptx"]) if ".ptr" not in p]
-    assert len(scalars) == len(launch.sizes)
 
 
 @pytest.mark.slow

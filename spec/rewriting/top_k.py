@@ -1,7 +1,6 @@
 """Finds a top-k that feeds only a product with a matrix, so that one kernel can do both."""
 
 import dataclasses
-from collections import Counter
 from typing import Any, NamedTuple
 
 from isolayer.spec.graph import AfterTopK, Apply, Call, Fused, Graph, Node, Program, Value
@@ -11,6 +10,7 @@ from isolayer.spec.ops.arithmetic import ADD
 from isolayer.spec.ops.products import MATMUL
 from isolayer.spec.ops.shaping import RESHAPE
 from isolayer.spec.ops.sparse import KEEP_TOP_K, TOP_K_PRODUCT
+from isolayer.spec.rewriting.matching import graphs_of, is_apply, matrix_of, uses_in
 from isolayer.spec.shapes import Arguments, same_shape
 
 _SPARSEST_DENSE = 16  # above one entry in so many, a dense product is faster
@@ -23,29 +23,14 @@ class _Selection(NamedTuple):
 
 
 def fuse_top_k(program: Program) -> None:
-    for layer, methods in program.methods.items():
-        for graph in dict.fromkeys(
-            g for method in [*methods.values()] for g in method.graphs.values()
-        ):
-            _Rewriter(program, layer).rewrite(graph)
+    for layer, graph in graphs_of(program):
+        _Rewriter(program, layer).rewrite(graph)
 
 
-def _uses(graph: Graph) -> Counter[Value]:
-    used = [*(x for node in graph.nodes for x in node.inputs), *graph.results]
-    return Counter(x for x in used if isinstance(x, Value))
-
-
-def _is_apply(node: Node, op: Any) -> bool:
-    return isinstance(node, Apply) and node.op is op
-
-
-def _width_of_product(node: Node, x: Value) -> int | None:
-    """If the node multiplies `x` by a matrix, the fixed number of that matrix's rows."""
-    is_linear = isinstance(node, Fused) and node.op.name == "linear"
-    if not ((is_linear or _is_apply(node, MATMUL)) and node.inputs[0] is x):
-        return None
-    shape = node.inputs[1].type.shape
-    return shape[0] if len(shape) == 2 and all(isinstance(size, int) for size in shape) else None
+def _width_of_product(node: Node, x: Value) -> Any:
+    """If the node multiplies `x` by a matrix, the number of that matrix's rows."""
+    matrix = matrix_of(node)
+    return matrix.type.shape[0] if matrix and node.inputs[0] is x else None
 
 
 def _fused(product: Node, x: Value, selection: _Selection) -> list[Node]:
@@ -73,7 +58,7 @@ def _is_simple(node: Node) -> bool:
 def _selection_of(call: Call, width: int) -> _Selection | None:
     """What the callee keeps of each row of this width, if that is all that it does."""
     graph, [name] = call.graph, call.passed
-    selects = [node for node in graph.nodes if not _is_apply(node, RESHAPE)]
+    selects = [node for node in graph.nodes if not is_apply(node, RESHAPE)]
     if (
         len(selects) != 1
         or not isinstance(select := selects[0], Apply)
@@ -81,7 +66,7 @@ def _selection_of(call: Call, width: int) -> _Selection | None:
     ):
         return None
     x, [y] = graph.inputs[name], graph.results
-    if not same_shape(x.type.shape, y.type.shape) or len(_uses(graph)) != len(graph.nodes) + 1:
+    if not same_shape(x.type.shape, y.type.shape) or len(uses_in(graph)) != len(graph.nodes) + 1:
         return None
     with if_decidable():
         batches = [Arguments({name: (rows, width)}) for rows in (2, 3)]
@@ -102,9 +87,9 @@ class _Rewriter:
         selectors: dict[Value, Any] = {
             node.outputs[0]: node
             for node in graph.nodes
-            if _is_apply(node, KEEP_TOP_K) or _is_simple(node)
+            if is_apply(node, KEEP_TOP_K) or _is_simple(node)
         }
-        uses = _uses(graph)
+        uses = uses_in(graph)
         replaced: dict[Node, list[Node]] = {}
         for node in graph.nodes:
             x = node.inputs[0] if node.inputs else None
@@ -138,7 +123,7 @@ class _Rewriter:
             return None
         graph, [x] = second.graph, second.graph.inputs.values()
         found = [(node, width) for node in graph.nodes if (width := _width_of_product(node, x))]
-        if not found or _uses(graph)[x] != 1:
+        if not found or uses_in(graph)[x] != 1:
             return None
         [(product, width)] = found
         selection = _selection_of(first, width)

@@ -1,0 +1,1 @@
+"""Rewrites that put one op with a kernel in place of several."""

@@ -1,0 +1,58 @@
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from isolayer.backends import lower
+from isolayer.kernels.threads import Threads, for_rows
+from isolayer.layers import TopK
+
+each_pool = pytest.mark.parametrize("are_openmps", [False, True])
+X = np.random.default_rng(0).normal(size=(64, 4096)).astype(np.float32)
+
+
+@each_pool
+@pytest.mark.parametrize("most", [1, 2])
+def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, are_openmps):
+    done, names, everyone = np.zeros(101), set(), threading.Barrier(most, timeout=30)
+
+    def work(rows):
+        if threading.get_ident() not in names:
+            names.add(threading.get_ident())
+            everyone.wait()
+        done[rows] += 1
+
+    for_rows(work, len(done), 10**6, Threads(most, are_openmps))
+    assert (len(names), {*done}) == (most, {1})
+
+
+@each_pool
+def test_an_error_in_any_thread_reaches_the_caller(are_openmps):
+    with pytest.raises(ZeroDivisionError):
+        for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6, Threads(2, are_openmps))
+
+
+def test_a_model_may_be_called_from_several_threads():
+    model = lower(TopK(k=9), "torch", kernels="require")
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model, [X, -X] * 4))
+    assert all(y.equal(model(x)) for x, y in zip([X, -X] * 4, results, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_and_from_a_data_loaders_forked_worker(threads):
+    model = lower(TopK(k=9), "torch", kernels="require")
+    expected = np.count_nonzero(model(X))  # so that the parent's threads have started
+    loader = torch.utils.data.DataLoader(
+        [X],
+        num_workers=1,
+        collate_fn=lambda batch: np.count_nonzero(model(torch.from_numpy(batch[0]))),
+        worker_init_fn=lambda worker: torch.set_num_threads(threads),
+        multiprocessing_context=multiprocessing.get_context("fork"),
+        timeout=60,
+    )
+    assert list(loader) == [expected]
