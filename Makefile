@@ -10,7 +10,7 @@ INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-slow test-browser test-xla-gpu fuzz lint demo examples bench gpt2
+.PHONY: test test-quick test-slow test-browser test-xla-gpu fuzz lint demo examples bench gpu gpt2
 
 test: $(INSTALLED)
 	$(MAKE) -j2 lint test-quick
@@ -54,6 +54,10 @@ examples: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet $(PEERS)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+gpu: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet $(PEERS)
+	$(BIN)/python -m benchmarks.gpu
 
 gpt2: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet transformers

@@ -54,7 +54,7 @@ def _quickest(backend: str, work: Work) -> Callable[[], Any]:
 def hard_rows() -> Iterator[Row]:
     """Time over that of the framework's own top-k and scatter, at the worst of three shapes."""
     for name, make in _HARD_ROWS.items():
-        ratios = {backend: 0.0 for backend in BACKENDS}
+        ratios = dict.fromkeys(BACKENDS, 0.0)
         for rows, width, k in TOP_K_SHAPES:
             inputs = [make(normal(rows, width))]
             for backend in BACKENDS:
@@ -105,7 +105,7 @@ _FIRST_CALL = """
 import sys, time
 from benchmarks import limits
 (spec, inputs), backend = limits._USES[sys.argv[1]], sys.argv[2]
-call = limits._quickest(backend, limits.own_work(spec, inputs(2048), False, backend))
+call = limits._quickest(backend, limits.own_work(spec, inputs(2048), True, backend))
 started = time.perf_counter()
 call()
 print(time.perf_counter() - started)

@@ -18,7 +18,7 @@ from isolayer.layers import MaskedDense
 from isolayer.spec import Layer, init, ops
 
 _EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
-_USES: dict[str, Layer] = {
+USES: dict[str, Layer] = {
     "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
     "masked_product": MaskedDense(5, 3, init.bernoulli(0.5), "relu"),
     "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
@@ -49,7 +49,7 @@ def examine() -> bool:
         return True
     settings = settings_of(checks=["kernels"], examples=1, shrinks=False)
     with Workers() as workers, console.status("Trying each kernel"):
-        reports = {name: run(name, spec, settings, workers) for name, spec in _USES.items()}
+        reports = {name: run(name, spec, settings, workers) for name, spec in USES.items()}
         summaries = {backend: _summary(workers, backend) for backend in settings.backends}
     table = Table("", *settings.backends, box=box.SIMPLE_HEAD)
     for title, cells in zip(

@@ -57,8 +57,11 @@ def exp_of_negative(x: Any) -> Any:
     shifted = x * f32(1 / np.log(2)) + f32(_ROUNDER)
     twos = shifted - f32(_ROUNDER)
     rest = x - twos * f32(_LN2_HIGH) - twos * f32(_LN2_LOW)
-    series = f32(1 / 24) + rest * (f32(1 / 120) + rest * (f32(1 / 720) + rest * f32(1 / 5040)))
-    series = f32(1) + rest * (f32(1) + rest * (f32(0.5) + rest * (f32(1 / 6) + rest * series)))
+    # In pairs, since each step of Horner's rule would wait for the one before.
+    square = rest * rest
+    low, middle = f32(1 / 2) + rest * f32(1 / 6), f32(1 / 24) + rest * f32(1 / 120)
+    high = f32(1 / 720) + rest * f32(1 / 5040)
+    series = f32(1) + (rest + square * (low + square * middle + square * square * high))
     power = i32(i32(f32(shifted).view(i32) + i32(127)) << i32(23)).view(f32)
     return f32(0) if x < f32(-80) else series * power
 

@@ -39,7 +39,7 @@ class Spline(Layer):
 
 
 def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standardnormal(shape, np.float32)
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def _in_each(make: Callable[[str], Any], arrays: Sequence[np.ndarray], backward: bool) -> Any:

@@ -9,6 +9,7 @@ from isolayer.kernels.compiling import (
     compiled,
     exp_of_negative,
     f32,
+    i32,
     inlined,
     log,
     log1p_of_small,
@@ -35,6 +36,12 @@ def _at(row: int) -> int:
 
 
 @compiled
+def _exponentiate(values: Any) -> None:
+    for i in range(len(values)):
+        values[i] = exp_of_negative(values[i])
+
+
+@compiled
 def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
     """Fills `shares`, [bins, block], so that each column sums to `scale`."""
     count, bins = raw.shape
@@ -49,7 +56,11 @@ def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
     for k in range(bins):
         row = shares[k]
         for i in range(_BLOCK):
-            row[i] = exp_of_negative(row[i] - peak[i])
+            row[i] -= peak[i]
+    _exponentiate(shares.reshape(-1))
+    for k in range(bins):
+        row = shares[k]
+        for i in range(_BLOCK):
             total[i] += row[i]
     for i in range(_BLOCK):
         total[i] = scale / total[i]
@@ -115,11 +126,10 @@ def _locate(own: Any, inverse: bool) -> None:
 
 
 @inlined
-def _knots(index: int, bins: int, count: int) -> tuple[int, int]:
-    """Where a bin's two slopes stand among `count`; or -1, for one that is fixed."""
-    return (index - 1 if index else bins - 1 if count == bins else -1), (
-        index if index < count else -1
-    )
+def _knots(index: Any, bins: int) -> tuple[Any, Any]:
+    """Where a bin's two slopes stand. The last place exists only in a periodic spline."""
+    last = np.uint64(i32(index))  # unsigned, which spares Numba's test for a negative index
+    return (last if last else np.uint64(bins)) - np.uint64(1), last
 
 
 @compiled
@@ -127,7 +137,7 @@ def _prepare(
     x: Any, widths: Any, heights: Any, slopes: Any, spans: Any, rises: Any, own: Any,
     bound: Any, inverse: bool,
 ) -> None:  # fmt: skip
-    bins = widths.shape[1]
+    bins, count = widths.shape[1], np.uint64(slopes.shape[1])
     scale, least = f32((1 - LEAST_SIZE) * 2 * bound), f32(LEAST_SIZE * 2 * bound / bins)
     _softmax(widths, spans, own, scale)
     _softmax(heights, rises, own, scale)
@@ -138,9 +148,9 @@ def _prepare(
     _measure(spans, index, own[_at(_LEFT) :], own[_at(_WIDTH) :], least)
     _measure(rises, index, own[_at(_BOTTOM) :], own[_at(_HEIGHT) :], least)
     for i in range(len(x)):
-        first, last = _knots(int(index[i]), bins, slopes.shape[1])
-        own[_at(_FIRST) + i] = slopes[i, first] if first >= 0 else f32(0)
-        own[_at(_LAST) + i] = slopes[i, last] if last >= 0 else f32(0)
+        first, last = _knots(index[i], bins)
+        own[_at(_FIRST) + i] = slopes[i, first] if first < count else f32(0)
+        own[_at(_LAST) + i] = slopes[i, last] if last < count else f32(0)
     _locate(own, inverse)
 
 
@@ -163,6 +173,14 @@ def _evaluate(own: Any, inverse: bool) -> None:
 
 
 @compiled
+def _give_results(x: Any, own: Any, y: Any, log_slope: Any, bound: Any) -> None:
+    for i in range(len(x)):
+        point, moved, logarithm = x[i], own[_at(_OF_Y) + i] - bound, own[_at(_OF_LOG) + i]
+        y[i] = (bound if moved > bound else moved) if abs(point) <= bound else point
+        log_slope[i] = logarithm if abs(point) <= bound else f32(0)
+
+
+@compiled
 def _forward(
     x: Any, widths: Any, heights: Any, slopes: Any, y: Any, log_slope: Any,
     bound: float, inverse: bool,
@@ -174,13 +192,7 @@ def _forward(
         at = slice(start, start + _BLOCK)
         _prepare(x[at], widths[at], heights[at], slopes[at], spans, rises, own, bound, inverse)
         _evaluate(own, inverse)
-        for i in range(len(x[at])):
-            is_inside = abs(x[start + i]) <= f32(bound)
-            moved = own[_at(_OF_Y) + i] - f32(bound)
-            y[start + i] = (
-                (f32(bound) if moved > f32(bound) else moved) if is_inside else x[start + i]
-            )
-            log_slope[start + i] = own[_at(_OF_LOG) + i] if is_inside else f32(0)
+        _give_results(x[at], own, y[at], log_slope[at], f32(bound))
 
 
 @compiled
@@ -240,6 +252,32 @@ def _of_bin(k: Any, index: Any, of_start: Any, of_size: Any) -> Any:
 
 
 @compiled
+def _take_upstream(x: Any, of_y: Any, of_log: Any, own: Any, bound: Any) -> None:
+    for i in range(len(x)):
+        given, is_inside = (of_y[i], of_log[i]), abs(x[i]) <= bound
+        own[_at(_OF_Y) + i] = given[0] if is_inside else f32(0)
+        own[_at(_OF_LOG) + i] = given[1] if is_inside else f32(0)
+
+
+@compiled
+def _give_gradients(
+    x: Any, of_y: Any, own: Any, of_x: Any, of_slopes: Any, bins: int, bound: Any
+) -> None:
+    flat, count = of_slopes.reshape(-1), np.uint64(of_slopes.shape[1])
+    for i in range(len(flat)):
+        flat[i] = 0
+    for i in range(len(x)):
+        inside, outside = own[_at(_OF_X) + i], of_y[i]
+        of_x[i] = inside if abs(x[i]) <= bound else outside
+    for i in range(len(x)):
+        first, last = _knots(own[_at(_INDEX) + i], bins)
+        if first < count:
+            of_slopes[i, first] = own[_at(_OF_FIRST) + i]
+        if last < count:
+            of_slopes[i, last] += own[_at(_OF_LAST) + i]
+
+
+@compiled
 def _backward(
     x: Any, widths: Any, heights: Any, slopes: Any, of_y: Any, of_log: Any,
     of_x: Any, of_widths: Any, of_heights: Any, of_slopes: Any, bound: float, inverse: bool,
@@ -250,10 +288,7 @@ def _backward(
     for start in range(0, len(x), _BLOCK):
         at = slice(start, start + _BLOCK)
         _prepare(x[at], widths[at], heights[at], slopes[at], spans, rises, own, bound, inverse)
-        for i in range(len(x[at])):
-            is_inside = abs(x[start + i]) <= f32(bound)
-            own[_at(_OF_Y) + i] = of_y[start + i] if is_inside else f32(0)
-            own[_at(_OF_LOG) + i] = of_log[start + i] if is_inside else f32(0)
+        _take_upstream(x[at], of_y[at], of_log[at], own, f32(bound))
         _differentiate(own, inverse)
         _through_softmax(
             spans, own, own[_at(_OF_LEFT) :], own[_at(_OF_WIDTH) :], scale, of_widths[at]
@@ -261,17 +296,7 @@ def _backward(
         _through_softmax(
             rises, own, own[_at(_OF_BOTTOM) :], own[_at(_OF_HEIGHT) :], scale, of_heights[at]
         )
-        flat = of_slopes[at].reshape(-1)
-        for i in range(len(flat)):
-            flat[i] = 0
-        for i in range(len(x[at])):
-            is_inside = abs(x[start + i]) <= f32(bound)
-            of_x[start + i] = own[_at(_OF_X) + i] if is_inside else of_y[start + i]
-            first, last = _knots(int(own[_at(_INDEX) + i]), bins, slopes.shape[1])
-            if first >= 0:
-                of_slopes[start + i, first] = own[_at(_OF_FIRST) + i]
-            if last >= 0:
-                of_slopes[start + i, last] = own[_at(_OF_LAST) + i]
+        _give_gradients(x[at], of_y[at], own, of_x[at], of_slopes[at], bins, f32(bound))
 
 
 def run(
