@@ -5,8 +5,9 @@ from isolayer.backends.checkpoints.restoring import load
 from isolayer.backends.checkpoints.saving import save
 from isolayer.backends.explaining import explain_gradients
 from isolayer.backends.lowering import lower, native
-from isolayer.backends.models import cast, move, state
+from isolayer.backends.models import cast, move, state, trainable_filter
 from isolayer.backends.pruning import prune, regrow
+from isolayer.backends.wrapping import wrap
 
 __all__ = [
     "CheckpointError",
@@ -20,4 +21,6 @@ __all__ = [
     "regrow",
     "save",
     "state",
+    "trainable_filter",
+    "wrap",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from isolayer.spec.errors import SpecError
 FORMAT_VERSION = 1
 # One key only: safetensors writes its metadata in no fixed order.
 _KEY = "isolayer_arrays"
+_DTYPES = {"BOOL": "?", "I64": "<i8", "F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 
 
 def encode(arrays: Mapping[str, Mapping[str, NDArray[Any]]]) -> bytes:
@@ -26,11 +28,16 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _split(content: bytes) -> tuple[Any, memoryview]:
+    """The header and the data. A standalone file has no safetensors to read them with."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), memoryview(content)[end:]
+
+
 def format_version(content: bytes) -> int | None:
     """None for anything but a file that `encode` wrote."""
     try:
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return int(header["__metadata__"][_KEY])
+        return int(_split(content)[0]["__metadata__"][_KEY])
     except (ValueError, KeyError, TypeError):
         return None
 
@@ -55,6 +62,11 @@ class ArrayFile:
             raise SpecError(
                 f"the data file {self._path} is not the one that was built with this code. {fix}"
             )
-        prefix = f"{class_name}/"
-        stored = safetensors.numpy.load(content)
-        return {key.removeprefix(prefix): a for key, a in stored.items() if key.startswith(prefix)}
+        (header, data), prefix = _split(content), f"{class_name}/"
+        return {
+            key.removeprefix(prefix): np.frombuffer(
+                data[slice(*entry["data_offsets"])], _DTYPES[entry["dtype"]]
+            ).reshape(entry["shape"])
+            for key, entry in header.items()
+            if key.startswith(prefix)
+        }

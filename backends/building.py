@@ -36,6 +36,7 @@ class Supplies(NamedTuple):
 
     arrays: Mapping[str, NDArray[Any]]
     origins: Mapping[str, Line | None]  # the line that made each layer
+    spec: Any = None
 
 
 _SUPPLIED: ContextVar[Supplies | None] = ContextVar("supplies", default=None)
@@ -48,6 +49,11 @@ def supplying(supplies: Supplies) -> Iterator[None]:
         yield
     finally:
         _SUPPLIED.reset(token)
+
+
+def supplied_spec() -> Any:
+    """The spec of the model that `lower` is making, if it is making one."""
+    return getattr(_SUPPLIED.get(), "spec", None)
 
 
 class Slot(NamedTuple):

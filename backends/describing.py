@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from isolayer.backends.building import dtype_name
-from isolayer.backends.models import reach, runtime_of, walk
+from isolayer.backends.loading import PicklesByRecipe
+from isolayer.backends.models import reach, walk
 from isolayer.backends.printing.syntax import is_literal
 from isolayer.spec.shapes import show
 from isolayer.spec.structure import join
@@ -19,11 +20,16 @@ _BRIEF.maxstring = _BRIEF.maxother = 60
 _BRIEF.maxlist = _BRIEF.maxtuple = 12
 
 
+def generated_members(cls: type) -> dict[str, Any]:
+    """The statics and public methods of a generated class."""
+    classes = cls.__mro__[::-1]
+    base = next(each for each in classes if PicklesByRecipe in each.__bases__)
+    members = {name: value for each in classes for name, value in vars(each).items()}
+    return {k: value for k, value in members.items() if not (hasattr(base, k) or k[0] == "_")}
+
+
 def _class_heading(module: Any) -> Heading:
-    base, classes = runtime_of(module).Module, reversed(type(module).__mro__)
-    members = {name: value for cls in classes for name, value in vars(cls).items()}
-    statics = {name: value for name, value in members.items() if not hasattr(base, name)}
-    return type(module).__name__, statics
+    return type(module).__name__, generated_members(type(module))
 
 
 def own_lines(module: Any, heading: Callable[[Any], Heading] = _class_heading) -> list[str]:

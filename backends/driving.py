@@ -62,7 +62,7 @@ class Driver(ABC):
     deep_compilers: ClassVar[tuple[str, ...]] = ()
     on_second_device: ClassVar[str] = EAGER  # one that notices an array on the wrong device
 
-    def __init__(self, make: Callable[[], Any], paths: Collection[str]) -> None:
+    def __init__(self, make: Callable[..., Any], paths: Collection[str]) -> None:
         """`paths` lead to the model's fields, attribute by attribute."""
         self._make, self.paths = make, paths
         self.model = make()

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from isolayer.backends.models import Place, manifest_of, places, read, runtime_of
-from isolayer.backends.registry import find_generated_backend
+from isolayer.backends.registry import find_native_backend
 from isolayer.spec import SpecError
 from isolayer.spec.shapes import show
 
@@ -38,7 +38,7 @@ def explain_gradients(model: Any, grads: Any = None) -> list[GradientProblem]:
     `grads` is a dict by path; or a list in the order of `parameters()` or `trainable_variables`.
     On PyTorch it may be left out, to read each `.grad`.
     """
-    advisor = find_generated_backend(manifest_of(model).backend).gradients
+    advisor = find_native_backend(manifest_of(model).backend).gradients
     trainables = {p: place for p, place in places(model).items() if place.slot.role == "trainable"}
     given = advisor.by_path(model, trainables, grads)
     if given is None or (given and not given.keys() & trainables.keys()):

@@ -70,14 +70,20 @@ class FastOp:
         return "plain", None if mode == "auto" else reason
 
     def would_be_slower(
-        self, mode: str, device: str, shapes: Sequence[Sequence[Any]], is_compiled: bool
+        self,
+        mode: str,
+        device: str,
+        shapes: Sequence[Sequence[Any]],
+        is_compiled: bool,
+        cost: float = 1,
     ) -> bool:
-        """Whether "auto" should take the plain form for these shapes."""
+        """Whether "auto" should take the plain form. `cost` scales that of reaching a kernel."""
         if mode != "auto":
             return False
         if device == "gpu":
             return not self.kernel.pays_on_gpu(*shapes)
-        return is_compiled and self.kernel.work is not None and self.kernel.work(*shapes) < 1
+        least = int(cost * self.kernel.pays_from[is_compiled])
+        return self.kernel.work is not None and self.kernel.work(*shapes) < least
 
     def is_empty(self, shapes: Sequence[Sequence[Any]]) -> bool:
         leading = shapes[: 2 if self.kernel.is_product else 1]

@@ -10,6 +10,7 @@ from isolayer.backends.building import Supplies, supplying
 from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_recipe
 from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
+from isolayer.backends.wrapping import class_around
 from isolayer.spec import GradientWarning, Layer, SpecError
 from isolayer.spec.graph import Program
 from isolayer.spec.lost_gradients import warnings_of
@@ -26,7 +27,7 @@ def lower(
     kernels: str = "auto",
     random: str = "native",
 ) -> Any:
-    """A model of "torch", "jax", "tensorflow" or "numpy" (the float64 reference).
+    """A model of "torch", "jax", "tensorflow", "nnx", "keras" or "numpy" (the float64 reference).
 
     `kernels` is "auto", "off", "require" or "interpret".
     """
@@ -59,6 +60,9 @@ _OPTIONS = [p for p in inspect.signature(lower).parameters.values() if p.kind is
 
 def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
     backend = find_backend(name)
+    if backend.is_wrapper:
+        inner, supplies = _model_class(program, backend.runtime.Module.below())
+        return class_around(name, inner), supplies
     if backend.dialect is None:
         cls, arrays = backend.runtime.model_class(program)
     else:
@@ -66,7 +70,7 @@ def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
         [(class_name, arrays)] = file.arrays.items()
         cls = load_class(file.source, class_name)
     origins = {path: structure_of(layer).origin for layer, path in program.paths.items()}
-    return cls, Supplies(arrays, origins)
+    return cls, Supplies(arrays, origins, program.root)
 
 
 def native(spec_class: type[Layer], backend: str) -> Any:
@@ -92,7 +96,7 @@ def _native(spec_class: type[Layer], backend: str) -> type:
         options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
         generated, supplies = _model_class(_traced(spec_class(*args, **kwargs), backend), backend)
         # Static fields are part of the code, so the methods are known only now.
-        self.__class__ = _specialized(type(self), generated)  # type: ignore[arg-type]
+        object.__setattr__(self, "__class__", _specialized(type(self), generated))  # type: ignore[arg-type]
         with supplying(supplies):
             generated.__init__(self, **options)
 

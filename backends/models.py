@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 def manifest_of(model: Any) -> Manifest:
     manifest = getattr(model, "_manifest", None)
-    if not isinstance(manifest, Manifest):
+    if manifest is None:  # a standalone file has a class of its own for it
         raise SpecError(
             f"{type(model).__name__} is not a model that isolayer made. "
             "Make one with lower(spec, backend) or a generated class, and pass it first."
@@ -128,3 +128,13 @@ def cast(model: _Model, dtype: Any) -> _Model:
     Use the result: on JAX it is a new model, and elsewhere the same one.
     """
     return storage_of(model).cast(model, float_name(dtype))
+
+
+def trainable_filter(tree: Any) -> Any:
+    """For `equinox.partition`: a pytree of bools, of any pytree that holds JAX models.
+
+    Inside a model it is true for the trainables, and elsewhere for every float array.
+    """
+    from isolayer.backends.registry import find_backend
+
+    return find_backend("jax").runtime.trainable_filter(tree)

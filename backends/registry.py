@@ -14,18 +14,28 @@ from isolayer.spec.errors import SpecError
 
 @dataclass(frozen=True)
 class Backend:
-    name: str  # of its folder, of the package that it needs, and of the extra that installs that
-    dialect: Dialect | None  # None for the reference, which is never generated
+    name: str  # of its folder, and of the extra that installs it
+    dialect: Dialect | None  # None for the reference and for a wrapper, which are never generated
     order: int  # its column in tables
+    needs: str | None = None  # the package that a wrapper needs; the others need their namesake
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether it holds another backend's model, in a library above that framework."""
+        return self.needs is not None
+
+    @property
+    def package(self) -> str:
+        return self.needs or self.name
 
     @property
     def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.name) is not None
+        return importlib.util.find_spec(self.package) is not None
 
     def require_installed(self) -> None:
         if not self.is_installed:
             raise SpecError(
-                f"the backend {self.name!r} needs {self.name}, which is not installed. "
+                f"the backend {self.name!r} needs {self.package}, which is not installed. "
                 f"Run: {install_command(self.name)}"
             )
 
@@ -43,6 +53,11 @@ class Backend:
     def storage(self) -> Any:
         """How `load` and `cast` change this backend's arrays."""
         return self._part("storage")
+
+    @property
+    def lending(self) -> Any:
+        """How a wrapper runs this backend's classes on arrays of its own."""
+        return self._part("lending")
 
     @property
     def gradients(self) -> Any:
@@ -76,11 +91,21 @@ def find_backend(name: str) -> Backend:
     return all_backends()[name]
 
 
-def find_generated_backend(name: str) -> Backend:
+def find_native_backend(name: str) -> Backend:
     backend = find_backend(name)
-    if not backend.dialect:
+    if not (backend.dialect or backend.is_wrapper):
         others = ", ".join(backend.name for backend in generated_backends())
         raise SpecError(
             f"{name!r} is the reference, which runs the spec itself. Use one of: {others}."
+        )
+    return backend
+
+
+def find_generated_backend(name: str) -> Backend:
+    backend = find_native_backend(name)
+    if backend.is_wrapper:
+        raise SpecError(
+            f"{name!r} has no file of its own. Build for the framework below it, and call "
+            f'isolayer.backends.wrap(model, "{name}"); or call lower(spec, "{name}").'
         )
     return backend

@@ -14,9 +14,11 @@ from isolayer.spec.lost_gradients import warnings_of
 from isolayer.spec.tracer import trace
 
 
-def generate(file: Path, folder: Path, names: Sequence[str] | None) -> dict[Path, bytes]:
+def generate(
+    file: Path, folder: Path, names: Sequence[str] | None, standalone: bool = False
+) -> dict[Path, bytes]:
     backends = [*map(find_generated_backend, names)] if names else generated_backends()
-    programs = {name: trace(spec) for name, spec in load_specs(file).items()}
+    programs = {name: trace(spec, not standalone) for name, spec in load_specs(file).items()}
     for name, program in programs.items():
         for message in warnings_of(program):
             print(f"warning: in {name}, {message}", file=sys.stderr)
@@ -32,7 +34,9 @@ def generate(file: Path, folder: Path, names: Sequence[str] | None) -> dict[Path
 
     for backend in backends:
         assert backend.dialect
-        generated = print_file(programs, backend.dialect, origin=file.name, data_file=data_file)
+        generated = print_file(
+            programs, backend.dialect, origin=file.name, data_file=data_file, standalone=standalone
+        )
         code[folder / f"{stem}_{backend.name}.py"] = generated.source.encode()
     return code | data
 

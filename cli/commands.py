@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 AGREES, DISAGREES, COULD_NOT_RUN = 0, 1, 2
+_SPEC_FILE = "a Python file with specs"
+_CHECKED_BACKENDS = "default: those that are installed; nnx and keras are checked only if named"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,17 +27,19 @@ def _parser() -> argparse.ArgumentParser:
         help="compare each backend with the float64 reference",
         description="Exit codes: 0 agrees, 1 disagrees, 2 could not run.",
     )
-    for command, default in ((build, "all three"), (check, "each one that is installed")):
-        command.add_argument("file", type=Path, metavar="FILE", help="a Python file with specs")
-        command.add_argument(
-            "--backend",
-            action="append",
-            metavar="NAME",
-            help=f"torch, jax or tensorflow; may be repeated (default: {default})",
-        )
+    build.add_argument("files", type=Path, nargs="+", metavar="FILE", help=_SPEC_FILE)
+    check.add_argument("file", type=Path, metavar="FILE", help=_SPEC_FILE)
+    for command, more in ((build, "default: all three"), (check, _CHECKED_BACKENDS)):
+        text = f"torch, jax or tensorflow; may be repeated ({more})"
+        command.add_argument("--backend", action="append", metavar="NAME", help=text)
     build.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: beside FILE")
     build.add_argument(
         "--check", action="store_true", help="write nothing, and exit 1 if a file is stale"
+    )
+    build.add_argument(
+        "--standalone",
+        action="store_true",
+        help="write files that need only their framework and NumPy, and have no kernels",
     )
     _add_check_options(check)
     show = commands.add_parser(
@@ -44,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Prints each field's tag, dtype, shape, count and sparsity. "
         "It needs no framework, and writes no file.",
     )
-    show.add_argument("file", type=Path, metavar="FILE", help="a Python file with specs")
+    show.add_argument("file", type=Path, metavar="FILE", help=_SPEC_FILE)
     show.add_argument(
         "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
     )
@@ -98,8 +102,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _build(options: argparse.Namespace) -> int:
     from isolayer.cli.building import generate, is_current, write_all
+    from isolayer.spec import SpecError
 
-    files = generate(options.file, options.output or options.file.parent, options.backend)
+    files: dict[Path, bytes] = {}
+    for file in dict.fromkeys(options.files):
+        own = generate(file, options.output or file.parent, options.backend, options.standalone)
+        if clashes := own.keys() & files.keys():
+            raise SpecError(f"two files would both write {min(clashes)}. Rename {file}.")
+        files |= own
     stale = {path: content for path, content in files.items() if not is_current(path, content)}
     if not options.check:
         write_all(stale)

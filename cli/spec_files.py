@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+import unicodedata
 from pathlib import Path
 from types import ModuleType
 
@@ -12,7 +13,8 @@ from isolayer.spec.errors import Line, failing_line, located
 
 def module_stem(file: Path) -> str:
     """A name that Python can import, from a file's name."""
-    stem = re.sub(r"\W", "_", file.stem)
+    # Python reads a name in an import as NFKC, and macOS may store a file's name as NFD.
+    stem = re.sub(r"\W", "_", unicodedata.normalize("NFKC", file.stem))
     return stem if stem.isidentifier() else f"_{stem}"
 
 
@@ -42,15 +44,24 @@ def load_specs(file: Path) -> dict[str, Layer]:
 
 
 def run_file(file: Path, role: str = "spec") -> ModuleType:
+    if file.suffix == ".ipynb":
+        raise SpecError(
+            f"{file} is a notebook. Call lower or check inside it, or copy its specs to a .py file."
+        )
     try:
         source = file.read_bytes()
     except OSError as error:
         raise SpecError(f"cannot read {file}: {error.strerror}. Give a Python file.") from None
+    folder = root = file.absolute().parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    package = ".".join(folder.relative_to(root).parts)
     # Its own name might be that of a module that is in use, such as `random`.
     module = ModuleType(f"isolayer_{role}_{module_stem(file)}")
-    module.__file__ = str(file.absolute())
+    module.__file__, module.__package__ = str(file.absolute()), package
     sys.modules[module.__name__] = module
-    sys.path.append(str(file.absolute().parent))  # for imports from its neighbours
+    # For imports from its neighbours, from its own package, and from the project around it.
+    sys.path += [str(path) for path in dict.fromkeys([folder, root, Path.cwd()])]
     importlib.invalidate_caches()
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))

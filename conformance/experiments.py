@@ -104,11 +104,13 @@ class Bench:
                 )
 
     def _new_driver(self, kernels: str, seed_offset: int = 0) -> driving.Driver:
-        def make() -> Any:
+        def make(**options: Any) -> Any:
             if self._job.port:
                 return ports.build(self._job.port, self._job.spec)
             assert self._make
-            return self._make(seed=self._job.seed + seed_offset, kernels=kernels, random="portable")
+            return self._make(
+                seed=self._job.seed + seed_offset, kernels=kernels, random="portable", **options
+            )
 
         return self._driver(make, [home.path for home in self._homes.values()])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from isolayer.backends.registry import find_generated_backend, install_command
+from isolayer.backends.registry import find_native_backend, install_command
 from isolayer.conformance import report
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
@@ -42,7 +42,7 @@ def isolayer_judge(
 
     def judge(item: Any, spec: Layer, options: Mapping[str, Any]) -> None:
         own = item.callspec.params
-        if not find_generated_backend(own["backend"]).is_installed:
+        if not find_native_backend(own["backend"]).is_installed:
             pytest.skip(f"not run: {install_command(own['backend'])}")
         if key(item) not in reports:
             # One run serves all of this layer's tests that were selected.
@@ -55,7 +55,7 @@ def isolayer_judge(
 
 
 def _settings(config: pytest.Config, chosen: list[Any], options: Mapping[str, Any]) -> Any:
-    backends = [x["backend"] for x in chosen if find_generated_backend(x["backend"]).is_installed]
+    backends = [x["backend"] for x in chosen if find_native_backend(x["backend"]).is_installed]
     ports = {
         name: port for name, port in (options.get("against") or {}).items() if name in backends
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from isolayer.backends.building import KERNEL_MODES
 from isolayer.backends.lowering import model_maker
-from isolayer.backends.registry import find_generated_backend, generated_backends, install_command
+from isolayer.backends.registry import find_native_backend, generated_backends, install_command
 from isolayer.conformance.cases import Case
 from isolayer.conformance.experiments import Maker
 from isolayer.conformance.ports import Port, as_port
@@ -103,5 +103,5 @@ def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list
     if not names:
         raise SpecError("no backend was named. Leave `backends` out to check each installed one.")
     for name in names:
-        find_generated_backend(name).require_installed()
+        find_native_backend(name).require_installed()
     return names

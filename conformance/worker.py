@@ -60,6 +60,7 @@ class Worker:
                 # Several backends share the cores too, and idle threads would spin.
                 "OMP_WAIT_POLICY": "passive",
                 **os.environ,
+                "KERAS_BACKEND": "tensorflow",  # which the drivers of Keras layers are written for
                 "PYTHONPATH": os.pathsep.join(_search_path()),
             },
             stdin=subprocess.PIPE,
@@ -155,7 +156,7 @@ def _serve(backend: str) -> None:
     os.dup2(2, 1)
     driver = find_backend(backend).driver
     traits = (
-        str(sys.modules[backend].__version__),
+        str(sys.modules[find_backend(backend).package].__version__),
         driver.prepare(),
         *(getattr(driver, name) for name in Traits._fields[2:]),
     )

@@ -93,9 +93,7 @@ class Kernel:
     # `where`. "kernel": with backward=True it takes the notes and the upstream gradients too, and
     # gives the float arrays' gradients. None: the results are indices.
     gradient: Literal["mask", "kernel"] | None
-    # From the arrays' shapes. Below 1, compiled code runs the plain form faster than it can call
-    # back into Python. None: there is no CPU kernel.
-    work: Callable[..., float] | None
+    work: Callable[..., int] | None  # from the arrays' shapes. None: there is no CPU kernel
     # These reach every strategy: of the GPU kernel, for its check on first use; and of each kernel,
     # with a partial block at the end and no NaN, for the conformance suite.
     probes: Callable[..., Sequence[Example]]
@@ -105,6 +103,8 @@ class Kernel:
     flags: int = 0  # last arrays, which are bool
     notes: int = 0  # last outputs, which only the backward kernel reads
     is_product: bool = False  # its other arrays are a matrix and such, and not one for each row
+    # With less work, the plain form is done before the CPU kernel is reached: eager, and compiled.
+    pays_from: tuple[int, int] = (0, 0)
     pays_on_gpu: Callable[..., bool] = lambda *shapes: True
 
     def launch(self, inputs: Sequence[Layout], sizes: Sequence[int], **attributes: Any) -> Launch:

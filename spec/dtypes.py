@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from isolayer.spec.errors import SpecError
@@ -59,7 +59,7 @@ def kind_of(dtype: np.dtype[Any]) -> str | None:
 
 def as_numpy_dtype(dtype: str) -> np.dtype[Any]:
     """How NumPy holds a dtype. The model's own float is the reference's: float64."""
-    special = {INT: np.int64, FLOAT: np.float64, WIDE: np.float64, "bfloat16": ml_dtypes.bfloat16}
+    special = {INT: np.int64, FLOAT: np.float64, WIDE: np.float64}
     return np.dtype(special.get(dtype, dtype))
 
 

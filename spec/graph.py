@@ -162,6 +162,7 @@ class Graph:
     size_names: dict[Atom, str] = field(default_factory=dict)
     reads_training: bool = False
     has_effect: bool = False
+    ops_run: int = 0  # by one call, as traced: its own, and those of the methods that it calls
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:

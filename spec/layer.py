@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
+from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.context import active_run, entered
 from isolayer.spec.errors import ConstructorError, SpecError, current_line, located
 from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
@@ -17,6 +19,8 @@ from isolayer.spec.structure import (
     inspect_layer,
     refuse_class_arrays,
 )
+
+_DEPTH = ContextVar("layers_being_made", default=0)
 
 
 class _LayerType(type):
@@ -29,7 +33,10 @@ class _LayerType(type):
             found = ConstructorError(located(cls.__name__, f"{error}. {fix}", ("at", origin)))
             found.located = True
             raise found from None
+        token = _DEPTH.set(_DEPTH.get() + 1)
         try:
+            if _DEPTH.get() > DEEPEST_NESTING:
+                raise too_deep()
             # A layer made inside a method must see its own fields as declared.
             with entered(None):
                 layer = super().__call__(*args, **kwargs)
@@ -38,6 +45,8 @@ class _LayerType(type):
             if error.located:
                 raise
             raise located(cls.__name__, error, ("at", origin)) from None
+        finally:
+            _DEPTH.reset(token)
         return layer
 
     if not TYPE_CHECKING:  # type checkers should see each dataclass's own constructor

@@ -12,10 +12,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from isolayer.spec import dtypes
+from isolayer.spec.capacity import check_size
 from isolayer.spec.context import entered
 from isolayer.spec.errors import SpecError, current_line, is_users
 from isolayer.spec.graph import (
     Apply,
+    Call,
     Constant,
     CustomGradient,
     Draw,
@@ -47,7 +49,7 @@ class Recorder(Run):
 
     def __init__(self, *, training: bool = False) -> None:
         self.graph = Graph()
-        self._training = training
+        self._training, self._own_ops = training, 0
         self._code: CodeType | None = None
         self._fields: dict[tuple[Layer, str], Tensor] = {}
         self._least_ranks: dict[str, int] = {}
@@ -110,6 +112,9 @@ class Recorder(Run):
             self.graph.has_effect = True
             self._fields.clear()
         self._target.nodes.append(node)
+        self._own_ops += 1
+        self.graph.ops_run += 1 + (node.graph.ops_run if isinstance(node, Call) else 0)
+        check_size(self._own_ops, self.graph.ops_run)
         return [Tensor(self, value.type, value) for value in node.outputs]
 
     def _values(self, operands: Sequence[Any]) -> tuple[Any, ...]:

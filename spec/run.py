@@ -139,6 +139,8 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error.__cause__, SpecError):  # NumPy puts its own error around ours
         return str(error.__cause__)
+    if isinstance(error, RecursionError):
+        return "its calls go too deep for Python. Give the recursion an end, or write a loop."
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     packages = {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
     if (packages.intersection(FRAMEWORKS) and "Tensor" in str(error)) or Tensor.__module__ in text:

@@ -38,7 +38,7 @@ class TensorType:
 
 
 def show(shape: Iterable[Any]) -> str:
-    return f"[{', '.join('...' if isinstance(size, Axes) else str(size) for size in shape)}]"
+    return f"[{', '.join(str(getattr(size, 'in_a_shape', size)) for size in shape)}]"
 
 
 def demand(condition: bool | Condition, message: str) -> None:

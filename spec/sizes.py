@@ -22,6 +22,7 @@ class Axes:
     argument: str
     front: int = 0
     back: int = 0
+    in_a_shape = "..."
 
     def __repr__(self) -> str:
         if not self.front and not self.back:

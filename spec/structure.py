@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from isolayer.spec import dtypes
+from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.context import entered
 from isolayer.spec.errors import Line, SpecError, located
 from isolayer.spec.fields import (
@@ -40,6 +41,7 @@ class Structure:
     children: dict[str, Layer]  # by path from this layer
     origin: Line | None
     without_gradient: tuple[str, ...]
+    depth: int  # 1 for a layer with no children
 
 
 def structure_of(layer: Layer) -> Structure:
@@ -155,6 +157,11 @@ def refuse_class_arrays(cls: type) -> None:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple | Mapping) and path.count(".") > 2 * DEEPEST_NESTING:
+        raise SpecError(
+            f"the field {path.partition('.')[0]!r} holds a list or dict that contains itself, or "
+            "is nested too deep. Flatten it."
+        )
     if isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _leaves(item, f"{path}.{index}")
@@ -203,7 +210,17 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
     excused = _without_gradient(layer, [*tags, *holders, *children])
-    return Structure(arrays, absent, statics, holders, children, origin, excused)
+    return Structure(arrays, absent, statics, holders, children, origin, excused, _depth(children))
+
+
+def _depth(children: Mapping[str, Layer]) -> int:
+    for path, member in children.items():
+        if STRUCTURE not in vars(member):  # it is still being made, so it is this one or above it
+            raise SpecError(f"it contains itself, through {path!r}. Give that a layer of its own.")
+    depth = 1 + max((structure_of(member).depth for member in children.values()), default=0)
+    if depth > DEEPEST_NESTING:
+        raise too_deep()
+    return depth
 
 
 def _without_gradient(layer: Layer, known: list[str]) -> tuple[str, ...]:

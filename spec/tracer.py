@@ -35,7 +35,7 @@ NOT_REPEATABLE = (
 )
 
 
-def trace(root: Layer) -> Program:
+def trace(root: Layer, for_kernels: bool = True) -> Program:
     if isinstance(root, type) and issubclass(root, Layer):
         raise SpecError(
             f"{root.__name__} is a class. Make a layer from it, as in {root.__name__}(...), "
@@ -52,8 +52,9 @@ def trace(root: Layer) -> Program:
                 tracer.method(layer, method)
     if not tracer.program.methods[root]:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
-    fuse_top_k(tracer.program)
-    fuse_masks(tracer.program)
+    if for_kernels:
+        fuse_top_k(tracer.program)
+        fuse_masks(tracer.program)
     return tracer.program
 
 

@@ -14,8 +14,11 @@ from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.first_use import Runs
 from isolayer.backends.jax import derivatives
 from isolayer.backends.jax.derivatives import Function
+from isolayer.backends.jax.sharding import on_each_shard, varying_like
 from isolayer.kernels.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.threads import Threads
+
+_CALLBACK_COST = 1 / 4  # of the other frameworks', beside the time of their plain forms
 
 
 def gpu_architecture() -> int | None:
@@ -39,7 +42,7 @@ def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Ar
         run_on_host(op.kernel, route, given, filled, sizes, options, Threads())
 
     outputs = _abstract(op.kernel.outputs(*_layouts(arrays), *sizes, **options))
-    return buffer_callback(fill, outputs)(*arrays)
+    return varying_like(buffer_callback(fill, outputs)(*arrays), *arrays)
 
 
 def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
@@ -49,7 +52,9 @@ def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: ja
         call = xla_call(launch, architecture)
         numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
         function = jax.ffi.ffi_call(call.target, _abstract(call.outputs))
-        return tuple(function(*inputs, **call.texts, **numbers)[: len(launch.outputs)])
+        return varying_like(
+            function(*inputs, **call.texts, **numbers)[: len(launch.outputs)], *inputs
+        )
 
     return op.kernel.launch(_layouts(arrays), sizes, **options).through(run, arrays)
 
@@ -100,7 +105,8 @@ def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any
     def with_blank_notes(*given: jax.Array) -> Any:
         results = plain(*given)
         layouts = kernel.outputs(*_layouts(given), *plan.sizes, **op.options())
-        return *results, *(jnp.zeros(*layout) for layout in layouts[len(results) :])
+        notes = [jnp.zeros(*layout) for layout in layouts[len(results) :]]
+        return *results, *varying_like(notes, *given)
 
     counts = len(arrays) - kernel.flags, kernel.flags, kernel.notes
     forward = _by_platform(op, plan, with_blank_notes)
@@ -135,7 +141,8 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
 
         @functools.partial(jax.jit, static_argnums=1)
         def routed(arrays: Any, plan: _Plan) -> Any:
-            results = _routed(op, lambda *x: as_tuple(plain(*x, *plan.sizes)), plan, *arrays)
+            run = functools.partial(_routed, op, lambda *x: as_tuple(plain(*x, *plan.sizes)), plan)
+            results = on_each_shard(run, arrays, 1 if op.kernel.is_product else len(arrays))
             return results if len(results) > 1 else results[0]
 
         def fast(*operands: Any, layer: Any) -> Any:
@@ -151,7 +158,9 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
             obstacle = "an exported function cannot hold it" if is_symbolic else None
 
             def route(device: str) -> tuple[Route, str | None]:
-                if not is_symbolic and op.would_be_slower(mode, device, shapes, is_compiled=True):
+                if not is_symbolic and op.would_be_slower(
+                    mode, device, shapes, True, _CALLBACK_COST
+                ):
                     return "plain", None
                 return op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
 
@@ -161,7 +170,9 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
                 gpu = gpu if on_gpu == "gpu" else None
             if refusal:
                 op.refuse(layer, refusal)
-            if is_symbolic or op.is_empty(shapes):
+            # XLA splits a plain product well by itself, but would gather a plain top-k's batch.
+            is_idle = on_cpu == "plain" and not gpu and op.kernel.work is None
+            if is_symbolic or is_idle or op.is_empty(shapes):
                 return plain(*operands)
             try:
                 return routed(arrays, _Plan(mode, sizes, on_cpu, gpu))

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -34,7 +33,7 @@ def through_mask(run: Function) -> Function:
     @select.defjvp
     def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
         result, kept = select(*primals)
-        no_tangent = np.zeros(kept.shape, jax.dtypes.float0)
+        no_tangent = jax.custom_derivatives.zero_from_primal(kept)
         return (result, kept), (jnp.where(kept, tangents[0], 0), no_tangent)
 
     return lambda x: select(x)[:1]

@@ -132,6 +132,13 @@ class Driver(driving.Driver):
         }
         self.model = _with_leaves(self.model, repeats)
 
+    def _pytree(self) -> Any:
+        return self.model
+
+    def _follow(self, pytree: Any) -> None:
+        self.model = pytree
+        self._tell_leaves_apart()
+
     def _is_a_model(self) -> bool:
         """One with no fields may be any callable."""
         return self.model is not None and not (
@@ -215,7 +222,7 @@ class Driver(driving.Driver):
         varied = {name: fixed.pop(name) for name in call.float_names()}
         form = call.method, call.training, call.positional, given
         upstream = jax.device_put(list(call.upstream), device)
-        return form, _Parts.of(self.model), varied, fixed, upstream
+        return form, _Parts.of(self._pytree()), varied, fixed, upstream
 
     def differentiate(
         self, call: driving.Invocation, manner: str, device: Any = None
@@ -223,8 +230,7 @@ class Driver(driving.Driver):
         run = _gradients if manner == driving.EAGER else _jitted(_gradients, manner, (0,))
         paths = self._trainable_paths()
         (self._slopes, by_input), (outputs, after) = run(*self._arguments(call, device))
-        self.model = after.joined()
-        self._tell_leaves_apart()
+        self._follow(after.joined())
         by_path = dict(zip(paths, jax.tree.leaves(self._slopes), strict=True))
         return driving.Outcome(outputs, by_input, by_path)
 

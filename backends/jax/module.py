@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends import building, describing
@@ -25,7 +27,7 @@ class Setup(building.Setup):
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
 
     def convert_position(self, position: NDArray[Any]) -> jax.Array:
-        return jax.numpy.asarray(position.astype("uint32"))
+        return jnp.asarray(position.astype("uint32"))
 
 
 class Module(PicklesByRecipe):
@@ -207,3 +209,20 @@ def _refuse_gradient(name: str, primals: Any, tangents: Any) -> Any:
 
 def move(model: Module, device: Any) -> Module:
     return jax.device_put(model, device)
+
+
+def trainable_filter(tree: Any) -> Any:
+    def flags(node: Any) -> Any:
+        if not isinstance(node, Module):
+            return isinstance(node, jax.Array | np.ndarray) and jnp.issubdtype(
+                node.dtype, jnp.inexact
+            )
+        members, structure = jax.tree.flatten_with_path(node, lambda each: each is not node)
+        slots = (node._manifest.slots.get(key.name) for (key,), _ in members)
+        pairs = zip(slots, members, strict=True)
+        found = [
+            slot.role == "trainable" if slot else trainable_filter(x) for slot, (_, x) in pairs
+        ]
+        return jax.tree.unflatten(structure, found)
+
+    return jax.tree.map(flags, tree, is_leaf=lambda node: isinstance(node, Module))

@@ -18,16 +18,27 @@ def _next_position(layer: Any) -> jax.Array:
     return position
 
 
+def _replica() -> Any:
+    """The number of this shard, inside `shard_map`."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.lax.axis_index(axes).astype(jnp.uint32) if axes else None
+
+
 def _next_key(layer: Any) -> jax.Array:
     position = _next_position(layer)
     key = jax.random.wrap_key_data(position[:2], impl="threefry2x32")
-    return jax.random.fold_in(key, position[2])
+    key, replica = jax.random.fold_in(key, position[2]), _replica()
+    return key if replica is None else jax.random.fold_in(key, replica)
 
 
 def uniform(layer: Any, shape: Sequence[int]) -> jax.Array:
     if layer._manifest.random == "native":
         return jax.random.uniform(_next_key(layer), shape, jnp.float32)
-    bits = _WORDS.draw(_next_position(layer), jnp.arange(math.prod(shape), dtype=jnp.uint32))
+    indices = jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    # Each shard takes the next run of a draw, as it takes the next rows of a batch.
+    if (replica := _replica()) is not None:
+        indices += replica * indices.size
+    bits = _WORDS.draw(_next_position(layer), indices)
     return (bits.astype(jnp.float32) * streams.UNIT).reshape(shape)
 
 

@@ -19,7 +19,7 @@ from isolayer.backends.jax.functions import (
     wide,
     widened,
 )
-from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful
+from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful, trainable_filter
 from isolayer.backends.jax.neighbors import nearest
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
@@ -54,6 +54,7 @@ __all__ = [
     "take",
     "to_numpy",
     "top_indices",
+    "trainable_filter",
     "uniform",
     "unit",
     "wide",

@@ -52,17 +52,21 @@ def _placed(values: NDArray[Any], like: Any) -> jax.Array:
         return jax.device_put(values)
 
 
-def cast(model: Module, dtype: str) -> Module:
+def require_dtype(dtype: str) -> None:
     if dtype == "float64":
         float64()
 
-    def converted(place: Place) -> Any:
-        array, original = place.array, place.module._manifest.originals.get(place.name)
-        # A constant is a leaf, so it may have been traced, stacked or swapped since it was made.
-        if original is not None and _has_values(array):
-            expected = rounded(original, dtype_name(array.dtype))
-            if expected.shape == array.shape and expected.tobytes() == np.asarray(array).tobytes():
-                return _placed(rounded(original, dtype), array)
-        return array.astype(jax.numpy.dtype(dtype))
 
-    return replace_floats(copied(model), dtype, converted)
+def converted(place: Place, dtype: str) -> Any:
+    array, original = place.array, place.module._manifest.originals.get(place.name)
+    # A constant is a leaf, so it may have been traced, stacked or swapped since it was made.
+    if original is not None and _has_values(array):
+        expected = rounded(original, dtype_name(array.dtype))
+        if expected.shape == array.shape and expected.tobytes() == np.asarray(array).tobytes():
+            return _placed(rounded(original, dtype), array)
+    return array.astype(jax.numpy.dtype(dtype))
+
+
+def cast(model: Module, dtype: str) -> Module:
+    require_dtype(dtype)
+    return replace_floats(copied(model), dtype, lambda place: converted(place, dtype))

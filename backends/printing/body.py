@@ -108,11 +108,9 @@ class Body(Expressions):
 
     def _node(self, node: Node) -> None:
         if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
-            function, layer = (
-                self._file.plain_function(form),
-                ast.keyword("layer", ast.Name("self")),
-            )
-            fast = ast.Call(ast.Name(function), [*map(self._any, operands_of(node, form))], [layer])
+            function = ast.Name(self._file.plain_function(form))
+            layer = [ast.keyword("layer", ast.Name("self"))] * self._file.has_kernels
+            fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
             self._define(node, fast, f"{node.op.name}_result", len(node.outputs) > 1)
         elif isinstance(node, Apply):
             self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")

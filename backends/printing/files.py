@@ -26,7 +26,8 @@ from isolayer.backends.printing.syntax import (
     is_name,
     literal,
 )
-from isolayer.spec import Layer
+from isolayer.backends.standalone.bundling import bundle
+from isolayer.spec import Layer, init
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.graph import Program, Store
 from isolayer.spec.kernel_forms import KernelForm, kernel_forms
@@ -47,8 +48,8 @@ class GeneratedFile:
 class FileScope:
     """The global names of the module."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, dialect: Dialect, has_kernels: bool) -> None:
+        self.dialect, self.has_kernels = dialect, has_kernels
         self.imports = {
             "math": "import math",
             **dialect.imports,
@@ -87,7 +88,7 @@ class FileScope:
             f"tuple[{', '.join([tensor] * len(graph.results))}]" if graph.returns_tuple else tensor
         )
         return [
-            *bracketed("@iso.with_kernels(", options, ")", LINE_LENGTH),
+            *bracketed("@iso.with_kernels(", options, ")", LINE_LENGTH) * self.has_kernels,
             *bracketed(f"def {name}(", signature, f") -> {result}:", LINE_LENGTH),
             *indented([*docstring(inspect.getdoc(form.source) or form.op.name), *body]),
         ]
@@ -164,9 +165,10 @@ def print_file(
     *,
     origin: str | None = None,
     data_file: Callable[[Arrays], tuple[str, str]] | None = None,
+    standalone: bool = False,
 ) -> GeneratedFile:
     """A class for each program, by name. `data_file` gives that file's name and digest."""
-    file = FileScope(dialect)
+    file = FileScope(dialect, has_kernels=not standalone)
     # Every function gets its name before any method picks names for its variables.
     for program in programs.values():
         for form in kernel_forms(program):
@@ -183,13 +185,24 @@ def print_file(
         preamble += ["", f"arrays = iso.ArrayFile(__file__, {details})"]
     code = "\n\n\n".join("\n".join(block) for block in [preamble, *blocks])
     where = f" from {literal(origin)}. Edit that file, then build again." if origin else "."
-    return GeneratedFile(f"{HEADER}{where}\n\n{_imports(code, file)}\n\n{code}\n", classes.arrays)
+    above = _standalone_imports(code, file) if standalone else _imports(code, file)
+    return GeneratedFile(f"{HEADER}{where}\n\n{above}\n\n{code}\n", classes.arrays)
+
+
+def _import_lines(code: str, file: FileScope) -> list[list[str]]:
+    used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+    groups = [["math"], list(file.dialect.imports), ["iso", "init"]]
+    return [[*dict.fromkeys(file.imports[n] for n in group if n in used)] for group in groups]
 
 
 def _imports(code: str, file: FileScope) -> str:
-    used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-    groups = [["math"], list(file.dialect.imports), ["iso", "init"]]
-    lines = (
-        dict.fromkeys(file.imports[name] for name in group if name in used) for group in groups
-    )
-    return "\n\n".join("\n".join(group) for group in lines if group)
+    return "\n\n".join("\n".join(group) for group in _import_lines(code, file) if group)
+
+
+def _standalone_imports(code: str, file: FileScope) -> str:
+    standard, framework, _ = _import_lines(code, file)
+    modules = {"iso": f"isolayer.backends.{file.dialect.backend}.runtime", "init": init.__name__}
+    defined = {getattr(node, "name", "arrays") for node in ast.parse(code).body}
+    imports, support = bundle(code, [*standard, *framework], modules, defined)
+    start = "# The parts of isolayer that the models need. The models follow them."
+    return f"{imports}\n\n{start}\n\n\n{support}\n\n# The models."

@@ -26,7 +26,7 @@ BACKEND = Backend(
         shape="iso.shape(x)",
         rank="x.shape.rank",
         trainable="tf.Variable({array}, name={name})",
-        buffer="tf.Variable({array}, trainable=False, name={name})",
+        buffer="iso.buffer({array}, name={name})",
         snapshot="field.read_value()",
         read_as_result="tf.identity(field)",
         assign="field.assign(value)",

@@ -11,6 +11,17 @@ from isolayer.backends.models import places
 from isolayer.spec.errors import SpecError
 
 
+def buffer(values: tf.Tensor, name: str) -> tf.Variable:
+    """Under a strategy, what the replicas assign is combined, so that their copies stay equal."""
+    kinds = tf.VariableAggregation
+    aggregation = kinds.MEAN if values.dtype.is_floating else kinds.ONLY_FIRST_REPLICA
+    return tf.Variable(values, trainable=False, name=name, aggregation=aggregation)
+
+
+def like(variable: tf.Variable, values: tf.Tensor, name: str) -> tf.Variable:
+    return tf.Variable(values, name=name) if variable.trainable else buffer(values, name)
+
+
 class Setup(building.Setup):
     backend = "tensorflow"
     has_generator = True
@@ -20,7 +31,7 @@ class Setup(building.Setup):
             return tf.constant(building.rounded(array, dtype))
 
     def convert_position(self, position: NDArray[Any]) -> tf.Variable:
-        return tf.Variable(super().convert_position(position), trainable=False, name="stream")
+        return buffer(super().convert_position(position), "stream")
 
 
 class Module(PicklesByRecipe, tf.Module):
@@ -54,5 +65,5 @@ def move(model: Module, device: Any) -> Module:
 
 def _copy(array: Any, name: str) -> Any:
     if isinstance(array, tf.Variable):
-        return tf.Variable(tf.identity(array), trainable=array.trainable, name=name)
+        return like(array, tf.identity(array), name)
     return tf.identity(array)

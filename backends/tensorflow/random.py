@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import tensorflow as tf
 
 from isolayer.backends.tensorflow import functions
@@ -12,6 +11,7 @@ from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
 from isolayer.spec import streams
 
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)
+_DIGITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 
 @unconverted
@@ -19,14 +19,18 @@ def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
     if layer._stream is None:
         return tf.random.uniform(shape)
     position = layer._stream.read_value()
-    bits = _WORDS.draw(position, tf.range(math.prod(shape), dtype=tf.int64))
+    indices = tf.range(count := math.prod(shape), dtype=tf.int64)
+    # Each replica takes the next run of a draw, as it takes the next rows of a batch.
+    if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
+        indices = _WORDS.wrap(indices + tf.cast(replica.replica_id_in_sync_group, tf.int64) * count)
+    bits = _WORDS.draw(position, indices)
     layer._stream.assign(_WORDS.wrap(position + streams.ONE_DRAW))
     return tf.reshape(tf.cast(bits, tf.float32) * streams.UNIT, shape)
 
 
 @unconverted
 def unit(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
-    largest = 1 - float(ml_dtypes.finfo(dtype.as_numpy_dtype).epsneg)
+    largest = 1 - 2.0 ** -_DIGITS[dtype.name]
     return tf.minimum(tf.cast(uniform(layer, shape), dtype), largest)
 
 

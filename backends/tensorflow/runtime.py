@@ -25,7 +25,7 @@ from isolayer.backends.tensorflow.functions import (
     wide,
     widened,
 )
-from isolayer.backends.tensorflow.module import Module, Setup, move
+from isolayer.backends.tensorflow.module import Module, Setup, buffer, move
 from isolayer.backends.tensorflow.neighbors import nearest
 from isolayer.backends.tensorflow.normalization import batch_norm
 from isolayer.backends.tensorflow.ordering import (
@@ -56,6 +56,7 @@ __all__ = [
     "at_least_float32",
     "avg_pool",
     "batch_norm",
+    "buffer",
     "conv",
     "conv_transpose",
     "dropout",

@@ -7,7 +7,7 @@ import tensorflow as tf
 from isolayer.backends.building import rounded
 from isolayer.backends.models import Place
 from isolayer.backends.storing import Blocks, gathered, replace_floats
-from isolayer.backends.tensorflow.module import Module
+from isolayer.backends.tensorflow.module import Module, like
 
 
 def editable(model: Module) -> Module:
@@ -44,6 +44,6 @@ def cast(model: Module, dtype: str) -> Module:
             if place.slot.role == "constant":
                 original = place.module._manifest.originals[place.name]
                 return tf.identity(tf.constant(rounded(original, dtype)))
-            return tf.Variable(tf.cast(array, dtype), trainable=array.trainable, name=place.name)
+            return like(array, tf.cast(array, dtype), place.name)
 
     return replace_floats(model, dtype, converted)

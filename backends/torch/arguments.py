@@ -8,8 +8,8 @@ from torch import Tensor
 
 from isolayer.backends import arguments
 from isolayer.backends.arguments import plainly_fits
-from isolayer.backends.building import dtype_name, rounded
-from isolayer.backends.torch.arrays import from_numpy
+from isolayer.backends.building import dtype_name
+from isolayer.backends.torch.arrays import converted
 from isolayer.spec.patterns import Entries
 
 
@@ -28,7 +28,7 @@ def accept(
     if not isinstance(x, Tensor):
         array = arguments.foreign_array(layer, name, x, dtype)
         wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
-        x = from_numpy(rounded(array, wanted)).to(model_device(layer))
+        x = converted(array, wanted).to(model_device(layer))
     elif x.dtype is not dtype and not (dtype is float and x.is_floating_point()):
         x = _in_dtype(layer, name, x, dtype)
     # This runs in every method, so the usual case saves even the call of `check_shape`.

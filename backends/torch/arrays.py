@@ -2,19 +2,42 @@
 
 from typing import Any
 
-import ml_dtypes
 import torch
 from numpy.typing import NDArray
 
+from isolayer.backends.building import rounded
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def sharded_like(whole: torch.Tensor, like: Any) -> torch.Tensor:
+    """Every process has all of `whole`, so each only keeps its own part."""
+    if not is_sharded(like) or is_sharded(whole):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach()
+    tensor = (tensor.full_tensor() if is_sharded(tensor) else tensor).cpu()  # type: ignore[attr-defined]
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.view(torch.int16).numpy().view("bfloat16")
     return tensor.numpy()
 
 
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def converted(array: NDArray[Any], dtype: str) -> torch.Tensor:
+    """A copy. NumPy alone has no bfloat16, and ml_dtypes too rounds to it through float32."""
+    if dtype == "bfloat16":
+        return from_numpy(rounded(array, "float32")).bfloat16()
+    return from_numpy(rounded(array, dtype))

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+OP_LIBRARY = "isolayer"
 
-@torch.library.custom_op("isolayer::opaque_copy", mutates_args=())
+
+@torch.library.custom_op(f"{OP_LIBRARY}::opaque_copy", mutates_args=())
 def _opaque_copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 

@@ -11,7 +11,7 @@ from isolayer.backends import building, describing
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import modules, places
 from isolayer.backends.torch import private
-from isolayer.backends.torch.arrays import from_numpy, to_numpy
+from isolayer.backends.torch.arrays import converted, sharded_like, to_numpy
 from isolayer.spec import dtypes
 
 
@@ -20,7 +20,7 @@ class Setup(building.Setup):
     has_generator = True
 
     def convert(self, array: NDArray[Any], dtype: str) -> torch.Tensor:
-        return from_numpy(building.rounded(array, dtype)).to(torch.get_default_device())
+        return converted(array, dtype).to(torch.get_default_device())
 
     def convert_position(self, position: NDArray[Any]) -> torch.Tensor:
         return torch.nn.Buffer(super().convert_position(position), persistent=False)
@@ -43,10 +43,10 @@ class Module(PicklesByRecipe, torch.nn.Module):
         fixed += [field.grad for field in fixed if field.is_leaf]
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            converted = fn(tensor)
-            if converted.dtype != tensor.dtype and any(tensor is field for field in fixed):
-                return tensor.to(converted.device)
-            return converted
+            new = fn(tensor)
+            if new.dtype != tensor.dtype and any(tensor is field for field in fixed):
+                return tensor.to(new.device)
+            return new
 
         unsaved = {name: getattr(self, name) for name in self._manifest.originals}
         _place(self, fn(self._placement))
@@ -89,14 +89,14 @@ def _refill(module: Module, name: str, before: torch.Tensor) -> None:
     elif not after.is_meta:
         dtype = building.dtype_name(after.dtype)
         dtype = dtype if dtype in dtypes.NAMED_FLOATS else slot.dtype
-        after.copy_(from_numpy(building.rounded(manifest.originals[name], dtype)))
+        after.copy_(converted(manifest.originals[name], dtype))
 
 
 def _zero_masked(module: Module, name: str, mask: torch.Tensor, is_assigning: bool) -> None:
     weight = getattr(module, name)
     if weight.is_meta or mask.is_meta:
         return
-    values, absent = weight.detach(), mask.to(weight.device).logical_not()
+    values, absent = weight.detach(), sharded_like(mask.to(weight.device).logical_not(), weight)
     if not is_assigning:
         values.masked_fill_(absent, 0)
     elif values.ne(0).logical_and(absent).any():  # its memory is the caller's, so leave that alone

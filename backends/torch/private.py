@@ -39,6 +39,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def has_been_written(tensor: torch.Tensor) -> bool:
+    """In place, since it was made. A tensor of inference mode keeps no count."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def is_assigning(local_metadata: Mapping[str, Any]) -> bool:
     """Whether `load_state_dict` was given `assign=True`."""
     return bool(local_metadata.get("assign_to_params_buffers"))

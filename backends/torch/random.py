@@ -15,6 +15,12 @@ from isolayer.spec import streams
 _WORDS = streams.Words()
 
 
+def _replica() -> int:
+    """Each takes the next run of a draw, as it takes the next rows of a batch."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_distributed else 0
+
+
 def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
     if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
@@ -25,7 +31,9 @@ def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
             'Use random="native", or keep this layer outside the checkpoint.',
         )
     position = snapshot(layer._stream)
-    bits = _WORDS.draw(position, torch.arange(math.prod(shape), device=position.device))
+    count = math.prod(shape)
+    indices = _WORDS.wrap(torch.arange(count, device=position.device) + _replica() * count)
+    bits = _WORDS.draw(position, indices)
     layer._stream.copy_(torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)]))
     return (bits.float() * streams.UNIT).reshape(shape)
 

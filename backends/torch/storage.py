@@ -3,8 +3,8 @@
 import torch
 
 from isolayer.backends.models import Place
-from isolayer.backends.storing import Blocks
-from isolayer.backends.torch.arrays import from_numpy
+from isolayer.backends.storing import Blocks, gathered
+from isolayer.backends.torch.arrays import from_numpy, is_sharded, sharded_like
 from isolayer.backends.torch.module import Module
 
 
@@ -25,6 +25,9 @@ def obstacle(place: Place, writing: bool) -> str | None:
 def write(place: Place, blocks: Blocks) -> None:
     with torch.inference_mode(place.array.is_inference()):
         values = place.array.detach()
+        if is_sharded(values):
+            values.copy_(sharded_like(from_numpy(gathered(blocks, values)), values))
+            return
         for rows, block in blocks:
             values[rows].copy_(from_numpy(block))
 

@@ -45,7 +45,8 @@ KERNEL = Kernel(
     sizes=1,
     outputs=lambda x, k, by: (x, Layout(x.shape, "bool")),
     gradient="mask",
-    work=lambda x: math.prod(x) / 4096,
+    work=math.prod,
+    pays_from=(12_288, 12_288),
     probes=_probes,
     edges=_edges,
 )

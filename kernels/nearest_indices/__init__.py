@@ -30,7 +30,8 @@ KERNEL = Kernel(
     sizes=1,
     outputs=outputs,
     gradient=None,
-    work=lambda points, among: math.prod(points[:-1]) * among[-2] / 4096,
+    work=lambda points, among: math.prod(points[:-1]) * among[-2],
+    pays_from=(0, 16_384),
     probes=_examples,
     edges=_examples,
 )

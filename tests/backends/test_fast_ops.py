@@ -15,7 +15,7 @@ from isolayer.kernels.kernel import Kernel
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
 
-X = awkward((2, 4099))
+X = awkward((3, 4099))
 
 
 @each_framework
@@ -74,7 +74,7 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
     monkeypatch.setattr(Kernel, "part", lambda self, name: 1 / 0)
     with pytest.warns(KernelWarning, match="ZeroDivisionError") as caught:
         for dtype in ("float32", "float64", "float32"):
-            assert np.count_nonzero(run(lower(TopK(k=5), "torch", dtype=dtype), X)) == 10
+            assert np.count_nonzero(run(lower(TopK(k=5), "torch", dtype=dtype), X)) == 15
     assert len(caught) == 1
 
 

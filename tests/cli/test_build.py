@@ -95,7 +95,7 @@ def test_one_backend_from_a_file_as_windows_saves_it(tmp_path):
         (f"{DENSE}model = TopK(fraction=2)", [], "models.py:2: model = TopK(fraction=2)"),
         (f"{DENSE}model = Sequential([Dense(2, 3), Dense(4, 5)])", [], "Dense at layers.1"),
         (f"{DENSE}model = Dense(2)", [], "missing a required argument: 'n_out'"),
-        (f"{DENSE}model = Dense(2, 2)", ["--backend", "keras"], "'keras' is not a backend"),
+        (f"{DENSE}model = Dense(2, 2)", ["--backend", "mlx"], "'mlx' is not a backend"),
         (f"{DENSE}a_b = Dense(1, 1)\naB = Dense(1, 1)", [], "both become the class AB"),
         (DENSE, [], "holds no spec"),
         ("import missing_module", [], "models.py:1: import missing_module"),

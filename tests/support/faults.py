@@ -123,7 +123,7 @@ FAULTS = {
         MASKED,
         {
             BOOL_MASK: f"tf.cast({BOOL_MASK}, tf.float32)",
-            "trainable=False": "trainable=True",
+            "iso.buffer(": "tf.Variable(",
             "tf.where(mask, weight, 0)": "mask * weight",
         },
         "roles",

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,10 +6,10 @@ import pytest
 from frameworks import gradients
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
-from isolayer.backends import lower
+from isolayer.backends import lower, trainable_filter
 from isolayer.conformance.trials import as_layer
-from isolayer.layers import AvgPool, Dense, Sequential
-from isolayer.spec import SpecError, ops
+from isolayer.layers import AvgPool, BatchNorm, Dense, MaskedDense, Sequential
+from isolayer.spec import SpecError, init, ops
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
 
@@ -115,3 +116,26 @@ def test_average_pooling_from_or_to_one_row(height, padding, stride):
     got, expected = (gradients(lower(spec, b), x, upstream, b == "jax") for b in ("jax", "torch"))
     np.testing.assert_allclose(got[0], expected[0], atol=1e-5)
     np.testing.assert_allclose(got[1]["x"], expected[1]["x"], atol=1e-5)
+
+
+def test_as_a_field_of_an_equinox_module():
+    class Both(eqx.Module):
+        ours: object
+        theirs: eqx.nn.Linear
+
+    shared, x = MaskedDense(2, 2, init.bernoulli(0.5)), np.ones((3, 2), np.float32)
+    ours = lower(Sequential([shared, BatchNorm(2), shared]), "jax")
+    model = Both(ours, eqx.nn.Linear(2, 1, key=jax.random.key(0)))
+    trained, rest = eqx.partition(model, trainable_filter(model))
+    assert len(jax.tree.leaves(trained)) == len(ours.params()) + 2
+
+    @eqx.filter_jit
+    @eqx.filter_grad
+    def slopes(trained):
+        both = eqx.combine(trained, rest)
+        return jax.vmap(both.theirs)(both.ours(x)).sum()
+
+    after = eqx.apply_updates(model, slopes(trained))
+    assert after.ours.layers[0] is after.ours.layers[2]
+    assert not np.array_equal(after.ours.layers[2].bias, ours.layers[2].bias)
+    np.testing.assert_array_equal(after.ours.layers[1].var, ours.layers[1].var)

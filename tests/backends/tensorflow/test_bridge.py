@@ -8,7 +8,7 @@ from isolayer.backends import lower
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
 
-X = tf.constant(np.random.default_rng(0).normal(size=(3, 2000)), tf.float32)
+X = tf.constant(np.random.default_rng(0).normal(size=(3, 5000)), tf.float32)
 
 
 def top_2(kernels="auto"):
@@ -18,7 +18,7 @@ def top_2(kernels="auto"):
 def test_the_cpu_kernel_takes_unknown_sizes(routes):
     model = lower(TopK(fraction=0.5), "tensorflow", kernels="require")
     y = tf.function(model, input_signature=[tf.TensorSpec([None, None])])(X)
-    assert (np.count_nonzero(y), routes) == (3000, ["cpu"])
+    assert (np.count_nonzero(y), routes) == (7500, ["cpu"])
 
 
 def test_nested_tapes_and_forward_mode():
@@ -45,7 +45,7 @@ def test_xla_takes_the_plain_form(routes):
 
 def test_a_saved_model_takes_the_plain_form(tmp_path, routes):
     model = top_2()
-    model.serve = tf.function(model.forward, input_signature=[tf.TensorSpec([None, 2000])])
+    model.serve = tf.function(model.forward, input_signature=[tf.TensorSpec([None, 5000])])
     expected = model.serve(X)
     tf.saved_model.save(model, str(tmp_path))
     np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).serve(X), expected)

@@ -1,0 +1,5 @@
+"""Keras 3: a model is a `keras.layers.Layer` around the classes of Keras's own backend."""
+
+from isolayer.backends.registry import Backend
+
+BACKEND = Backend("keras", dialect=None, order=5, needs="keras")

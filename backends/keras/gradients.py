@@ -1,0 +1,17 @@
+"""How the gradients of a Keras layer come."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isolayer.backends.explaining import in_order
+from isolayer.backends.models import Place
+
+WANTED = "a list in the order of trainable_variables, or a dict by path"
+
+
+def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+    return in_order(trainables, model.trainable_variables, grads)
+
+
+def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+    return usual if array.trainable else "its layer has trainable=False"

@@ -1,0 +1,100 @@
+"""The base class of Keras layers. Importing this lets Keras load a file that holds one."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends import lower, wrap
+from isolayer.backends.building import Slot, dtype_name, supplied_spec
+from isolayer.backends.keras import configs
+from isolayer.backends.registry import find_backend
+from isolayer.backends.wrapping import Wrapper
+from isolayer.spec import SpecError
+
+
+class Module(Wrapper, keras.layers.Layer):
+    _backend = "keras"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)  # all under one name, since `from_config` makes any of them
+
+    def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        return self.forward(*given, *args, training=training, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
+        origin = configs.described(self._source.spec, self._inner, self._manifest.path)
+        return {**origin, **options, "name": self.name, "trainable": self.trainable}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        options = {key: config[key] for key in ("dtype", "kernels", "random")}
+        source = configs.rebuilt(config, find_backend(cls.below()).runtime.Module)
+        is_built = isinstance(source, type)
+        layer = wrap(source(**options), "keras") if is_built else lower(source, "keras", **options)
+        layer.name, layer.trainable = config["name"], config["trainable"]
+        return layer
+
+    def __reduce__(self) -> Any:
+        unpickle, arguments = super().__reduce__()  # a method of a class that cannot be imported
+        return getattr(Module, unpickle.__name__), arguments
+
+    def save_own_variables(self, store: Any) -> None:
+        """By name, since which streams exist depends on Keras's backend."""
+        for name, slot in self._manifest.slots.items():
+            if slot.role != "constant":
+                store[name] = getattr(self, name)
+
+    def load_own_variables(self, store: Any) -> None:
+        for name, slot in self._manifest.slots.items():
+            if slot.is_field or (slot.role == "stream" and name in store.keys()):  # noqa: SIM118
+                getattr(self, name).assign(np.asarray(store[name]))
+
+    @staticmethod
+    def below() -> str:
+        if (name := keras.backend.backend()) not in ("torch", "jax", "tensorflow"):
+            raise SpecError(f"Keras runs on {name}. Set KERAS_BACKEND to torch, jax or tensorflow.")
+        return name
+
+    def _start(self, inner: Any, **options: Any) -> None:
+        keras.layers.Layer.__init__(self, dtype=inner._manifest.dtype, **options)
+        self._source, self.built = configs.Source(supplied_spec()), True
+
+    def _mode(self, training: bool | None) -> bool:
+        return bool(training)
+
+    def _variable(self, name: str, slot: Slot, array: Any) -> Any:
+        values = np.array(to_numpy(array))
+        return self.add_weight(
+            name=name,
+            shape=values.shape,
+            dtype=dtype_name(values.dtype),
+            initializer=lambda shape, dtype: keras.ops.convert_to_tensor(values, dtype),
+            trainable=slot.role == "trainable",
+            autocast=False,
+            aggregation="only_first_replica" if values.dtype.kind in "biu" else "mean",
+        )
+
+    def _lend(self, variable: Any, slot: Slot) -> Any:
+        return variable.value
+
+    def _take_back(self, variable: Any, array: Any) -> None:
+        variable.assign(array)
+
+
+_register = keras.saving.register_keras_serializable("isolayer", "Module")
+_register(Module)
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    tensor = array.value if isinstance(array, keras.Variable) else array
+    return find_backend(Module.below()).runtime.to_numpy(tensor)
+
+
+def move(model: Module, device: Any) -> Module:
+    raise SpecError("Keras cannot move a layer. Make it under `with keras.device(...)`.")

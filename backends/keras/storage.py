@@ -1,0 +1,25 @@
+"""Writes the variables of Keras layers."""
+
+from typing import Any
+
+from isolayer.backends.models import Place
+from isolayer.backends.storing import Blocks, gathered
+from isolayer.spec import SpecError
+
+
+def editable(model: Any) -> Any:
+    return model
+
+
+def obstacle(place: Place, writing: bool) -> str | None:
+    return None
+
+
+def write(place: Place, blocks: Blocks) -> None:
+    place.array.assign(gathered(blocks, place.array))
+
+
+def cast(model: Any, dtype: str) -> Any:
+    raise SpecError(
+        f'Keras cannot cast a layer. Make one with dtype="{dtype}", and load(new, state(old)).'
+    )

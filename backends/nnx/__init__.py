@@ -1,0 +1,5 @@
+"""Flax NNX: a model is an `nnx.Module` around the JAX classes."""
+
+from isolayer.backends.registry import Backend
+
+BACKEND = Backend("nnx", dialect=None, order=4, needs="flax")

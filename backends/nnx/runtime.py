@@ -1,0 +1,61 @@
+"""The base class of NNX models."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from numpy.typing import NDArray
+
+from isolayer.backends.building import Slot
+from isolayer.backends.loading import PicklesByRecipe
+from isolayer.backends.wrapping import Wrapper
+
+
+class Buffer(nnx.Variable[jax.Array]):
+    """A buffer, a constant or a random stream: whatever is no `nnx.Param`."""
+
+
+class Module(Wrapper, PicklesByRecipe, nnx.Module):
+    _backend = "nnx"
+    deterministic: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward`, in the mode that `train()` and `eval()` set or that `training=` gives."""
+        return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def below() -> str:
+        return "jax"
+
+    def set_view(self, deterministic: bool | None = None, **others: Any) -> Any:
+        """For `nnx.view`."""
+        self.deterministic = self.deterministic if deterministic is None else deterministic
+        return others
+
+    def _start(self, inner: Any, **options: Any) -> None:
+        self.deterministic = False  # any parent's `train()` and `eval()` set this name
+
+    def _mode(self, training: bool | None) -> bool:
+        return not self.deterministic if training is None else training
+
+    def _variable(self, name: str, slot: Slot, array: Any) -> Any:
+        return (nnx.Param if slot.role == "trainable" else Buffer)(array)
+
+    def _holder(self, members: Any) -> Any:
+        return (nnx.Dict if isinstance(members, dict) else nnx.List)(members)
+
+    def _lend(self, variable: Any, slot: Slot) -> Any:
+        return variable.get_value()
+
+    def _take_back(self, variable: Any, array: Any) -> None:
+        variable.set_value(array)
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    return np.asarray(array.get_value() if isinstance(array, nnx.Variable) else array)
+
+
+def move(model: Module, device: Any) -> Module:
+    nnx.update(model, jax.device_put(nnx.state(model), device))
+    return model

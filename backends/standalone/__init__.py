@@ -1,0 +1,1 @@
+"""Makes a generated file need only its framework and NumPy."""

@@ -1,0 +1,85 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from isolayer.backends import lower, state, wrap
+from isolayer.layers import BatchNorm, Dense, Dropout, MaskedDense, Sequential, TopK
+from isolayer.spec import Layer, SpecError, ops, shaped
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+SHARED = Dense(6, 6, ops.tanh)
+SPEC = Sequential(
+    [MaskedDense(4, 6, np.tri(4, 6) > 0), BatchNorm(6), SHARED, Dropout(0.1), TopK(k=4), SHARED]
+)
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+def test_fit_save_and_load(tmp_path):
+    layer = lower(SPEC, "keras")
+    model = keras.Sequential([keras.Input((4,)), layer, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.AdamW(0.02, weight_decay=0.5), "mse")
+    before, losses = state(layer), model.fit(X, X[:, :1], 8, 6, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+    same = {path for path, x in state(layer).items() if np.array_equal(x, before[path])}
+    assert same == {"layers.0.mask"}
+    again = reloaded(model, tmp_path)
+    np.testing.assert_equal(state(again.layers[0]), state(layer))
+    np.testing.assert_array_equal(again.predict(X, verbose=0), model.predict(X, verbose=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("below", ["torch", "jax"])
+def test_on_kerass_other_backends(below):
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not built"]
+    environment = {**os.environ, "KERAS_BACKEND": below}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]
+
+
+class Sum(Layer):
+    @shaped("... 4", "... 4")
+    def forward(self, a, b):
+        return a + 2 * b
+
+
+def test_a_users_layer_of_two_inputs_in_a_functional_model(tmp_path):
+    inputs = [keras.Input((4,)), keras.Input((4,))]
+    model = reloaded(keras.Model(inputs, lower(Sum(), "keras")(*inputs)), tmp_path)
+    np.testing.assert_allclose(model.predict([X, X], verbose=0), 3 * X, 1e-6)
+
+
+def test_loading_runs_no_code_from_the_file():
+    layer = lower(Sum(), "keras")
+    config = layer.get_config()
+    config["spec"][1] = "subprocess:Popen"
+    with pytest.raises(SpecError, match="needs the class subprocess:Popen"):
+        type(layer).from_config(config)
+    with pytest.raises(SpecError, match="Upgrade isolayer"):
+        type(layer).from_config({**config, "format": 2})
+
+
+def test_a_built_class(tmp_path):
+    cls = runpy.run_path(str(FIXTURES / "spec_v1_tensorflow.py"))["SmallNet"]
+    model = keras.Sequential([keras.Input((2,)), wrap(cls(seed=3), "keras")])
+    np.testing.assert_array_equal(reloaded(model, tmp_path)(X[:, :2]), cls(seed=3)(X[:, :2]))
+
+
+def test_a_file_of_format_1_still_loads():
+    import isolayer.backends.keras.runtime  # noqa: F401
+
+    model, expected = (
+        keras.saving.load_model(FIXTURES / "layer_v1.keras"),
+        lower(SPEC, "numpy", seed=5),
+    )
+    np.testing.assert_allclose(model.predict(X, verbose=0), expected(X), 1e-4, 1e-5)
