@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
-BENCHMARKS ?= kernels limits training lowering loading flows neighbors
+BENCHMARKS ?= kernels limits training lowering loading flows neighbors keras_ops
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko
 XLA_PLUGIN := jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
@@ -10,16 +10,27 @@ INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-slow test-browser test-xla-gpu fuzz lint demo examples bench gpu gpt2
+.PHONY: test test-quick test-slow test-browser test-xla-gpu test-install test-oldest docs fuzz lint demo examples bench gpu gpt2
 
 test: $(INSTALLED)
-	$(MAKE) -j2 lint test-quick
+	$(MAKE) -j2 test-quick lint docs
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser or xla_gpu)"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser or xla_gpu or install)"
+
+test-install: $(INSTALLED)
+	$(BIN)/pytest -q -m install tests/test_installation.py
+
+test-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet --no-compile --editable ".[test]" $$($(PYTHON) tests/support/oldest.py)
+	.venv/oldest/bin/pytest -q -n 2 --dist loadfile
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
 
 test-browser: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet playwright

@@ -1,16 +1,23 @@
 """Runs the examples in the README and the docs."""
 
+import functools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from frameworks import FRAMEWORKS, gradients
 
+from isolayer.backends import lower
 from isolayer.cli import main
+from isolayer.layers import Sequential
 from isolayer.spec import ops
+from isolayer.spec.ops.record import unary
 
 ROOT = Path(__file__).parents[1]
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
@@ -26,15 +33,37 @@ def test_the_readme(tmp_path):
     subprocess.run([sys.executable, "-c", usage], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("checks", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tutorial_step_by_step(checks, tmp_path):
+    for file in examples(TUTORIAL):
+        (tmp_path / file.split()[1]).write_text(file)
+    programs = {"isolayer": [sys.executable, "-m", "isolayer.cli"], "python": [sys.executable]}
+    for program, *rest in map(
+        str.split, re.findall(r"^\$ (.*)", TUTORIAL.read_text("utf-8"), re.M)
+    ):
+        if checks or rest[0] != "check":
+            subprocess.run([*programs[program], *rest], cwd=tmp_path, check=True)
+
+
+def test_the_op_in_contributing():
+    [example] = examples(ROOT / "CONTRIBUTING.md")
+    exec(example, scope := {"np": np, "unary": functools.partial(unary, is_listed=False)})
+    for backend in FRAMEWORKS:
+        y, slopes = gradients(lower(Sequential([scope["softsign"]]), backend), [-1.0, 3.0])
+        np.testing.assert_allclose([y, slopes["x"]], [[-0.5, 0.75], [0.25, 0.0625]])
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda p: p.name
+)
 def test_a_pages_examples_and_their_assertions(page):
     for example in examples(page):
         exec(compile(example, page.name, "exec"), {"__name__": "example"})
 
 
-def test_every_op_is_listed_and_every_link_leads_somewhere():
+def test_every_op_is_listed_and_every_link_outside_the_manual_leads_somewhere():
     listed = re.findall(r"`(\w+)`", (ROOT / "docs/ops.md").read_text("utf-8"))
     assert set(ops.__all__) <= set(listed)
-    for page in [ROOT / "README.md", *PAGES]:
+    for page in ROOT.glob("*.md"):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), target

@@ -32,3 +32,13 @@ def test_the_demo_meets_its_own_targets(tmp_path):
     script = shutil.copy(ROOT / "examples/train_digits.py", tmp_path)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_help_imports_nothing_heavy():
+    script = "import sys; from isolayer.cli import main; print(*sys.modules); main(['--help'])"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    loaded, _, usage = done.stdout.partition("\n")
+    assert not {"numpy", "rich", "isolayer.spec"} & {*loaded.split()}
+    assert "build" in usage

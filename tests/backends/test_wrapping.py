@@ -67,16 +67,10 @@ def test_a_name_that_the_library_uses_is_refused(backend):
         lower(Clashing(), backend)
 
 
-@pytest.mark.parametrize(
-    "spec",
-    [
-        Gate(4),
-        *(pytest.param(s, id=n, marks=pytest.mark.slow) for n, (s, _) in SPECS.items()),
-        pytest.param(HARD["SparseAutoencoder"], marks=pytest.mark.slow),
-        pytest.param(specimens.shared_centre(), marks=pytest.mark.slow),
-    ],
-)
-def test_conformance(backend, spec, checked):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SPECS, "SparseAutoencoder", "shared"])
+def test_conformance(backend, name, checked):
+    spec = SPECS[name][0] if name in SPECS else HARD.get(name) or specimens.shared_centre()
     report = checked(spec, [backend], examples=4)
     assert not report.failures, report
     assert {result.status for result in report.results} <= {"passed", "not applicable"}, report

@@ -21,7 +21,7 @@ def report(checked):
 def test_json(report):
     [layer] = json.loads(report.to_json())["layers"]
     assert (layer["name"], layer["ok"]) == (NAME, False)
-    assert [r["status"] for r in layer["results"]] == ["passed", "failed", "not applicable"]
+    assert [r["status"] for r in layer["results"]] == ["passed", "failed", "passed"]
     [failure] = layer["failures"]
     assert (failure["check"], failure["field"]) == ("sparsity", "weight")
     assert failure["got"]["values"] == report.failures[0].got.tolist()

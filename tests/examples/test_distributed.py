@@ -21,6 +21,8 @@ def test_the_example(backend):
     run(ROOT / f"examples/distributed/in_{backend}.py")
 
 
-@each_framework
+@pytest.mark.parametrize(
+    "backend", ["torch", "jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
+)
 def test_kernels_buffers_dropout_and_checkpoints_on_two_devices(backend):
     run(ROOT / f"tests/support/two_devices/in_{backend}.py")

@@ -1,0 +1,47 @@
+site_name: isolayer
+site_dir: build/site
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 2
+hooks: [docs/reference/generating.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [tables, fenced_code]
+nav:
+  - index.md
+  - tutorial.md
+  - Writing layers:
+      - specs.md
+      - fields.md
+      - ops.md
+      - gradients.md
+      - extending/functions.md
+      - extending/gradients.md
+      - extending/primitives.md
+  - Ready-made layers:
+      - layers.md
+      - flows.md
+      - sparsity.md
+  - Using models:
+      - coming-from.md
+      - backends.md
+      - libraries.md
+      - distributed.md
+      - checkpoints.md
+      - deployment.md
+  - Evidence:
+      - conformance.md
+      - ports.md
+      - kernels.md
+      - performance.md
+      - keras-compared.md
+  - Reference:
+      - reference/api.md
+      - reference/ops.md
+      - architecture.md
