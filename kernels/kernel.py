@@ -52,6 +52,8 @@ class Launch:
     # Programs cannot wait for each other, so what they share comes from an earlier launch. That
     # takes the same arrays, and its outputs are this one's last inputs.
     earlier: Launch | None = None
+    # A limit for NVIDIA's assembler, which left to itself may spill a few to fit in more programs.
+    registers: int | None = None
 
     def __post_init__(self) -> None:
         if not all(1 <= size <= most for size, most in zip(self.grid, MAX_GRID, strict=True)):
@@ -63,6 +65,11 @@ class Launch:
         names = [name for name in self.function.arg_names if name not in given]
         given |= zip(names, buffers, strict=True)
         return {name: given[name] for name in self.function.arg_names}
+
+    def options(self, is_nvidia: bool) -> dict[str, Any]:
+        """For Triton's compiler."""
+        limit = {"maxnreg": self.registers} if is_nvidia else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
     def chain(self) -> list[Launch]:
         return [*(self.earlier.chain() if self.earlier else ()), self]

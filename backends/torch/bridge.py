@@ -48,7 +48,7 @@ def _launch_on_gpu(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch
     arguments = launch.arguments([*inputs, *outputs])
     # Triton launches on the current device, in that device's current stream.
     with torch.cuda.device_of(inputs[0]), as_launch_error():
-        launch.function[launch.grid](**arguments, num_warps=launch.warps, num_stages=launch.stages)
+        launch.function[launch.grid](**arguments, **launch.options(torch.version.hip is None))
     return outputs
 
 

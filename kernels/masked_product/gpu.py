@@ -178,4 +178,5 @@ def launch(
         },
         grid=(down * (across + bands) if backward else bands * across, 1, 1),
         warps=8,
+        registers=255 if backward else 128,
     )

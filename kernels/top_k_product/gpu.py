@@ -122,7 +122,9 @@ def launch(*inputs: Layout, k: int, by: str, backward: bool = False) -> Launch:
     if backward:
         tiles = -(-width // KEPT.value) * -(-n_out // columns)
         grid = rows + tiles, 1, 1
-        return Launch(product_backward, inputs, outputs, {"rows": rows}, constants, grid, warps=8)
+        return Launch(
+            product_backward, inputs, outputs, {"rows": rows}, constants, grid, 8, registers=64
+        )
     constants |= {
         "BITS": 8 * np.dtype(x.dtype).itemsize,
         "INFINITY": INFINITY_BITS[x.dtype],

@@ -46,7 +46,7 @@ def test_the_page_in_a_browser(report, tmp_path):
         page.on("pageerror", errors.append)
         page.goto(file.as_uri())
         assert page.title() == f"Conformance: {NAME}"
-        expect(page.locator(".matrix td")).to_have_text(["ok (24)", "FAILED", "-"])
+        expect(page.locator(".matrix td")).to_have_text(["ok (24)", "FAILED", "ok (3)"])
         page.locator(".matrix a").click()
         expect(page.locator(":target")).to_contain_text("sparsity on torch, weight")
         expect(page.locator(".script")).to_be_hidden()

@@ -77,7 +77,7 @@ def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(name, integer
         types = launch.arguments([pointers[x.dtype] for x in launch.inputs + launch.outputs])
         types |= dict.fromkeys(launch.sizes, integer) | dict.fromkeys(launch.constants, "constexpr")
         source = ASTSource(launch.function, types, constexprs=dict(launch.constants))
-        options = {"num_warps": launch.warps, "num_stages": launch.stages}
+        options = launch.options(is_nvidia=True)
         compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
         scalars = [p for p in entry_parameters(compiled.asm["ptx"]) if ".ptr" not in p]
         assert len(scalars) == len(launch.sizes)
