@@ -130,8 +130,11 @@ def class_around(backend: str, inner: type) -> type:
         self._adopt(*options.get("_given") or (inner(**options), {}), **own)
 
     base = find_backend(backend).runtime.Module
-    members = {k: each for k, each in generated_members(inner).items() if not hasattr(base, k)}
-    members |= {name: _forwarding(name, each.__doc__) for name, each in _methods(inner).items()}
+    methods = {name: _forwarding(name, each.__doc__) for name, each in _methods(inner).items()}
+    # On PyTorch a Keras layer has a `forward` of its own, which leads to `call`.
+    members = {
+        k: x for k, x in (generated_members(inner) | methods).items() if not hasattr(base, k)
+    }
     members |= {"__init__": __init__, "__doc__": inner.__doc__, "_inner": inner}
     cls = type(inner.__name__, (base,), members | {"__module__": base.__module__})
     set_recipe(cls, _from_recipe, backend, recipe_of(inner))
