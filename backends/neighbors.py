@@ -52,10 +52,14 @@ class Search(ABC):
         (sets, n, width), size = self.shape(points), self.shape(among)[1]
         entries = sets * n * size * width
         if isinstance(entries, int) and entries <= TILE:
-            return self._first(self._distances(points, among[:, None]), count)
+            return self.at_once(points, among, count)
         if isinstance(width, int):
             return self._by_products(points, among, count)
         return self._by_differences(points, among, count)
+
+    def at_once(self, points: Any, among: Any, count: Any) -> Any:
+        """It holds every difference."""
+        return self._first(self._distances(points, among[:, None]), count)
 
     def _distances(self, points: Any, others: Any) -> Any:
         differences = points[:, :, None] - others
@@ -67,7 +71,7 @@ class Search(ABC):
 
     def _by_differences(self, points: Any, among: Any, count: Any) -> Any:
         def search(tile: Any) -> Any:
-            return self._first(self._distances(tile, among[:, None]), count)
+            return self.at_once(tile, among, count)
 
         return self.by_tiles(search, points, math.prod(self.shape(among)), count)
 

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from isolayer.backends.building import dtype_name
 from isolayer.backends.models import Place, modules, places
+from isolayer.kernels.kernel import Layout
+from isolayer.kernels.memory import aligned_empty
 from isolayer.spec import dtypes
 
 Rows: TypeAlias = slice | EllipsisType  # a run of the first axis, or everything
 Blocks: TypeAlias = Iterable[tuple[Rows, NDArray[Any]]]
 
 BLOCK_ENTRIES = 2**18
-_ALIGNMENT = 64  # XLA and TensorFlow adopt host memory that is so aligned, and copy any other
 
 
 def row_runs(shape: tuple[int, ...]) -> Iterator[Rows]:
@@ -41,11 +42,7 @@ def numpy_dtype(array: Any) -> np.dtype[Any]:
 
 def gathered(blocks: Blocks, like: Any) -> NDArray[Any]:
     """A whole array, for a framework that cannot write a part of one."""
-    dtype, shape = numpy_dtype(like), tuple(like.shape)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    whole = memory[start : start + size].view(dtype).reshape(shape)
+    whole = aligned_empty(Layout(tuple(like.shape), dtype_name(like.dtype)))
     for rows, block in blocks:
         whole[rows] = block
     return whole

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from isolayer.backends.jax.sharding import varying_like
+
 _Arrays = Sequence[jax.Array]
 
 
@@ -15,8 +17,13 @@ def scan(
 
     def turn(carried: _Arrays, rows: _Arrays) -> tuple[_Arrays, _Arrays]:
         results = step(*carried, *rows)
-        return list(results[:count]), results[count:]
+        return list(varying_like(results[:count], *carried)), results[count:]
 
+    # Inside `shard_map`, a carry must differ between shards from the start if it ever will.
+    carries = list(varying_like(carries, *carries, *sequences))
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in sequences):  # and so be split
+        results = jax.eval_shape(lambda: step(*carries, *(x[0] for x in sequences)))[:count]
+        carries = [jax.reshard(x, y.sharding) for x, y in zip(carries, results, strict=True)]
     last, stacked = jax.lax.scan(turn, carries, sequences, reverse=reverse)
     return [*last, *stacked]
 
@@ -36,4 +43,4 @@ def with_gradient(
         return *gradients, *[None] * (len(operands) - len(gradients))
 
     with_rule.defvjp(forward, backward)
-    return with_rule(*operands)
+    return with_rule(*varying_like(operands, *operands))

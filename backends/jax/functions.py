@@ -52,7 +52,17 @@ def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Ar
 def take(x: jax.Array, indices: jax.Array, axis: int, **options: Any) -> jax.Array:
     axis %= x.ndim
     shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
-    return jnp.take(x, indices, axis, **options).reshape(shape)
+
+    def gather(x: jax.Array, indices: jax.Array) -> jax.Array:
+        # From an empty axis it gives its operand back, whatever shape the indices have.
+        return jnp.take(x, indices, axis, **options).reshape(shape)
+
+    own, given = (jax.typeof(each).sharding for each in (x, indices))
+    if not any(given.spec):
+        return gather(x, indices)
+    # With explicit axes JAX asks how the result is split: as the indices are.
+    spec = jax.P(*own.spec[:axis], *given.spec, *own.spec[axis + 1 :])
+    return jax.sharding.auto_axes(gather, out_sharding=given.update(spec=spec))(x, indices)
 
 
 def top_indices(x: jax.Array, k: int) -> jax.Array:

@@ -7,6 +7,7 @@ import torch
 
 from isolayer.backends.neighbors import TILE, Search
 from isolayer.backends.torch import functions, ordering
+from isolayer.backends.torch.fences import OP_LIBRARY
 
 
 class _Search(Search):
@@ -41,7 +42,7 @@ class _Search(Search):
         return found
 
 
-@torch.library.custom_op("isolayer::nearest", mutates_args=())
+@torch.library.custom_op(f"{OP_LIBRARY}::nearest", mutates_args=())
 def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Tensor:
     with torch.autocast(points.device.type, enabled=False):
         return _Search()(points, among, count).contiguous()
@@ -63,4 +64,7 @@ def _as_more_sets(info: Any, axes: Any, points: Any, among: Any, count: int) -> 
 
 
 def nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Tensor:
-    return _nearest(functions.wide(points.detach()), functions.wide(among.detach()), count)
+    points, among = functions.wide(points.detach()), functions.wide(among.detach())
+    if torch.compiler.is_exporting():  # whatever runs the program would not have the op
+        return _Search().at_once(points, among, count)
+    return _nearest(points, among, count)

@@ -30,7 +30,6 @@ from isolayer.spec.shapes import (
     demand,
     group_index,
     one_group,
-    rank,
     show,
     size_at,
     volume,
@@ -106,12 +105,6 @@ _TAKES = (
 )
 
 
-def _jax_take(x: TensorType, indices: TensorType, axis: int) -> str:
-    """From an empty axis `jnp.take` gives its operand back, whatever shape the indices have."""
-    is_safe = (size_at(x.shape, axis) >= 1) is True or (rank(indices.shape) == 1) is True
-    return "jnp.take" if is_safe else "iso.take"
-
-
 GATHER = Op(
     "take",
     {"x": "any", "indices": "int"},
@@ -123,7 +116,7 @@ GATHER = Op(
     ),
     {
         "torch": "iso.take(x, indices, axis)",
-        "jax": lambda x, at, axis: f'{_jax_take(x, at, axis)}(x, indices, axis, mode="clip")',
+        "jax": 'iso.take(x, indices, axis, mode="clip")',
         "tensorflow": "iso.take(x, indices, axis)",
     },
     rounding="exact",
@@ -134,7 +127,7 @@ GATHER = Op(
 
 def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: Any) -> str:
     value = "False" if fill is False else "fill"
-    return f"{_jax_take(x, indices, axis)}(x, indices, axis, fill_value={value})"
+    return f"iso.take(x, indices, axis, fill_value={value})"
 
 
 @fused(*_TAKES, jax=_jax_take_or_fill)

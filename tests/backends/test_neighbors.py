@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 from frameworks import FRAMEWORKS, each_backend, each_framework, gradients, run
 from sklearn import neighbors as sklearn
 
@@ -83,3 +84,10 @@ def test_too_few_points(backend):
             model(*sets)
     assert run(model, NORMAL[:0], NORMAL[:3])[1].shape == (0, 3)
     assert run(model, np.ones((0, 4, 2)))[0].shape == (0, 4, 3)
+
+
+def test_an_export_holds_no_op_of_ours():
+    model, x = lower(NearestNeighbors(2), "torch"), torch.randn(9, 3)
+    program = torch.export.export(model, (x,))
+    assert "isolayer" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
+    torch.testing.assert_close(program.module()(x), model(x))
