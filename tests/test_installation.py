@@ -25,7 +25,8 @@ def sources(tmp_path_factory):
     run("git", "clone", ROOT, folder / "clone")
     run(sys.executable, "-P", "-m", "build", "--outdir", folder, folder / "clone")
     [wheel], [sdist] = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    git = f"git+file://localhost{ROOT}"  # older pips need a host in a URL
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": git}
 
 
 def installed(folder, *requirements):

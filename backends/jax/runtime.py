@@ -4,7 +4,7 @@ from numpy import asarray as to_numpy
 
 from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN
+from isolayer.backends.building import GIVEN, Layers
 from isolayer.backends.fusing import after_top_k
 from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
@@ -27,6 +27,7 @@ from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_po
 __all__ = [
     "GIVEN",
     "ArrayFile",
+    "Layers",
     "Module",
     "Setup",
     "accept",

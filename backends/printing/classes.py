@@ -102,7 +102,8 @@ class ClassPrinter:
             body.append(f"self.{STREAM} = setup.stream()")
         for name, holder in self._structure.holders.items():
             first, *rest = self._holder(holder, name)
-            body += [f"self.{name} = {first}", *rest]
+            # A type checker would take each entry of a container for the base class.
+            body += [f"self.{name}{': iso.Layers' * bool(rest)} = {first}", *rest]
         if root_setup is None:
             if len(body) == 1:
                 return []

@@ -2,7 +2,7 @@
 
 from isolayer.backends.arguments import refuse
 from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN
+from isolayer.backends.building import GIVEN, Layers
 from isolayer.backends.tensorflow.arguments import (
     accept,
     accept_size,
@@ -45,6 +45,7 @@ from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose,
 __all__ = [
     "GIVEN",
     "ArrayFile",
+    "Layers",
     "Module",
     "Setup",
     "accept",

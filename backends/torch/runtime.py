@@ -2,7 +2,7 @@
 
 from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN
+from isolayer.backends.building import GIVEN, Layers
 from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
@@ -31,6 +31,7 @@ from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_
 __all__ = [
     "GIVEN",
     "ArrayFile",
+    "Layers",
     "Module",
     "Setup",
     "accept",
