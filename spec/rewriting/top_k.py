@@ -12,6 +12,7 @@ from isolayer.spec.ops.shaping import RESHAPE
 from isolayer.spec.ops.sparse import KEEP_TOP_K, TOP_K_PRODUCT
 from isolayer.spec.rewriting.matching import graphs_of, is_apply, matrix_of, uses_in
 from isolayer.spec.shapes import Arguments, same_shape
+from isolayer.spec.sizes import Dim, Size, same
 
 _SPARSEST_DENSE = 16  # above one entry in so many, a dense product is faster
 
@@ -69,13 +70,12 @@ def _selection_of(call: Call, width: int) -> _Selection | None:
     if not same_shape(x.type.shape, y.type.shape) or len(uses_in(graph)) != len(graph.nodes) + 1:
         return None
     with if_decidable():
-        batches = [Arguments({name: (rows, width)}) for rows in (2, 3)]
-        ranked = {each.shape(select.inputs[0].type.shape)[-1] for each in batches}
-        counts = {each.size(select.inputs[1]) for each in batches}
-        if ranked == {width} and len(counts) == 1:
+        batch = Arguments({name: (Size.of(Dim(name, 0)), width)})  # of any number of rows
+        ranked, k = batch.shape(select.inputs[0].type.shape)[-1], batch.size(select.inputs[1])
+        if same(ranked, width) and isinstance(k, int):
             # A k that follows the shape, or a reshape, may mean something else for more axes.
             is_general = len(graph.nodes) == 1 and isinstance(select.inputs[1], int)
-            return _Selection(int(*counts), select.attributes["by"], None if is_general else 2)
+            return _Selection(k, select.attributes["by"], None if is_general else 2)
     return None
 
 

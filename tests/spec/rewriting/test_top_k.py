@@ -14,6 +14,7 @@ from isolayer.spec.tracer import trace
 
 X = np.random.default_rng(0).normal(size=(3, 2, 32))
 DENSE = Dense(32, 3, "tanh", bias=init.ones)
+BY_BATCH = as_layer(lambda x: ops.keep_top_k(x, 2 + x.shape[0] // 8), "b n")
 
 
 def choice_for(spec):
@@ -31,6 +32,7 @@ def choice_for(spec):
         (as_layer(lambda x, w: ops.keep_top_k(x, 2) @ w, "... 32", "32 3"), 2),
         (Sequential([TopK(k=3), DENSE]), "keeps 3 of 32"),
         (Sequential([TopK(k=2, axis=0), DENSE]), None),
+        (Sequential([BY_BATCH, DENSE]), None),
         (Sequential([TopK(k=2), ops.relu, DENSE]), None),
         (as_layer(lambda x, w: ((y := ops.keep_top_k(x, 2)) @ w, y), "... 32", "32 3"), None),
     ],
