@@ -88,6 +88,15 @@ def _plain_gradients(plain: _Function, arrays: Sequence[Any], upstream: Sequence
     return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(upstream))
 
 
+def _is_transformed(upstream: Sequence[torch.Tensor]) -> bool:
+    """Whether a backward pass is itself being differentiated or mapped, as its forward was not."""
+    if torch.is_grad_enabled() or is_transforming():
+        return True
+    # `is_grads_batched=True` has a vmap of its own, which only these tensors betray.
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return not torch.compiler.is_compiling() and any(map(is_batched, upstream))
+
+
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Function, plain: _Function, notes: int, *arrays: Any) -> Any:
@@ -99,8 +108,7 @@ class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        # Gradients are enabled here only for a second derivative.
-        found = None if torch.is_grad_enabled() else ctx.run([*saved, *upstream], True)
+        found = None if _is_transformed(upstream) else ctx.run([*saved, *upstream], True)
         if found is None:
             found = _plain_gradients(ctx.plain, saved[: ctx.count], upstream)
         return None, None, None, *found, *[None] * (ctx.count - len(found))

@@ -8,6 +8,7 @@ import tensorflow as tf
 import torch
 from frameworks import each_framework, gradients, run
 from kernel_uses import USES, X, assert_close
+from torch.autograd import forward_ad
 
 from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer
@@ -64,6 +65,27 @@ def second_derivative(f, x):
 )
 def test_pytorchs_transforms(name, transform):
     assert_close(*(transform(model, torch.tensor(X)) for model in models(name, "torch")))
+
+
+def batched_upstream(y, x):
+    return torch.autograd.grad(y, x, torch.stack([y, y * y]), is_grads_batched=True)
+
+
+def mapped_upstream(y, x):
+    return torch.vmap(lambda v: torch.autograd.grad(y, x, v))(torch.stack([y, y * y]))
+
+
+def dual_upstream(y, x):
+    with forward_ad.dual_level():
+        [slope] = torch.autograd.grad(y, x, forward_ad.make_dual(y.detach(), y.detach() ** 2))
+        return tuple(forward_ad.unpack_dual(slope))
+
+
+@pytest.mark.parametrize("name", ["spline", "product"])
+@pytest.mark.parametrize("backward", [batched_upstream, mapped_upstream, dual_upstream])
+def test_a_transform_of_only_the_backward_pass(name, backward):
+    x = torch.tensor(X, requires_grad=True)
+    assert_close(*(backward(model(x), x) for model in models(name, "torch")))
 
 
 def summed(f):
