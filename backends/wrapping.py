@@ -26,6 +26,7 @@ class Wrapper:
 
     _backend: ClassVar[str]
     _inner: ClassVar[type]
+    _yielded: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
     _manifest: Manifest
 
     @staticmethod
@@ -82,7 +83,10 @@ class Wrapper:
         made[id(inner)], manifest = self, manifest_of(inner)
         self._start(inner, **options)
         base = find_backend(self._backend).runtime.Module
-        for name in [*manifest.slots, *_holders(manifest), *_methods(self._inner)]:
+        fields = [
+            name for name in [*manifest.slots, *_holders(manifest)] if name not in self._yielded
+        ]
+        for name in [*fields, *_methods(self._inner)]:
             if name != "forward" and (hasattr(base, name) or name in vars(self)):
                 raise SpecError(
                     f"{subject(inner)}: {name!r} cannot be a field or method on "

@@ -16,10 +16,20 @@ from isolayer.spec import SpecError
 
 class Module(Wrapper, keras.layers.Layer):
     _backend = "keras"
+    _yielded = ("output",)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)  # all under one name, since `from_config` makes any of them
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Keras saves nothing that stands under one of its own names.
+        super().__setattr__("_own_output" if name == "output" else name, value)
+
+    @property
+    def output(self) -> Any:
+        """The field or child of that name, as in attention; without one, Keras's symbolic result."""
+        return self._own_output if hasattr(self, "_own_output") else super().output
 
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 
 from isolayer.backends import lower, state, wrap
-from isolayer.layers import BatchNorm, Dense, Dropout, MaskedDense, Sequential, TopK
+from isolayer.backends.models import runtime_of
+from isolayer.layers import (
+    BatchNorm,
+    Dense,
+    Dropout,
+    MaskedDense,
+    MultiHeadAttention,
+    Sequential,
+    TopK,
+)
 from isolayer.spec import Layer, SpecError, ops, shaped
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -83,3 +92,14 @@ def test_a_file_of_format_1_still_loads():
         lower(SPEC, "numpy", seed=5),
     )
     np.testing.assert_allclose(model.predict(X, verbose=0), expected(X), 1e-4, 1e-5)
+
+
+def test_attention_whose_child_is_named_output(tmp_path):
+    x, mask = X.reshape(16, 2, 4), np.tile(np.eye(2, dtype=bool), (16, 1, 1))
+    layer, after = lower(spec := MultiHeadAttention(4, 2), "keras", seed=1), lower(Sum(), "keras")
+    inputs = [keras.Input((2, 4)), keras.Input((2, 2), dtype="bool")]
+    y = after(layer(inputs[0], mask=inputs[1]), inputs[0])
+    assert after.output is y and layer.output.n_in == 4
+    model = reloaded(keras.Model(inputs, y), tmp_path)
+    expected = lower(spec, "numpy", seed=1)(x, mask=mask) + 2 * x
+    np.testing.assert_allclose(runtime_of(layer).to_numpy(model([x, mask])), expected, 1e-4, 1e-5)
