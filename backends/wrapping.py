@@ -15,7 +15,7 @@ from isolayer.backends.arguments import subject
 from isolayer.backends.building import Manifest, Slot
 from isolayer.backends.describing import generated_members
 from isolayer.backends.loading import from_recipe, recipe_of, set_recipe
-from isolayer.backends.models import manifest_of, places
+from isolayer.backends.models import manifest_of, modules, places
 from isolayer.backends.registry import all_backends, find_backend
 from isolayer.spec import SpecError
 from isolayer.spec.streams import STREAM
@@ -55,7 +55,7 @@ class Wrapper:
     def _mode(self, training: bool | None) -> bool:
         """Whether to train, from what a method was given."""
 
-    def _run(self, method: str, /, *args: Any, training: bool, **kwargs: Any) -> Any:
+    def _run(self, method: str, /, *args: Any, training: bool | None, **kwargs: Any) -> Any:
         framework, made = find_backend(self.below()).lending, dict[int, Any]()
 
         def assembled(wrapper: Wrapper) -> Any:
@@ -71,7 +71,8 @@ class Wrapper:
 
         model = assembled(self)
         before = {path: place.array for path, place in places(model).items()}
-        result, model = framework.run(model, method, training, args, kwargs)
+        modes = {path: each._mode(training) for path, each in modules(self).items()}
+        result = framework.run(model, method, modes, args, kwargs)
         after = places(model)
         for path, place in places(self).items():
             may_change = place.slot.role in ("buffer", "stream")
@@ -119,7 +120,7 @@ def _methods(inner: type) -> dict[str, Any]:
 
 def _forwarding(name: str, doc: str | None) -> Callable[..., Any]:
     def method(self: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        return self._run(name, *args, training=self._mode(training), **kwargs)
+        return self._run(name, *args, training=training, **kwargs)
 
     method.__name__, method.__doc__ = name, doc
     return method

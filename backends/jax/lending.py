@@ -3,6 +3,7 @@
 from typing import Any
 
 from isolayer.backends.building import Manifest
+from isolayer.backends.models import modules
 
 
 def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
@@ -11,8 +12,10 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
     return module
 
 
-def run(model: Any, method: str, training: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return model.apply(*args, training=training, method=method, **kwargs)
+def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+    for path, module in modules(model).items():
+        module.training, module._is_scratch = modes[path], True
+    return getattr(model, method)(*args, **kwargs)
 
 
 def was_assigned(before: Any, after: Any) -> bool:

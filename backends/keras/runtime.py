@@ -34,7 +34,7 @@ class Module(Wrapper, keras.layers.Layer):
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
-        return self._run("forward", *given, *args, training=bool(training), **kwargs)
+        return self._run("forward", *given, *args, training=training, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}

@@ -11,8 +11,8 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
     return module
 
 
-def run(model: Any, method: str, training: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return getattr(model, method)(*args, training=training, **kwargs), model
+def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+    return getattr(model, method)(*args, training=modes[""], **kwargs)
 
 
 def was_assigned(before: Any, after: Any) -> bool:

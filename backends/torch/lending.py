@@ -23,10 +23,10 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
     return module
 
 
-def run(model: Any, method: str, training: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    for module in modules(model).values():
-        module.training = training
-    return getattr(model, method)(*args, **kwargs), model
+def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+    for path, module in modules(model).items():
+        module.training = modes[path]
+    return getattr(model, method)(*args, **kwargs)
 
 
 def was_assigned(before: Any, after: Any) -> bool:

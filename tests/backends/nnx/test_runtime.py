@@ -44,3 +44,12 @@ def test_gradients_are_explained():
     model = lower(MaskedDense(4, 2, init.zeros), "nnx")
     [problem] = explain_gradients(model, nnx.grad(lambda model: model(X).sum())(model))
     assert (problem.path, problem.kind) == ("weight", "zero")
+
+
+def test_a_child_keeps_a_mode_of_its_own():
+    model = lower(Sequential([BatchNorm(4), BatchNorm(4)]), "nnx")
+    model.layers[0].eval()
+    model(X)
+    assert [each.mean[...].any() for each in model.layers] == [False, True]
+    model(X, training=True)
+    assert model.layers[0].mean[...].any()
