@@ -35,7 +35,7 @@ class Wrapper:
         """The backend whose models it wraps."""
 
     @abstractmethod
-    def _start(self, inner: Any, **options: Any) -> None:
+    def _start(self, inner: Any) -> None:
         """Runs the library's own constructor."""
 
     @abstractmethod
@@ -80,9 +80,9 @@ class Wrapper:
                 self._take_back(place.array, after[path].array)
         return result
 
-    def _adopt(self, inner: Any, made: dict[int, Any], **options: Any) -> None:
+    def _adopt(self, inner: Any, made: dict[int, Any]) -> None:
         made[id(inner)], manifest = self, manifest_of(inner)
-        self._start(inner, **options)
+        self._start(inner)
         base = find_backend(self._backend).runtime.Module
         fields = [
             name for name in [*manifest.slots, *_holders(manifest)] if name not in self._yielded
@@ -131,8 +131,7 @@ def class_around(backend: str, inner: type) -> type:
     """It has the generated class's name, statics, methods and constructor."""
 
     def __init__(self: Wrapper, /, **options: Any) -> None:
-        own = {key: options.pop(key) for key in ("name", "trainable") if key in options}
-        self._adopt(*options.get("_given") or (inner(**options), {}), **own)
+        self._adopt(*options.get("_given") or (inner(**options), {}))
 
     base = find_backend(backend).runtime.Module
     methods = {name: _forwarding(name, each.__doc__) for name, each in _methods(inner).items()}

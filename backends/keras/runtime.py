@@ -71,8 +71,8 @@ class Module(Wrapper, keras.layers.Layer):
             raise SpecError(f"Keras runs on {name}. Set KERAS_BACKEND to torch, jax or tensorflow.")
         return name
 
-    def _start(self, inner: Any, **options: Any) -> None:
-        keras.layers.Layer.__init__(self, dtype=inner._manifest.dtype, **options)
+    def _start(self, inner: Any) -> None:
+        keras.layers.Layer.__init__(self, dtype=inner._manifest.dtype)
         self._source, self.built = configs.Source(supplied_spec()), True
 
     def _mode(self, training: bool | None) -> bool:

@@ -33,7 +33,7 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return others
 
-    def _start(self, inner: Any, **options: Any) -> None:
+    def _start(self, inner: Any) -> None:
         self.deterministic = False  # any parent's `train()` and `eval()` set this name
 
     def _mode(self, training: bool | None) -> bool:
