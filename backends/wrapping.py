@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from isolayer.backends.arguments import subject
@@ -25,7 +25,7 @@ class Wrapper:
     """A backend's `Module` derives from this and from the library's own base class."""
 
     _backend: ClassVar[str]
-    _inner: ClassVar[type]
+    _wrapped_class: ClassVar[type]
     _yielded: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
     _manifest: Manifest
 
@@ -66,7 +66,7 @@ class Wrapper:
                     members[name] = self._lend(getattr(wrapper, name), slot)
                 for name in _holders(manifest):
                     members[name] = _mapped(assembled, getattr(wrapper, name))
-                made[id(wrapper)] = framework.assembled(wrapper._inner, manifest, members)
+                made[id(wrapper)] = framework.assembled(wrapper._wrapped_class, manifest, members)
             return made[id(wrapper)]
 
         model = assembled(self)
@@ -87,7 +87,7 @@ class Wrapper:
         fields = [
             name for name in [*manifest.slots, *_holders(manifest)] if name not in self._yielded
         ]
-        for name in [*fields, *_methods(self._inner)]:
+        for name in [*fields, *_methods(self._wrapped_class)]:
             if name != "forward" and (hasattr(base, name) or name in vars(self)):
                 raise SpecError(
                     f"{subject(inner)}: {name!r} cannot be a field or method on "
@@ -110,7 +110,13 @@ def _mapped(change: Callable[[Any], Any], holder: Any, rebuild: Any = lambda sam
     if holder is None or hasattr(holder, "_manifest"):
         return holder if holder is None else change(holder)
     if hasattr(holder, "keys"):
-        return rebuild({key: _mapped(change, each, rebuild) for key, each in holder.items()})
+        # In an nnx.Dict, a key such as "items" hides the method of that name.
+        return rebuild({key: _mapped(change, holder[key], rebuild) for key in holder})
+    if not isinstance(holder, Iterable):
+        raise SpecError(
+            f"a child was replaced with a {type(holder).__name__}, which isolayer did not make. "
+            "Put the two side by side in a module of your own."
+        )
     return rebuild([_mapped(change, each, rebuild) for each in holder])
 
 
@@ -139,7 +145,7 @@ def class_around(backend: str, inner: type) -> type:
     members = {
         k: x for k, x in (generated_members(inner) | methods).items() if not hasattr(base, k)
     }
-    members |= {"__init__": __init__, "__doc__": inner.__doc__, "_inner": inner}
+    members |= {"__init__": __init__, "__doc__": inner.__doc__, "_wrapped_class": inner}
     cls = type(inner.__name__, (base,), members | {"__module__": base.__module__})
     set_recipe(cls, _from_recipe, backend, recipe_of(inner))
     return cls
@@ -166,4 +172,6 @@ def wrap(model: Any, backend: str) -> Any:
     below, own = find_backend(backend).runtime.Module.below(), manifest_of(model).backend
     if own != below:
         raise SpecError(f"{backend!r} wraps a model of {below!r} here, and this one is of {own!r}.")
+    if not isinstance(model, find_backend(below).runtime.Module):
+        raise SpecError("a standalone file's model cannot be wrapped. Build without --standalone.")
     return _wrapped(model, backend, {})

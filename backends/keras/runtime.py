@@ -38,7 +38,7 @@ class Module(Wrapper, keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
-        origin = configs.described(self._source.spec, self._inner, self._manifest.path)
+        origin = configs.described(self._source.spec, self._wrapped_class, self._manifest.path)
         return {**origin, **options, "name": self.name, "trainable": self.trainable}
 
     @classmethod

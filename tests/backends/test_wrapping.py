@@ -11,7 +11,7 @@ from catalogue import HARD, SPECS, Gate
 from isolayer.backends import load, lower, native, prune, save, state, wrap
 from isolayer.backends.models import runtime_of
 from isolayer.layers import BatchNorm, Dense, Dropout, MaskedDense, Sequential, TopK
-from isolayer.spec import Layer, SpecError, Trainable, init, trainable
+from isolayer.spec import Layer, SpecError, Trainable, child, init, trainable
 
 BELOW = {"nnx": "jax", "keras": "tensorflow"}
 pytestmark = pytest.mark.parametrize("backend", BELOW)
@@ -74,3 +74,25 @@ def test_conformance(backend, name, checked):
     report = checked(spec, [backend], examples=4)
     assert not report.failures, report
     assert {result.status for result in report.results} <= {"passed", "not applicable"}, report
+
+
+def test_children_under_awkward_names(backend):
+    class Named(Layer):
+        parts: dict
+
+        @child
+        def _inner(self):
+            return Dense(4, 4)
+
+        def forward(self, x):
+            return self._inner(self.parts["items"](x) + self.parts["keys"](x))
+
+    spec = Named({"keys": Dense(4, 4), "items": Dense(4, 4)})
+    assert_like_the_reference(lower(spec, backend), spec)
+
+
+def test_a_child_that_isolayer_did_not_make_is_refused(backend):
+    model = lower(Sequential([SHARED]), backend)
+    model.layers[0] = abs
+    with pytest.raises(SpecError, match="a child was replaced"):
+        model(X)

@@ -11,12 +11,13 @@ from frameworks import each_framework, run, run_training
 from isolation import run_without_isolayer
 from shipped import SHIPPED, expected_of, values_of
 
-from isolayer.backends import lower
+from isolayer.backends import lower, wrap
 from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.standalone.bundling import bundle
 from isolayer.cli import main
 from isolayer.layers import Dense, Sequential
+from isolayer.spec import SpecError
 from isolayer.spec.tracer import trace
 
 NEVER_GENERATED = {"after_top_k", "with_kernels", "move", "to_numpy", "trainable_filter"}
@@ -66,6 +67,12 @@ def test_a_model_may_have_the_name_of_a_part_of_the_runtime(backend, tmp_path):
         made.Any()([1, 2, 3])
     with pytest.raises(Exception, match="Use one of: auto, off"):
         made.Any(kernels="require")
+
+
+def test_wrap_says_why_it_cannot_take_one(tmp_path):
+    made = imported(standalone({"Net": Dense(2, 1)}, "jax", tmp_path))
+    with pytest.raises(SpecError, match="without --standalone"):
+        wrap(made.Net(), "nnx")
 
 
 @pytest.mark.slow
