@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from isolayer.backends import lower, wrap
 from isolayer.backends.building import Slot, dtype_name, supplied_spec
 from isolayer.backends.keras import configs
+from isolayer.backends.models import modules
 from isolayer.backends.registry import find_backend
 from isolayer.backends.wrapping import Wrapper
 from isolayer.spec import SpecError
@@ -39,7 +40,14 @@ class Module(Wrapper, keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
         origin = configs.described(self._source.spec, self._wrapped_class, self._manifest.path)
-        return {**origin, **options, "name": self.name, "trainable": self.trainable}
+        frozen = [path for path, each in modules(self).items() if not each.trainable]
+        return {
+            **origin,
+            **options,
+            "name": self.name,
+            "trainable": self.trainable,
+            "frozen": frozen,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -48,6 +56,9 @@ class Module(Wrapper, keras.layers.Layer):
         is_built = isinstance(source, type)
         layer = wrap(source(**options), "keras") if is_built else lower(source, "keras", **options)
         layer.name, layer.trainable = config["name"], config["trainable"]
+        if "frozen" in config:
+            for path, each in modules(layer).items():  # parents first, as each sets its children
+                each.trainable = path not in config["frozen"]
         return layer
 
     def __reduce__(self) -> Any:

@@ -103,3 +103,14 @@ def test_attention_whose_child_is_named_output(tmp_path):
     model = reloaded(keras.Model(inputs, y), tmp_path)
     expected = lower(spec, "numpy", seed=1)(x, mask=mask) + 2 * x
     np.testing.assert_allclose(runtime_of(layer).to_numpy(model([x, mask])), expected, 1e-4, 1e-5)
+
+
+def alone(layer):
+    return keras.Sequential([keras.Input((4,)), layer])
+
+
+def test_a_frozen_child_stays_frozen(tmp_path):
+    layer = lower(Sequential([Dense(4, 4), Dense(4, 4)]), "keras")
+    layer.layers[0].trainable = False
+    [again] = reloaded(alone(layer), tmp_path).layers
+    assert [each.trainable for each in (again, *again.layers)] == [True, False, True]
