@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import enum
 import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from isolayer.backends.printing.syntax import is_literal
 from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.initializer import Initializer
@@ -64,8 +66,24 @@ def _known_class(name: str, base: type) -> Any:
     return namesakes.get(name) or namesakes.popitem()[1]
 
 
+def _arguments(layer: Layer) -> dict[str, Any]:
+    """What makes the same layer again."""
+    fields = dataclasses.fields(layer)  # type: ignore[arg-type]
+    given = {field.name: vars(layer)[field.name] for field in fields if field.init}
+    again = vars(type(layer)(**given))
+    for name, value in given.items():
+        if is_literal(value) and repr(again[name]) != repr(value):
+            raise SpecError(
+                f"{type(layer).__name__}: __post_init__ changes {name!r}, and would change it "
+                "again as Keras loads the layer. Derive the new value in a property."
+            )
+    return given
+
+
 def _encoded(value: Any, layers: list[Layer]) -> Any:
     """Anything but a JSON scalar becomes [kind, ...]. `layers` numbers those that are complete."""
+    if isinstance(value, enum.Enum):
+        return ["enum", _name(type(value)), _encoded(value.value, layers)]
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -73,8 +91,7 @@ def _encoded(value: Any, layers: list[Layer]) -> Any:
     if isinstance(value, Layer):
         if value in layers:
             return ["shared", layers.index(value)]
-        names = (field.name for field in dataclasses.fields(value) if field.init)  # type: ignore[arg-type]
-        fields = [[name, _encoded(vars(value)[name], layers)] for name in names]
+        fields = [[name, _encoded(each, layers)] for name, each in _arguments(value).items()]
         layers.append(value)
         return ["layer", _name(type(value)), fields]
     if isinstance(value, Initializer):
@@ -89,6 +106,8 @@ def _encoded(value: Any, layers: list[Layer]) -> Any:
         ]
     if type(value) in (list, tuple):
         return [type(value).__name__, [_encoded(each, layers) for each in value]]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ["named tuple", _name(type(value)), [_encoded(each, layers) for each in value]]
     if isinstance(value, Mapping):
         return ["dict", [[_encoded(x, layers) for x in pair] for pair in value.items()]]
     if (name := getattr(value, "__name__", "")) in ops.__all__ and getattr(ops, name) is value:
@@ -110,6 +129,10 @@ def _decoded(entry: Any, layers: list[Layer]) -> Any:
             return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
         case ["list" | "tuple" as kind, items]:
             return (list if kind == "list" else tuple)(_decoded(each, layers) for each in items)
+        case ["named tuple", name, items]:
+            return _known_class(name, tuple)._make(_decoded(each, layers) for each in items)
+        case ["enum", name, value]:
+            return _known_class(name, enum.Enum)(_decoded(value, layers))
         case ["dict", pairs]:
             return {_decoded(key, layers): _decoded(each, layers) for key, each in pairs}
         case ["op", name] if name in ops.__all__:

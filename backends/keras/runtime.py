@@ -38,6 +38,12 @@ class Module(Wrapper, keras.layers.Layer):
         return self._run("forward", *given, *args, training=training, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
+        is_subclass = not type(self).__module__.startswith("isolayer.")
+        if is_subclass or any(x._source != self._source for x in modules(self).values()):
+            raise SpecError(
+                f"{type(self).__name__}: a Keras file holds only the spec, so it would lose a "
+                "subclass or a replaced child. Put the change in the spec, or use save_weights."
+            )
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
         origin = configs.described(self._source.spec, self._wrapped_class, self._manifest.path)
         frozen = [path for path, each in modules(self).items() if not each.trainable]

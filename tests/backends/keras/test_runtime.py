@@ -1,14 +1,16 @@
+import enum
 import os
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import pytest
 
-from isolayer.backends import lower, state, wrap
+from isolayer.backends import lower, native, state, wrap
 from isolayer.backends.models import runtime_of
 from isolayer.layers import (
     BatchNorm,
@@ -114,3 +116,48 @@ def test_a_frozen_child_stays_frozen(tmp_path):
     layer.layers[0].trainable = False
     [again] = reloaded(alone(layer), tmp_path).layers
     assert [each.trainable for each in (again, *again.layers)] == [True, False, True]
+
+
+class Sign(enum.IntEnum):
+    MINUS = 1
+
+
+class Gain(NamedTuple):
+    sign: Sign
+    size: float
+
+
+class Amplifier(Layer):
+    gain: Gain
+
+    @shaped("... 4")
+    def forward(self, x):
+        return x * self.gain.size * (-1 if self.gain.sign is Sign.MINUS else 1)
+
+
+def test_enums_and_named_tuples_keep_their_classes(tmp_path):
+    model = reloaded(alone(lower(Amplifier(Gain(Sign.MINUS, 2.0)), "keras")), tmp_path)
+    np.testing.assert_array_equal(runtime_of(model.layers[0]).to_numpy(model(X)), -2 * X)
+
+
+def test_what_a_file_would_lose_is_refused():
+    class Subclass(native(Dense, "keras")):
+        pass
+
+    class Doubling(Layer):
+        gain: float
+
+        def __post_init__(self):
+            object.__setattr__(self, "gain", 2 * self.gain)
+
+        @shaped("... 4")
+        def forward(self, x):
+            return x * self.gain
+
+    changed = lower(Sequential([Dense(4, 4)]), "keras")
+    changed.layers[0] = lower(Dense(4, 4, "tanh"), "keras")
+    for layer in (Subclass(4, 4), changed):
+        with pytest.raises(SpecError, match="a subclass or a replaced child"):
+            layer.get_config()
+    with pytest.raises(SpecError, match="__post_init__ changes 'gain'"):
+        lower(Doubling(1.0), "keras").get_config()
