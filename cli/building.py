@@ -8,12 +8,13 @@ from pathlib import Path
 from isolayer.backends import array_files
 from isolayer.backends.printing.files import HEADER, Arrays, print_file
 from isolayer.backends.registry import find_generated_backend, generated_backends
-from isolayer.cli.spec_files import load_specs, module_stem
+from isolayer.cli.spec_files import load_specs, module_stem, own_imports
 from isolayer.spec import SpecError
 from isolayer.spec.lost_gradients import warnings_of
 from isolayer.spec.tracer import trace
 
 
+@own_imports()
 def generate(
     file: Path, folder: Path, names: Sequence[str] | None, standalone: bool = False
 ) -> dict[Path, bytes]:

@@ -1,9 +1,11 @@
 """Runs a user's spec file, and finds its specs."""
 
+import contextlib
 import importlib
 import re
 import sys
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -74,3 +76,26 @@ def run_file(file: Path, role: str = "spec") -> ModuleType:
         problem = error if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
         raise located(str(file), problem, ("at", failing_line(error))) from None
     return module
+
+
+@contextlib.contextmanager
+def own_imports() -> Iterator[None]:
+    """Then forgets a file's neighbours, since the next file may have others of the same names."""
+    path, known = [*sys.path], {*sys.modules}
+    try:
+        yield
+    finally:
+        folders = {*map(Path, sys.path)} - {*map(Path, path)}
+        new = sys.modules.keys() - known
+        local = {name for name in new if "." not in name and folders & _folders_of(name)}
+        for name in new:
+            if name.partition(".")[0] in local:
+                del sys.modules[name]
+        sys.path[:] = path
+
+
+def _folders_of(name: str) -> set[Path]:
+    """Where an import found a top-level module."""
+    found = getattr(sys.modules[name], "__spec__", None)
+    places = (found.submodule_search_locations or [found.origin]) if found else []
+    return {Path(place).parent for place in places if place}

@@ -77,6 +77,18 @@ def test_several_files_at_once_as_a_hook_passes_them(tmp_path, capsys):
         assert main(["build", *map(str, files[:2]), *options]) == code
 
 
+@pytest.mark.parametrize("neighbour", ["widths", "settings/widths"])
+def test_each_file_imports_its_own_neighbours(neighbour, tmp_path):
+    files = {n: tmp_path / str(n) / "specs.py" for n in (3, 5)}
+    for n, file in files.items():
+        (own := file.parent / f"{neighbour}.py").parent.mkdir(parents=True)
+        own.write_text(f"N = {n}")
+        file.write_text(f"{IMPORTS}from {neighbour.replace('/', '.')} import N\nm = Dense(N, 1)")
+    assert main(["build", *map(str, files.values()), "--backend", "torch"]) == 0
+    for n, file in files.items():
+        assert runpy.run_path(str(file.with_name("specs_torch.py")))["M"].n_in == n
+
+
 def test_a_layer_from_a_notebooks_cell(checked, tmp_path, capsys):
     exec(compile(SCALING, "<cell 3>", "exec"), cell := {"__name__": "__main__"})
     assert run(lower(cell["modèle"], "jax"), [1, 2]).tolist() == [3, 5]
