@@ -29,7 +29,7 @@ class Module(Wrapper, keras.layers.Layer):
 
     @property
     def output(self) -> Any:
-        """The field or child of that name, as in attention; without one, Keras's symbolic result."""
+        """The field or child of that name, as in attention; or else Keras's symbolic result."""
         return self._own_output if hasattr(self, "_own_output") else super().output
 
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
