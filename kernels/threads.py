@@ -4,6 +4,7 @@ Numba's own thread pools are either unsafe to enter from two threads or unsafe a
 kernels release the GIL and plain threads share the rows.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -67,7 +68,11 @@ def for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Thre
     if threads.are_openmps and os.getpid() == _FIRST_PROCESS and _openmp_parallel():
         _openmp_parallel()(_Task(drain), None, count, 0)
     else:
-        helpers = [_pool(os.getpid()).submit(drain) for _ in range(count - 1)]
+        helpers = []
+        # Once the main thread has ended, a pool refuses work, though other threads may go on.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(count - 1):
+                helpers.append(_pool(os.getpid()).submit(drain))
         drain()
         for helper in helpers:
             if not helper.cancel():

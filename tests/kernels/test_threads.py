@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +35,19 @@ def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, are_open
 def test_an_error_in_any_thread_reaches_the_caller(are_openmps):
     with pytest.raises(ZeroDivisionError):
         for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6, Threads(2, are_openmps))
+
+
+def test_a_thread_may_outlive_the_main_one():
+    script = """
+import threading
+from isolayer.kernels.threads import Threads, for_rows
+def work():
+    threading.main_thread().join()
+    for_rows(lambda rows: print(rows.start, end=""), 2, 10**6, Threads(2))
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("01", "")
 
 
 def test_a_model_may_be_called_from_several_threads():
