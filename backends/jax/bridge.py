@@ -75,7 +75,7 @@ def _by_platform(
     if plan.gpu:
         runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, options)
     branches = {
-        name: derivatives.batched(run, not op.kernel.is_product) for name, run in runs.items()
+        name: derivatives.batched(run, op.kernel.is_product, backward) for name, run in runs.items()
     }
     branches = {name: finish(run) if finish else run for name, run in branches.items()}
 

@@ -12,15 +12,26 @@ from jax.interpreters import ad, batching, mlir
 Function = Callable[..., Any]  # from arrays to a tuple of them
 
 
-def batched(run: Function, is_mappable: bool) -> Function:
-    """A mapped axis is one more leading axis, or else a loop."""
+def batched(run: Function, is_product: bool, backward: bool) -> Function:
+    """A mapped axis is one more leading axis, or else a loop. A shared matrix is never copied."""
     mapped = jax.custom_batching.custom_vmap(run)
 
     @mapped.def_vmap
     def _(size: int, are_mapped: Sequence[bool], *arrays: jax.Array) -> Any:
-        pairs = zip(arrays, are_mapped, strict=True)
-        full = [x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs]
-        outputs = mapped(*full) if is_mappable else jax.lax.map(lambda each: mapped(*each), full)
+        pairs = list(zip(arrays, are_mapped, strict=True))
+        # A grid cannot be empty, and a matrix's gradient would be summed over the mapped axis.
+        if not size or (is_product and (backward or any(are_mapped[1:]))):
+
+            def step(slices: Sequence[Any]) -> Any:
+                return mapped(*(x if s is None else s for x, s in zip(arrays, slices, strict=True)))
+
+            outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
+        elif is_product:
+            outputs = mapped(*arrays)
+            return outputs, tuple(y.ndim > 1 for y in outputs)  # a blank note has no rows
+        else:
+            full = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
+            outputs = mapped(*full)
         return outputs, (True,) * len(outputs)
 
     return mapped.__call__

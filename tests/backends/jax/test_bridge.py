@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from isolayer.backends import lower
-from isolayer.layers import TopK
-from isolayer.spec import SpecError
+from isolayer.layers import Dense, MaskedDense, Sequential, TopK
+from isolayer.spec import SpecError, init
 
 X = jnp.asarray(np.random.default_rng(0).normal(size=(3, 4, 6)), "float32")
 
@@ -40,3 +40,17 @@ def test_an_export_with_a_symbolic_batch_takes_the_plain_form():
     assert np.count_nonzero(exported("auto").call(X)) == 6
     with pytest.raises(SpecError, match="exported function"):
         exported("require")
+
+
+@pytest.mark.parametrize(
+    ("spec", "kernels"),
+    [
+        (Sequential([TopK(k=1, axis=-1), Dense(24, 64)]), "require"),
+        (MaskedDense(24, 64, init.bernoulli(0.5)), "interpret"),
+    ],
+)
+def test_vmap_of_a_product_is_one_call_with_more_rows(spec, kernels, routes):
+    fast, plain = (jax.vmap(lower(spec, "jax", kernels=mode)) for mode in (kernels, "off"))
+    x = X.reshape(3, 24)
+    np.testing.assert_allclose(jax.jit(fast)(x), jax.jit(plain)(x), 1e-5, 1e-6)
+    assert len(routes) == 1
