@@ -1,6 +1,7 @@
 """Reaches the kernels from TensorFlow: a NumPy function on the CPU, and XLA's PTX call on a GPU."""
 
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,9 +39,17 @@ def _device_kind(x: tf.Tensor) -> str:
     return (kind or "gpu").lower()
 
 
+def _is_vectorizing() -> bool:
+    """Only the call stack tells: a module or an inner function hides the loop's name scope."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return tf.vectorized_map.__module__ in modules
+
+
 def _obstacle(device: str, is_known: bool) -> str | None:
     if tf.executing_eagerly():
         return None
+    if _is_vectorizing():
+        return "tf.vectorized_map would drop its gradient"
     if device == "gpu":
         return None if is_known else "on a GPU it needs every size while tracing"
     if private.is_compiling():
@@ -174,8 +183,9 @@ def _by_kernel(
         return plain(*given, *flags, *sizes)
 
     def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
+        dense = [*map(tf.convert_to_tensor, given)]  # a gather's gradient is IndexedSlices
         # An enclosing tape would look for the kernel's own gradient.
-        inputs = [*map(tf.stop_gradient, (*given[:count], *flags, *given[count:]))]
+        inputs = [*map(tf.stop_gradient, (*dense[:count], *flags, *dense[count:]))]
         if route != "gpu":
             return _on_host(op, route, inputs, sizes, backward)
         try:

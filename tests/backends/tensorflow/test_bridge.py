@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from isolayer.backends import lower
-from isolayer.layers import TopK
+from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import SpecError
 
 X = tf.constant(np.random.default_rng(0).normal(size=(3, 5000)), tf.float32)
@@ -50,3 +50,29 @@ def test_a_saved_model_takes_the_plain_form(tmp_path, routes):
     tf.saved_model.save(model, str(tmp_path))
     np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path)).serve(X), expected)
     assert routes == ["cpu"]
+
+
+def slope(function, x=X):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.sin(function(x))
+    return tape.gradient(y, x)
+
+
+def test_vectorized_map_keeps_the_gradient():
+    def mapped(model):
+        return slope(lambda x: tf.vectorized_map(model, x), tf.stack([X, -X]))
+
+    np.testing.assert_allclose(mapped(top_2()), mapped(top_2("off")))
+    with pytest.raises(SpecError, match="vectorized_map"):
+        mapped(top_2("require"))
+
+
+def test_a_backward_kernel_takes_the_sparse_gradient_of_a_gather():
+    def gathered(kernels):
+        model = lower(
+            Sequential([TopK(k=2), Dense(32, 3, bias=None)]), "tensorflow", kernels=kernels
+        )
+        return slope(lambda x: tf.gather(model(x), [0, 0, 2]), X[:, :32])
+
+    np.testing.assert_allclose(gathered("require"), gathered("off"), 1e-5, 1e-6)
