@@ -85,6 +85,15 @@ class FastOp:
         least = int(cost * self.kernel.pays_from[is_compiled])
         return self.kernel.work is not None and self.kernel.work(*shapes) < least
 
+    def misfit(self, shapes: Sequence[Sequence[Any]]) -> str | None:
+        """A user may have replaced a field, and no kernel checks an index."""
+        if not self.kernel.is_product:
+            return None
+        x, matrix, *others = [tuple(shape) for shape in shapes]
+        wanted = [matrix[1:]] * (len(others) - self.kernel.flags) + [matrix] * self.kernel.flags
+        fits = len(matrix) == 2 and x[-1] == matrix[0] and others == wanted
+        return None if fits else "its matrix, bias or mask does not have the declared shape"
+
     def is_empty(self, shapes: Sequence[Sequence[Any]]) -> bool:
         leading = shapes[: 2 if self.kernel.is_product else 1]
         return any([size == 0 for shape in leading for size in shape])  # noqa: C419 (for Dynamo)

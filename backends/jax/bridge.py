@@ -155,7 +155,7 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
                 return plain(*operands)
             shapes = [x.shape for x in arrays]
             is_symbolic = any(map(jax.export.is_symbolic_dim, itertools.chain(*shapes, sizes)))
-            obstacle = "an exported function cannot hold it" if is_symbolic else None
+            obstacle = "an exported function cannot hold it" if is_symbolic else op.misfit(shapes)
 
             def route(device: str) -> tuple[Route, str | None]:
                 if not is_symbolic and op.would_be_slower(

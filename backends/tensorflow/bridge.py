@@ -237,6 +237,7 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             if is_known and op.would_be_slower(mode, device, shapes, not tf.executing_eagerly()):
                 return plain(*arrays, *sizes)
             obstacle = _obstacle(device, is_known and not any(map(tf.is_tensor, sizes)))
+            obstacle = obstacle or (op.misfit(shapes) if is_known else None)
             route, refusal = op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
             if refusal:
                 op.refuse(layer, refusal)

@@ -174,8 +174,9 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             mode, x = layer._manifest.kernels, operands[0]
             if not op.has_route(mode, kind := _kind(x.device)):
                 return plain(*operands)
-            (arrays, sizes), obstacle = op.split(operands), _obstacle(op, x)
+            arrays, sizes = op.split(operands)
             shapes, is_compiled = [array.shape for array in arrays], torch.compiler.is_compiling()
+            obstacle = _obstacle(op, *arrays) or op.misfit(shapes)
             if not obstacle and op.would_be_slower(mode, kind, shapes, is_compiled):
                 return plain(*operands)
             route, refusal = plan(mode, x.device, x.dtype, obstacle)
@@ -199,11 +200,14 @@ def _kind(device: torch.device) -> str:
     return "gpu" if device.type == "cuda" else device.type
 
 
-def _obstacle(op: FastOp, x: torch.Tensor) -> str | None:
+def _obstacle(op: FastOp, x: torch.Tensor, *others: torch.Tensor) -> str | None:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "an exported program cannot hold it"
     if op.kernel.is_product and _is_autocast(x):
         return "autocast gives the product another dtype"
+    for other in others:  # Triton would follow a pointer into another card's memory
+        if other.device != x.device:
+            return "its arrays are on different devices"
     return None
 
 

@@ -5,15 +5,17 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from frameworks import each_framework, gradients, run
+from pretend_gpu import interpret_launches
 from rows import awkward, kept
 
 from isolayer.backends import lower
 from isolayer.backends.fast_ops import FastOp, KernelWarning
 from isolayer.backends.first_use import Runs
 from isolayer.kernels.kernel import Kernel
-from isolayer.layers import TopK
-from isolayer.spec import SpecError
+from isolayer.layers import MaskedDense, TopK
+from isolayer.spec import SpecError, init
 
 X = awkward((3, 4099))
 
@@ -83,3 +85,18 @@ def test_a_device_or_dtype_with_no_kernel(first_use):
     assert op.plan("require", "mps", "float32", None, runs) == ("plain", None)
     assert op.plan("auto", "cpu", "float64", None, runs) == ("plain", None)
     assert op.plan("require", "cpu", "float64", None, runs) == ("plain", "it does not take float64")
+
+
+@pytest.mark.parametrize(
+    ("mask", "reason"),
+    [
+        (torch.arange(3) > 0, "declared shape"),
+        (torch.ones(5, 3, dtype=bool, device="meta"), "different devices"),
+    ],
+)
+def test_no_kernel_reads_a_field_that_no_longer_fits(mask, reason, first_use, monkeypatch):
+    interpret_launches(monkeypatch)
+    model = lower(MaskedDense(5, 3, init.ones), "torch", kernels="require")
+    model.mask = mask
+    with pytest.raises(SpecError, match=reason):
+        model(torch.ones(2, 5))
