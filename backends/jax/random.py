@@ -1,7 +1,7 @@
 """Random numbers. A layer's stream is its key, for JAX's own generator and the portable one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,25 +18,26 @@ def _next_position(layer: Any) -> jax.Array:
     return position
 
 
-def _replica() -> Any:
-    """The number of this shard, inside `shard_map`."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
+def _replica(along: Collection[str]) -> Any:
+    """The number of this shard inside `shard_map`, along the given axes or else along all."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    axes = tuple(name for name in manual if name in along) or manual
     return jax.lax.axis_index(axes).astype(jnp.uint32) if axes else None
 
 
-def _next_key(layer: Any) -> jax.Array:
+def _next_key(layer: Any, along: Collection[str] = ()) -> jax.Array:
     position = _next_position(layer)
     key = jax.random.wrap_key_data(position[:2], impl="threefry2x32")
-    key, replica = jax.random.fold_in(key, position[2]), _replica()
+    key, replica = jax.random.fold_in(key, position[2]), _replica(along)
     return key if replica is None else jax.random.fold_in(key, replica)
 
 
-def uniform(layer: Any, shape: Sequence[int]) -> jax.Array:
+def uniform(layer: Any, shape: Sequence[int], along: Collection[str] = ()) -> jax.Array:
     if layer._manifest.random == "native":
-        return jax.random.uniform(_next_key(layer), shape, jnp.float32)
+        return jax.random.uniform(_next_key(layer, along), shape, jnp.float32)
     indices = jnp.arange(math.prod(shape), dtype=jnp.uint32)
     # Each shard takes the next run of a draw, as it takes the next rows of a batch.
-    if (replica := _replica()) is not None:
+    if (replica := _replica(along)) is not None:
         indices += replica * indices.size
     bits = _WORDS.draw(_next_position(layer), indices)
     return (bits.astype(jnp.float32) * streams.UNIT).reshape(shape)
@@ -54,4 +55,6 @@ def normal(layer: Any, shape: Sequence[int], dtype: Any) -> jax.Array:
 
 
 def dropout(layer: Any, x: jax.Array, rate: float) -> jax.Array:
-    return jnp.where(uniform(layer, x.shape) >= streams.on_grid(rate), x / (1 - rate), 0)
+    # Shards that hold the same values, as along a mesh's model axis, must drop the same ones.
+    draw = uniform(layer, x.shape, jax.typeof(x).mat.varying)
+    return jnp.where(draw >= streams.on_grid(rate), x / (1 - rate), 0)

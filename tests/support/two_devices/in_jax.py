@@ -13,6 +13,7 @@ from isolayer.spec import init, ops
 jax.config.update("jax_num_cpu_devices", 2)
 X = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
 AUTO, EXPLICIT = (jax.make_mesh((2,), ("batch",), (k,)) for k in (AxisType.Auto, AxisType.Explicit))
+GRID = jax.make_mesh((1, 2), ("batch", "model"), (AxisType.Auto,) * 2)
 SPLINE = as_layer(lambda x: ops.spline(x[:, 0], x[:, :3], x[:, 3:6], x[:, 6:8], 2)[0], "n 32")
 KERNELS = [
     (TopK(k=2), "require"),
@@ -23,8 +24,8 @@ KERNELS = [
 ]
 
 
-def by_shard(function, out=P("batch")):  # noqa: B008
-    return jax.shard_map(function, mesh=AUTO, in_specs=(P(), P("batch")), out_specs=out)
+def by_shard(function, out=P("batch"), mesh=AUTO, **options):  # noqa: B008
+    return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("batch")), out_specs=out, **options)
 
 
 def step_of(call):
@@ -62,6 +63,8 @@ for random in ("native", "portable"):
     y, _ = jax.jit(by_shard(train, (P("batch"), P())))(model, np.ones_like(X))
     assert not np.array_equal(*np.split(np.asarray(y), 2))
 np.testing.assert_array_equal(y, train(model, np.ones_like(X))[0])
+on_grid, _ = jax.jit(by_shard(train, (P("batch"), P()), GRID))(model, np.ones_like(X))
+np.testing.assert_array_equal(on_grid, y)
 
 _, norm = jax.jit(train)(
     lower(BatchNorm(32), "jax"), jax.device_put(X, NamedSharding(AUTO, P("batch")))
