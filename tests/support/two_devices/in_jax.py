@@ -53,6 +53,10 @@ for spec, kernels in KERNELS:
             lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), step(model, x), expected
         )
 
+model = lower(TopK(k=2), "jax")
+partly_manual = step_of(by_shard(call, mesh=GRID, axis_names={"batch"}))
+np.testing.assert_allclose(partly_manual(model, X)[1][1], step_of(call)(model, X)[1][1], 1e-5)
+
 
 def train(model, x):
     return model.apply(x, training=True)
