@@ -14,7 +14,6 @@ from isolayer.backends.printing.syntax import is_literal
 from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.structure import first_paths
 
 FORMAT_VERSION = 1
 
@@ -32,8 +31,8 @@ def described(root: Layer | None, generated: type, path: str) -> dict[str, Any]:
         if path or "_recipe" in vars(generated):
             raise SpecError('Keras could not load this layer again. Use lower(spec, "keras").')
         return {"format": FORMAT_VERSION, "built": _name(generated)}
-    [spec] = [layer for layer, own in first_paths(root).items() if own == path]
-    return {"format": FORMAT_VERSION, "spec": _encoded(spec, [])}
+    # A child needs the whole spec: Keras files weights under class names, which are numbered in it.
+    return {"format": FORMAT_VERSION, "spec": _encoded(root, []), "path": path}
 
 
 def rebuilt(config: Mapping[str, Any], generated_base: type) -> Any:

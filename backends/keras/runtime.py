@@ -61,6 +61,7 @@ class Module(Wrapper, keras.layers.Layer):
         source = configs.rebuilt(config, find_backend(cls.below()).runtime.Module)
         is_built = isinstance(source, type)
         layer = wrap(source(**options), "keras") if is_built else lower(source, "keras", **options)
+        layer = modules(layer)[config.get("path", "")]
         layer.name, layer.trainable = config["name"], config["trainable"]
         if "frozen" in config:
             for path, each in modules(layer).items():  # parents first, as each sets its children

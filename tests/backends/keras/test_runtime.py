@@ -161,3 +161,9 @@ def test_what_a_file_would_lose_is_refused():
             layer.get_config()
     with pytest.raises(SpecError, match="__post_init__ changes 'gain'"):
         lower(Doubling(1.0), "keras").get_config()
+
+
+def test_a_child_saved_without_its_parent(tmp_path):
+    decoder = Sequential([Dense(4, 4, "tanh"), Dense(4, 4)])
+    child = lower(Sequential([Dense(4, 4), decoder]), "keras", seed=1).layers[1]
+    np.testing.assert_equal(state(reloaded(alone(child), tmp_path).layers[0]), state(child))
