@@ -69,7 +69,9 @@ class Launch:
     def options(self, is_nvidia: bool) -> dict[str, Any]:
         """For Triton's compiler."""
         limit = {"maxnreg": self.registers} if is_nvidia else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
+        # Triton warns if fusion is left to its default, which is about to change.
+        fusion = {"enable_fp_fusion": True}
+        return {"num_warps": self.warps, "num_stages": self.stages, **fusion, **limit}
 
     def chain(self) -> list[Launch]:
         return [*(self.earlier.chain() if self.earlier else ()), self]

@@ -50,7 +50,7 @@ def compile_launch(launch: Launch, architecture: int | str) -> Any:
         # XLA aligns its buffers; knowing so lets Triton load whole vectors.
         attrs={(index,): [["tt.divisibility", 16]] for index in buffers},
     )
-    options = {**launch.options(isinstance(architecture, int)), "enable_fp_fusion": True}
+    options = launch.options(isinstance(architecture, int))
     if isinstance(architecture, str):
         target = GPUTarget("hip", architecture, 64)
     else:

@@ -81,3 +81,7 @@ def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(name, integer
         compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
         scalars = [p for p in entry_parameters(compiled.asm["ptx"]) if ".ptr" not in p]
         assert len(scalars) == len(launch.sizes)
+
+
+def test_pytorchs_launch_does_not_leave_fusion_to_tritons_default():
+    assert launch_of(next(iter(LAUNCHES))).options(is_nvidia=True)["enable_fp_fusion"]
