@@ -1,7 +1,7 @@
 """Loops, and functions with their own gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -24,7 +24,7 @@ def scan(
     if any(jax.typeof(x).sharding.mesh.explicit_axes for x in sequences):  # and so be split
         results = jax.eval_shape(lambda: step(*carries, *(x[0] for x in sequences)))[:count]
         carries = [jax.reshard(x, y.sharding) for x, y in zip(carries, results, strict=True)]
-    last, stacked = jax.lax.scan(turn, carries, sequences, reverse=reverse)
+    last, stacked = jax.lax.scan(turn, cast(_Arrays, carries), sequences, reverse=reverse)
     return [*last, *stacked]
 
 

@@ -30,7 +30,7 @@ def described(root: Layer | None, generated: type, path: str) -> dict[str, Any]:
     if root is None:
         if path or "_recipe" in vars(generated):
             raise SpecError('Keras could not load this layer again. Use lower(spec, "keras").')
-        return {"format": FORMAT_VERSION, "built": _name(generated)}
+        return {"format": FORMAT_VERSION, "built": _name(generated), "path": ""}
     # A child needs the whole spec: Keras files weights under class names, which are numbered in it.
     return {"format": FORMAT_VERSION, "spec": _encoded(root, []), "path": path}
 

@@ -47,13 +47,7 @@ class Module(Wrapper, keras.layers.Layer):
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
         origin = configs.described(self._source.spec, self._wrapped_class, self._manifest.path)
         frozen = [path for path, each in modules(self).items() if not each.trainable]
-        return {
-            **origin,
-            **options,
-            "name": self.name,
-            "trainable": self.trainable,
-            "frozen": frozen,
-        }
+        return {**origin, **options, "name": self.name, "frozen": frozen}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -61,11 +55,10 @@ class Module(Wrapper, keras.layers.Layer):
         source = configs.rebuilt(config, find_backend(cls.below()).runtime.Module)
         is_built = isinstance(source, type)
         layer = wrap(source(**options), "keras") if is_built else lower(source, "keras", **options)
-        layer = modules(layer)[config.get("path", "")]
-        layer.name, layer.trainable = config["name"], config["trainable"]
-        if "frozen" in config:
-            for path, each in modules(layer).items():  # parents first, as each sets its children
-                each.trainable = path not in config["frozen"]
+        layer = modules(layer)[config["path"]]
+        layer.name = config["name"]
+        for path, each in modules(layer).items():  # parents first, as each sets its children
+            each.trainable = path not in config["frozen"]
         return layer
 
     def __reduce__(self) -> Any:

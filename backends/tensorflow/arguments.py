@@ -18,6 +18,13 @@ def to_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(array if array.shape.rank else array.numpy())
 
 
+def adopted(array: NDArray[Any]) -> tf.Tensor:
+    """For aligned memory. TensorFlow would copy a NumPy array, but takes over DLPack's."""
+    if array.dtype.name == "bfloat16":  # NumPy cannot export it
+        return tf.bitcast(adopted(array.view("uint16")), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
 def model_dtype(layer: Any) -> tf.DType:
     return tf.as_dtype(layer._manifest.dtype)
 

@@ -12,6 +12,7 @@ from isolayer.backends import fusing
 from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.first_use import Runs
 from isolayer.backends.tensorflow import private
+from isolayer.backends.tensorflow.arguments import adopted
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.kernels.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.memory import aligned_empty
@@ -73,7 +74,7 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
         return outputs
 
     if tf.executing_eagerly():  # where `numpy_function` would copy every array, both ways
-        return tuple(map(_adopted, run(*map(private.host_view, arrays), *sizes)))
+        return tuple(map(adopted, run(*map(private.host_view, arrays), *sizes)))
     known = (None if tf.is_tensor(size) else size for size in sizes)
     layouts = op.kernel.outputs(*_layouts(arrays), *known, **options)
     dtypes = [tf.as_dtype(layout.dtype) for layout in layouts]
@@ -81,12 +82,6 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
     for output, layout in zip(outputs, layouts, strict=True):
         output.set_shape(layout.shape)
     return outputs
-
-
-def _adopted(array: Any) -> tf.Tensor:
-    if array.dtype.name == "bfloat16":  # NumPy cannot export it
-        return tf.bitcast(_adopted(array.view("uint16")), tf.bfloat16)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 @functools.cache

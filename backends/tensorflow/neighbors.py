@@ -63,4 +63,5 @@ class _Search(Search):
 
 @functions.unconverted
 def nearest(points: tf.Tensor, among: tf.Tensor, count: Any) -> tf.Tensor:
-    return _Search()(tf.stop_gradient(points), tf.stop_gradient(among), count)
+    found = _Search()(tf.stop_gradient(points), tf.stop_gradient(among), count)
+    return tf.ensure_shape(found, [*points.shape[:2], None if tf.is_tensor(count) else count])

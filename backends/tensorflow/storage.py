@@ -7,6 +7,7 @@ import tensorflow as tf
 from isolayer.backends.building import rounded
 from isolayer.backends.models import Place
 from isolayer.backends.storing import Blocks, gathered, replace_floats
+from isolayer.backends.tensorflow.arguments import adopted
 from isolayer.backends.tensorflow.module import Module, like
 
 
@@ -23,14 +24,7 @@ def obstacle(place: Place, writing: bool) -> str | None:
 def write(place: Place, blocks: Blocks) -> None:
     # Assigning slices would need less memory, but would make each later read copy the variable.
     whole = gathered(blocks, place.array)
-    if whole.nbytes < 2**16:
-        place.array.assign(whole)
-        return
-    # TensorFlow copies a NumPy array, but adopts DLPack's memory. That lacks some dtypes.
-    is_flags = whole.dtype == bool
-    words = whole if is_flags else whole.view(f"int{8 * whole.itemsize}")
-    tensor = tf.experimental.dlpack.from_dlpack(words.__dlpack__())
-    place.array.assign(tensor if is_flags else tf.bitcast(tensor, place.array.dtype))
+    place.array.assign(whole if whole.nbytes < 2**16 else adopted(whole))
 
 
 def cast(model: Module, dtype: str) -> Module:

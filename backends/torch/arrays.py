@@ -1,5 +1,6 @@
 """Views between CPU tensors and NumPy arrays. PyTorch itself has none for bfloat16."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,3 +42,9 @@ def converted(array: NDArray[Any], dtype: str) -> torch.Tensor:
     if dtype == "bfloat16":
         return from_numpy(rounded(array, "float32")).bfloat16()
     return from_numpy(rounded(array, dtype))
+
+
+def mapped_first(tensors: Sequence[Any], axes: Sequence[int | None], size: int) -> list[Any]:
+    """For a vmap rule: each tensor with the mapped axis in front, even if it had none."""
+    pairs = zip(tensors, axes, strict=False)
+    return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]

@@ -10,8 +10,8 @@ from isolayer.backends import fusing
 from isolayer.backends.building import dtype_name
 from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
 from isolayer.backends.first_use import Runs
-from isolayer.backends.torch.arrays import from_numpy, to_numpy
-from isolayer.backends.torch.private import has_hooks, is_transforming
+from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
+from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
 from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error, find
 from isolayer.kernels.threads import Threads
 
@@ -74,11 +74,7 @@ run_kernel.register_autograd(_through_mask, setup_context=_save_mask)
 
 @run_kernel.register_vmap
 def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
-    inputs = [
-        x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip(inputs, axes[0], strict=True)
-    ]
-    outputs = run_kernel(inputs, *details)
+    outputs = run_kernel(mapped_first(inputs, axes[0], info.batch_size), *details)
     return outputs, [0] * len(outputs)
 
 
@@ -92,9 +88,7 @@ def _is_transformed(upstream: Sequence[torch.Tensor]) -> bool:
     """Whether a backward pass is itself being differentiated or mapped, as its forward was not."""
     if torch.is_grad_enabled() or is_transforming():
         return True
-    # `is_grads_batched=True` has a vmap of its own, which only these tensors betray.
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return not torch.compiler.is_compiling() and any(map(is_batched, upstream))
+    return not torch.compiler.is_compiling() and any(map(is_batched_gradient, upstream))
 
 
 class _WithBackwardKernel(torch.autograd.Function):

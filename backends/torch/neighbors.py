@@ -7,6 +7,7 @@ import torch
 
 from isolayer.backends.neighbors import TILE, Search
 from isolayer.backends.torch import functions, ordering
+from isolayer.backends.torch.arrays import mapped_first
 from isolayer.backends.torch.fences import OP_LIBRARY
 
 
@@ -55,10 +56,7 @@ def _indices_like(points: torch.Tensor, among: Any, count: int) -> torch.Tensor:
 
 @_nearest.register_vmap
 def _as_more_sets(info: Any, axes: Any, points: Any, among: Any, count: int) -> Any:
-    points, among = (
-        x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip((points, among), axes, strict=False)
-    )
+    points, among = mapped_first((points, among), axes, info.batch_size)
     found = _nearest(points.flatten(0, 1), among.flatten(0, 1), count)
     return found.unflatten(0, points.shape[:2]), 0
 

@@ -19,6 +19,11 @@ def is_transforming() -> bool:
     )
 
 
+def is_batched_gradient(tensor: torch.Tensor) -> bool:
+    """`is_grads_batched=True` has a vmap of its own, which only its tensors betray."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Its own, or those of every module."""
     every = torch.nn.modules.module

@@ -91,3 +91,12 @@ def test_an_export_holds_no_op_of_ours():
     program = torch.export.export(model, (x,))
     assert "isolayer" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
     torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_tensorflow_with_an_unknown_number_of_sets():
+    model, x = (
+        lower(NearestNeighbors(2), "tensorflow", kernels="off"),
+        NORMAL[:18, :2].reshape(2, 9, 2),
+    )
+    function = tf.function(model, [tf.TensorSpec([None, 9, 2])], autograph=False)
+    np.testing.assert_array_equal(function(x.astype(np.float32))[1], model(x)[1])
