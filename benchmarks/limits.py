@@ -60,7 +60,7 @@ def hard_rows() -> Iterator[Row]:
             for backend in BACKENDS:
                 own = _quickest(backend, own_work(TopK(k=k), inputs, False, backend))
                 peer = _quickest(backend, Work(peers.top_k(backend, k), inputs, False))
-                times = _medians({"own": own, "peer": peer}, 3)
+                times = _medians({"own": own, "peer": peer}, 7)
                 ratios[backend] = max(ratios[backend], times["own"] / times["peer"])
         yield name, [*ratios.values()], 1
 

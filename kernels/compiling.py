@@ -9,6 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 f32, i32 = np.float32, np.int32
@@ -23,9 +24,10 @@ inlined = numba.njit(forceinline=True, **_OPTIONS)
 class _Cache(FunctionCache):
     """Numba's own raises on a damaged file or a full disk. This uses its private names."""
 
-    def load_overload(self, *key: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(*key)
+            rtsys.initialize(context)  # Numba would load its whole compiler, in half a second
+            return self._load_overload(signature, context)
         except Exception:
             with contextlib.suppress(OSError):
                 self.flush()

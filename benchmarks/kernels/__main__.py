@@ -130,7 +130,7 @@ def device_name(backends: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="cases whose names hold this text")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--quick", action="store_true", help="leave torch.compile out")
     options, folder = parser.parse_args(), Path("reports")
     backends = [backend for backend in BACKENDS if importlib.util.find_spec(backend)]
