@@ -37,7 +37,7 @@ def signature(name: str, member: Any) -> str:
         return name
     bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
     text = str(inspect.Signature(bare))
-    return name + re.sub(r"<function (\w+) at \w+>|<[^<>]*>", lambda m: m[1] or "...", text)
+    return name + re.sub(r"<(?:(?:function |class ')(\w+))?[^<>]*>", lambda m: m[1] or "...", text)
 
 
 def entry(name: str, member: Any) -> Iterator[str]:
@@ -85,7 +85,8 @@ def facts(record: Any) -> Iterator[tuple[str, str]]:
             "has a gradient for",
             ", ".join(f"`{name}`" for name, rule in pairs if rule) or "nothing",
         )
-        yield "rounding", ROUNDING[record.rounding]
+        if any(record.pullbacks):
+            yield "rounding", ROUNDING[record.rounding]
         yield from examples(record)
     for backend in BACKENDS:
         spelling = record.spellings.get(backend)
