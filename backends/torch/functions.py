@@ -76,6 +76,11 @@ def group_norm(
     return torch.group_norm(cells, groups, scale, shift, eps).mT.reshape(x.shape).to(x.dtype)
 
 
+def _dense(*parameters: _Optional) -> Sequence[Any]:
+    """Batch norm's backward pass ignores their strides, and would read past a broadcast one."""
+    return [None if each is None else each.contiguous() for each in parameters]
+
+
 def _as_batch(x: torch.Tensor) -> torch.Tensor:
     return x[None] if x.ndim == 1 else x.movedim(-1, 1)
 
@@ -89,7 +94,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    mean, var, scale, shift = _alike(x, mean, var, scale, shift)
+    mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
     mean, var = mean.detach().clone(), var.detach().clone()  # PyTorch updates them in place
     y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, momentum, eps)
     return y.movedim(1, -1), mean, var
@@ -103,6 +108,6 @@ def standardize(
     shift: _Optional,
     eps: float,
 ) -> torch.Tensor:
-    mean, var, scale, shift = _alike(x, mean, var, scale, shift)
+    mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
     y = functional.batch_norm(_as_batch(x), mean.detach(), var.detach(), scale, shift, eps=eps)
     return y[0] if x.ndim == 1 else y.movedim(1, -1)
