@@ -9,9 +9,8 @@ import torch
 from isolation import run_without_isolayer
 from shipped import SHIPPED, expected_of, model_of
 
-pytestmark = pytest.mark.parametrize(
-    "name", ["Classifier", pytest.param("Flow", marks=pytest.mark.slow)]
-)
+# The manual's examples try each export quickly.
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", SHIPPED)]
 
 
 def assert_saved(name, folder):
@@ -27,7 +26,6 @@ def test_onnx(name, tmp_path):
     np.testing.assert_allclose(y, expected_of(name), 0, 1e-4)
 
 
-@pytest.mark.slow
 def test_a_saved_model(name, tmp_path):
     (_, method, x), model = SHIPPED[name], model_of(name, "tensorflow")
     signature = [tf.TensorSpec([None, x.shape[1]])]

@@ -35,6 +35,7 @@ def test_each_mode_takes_its_route(backend, kernels, expected, routes):
 @pytest.mark.parametrize(
     ("shape", "k", "by"), [((37, 50), 9, "magnitude"), ((1, 100_352), 10_035, "value")]
 )
+@pytest.mark.slow
 def test_the_interpreted_kernel_equals_the_plain_form(backend, shape, k, by, routes):
     x, upstream = awkward(shape), np.random.default_rng(1).normal(size=shape)
     (fast, fast_slope), (plain, plain_slope) = (

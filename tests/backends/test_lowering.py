@@ -264,6 +264,7 @@ def test_a_copy_is_equal_and_independent(backend, duplicate):
 
 
 @each_backend
+@pytest.mark.slow
 def test_a_pickle_opens_in_a_new_process_that_imports_no_other_framework(backend, tmp_path):
     spec = Sequential([Dense(4, 3), TopK(k=1)])
     (tmp_path / "model").write_bytes(pickle.dumps(lower(spec, backend)))

@@ -60,6 +60,7 @@ def found(report):
     return {(failure.check, failure.backend, failure.field) for failure in report.failures}
 
 
+@pytest.mark.slow
 def test_faithful_ports_pass_every_check_that_applies(checked):
     ports = {"torch": Port(torch_port, TRANSPOSED), "jax": jax_port, "tensorflow": tensorflow_port}
     report = checked(SPEC, against=ports, examples=2)

@@ -50,6 +50,7 @@ class TwoFaced(Layer):
         return x + isinstance(x.shape[0], int)
 
 
+@pytest.mark.slow
 def test_a_failure_has_a_script_that_reproduces_it(checked, tmp_path):
     [failure] = checked(TwoFaced(), ["torch"], checks=["values"], examples=3).failures
     assert str(failure.case) == "forward(x=float32[1])"

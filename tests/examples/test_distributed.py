@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from frameworks import each_framework
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
@@ -15,14 +16,11 @@ def run(script):
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
 
 
-@pytest.mark.slow
 @each_framework
 def test_the_example(backend):
     run(ROOT / f"examples/distributed/in_{backend}.py")
 
 
-@pytest.mark.parametrize(
-    "backend", ["torch", "jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
-)
+@each_framework
 def test_kernels_buffers_dropout_and_checkpoints_on_two_devices(backend):
     run(ROOT / f"tests/support/two_devices/in_{backend}.py")

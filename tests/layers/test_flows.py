@@ -144,6 +144,7 @@ def test_a_density_integrates_to_one_and_its_samples_follow_it(spec):
 
 @each_framework
 @pytest.mark.parametrize(("spec", "outside"), [(ON_A_SQUARE, [7, 0]), (POSITIVE, [-1, 0])])
+@pytest.mark.slow
 def test_an_impossible_row_or_a_nan_poisons_no_other(backend, spec, outside):
     model, good = drawn(spec, backend), [[1, 2], [0.5, -1]]
     expected, slopes = gradients(model, [*good, *good, good[0]], [1, 1, 0, 0, 0], "eager")

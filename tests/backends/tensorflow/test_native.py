@@ -100,6 +100,7 @@ def test_the_fused_batch_norm_has_the_second_derivative_of_the_plain_one():
 
 @each_to_compile
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.slow
 def test_a_function_with_an_unknown_batch(name, jit_compile):
     model, plain = make(name), make(name)
     compiled = tf.function(lambda x: step(model, x), any_batch(name), jit_compile=jit_compile)

@@ -60,6 +60,7 @@ def test_an_export_takes_the_plain_form():
         torch.export.export(lower(TopK(k=2), "torch", kernels="require"), (X,))
 
 
+@pytest.mark.slow
 def test_the_gpu_route_launches_with_the_right_arguments():
     """Triton's own switch sends an ordinary launch to its interpreter, but spoils the process."""
     script = """
