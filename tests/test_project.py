@@ -6,8 +6,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from isolayer.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +26,6 @@ def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
     assert {name for name in names if "dist-info" not in name} == expected
 
 
-@pytest.mark.slow
 def test_the_demo_meets_its_own_targets(tmp_path):
     """It exits 1 unless it is accurate, agrees across backends, and leaves its masks alone."""
     assert main(["build", str(ROOT / "examples/models.py"), "-o", str(tmp_path)]) == 0

@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 TESTS = """
-import pytest
 from isolayer.conformance import suite
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import ops
@@ -12,7 +11,6 @@ test_layers = suite({"right": right, "wrong": wrong}, examples=2)
 """
 
 
-@pytest.mark.slow
 def test_one_line_gives_a_test_for_each_layer_check_and_backend(tmp_path):
     (tmp_path / "test_mine.py").write_text(TESTS)
     flags = ["-v", "-k", "torch and (values or kernels)", "--isolayer-seed", "7"]
