@@ -42,7 +42,7 @@ test-xla-gpu: $(INSTALLED)
 	PYTHONPATH=.venv/xla-gpu JAX_PLATFORMS=cpu $(BIN)/pytest -q -m xla_gpu tests/backends/test_gpu_calls.py
 
 fuzz: $(INSTALLED)
-	$(BIN)/pytest -q -s -m fuzz tests/conformance tests/layers --programs $(PROGRAMS)
+	$(BIN)/pytest -q -s -m fuzz tests/conformance --programs $(PROGRAMS)
 
 # mypy cannot follow the editable install's mapping of folders, so it gets a link to follow.
 lint: $(INSTALLED)

@@ -5,7 +5,7 @@ Each backend's `driver` module has a subclass of that name.
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -52,6 +52,8 @@ class Outcome(NamedTuple):
     outputs: Sequence[Any]
     input_gradients: Mapping[str, Any]
     field_gradients: Mapping[str, Any]
+    overwritten: Sequence[str] = ()  # the arguments whose values the call changed
+    used: Sequence[Any] = ()  # variables, where the framework reads across devices in silence
 
 
 class Driver(ABC):
@@ -60,7 +62,6 @@ class Driver(ABC):
     baseline: ClassVar[str] = EAGER
     compilers: ClassVar[tuple[str, ...]]
     deep_compilers: ClassVar[tuple[str, ...]] = ()
-    on_second_device: ClassVar[str] = EAGER  # one that notices an array on the wrong device
 
     def __init__(self, make: Callable[..., Any], paths: Collection[str]) -> None:
         """`paths` lead to the model's fields, attribute by attribute."""
@@ -127,8 +128,8 @@ class Driver(ABC):
         """Takes steps of SGD with momentum and weight decay, along the last gradients."""
 
     @abstractmethod
-    def intermediates(self, call: Invocation) -> Iterator[Any]:
-        """Every array that the framework computes in a call and its gradients."""
+    def record(self, call: Invocation) -> tuple[Outcome, Iterable[Any]]:
+        """Differentiates a call, and also gives every array that the framework computes in it."""
 
 
 def attribute(holder: Any, path: str) -> Any:

@@ -1,10 +1,11 @@
 """`isolayer check`: reads its options, shows progress, and writes the reports."""
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
 from isolayer.conformance import exporting
+from isolayer.conformance.experiments import TIMEOUT
 from isolayer.conformance.report import NOT_APPLICABLE, NOT_RUN, Report
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.subject import Subject
+from isolayer.conformance.varying import static_paths
 from isolayer.conformance.worker import Workers
 from isolayer.spec import Layer, SpecError
 
@@ -25,10 +28,10 @@ def check_file(options: argparse.Namespace) -> list[Report]:
     specs = _chosen(load_specs(options.file), options.layer)
     if options.against and len(specs) > 1:
         raise SpecError(f"a port is of one spec. Name it with --layer: {', '.join(specs)}.")
-    for flag, given in (("--against", options.against), ("--domain", options.domain)):
-        names = [text.partition("=")[0] for text in given or ()]
+    for flag in ("against", "domain", "vary"):
+        names = [text.partition("=")[0] for text in getattr(options, flag) or ()]
         if repeated := [name for name in names if names.count(name) > 1]:
-            raise SpecError(f"{flag} names {repeated[0]} twice. Give one for each.")
+            raise SpecError(f"--{flag} names {repeated[0]} twice. Give one for each.")
     settings = settings_of(
         options.backend,
         against=dict(map(_port, options.against or ())),
@@ -38,6 +41,8 @@ def check_file(options: argparse.Namespace) -> list[Report]:
         kernels=options.kernels,
         deep=options.deep,
         domains=dict(map(_domain, options.domain or ())),
+        vary=dict(map(_variation, options.vary or ())),
+        timeout=TIMEOUT if options.timeout is None else options.timeout,
     )
     for path in filter(None, (options.json, options.html)):  # now, and not after minutes of work
         if path.is_dir() or not path.parent.is_dir():
@@ -68,18 +73,24 @@ def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[
 
 
 def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Settings]:
-    """A domain is for the specs that have its name. One that none has stays, and is refused."""
     from isolayer.conformance.drawing import domain_names  # Hypothesis is an extra
 
-    if not settings.domains:
-        return dict.fromkeys(specs, settings)
-    known = {name: domain_names(Subject(spec)) for name, spec in specs.items()}
-    used = {domain for names in known.values() for domain in names}
+    domains = _shared_out(settings.domains, specs, lambda spec: domain_names(Subject(spec)))
+    vary = _shared_out(settings.vary, specs, static_paths)
     return {
-        name: dataclasses.replace(
-            settings,
-            domains={k: v for k, v in settings.domains.items() if k in own or k not in used},
-        )
+        name: dataclasses.replace(settings, domains=domains[name], vary=vary[name])
+        for name in specs
+    }
+
+
+def _shared_out(
+    given: Mapping[str, Any], specs: Mapping[str, Layer], keys_of: Callable[[Layer], list[str]]
+) -> dict[str, dict[str, Any]]:
+    """An entry is for the specs that have its key. One that none has stays, and is refused."""
+    known = {name: keys_of(spec) if given else [] for name, spec in specs.items()}
+    used = {key for keys in known.values() for key in keys}
+    return {
+        name: {key: value for key, value in given.items() if key in own or key not in used}
         for name, own in known.items()
     }
 
@@ -105,6 +116,18 @@ def _domain(text: str) -> tuple[str, tuple[float, float]]:
     except ValueError:
         raise SpecError(
             f"--domain {text} is not valid. Write, for example, x=0:1 or x=0:"
+        ) from None
+
+
+def _variation(text: str) -> tuple[str, list[Any]]:
+    """Python's literals, in which a bare word is a string."""
+    path, _, values = text.partition("=")
+    try:
+        items = ast.parse(f"[{values}]", mode="eval").body.elts  # type: ignore[attr-defined]
+        return path, [x.id if isinstance(x, ast.Name) else ast.literal_eval(x) for x in items]
+    except (SyntaxError, ValueError, TypeError, AttributeError):
+        raise SpecError(
+            f"--vary {text} is not valid. Write, for example, n=1,7 or activation=relu,tanh."
         ) from None
 
 

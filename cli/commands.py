@@ -73,6 +73,7 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     )
     repeated("--against", "BACKEND=FILE:NAME", "check the hand-written model that NAME() builds")
     repeated("--domain", "NAME=LOW:HIGH", "narrow an argument, a field or a run-time size")
+    repeated("--vary", "PATH=A,B", "check each of these values of a static field")
     check.add_argument("--seed", type=int, default=0, help="the same seed draws the same cases")
     check.add_argument(
         "--examples", type=int, metavar="N", help="cases for each method and mode (default: 25)"
@@ -80,6 +81,12 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     check.add_argument("--deep", action="store_true", help="100 cases, more shapes, and Inductor")
     check.add_argument(
         "--kernels", default="auto", metavar="MODE", help="auto, off, require or interpret"
+    )
+    check.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for one case on one backend (default: 300)",
     )
     check.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     check.add_argument("--html", type=Path, metavar="FILE", help="also write it as one page")

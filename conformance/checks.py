@@ -78,7 +78,9 @@ class Checks:
             if self.traits.baseline != driving.EAGER:
                 rungs.append(("compiled", {"manner": driving.EAGER}))
             for check, options in rungs if self._is_faulty(found[0], expected) else ():
-                if check in self._chosen and not found[0].has_crashed:
+                # A port that cannot be compiled may still have the right numbers.
+                is_left = check in self._chosen or (self.is_port and found[0].error)
+                if is_left and not found[0].has_crashed:
                     other = self.observe(expected, trains=trains, **options)
                     if not self._is_faulty(other, expected):
                         found, self.suspects[expected.case] = (other, options), check
@@ -103,7 +105,11 @@ class Checks:
         if verdict.has_failed_to_run(seen):
             return verdict
         if expected.value_doubt:
-            return _unjudged(expected.value_doubt).outputs(seen, expected, wrong_type)
+            verdict = _unjudged(expected.value_doubt)
+        for name in seen.overwritten:
+            verdict.add(name, "the call overwrote this argument, which its caller still holds")
+        if expected.value_doubt:
+            return verdict.outputs(seen, expected, wrong_type)
         return verdict.outputs(seen, expected, verdict.compare)
 
     def gradients(self, expected: Expectation) -> Verdict:
@@ -238,17 +244,10 @@ class Checks:
         return verdict.results(seen, like(usual, expected))
 
     def placement(self, expected: Expectation) -> Verdict:
-        # XLA, which is what notices a misplaced TensorFlow variable, cannot call a CPU kernel.
-        options = {"kernels": "auto", "manner": self.traits.on_second_device}
+        # The second device may have no kernel.
+        options = {"kernels": "auto", "manner": self.traits.baseline}
         options |= self.baseline(expected)[1]
         seen = self.observe(expected, moves=True, **options)
-        may_be_the_compiler = options["manner"] != driving.EAGER and not seen.misplaced
-        if (
-            may_be_the_compiler
-            and self._is_faulty(seen, expected)
-            and self._is_faulty(self.observe(expected, **options), expected)
-        ):
-            seen = self.observe(expected, moves=True, **options | {"manner": driving.EAGER})
         verdict = Verdict() if seen.misplaced else self._beside_baseline(seen, expected)
         for field, problem in seen.misplaced:
             verdict.add(field, problem)

@@ -1,12 +1,12 @@
 """Signs in the replays of a case that rounding, and not the definition, decides its result."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from isolayer.conformance.replaying import Backward, Replay
-from isolayer.conformance.tape import Step, Tape
+from isolayer.conformance.tape import Slot, Step, Tape, is_float
 from isolayer.spec.ops.arithmetic import ADD
 from isolayer.spec.ops.logic import WHERE
 from isolayer.spec.ops.record import OPS, SCALAR
@@ -15,26 +15,53 @@ from isolayer.spec.ops.reductions import SUM
 _STEEPEST = 8  # a kink's slopes, as opposed to a jump
 
 
-def flips(runs: Sequence[Replay]) -> tuple[bool, bool]:
-    """Whether the noise flipped a choice that bends the result, and one that makes it jump."""
-    (exact, *others), bends = runs, False
+def flips(runs: Sequence[Replay], reached: Container[Slot]) -> tuple[bool, bool]:
+    """Whether the noise flipped a choice that bends the result, and one that makes it jump.
+
+    A bend counts only in an array that a gradient has `reached`.
+    """
+    bends = False
+    for step, noisy in flipped(runs):
+        for shaped in _shaped_by(step, runs[0].tape):
+            if _jumps(shaped, step, runs[0], noisy):
+                return True, True
+            bends |= shaped.result in reached
+    return bends, False
+
+
+def flipped(runs: Sequence[Replay]) -> Iterator[tuple[Step, Replay]]:
+    """Each choice that a noisy run makes otherwise than the exact one, which comes first."""
+    exact, *others = runs
     for step in exact.tape.steps:
         choices = exact.choices(step)
         for noisy in others if choices is not None else ():
             if not np.array_equal(choices, noisy.choices(step), equal_nan=True):
-                if _jumps(step, exact, noisy):
-                    return True, True
-                bends = True
-    return bends, False
+                yield step, noisy
 
 
-def _jumps(step: Step, exact: Replay, noisy: Replay) -> bool:
+def _shaped_by(choice: Step, tape: Tape) -> Sequence[Step]:
+    """A comparison that only picks between branches is as continuous as they are, as in a clip."""
+    if choice.result.is_float or choice.result in [*tape.outputs, *tape.stored.values()]:
+        return [choice]
+    users = tape.users[choice.result]
+    return users if all(step.op is WHERE and step.result.is_float for step in users) else [choice]
+
+
+def _jumps(step: Step, choice: Step, exact: Replay, noisy: Replay) -> bool:
     def distance(a: Any, b: Any) -> Any:
-        return np.max(np.abs(np.subtract(a, b)), initial=0, where=np.not_equal(a, b))
+        differences = np.abs(np.subtract(a, b, dtype=float))
+        return np.max(differences, initial=0, where=np.not_equal(a, b))
 
     if not step.result.is_float:
         return True
-    moved = sum(map(distance, exact.operands[step], noisy.operands[step]))
+    moved = sum(
+        distance(before, after)
+        for each in {step, choice}
+        for x, before, after in zip(
+            each.operands, exact.operands[each], noisy.operands[each], strict=True
+        )
+        if is_float(x)
+    )
     return not distance(step.result.value, noisy.value(step.result)) <= _STEEPEST * moved
 
 

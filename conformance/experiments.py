@@ -20,12 +20,14 @@ from isolayer.conformance import ports
 from isolayer.conformance.cases import Case, laid_out
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
+from isolayer.conformance.warming import warm_twin
 from isolayer.spec import Layer, SpecError, dtypes
 from isolayer.spec.errors import failing_line
 from isolayer.spec.graph import Program
 from isolayer.spec.patterns import is_group
 from isolayer.spec.shapes import show
 
+TIMEOUT = 300.0  # seconds for one experiment
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 # (program, backend) -> a function that takes the keywords of `lower`.
 Maker: TypeAlias = Callable[[Program, str], Callable[..., Any]]
@@ -37,6 +39,7 @@ class Job:
     seed: int
     port: ports.Port | None = None
     maker: Maker = model_maker
+    timeout: float = TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Experiment:
     restores: bool = False  # the values reach the model through the framework's own checkpoint
     loads: Path | None = None  # or from this file
     saves: Path | None = None  # in place of the call
-    records: bool = False  # likewise
+    records: bool = False  # every array that the framework computes on the way
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Observation:
     trainables: set[str] = field(default_factory=set)
     outputs: list[NDArray[Any]] = field(default_factory=list)
     gradients: dict[Source, NDArray[Any]] = field(default_factory=dict)
+    overwritten: Sequence[str] = ()  # arguments
     after_call: Arrays = field(default_factory=dict)
     trained: Arrays = field(default_factory=dict)
     device: str | None = None
@@ -95,11 +99,11 @@ class Bench:
                     f'be stored there. Name the stored array: Port(make, names={{"{path}": ...}}).'
                 )
             shape = getattr(driver.array(home.path), "shape", None)
-            if shape is None or tuple(shape) != home.own_shape:
+            if shape is None or tuple(shape) != home.shape:
                 found = "is no array" if shape is None else f"has shape {show(shape)}"
                 raise SpecError(
                     f"the model's {home.path} {found}, but should have shape "
-                    f"{show(home.own_shape)}. If it is laid out otherwise, say how: "
+                    f"{show(home.shape)}. If it is laid out otherwise, say how: "
                     f'Port(make, names={{"{path}": ("{home.path}", np.transpose)}}).'
                 )
 
@@ -130,9 +134,6 @@ class Bench:
         if experiment.saves:
             save(driver.model, experiment.saves)
             return
-        if experiment.records:
-            seen.intermediates = [*map(driver.to_numpy, driver.intermediates(call))]
-            return
         with contextlib.ExitStack() as stack:
             device = None
             if experiment.moves:
@@ -145,23 +146,32 @@ class Bench:
                 if seen.misplaced:
                     return
             seen.before = self._read(driver)
-            paths = {home.path: path for path, home in self._homes.items()}
-            seen.trainables = {paths.get(own, own) for own in driver.trainables()}
-            outcome = driver.differentiate(call, experiment.manner, device)
+            trainables = driver.trainables()
+            seen.trainables = {p for p, home in self._homes.items() if home.path in trainables}
+            seen.trainables |= trainables - set(driver.paths)
+            if experiment.records:
+                outcome, computed = driver.record(call)
+                seen.intermediates = [*map(driver.to_numpy, computed)]
+            else:
+                outcome = driver.differentiate(call, experiment.manner, device)
             seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
-            by_path = {paths.get(own, own): g for own, g in outcome.field_gradients.items()}
+            seen.overwritten = outcome.overwritten
+            by_path = {p: outcome.field_gradients.get(h.path) for p, h in self._homes.items()}
             for name, gradient in outcome.input_gradients.items():
                 if gradient is not None:
                     seen.gradients[Source(name, False)] = driver.to_numpy(gradient)
             for path, home in self._homes.items():
-                if (gradient := by_path.get(path)) is not None:
-                    seen.gradients[Source(path, True)] = home.back(driver.to_numpy(gradient))
+                if (gradient := by_path[path]) is not None:
+                    seen.gradients[Source(path, True)] = home.field_in(driver.to_numpy(gradient))
             seen.after_call = self._read(driver)
             if experiment.moves:
                 gradients = {**by_path, **outcome.input_gradients}
                 seen.misplaced = [
                     *_misplaced(driver, "the output is", dict(enumerate(outcome.outputs)), device),
                     *_misplaced(driver, "its gradient is", gradients, device),
+                    *_misplaced(
+                        driver, "the call used a variable", dict(enumerate(outcome.used)), device
+                    ),
                 ]
         if experiment.trains:
             driver.train()
@@ -176,6 +186,7 @@ class Bench:
             return driver
         driver, arrays = self._new_driver(experiment.kernels), subject.arrays(case)
         if experiment.warms_up:
+            driver = warm_twin(driver, case, experiment.kernels, experiment.manner)
             others = {
                 name: np.array(np.flip(x)) if isinstance(x, np.ndarray) else x
                 for name, x in case.arguments.items()
@@ -198,11 +209,13 @@ class Bench:
         return driver
 
     def _write(self, driver: driving.Driver, arrays: Mapping[str, NDArray[Any]]) -> None:
-        driver.write({self._homes[p].path: self._homes[p].there(x) for p, x in arrays.items()})
+        driver.write(ports.stored(self._homes, arrays))
 
     def _read(self, driver: driving.Driver) -> Arrays:
-        homes = self._homes.items()
-        return {path: home.back(driver.to_numpy(driver.array(home.path))) for path, home in homes}
+        return {
+            path: home.field_in(driver.to_numpy(driver.array(home.path)))
+            for path, home in self._homes.items()
+        }
 
     def _invocation(self, experiment: Experiment) -> driving.Invocation:
         case, arguments, open_shapes = experiment.case, {}, {}

@@ -14,6 +14,7 @@ from isolayer.conformance.agenda import Agenda
 from isolayer.conformance.cases import Case, is_empty
 from isolayer.conformance.checks import Checks
 from isolayer.conformance.comparing import Problem, Verdict
+from isolayer.conformance.experiments import TIMEOUT, Observation
 from isolayer.conformance.locating import first_diverging_op
 from isolayer.conformance.noise import CLOSER, Look
 from isolayer.conformance.oracle import Expectation, expect
@@ -21,6 +22,7 @@ from isolayer.conformance.report import Failure, Tally
 from isolayer.conformance.scripts import script
 from isolayer.conformance.settings import Settings
 from isolayer.conformance.shrinking import shrunk
+from isolayer.conformance.ties import kept_every_tie
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
 from isolayer.spec.kernel_forms import kernel_forms
@@ -166,8 +168,7 @@ class Judge:
         expected = self._agenda.expected(task.case, task.precision)
         verdict = task.probe(expected)
         if self._new(task.check, verdict) and not verdict.has_crashed:
-            expected = self._expect(task, task.case, expected, CLOSER)
-            verdict = task.probe(expected)
+            expected, verdict = self._closer_look(task, task.case, expected)
         tally.notes.update(verdict.notes)
         if is_counted and not is_empty(task.case):
             form = self._variation, self._agenda.form(task.case)
@@ -185,9 +186,31 @@ class Judge:
                 firsts.setdefault(problem.field, problem)
         return list(firsts.values())
 
-    def _expect(self, task: _Task, case: Case, like: Expectation, look: Look) -> Expectation:
+    def _closer_look(
+        self, task: _Task, case: Case, like: Expectation, look: Look = CLOSER
+    ) -> tuple[Expectation, Verdict]:
         rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
-        return expect(self._subject, rounded, task.precision, like.slopes, look)
+        expecting = functools.partial(expect, self._subject, rounded, task.precision, like.slopes)
+        verdict = task.probe(expected := expecting(look))
+        if verdict.problems or expected.gradient_doubt is None or task.check not in _ON_EVERY_CASE:
+            return expected, verdict
+        # A tie is excused only if the backend's own rounding may have broken it.
+        strict = task.probe(held := expecting(look._replace(holds_ties=True)))
+        if strict.problems and (seen := self._recorded(task.check, held)):
+            is_wrong = Verdict().results(seen, held).problems
+            if is_wrong and kept_every_tie(self._subject, held, seen.intermediates):
+                return held, strict
+        return expected, verdict
+
+    def _recorded(self, check: str, expected: Expectation) -> Observation | None:
+        options = self.checks.baseline(expected)[1] if check != "dtype" else {}
+        try:
+            seen = self.checks.observe(
+                expected, records=True, **options | {"manner": driving.EAGER}
+            )
+        except UnavailableError:
+            return None
+        return None if seen.error or seen.refusal else seen
 
     def _report(self, task: _Task, expected: Expectation, verdict: Verdict) -> None:
         found = [(task.case, expected, verdict)]
@@ -196,8 +219,7 @@ class Judge:
             if is_worth_it and not verdict.has_crashed:
                 self._shrinks[task.check] += 1
                 small = self._shrunk(task, expected, self._new(task.check, verdict)[0])
-                closer = self._expect(task, small, expected, CLOSER)
-                found.insert(0, (small, closer, task.probe(closer)))
+                found.insert(0, (small, *self._closer_look(task, small, expected)))
         finally:  # a crash on the way must not lose the failure
             for case, expected, verdict in found:
                 for problem in self._new(task.check, verdict):
@@ -207,7 +229,7 @@ class Judge:
     def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
         def fails(case: Case) -> bool:
             try:
-                verdict = task.probe(self._expect(task, case, expected, CLOSER._replace(pairs=3)))
+                _, verdict = self._closer_look(task, case, expected, CLOSER._replace(pairs=3))
             except SpecError:
                 return False
             kinds = [(p.field, p.got is None) for p in verdict.problems]
@@ -224,14 +246,7 @@ class Judge:
     def _op(self, check: str, expected: Expectation, problem: Problem) -> str | None:
         if problem.locus is None or check not in ("values", "gradients", "sparsity", "dtype"):
             return None
-        options = self.checks.baseline(expected)[1] if check != "dtype" else {}
-        try:
-            seen = self.checks.observe(
-                expected, records=True, **options | {"manner": driving.EAGER}
-            )
-        except UnavailableError:
-            return None
-        if seen.error:
+        if not (seen := self._recorded(check, expected)):
             return None
         return first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
 
@@ -248,6 +263,7 @@ class Judge:
         settings = self._settings
         options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
         options |= {"deep": True} if settings.deep else {}
+        options |= {"timeout": min(settings.timeout, 1e6)} if settings.timeout != TIMEOUT else {}
         backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
         message = problem.text + (f", in {case}" if case else "") + self._variation
         source = script(self._subject.spec, backends, case, options)

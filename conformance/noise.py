@@ -34,6 +34,7 @@ class _Format(NamedTuple):
     error: float
     least: float  # normal number
     most: float
+    exponents: int  # a number whose own is nearer to 0 is well within the range
 
 
 @functools.cache
@@ -42,7 +43,9 @@ def _format(dtype: str, precision: str) -> _Format:
     held = stored_as(dtypes.WIDE if dtype == "float64" else dtype, precision)
     limits = ml_dtypes.finfo(held)
     error = _EPSILONS[held.name] * float(limits.eps)
-    return _Format(held, error, float(limits.smallest_normal), float(limits.max))
+    return _Format(
+        held, error, float(limits.smallest_normal), float(limits.max), -limits.minexp - 1
+    )
 
 
 class Rounding:
@@ -67,8 +70,8 @@ class Rounding:
     def is_short(self, x: Any, dtype: str) -> NDArray[Any]:
         """Which entries have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
-        x = np.asarray(x, np.float64)
-        return np.asarray((x % 2.0**-fraction == 0) & (np.abs(x) < 2**whole))
+        scaled = np.multiply(x, 2.0**fraction, dtype=np.float64)
+        return np.asarray((scaled == np.rint(scaled)) & (np.abs(scaled) < 2 ** (whole + fraction)))
 
     def __call__(
         self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
@@ -91,19 +94,18 @@ class Noise(Rounding):
         self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
     ) -> NDArray[Any]:
         x, held = np.asarray(x, np.float64), _format(dtype, self.precision)
+        error = self._sign * self.look.strength * held.error
+        draws = error * (self._by_value(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape))
+        is_in_range = not x.size or np.abs(np.frexp(x)[1]).max() < held.exponents
+        if is_in_range and not (isinstance(floor, np.ndarray) or floor):
+            return np.asarray(x * (1 + draws))  # most calls, and most of a run's time
         sizes = np.abs(x)
-        draws = (
-            self._by_value(sizes) * np.sign(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape)
-        )
-        size = self._sign * self.error(dtype) * draws
-        noisy = np.where(x != 0, x + size * np.maximum(sizes, np.maximum(floor, held.least)), x)
+        scale = np.copysign(np.maximum(sizes, np.maximum(floor, held.least)), x)
+        noisy = np.where((x != 0) & np.isfinite(x), x + draws * scale, x)
         if self._sign > 0 and not self.look.trusts_libraries:
             # An error near zero may be that the result is zero, which noise would never hit.
             noisy = np.where(sizes < self.error(dtype) * floor, 0 * x, noisy)
-        if (
-            held.least <= sizes.min(initial=1, where=x != 0)
-            and sizes.max(initial=0) < held.most / 2
-        ):
+        if is_in_range:
             return noisy
         # The dtype also has a narrower range, and some backends flush what is below it.
         if held.dtype != np.float16:
@@ -115,11 +117,10 @@ class Noise(Rounding):
         return None if self.look.trusts_libraries else self._sign * 0.0
 
     def _by_value(self, x: NDArray[Any]) -> NDArray[Any]:
-        """From -1 to 1, and equal for equal entries."""
-        bits = np.atleast_1d(x).view(np.uint64) ^ np.uint64(self._rng.bit_generator.random_raw())
-        for _ in range(2):
-            bits = (bits ^ (bits >> 32)) * np.uint64(0x9E3779B97F4A7C15)
-        return bits.view(np.int64).reshape(x.shape) * 2.0**-63
+        """From -1 to 1, and equal for entries of equal size: a multiplicative hash."""
+        bits = np.abs(x.reshape(-1)).view(np.uint64) ^ self._rng.bit_generator.random_raw()
+        mixed = (bits ^ (bits >> 32)) * (self._rng.bit_generator.random_raw() | 1)
+        return mixed.view(np.int64).reshape(x.shape) * 2.0**-63
 
 
 def noises(precision: str, seed: int, look: Look) -> list[Rounding]:

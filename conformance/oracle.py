@@ -73,10 +73,18 @@ def expect(
     look: Look = USUAL,
 ) -> Expectation:
     """`probed` get a finite difference."""
-    tape, rounding = Tape(subject, case), Rounding(precision, look)
-    again = zip(tape.outputs, Tape(subject, case).outputs, strict=True)
-    if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
-        raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
+    tape = Tape(subject, case)
+    if not look.trusts_libraries:  # a backend is about to be blamed
+        again = zip(tape.outputs, Tape(subject, case).outputs, strict=True)
+        if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
+            raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
+    return _expected(subject, case, tape, Rounding(precision, look), probed)
+
+
+def _expected(
+    subject: Subject, case: Case, tape: Tape, rounding: Rounding, probed: Collection[Source]
+) -> Expectation:
+    precision, look = rounding.precision, rounding.look
     runs = [Replay(tape, noise) for noise in (None, *noises(precision, case.seed, look))]
     upstream = _upstream(tape, case, precision)
     backwards = [run.backward(upstream) for run in runs]
@@ -99,13 +107,14 @@ def expect(
         for source, (shape, dtype) in gradient_sources(subject, case).items()
     }
     with np.errstate(all="ignore"):
-        bends, jumps = doubts.flips(runs)
+        bends, jumps = doubts.flips(runs, backwards[0].totals)
     # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
     jumps = jumps and not all(target.is_steady for target in [*outputs, *buffers.values()])
     bends = bends and not all(target.is_steady for target in gradients.values())
     if (bends or jumps) and look.trusts_libraries and not look.holds_ties:
         # A backend is held to an exact tie. Only if it breaks one does a closer look excuse that.
-        return expect(subject, case, precision, probed, look._replace(holds_ties=True))
+        held = Rounding(precision, look._replace(holds_ties=True))
+        return _expected(subject, case, tape, held, probed)
     if not look.trusts_libraries:
         bends |= tape.fuses_infinity
         jumps |= tape.fuses_nan or doubts.normalizes_noise(runs)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import ArrayField
+from isolayer.spec.shapes import show
 
-Name: TypeAlias = str | tuple[str, Callable[[NDArray[Any]], Any]]
+Name: TypeAlias = str | tuple[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,12 @@ class Port:
     """`make()` builds the model. If it has a parameter named `spec`, it gets the spec.
 
     `names` is a dict or a function. It takes a path of the spec to the model's own, or to
-    `(path, rearrange)`, where a function such as `np.transpose` gives the model's layout.
+    `(path, rearrange)`, where a function such as `np.transpose` gives the model's layout. A key may
+    be a tuple of paths, whose arrays `rearrange` joins into one.
     """
 
     make: Callable[..., Any]
-    names: Mapping[str, Name] | Callable[[str], Name] | None = None
+    names: Mapping[Any, Name] | Callable[[str], Name] | None = None
 
 
 def as_port(given: Any) -> Port:
@@ -46,59 +48,80 @@ def build(port: Port, spec: Layer) -> Any:
 
 
 class Home(NamedTuple):
-    """Where a model keeps a field, and in which order."""
+    """The array in which a model keeps a field, perhaps among others."""
 
     path: str
-    shape: tuple[int, ...]  # the spec's
-    order: NDArray[Any] | None = (
-        None  # for each entry of the model's array, its index in the spec's
-    )
+    shape: tuple[int, ...]
+    places: NDArray[Any] | None = None  # for each entry of the field, its flat index there
 
-    @property
-    def own_shape(self) -> tuple[int, ...]:
-        return self.shape if self.order is None else self.order.shape
+    def field_in(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array if self.places is None else np.asarray(array.ravel()[self.places])
 
-    def there(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array if self.order is None else np.asarray(array.ravel()[self.order])
 
-    def back(self, array: NDArray[Any]) -> NDArray[Any]:
-        if self.order is None:
-            return array
-        return array.ravel()[np.argsort(self.order, axis=None)].reshape(self.shape)
+def stored(homes: Mapping[str, Home], fields: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    """The model's arrays, by its own paths. Fields that share one must all be given."""
+    arrays = {}
+    for path, values in fields.items():
+        if (home := homes[path]).places is None:
+            arrays[home.path] = values
+        else:
+            whole = arrays.setdefault(home.path, np.zeros(home.shape, values.dtype))
+            whole.put(home.places, values)
+    return arrays
 
 
 def homes(port: Port | None, fields: Mapping[str, ArrayField]) -> dict[str, Home]:
     names = (port and port.names) or {}
-    if not callable(names) and (unknown := [path for path in names if path not in fields]):
+    if not (callable(names) or isinstance(names, Mapping)):
+        raise SpecError(f"the port's names is a {type(names).__name__}. Give a dict or a function.")
+    pairs = [(path, names(path)) for path in fields] if callable(names) else names.items()
+    groups = [(key if isinstance(key, tuple) else (key,), name) for key, name in pairs]
+    named = [path for paths, _ in groups for path in paths]
+    for path in named:
+        if path not in fields:
+            raise SpecError(
+                f"the port's names has the key {path!r}. Its keys are paths of the spec: "
+                f"{', '.join(fields)}."
+            )
+        if named.count(path) > 1:
+            raise SpecError(f"the port's names has {path!r} twice. Keep one.")
+    groups += [((path,), path) for path in fields if path not in named]
+    found: dict[str, Home] = {}
+    for paths, name in groups:
+        found |= _homes_in(name, {path: fields[path].shape for path in paths})
+    if len({home.path for home in found.values()}) < len(groups):
         raise SpecError(
-            f"the port's names has the key {unknown[0]!r}. Its keys are paths of the spec: "
-            f"{', '.join(fields)}."
+            "the port's names gives two fields one path. If one array holds both, say how: "
+            '{("first", "second"): ("own.path", lambda a, b: np.concatenate([a, b]))}.'
         )
-    found = {}
-    for path, field in fields.items():
-        name = names(path) if callable(names) else names.get(path, path)
-        found[path] = (
-            Home(name, field.shape) if isinstance(name, str) else _rearranged(path, field, name)
-        )
-    if len({home.path for home in found.values()}) < len(found):
-        raise SpecError("the port's names gives two fields one path. Give each its own array.")
-    return found
+    return {path: found[path] for path in fields}
 
 
-def _rearranged(path: str, field: ArrayField, name: Any) -> Home:
+def _homes_in(name: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Home]:
+    if isinstance(name, str) and len(shapes) == 1:
+        return {path: Home(name, shape) for path, shape in shapes.items()}
+    label = " and ".join(shapes)
     if not (isinstance(name, tuple) and len(name) == 2 and callable(name[1])):
-        raise SpecError(f"the port names {path} {name!r}. Give a path, or (path, np.transpose).")
-    indices = np.arange(math.prod(field.shape))
+        wanted = "a path, or (path, np.transpose)" if len(shapes) == 1 else "(path, join)"
+        raise SpecError(f"the port names {label} {name!r}. Give {wanted}.")
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    indices = np.arange(sum(sizes))
+    parts = np.split(indices, np.cumsum(sizes)[:-1])
+    parts = [part.reshape(shape) for part, shape in zip(parts, shapes.values(), strict=True)]
     try:
-        order = np.asarray(name[1](indices.reshape(field.shape)))
+        order = np.asarray(name[1](*(part.copy() for part in parts)))
     except Exception as error:
         raise SpecError(
-            f"the port's function for {path} raised {error!r}. It gets a NumPy array of shape "
-            f"{list(field.shape)}, and should rearrange that."
+            f"the port's function for {label} raised {error!r}. It should rearrange NumPy arrays "
+            f"of these shapes: {', '.join(map(show, shapes.values()))}."
         ) from error
     if order.dtype.kind != "i" or not np.array_equal(np.sort(order, axis=None), indices):
         raise SpecError(
-            f"the port's function for {path} changes values. It may only rearrange entries, "
-            "as np.transpose and np.reshape do."
+            f"the port's function for {label} changes values. It may only rearrange entries, "
+            "as np.transpose, np.reshape and np.concatenate do."
         )
-    return Home(name[0], field.shape, order)
+    places = np.argsort(order, axis=None)
+    return {
+        path: Home(name[0], order.shape, np.asarray(places[part]))
+        for path, part in zip(shapes, parts, strict=True)
+    }

@@ -23,7 +23,7 @@ class Replay:
     def __init__(self, tape: Tape, noise: Rounding | None = None) -> None:
         self.tape, self._noise = tape, noise
         self._changed: dict[Slot, NDArray[Any]] = {}
-        self._rounded: set[Slot] = set()  # changed by more than the sign of a zero
+        self._rounded: set[Slot] = set()  # in a closer look, changed by more than a zero's sign
         self.operands: dict[Step, list[Any]] = {}  # as each step used them
         with np.errstate(all="ignore"):
             for step in tape.steps:
@@ -35,7 +35,7 @@ class Replay:
         result, y = step.result, self._suffered(noise, step, values)
         if y is not None and noise.look.holds_ties and noise.spares_exact_ops and result.is_float:
             y = _with_ties_of(result, y, noise)
-        if y is not None and not np.array_equal(y, result.value):
+        if not (y is None or noise.look.trusts_libraries or np.array_equal(y, result.value)):
             self._rounded.add(result)
         if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:
             y = result.value if y is None else y
@@ -67,7 +67,9 @@ class Replay:
         if not (noise.spares_exact_ops and op.rounding == "exact_if_short"):
             return _rounded(noise, step, values, dtype)
         y = op.numpy(*values, **step.attributes) if is_changed else result.value
-        shorts = [noise.is_short(x, dtype) for x in (y, *values)]
+        if not (short := noise.is_short(y, dtype)).any() and short.size:
+            return _rounded(noise, step, values, dtype)
+        shorts = [short, *(noise.is_short(x, dtype) for x in values)]
         if all(short.all() for short in shorts):
             return y if is_changed else None
         given, noisy = list(values), _rounded(noise, step, values, dtype)
@@ -142,7 +144,8 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
     if not step.result.is_float or (op.choices is op.numpy and noise.is_short(y, dtype).all()):
         return y  # a result that is itself a choice is wrong or exact
     scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
-    return noise(y, dtype, np.maximum(scale, op.rounding == "absolute"), keeps_ties)
+    floor = np.maximum(scale, 1) if op.rounding == "absolute" else scale
+    return noise(y, dtype, floor, keeps_ties)
 
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

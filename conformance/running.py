@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 from isolayer.conformance.agenda import Agenda
 from isolayer.conformance.cases import Case
 from isolayer.conformance.checks import Checks
-from isolayer.conformance.experiments import Job
+from isolayer.conformance.experiments import TIMEOUT, Job
 from isolayer.conformance.judging import Judge
 from isolayer.conformance.ports import Port, homes
 from isolayer.conformance.report import Report, Tally
@@ -18,10 +18,10 @@ from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.styles import Domain
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import kernel_trials
+from isolayer.conformance.varying import variations
 from isolayer.conformance.worker import UnavailableError, Workers
-from isolayer.spec import Layer, SpecError
+from isolayer.spec import Layer
 from isolayer.spec.kernel_forms import KernelForm, kernel_forms
-from isolayer.spec.structure import structure_of
 
 Progress: TypeAlias = Callable[[str, float], None]  # a backend, and a share of its work just done
 
@@ -39,17 +39,19 @@ def check(
     domains: Mapping[str, Domain] | None = None,
     cases: Iterable[Case] = (),
     vary: Mapping[str, Iterable[Any]] | None = None,
+    timeout: float = TIMEOUT,
 ) -> Report:
     """Compares each backend, by default each installed one, with the reference.
 
     `against` has, by backend, a function that builds a hand-written model to check instead.
     `examples` cases are drawn for each method and mode: 25, or with `deep` 100. The same seed draws
     the same cases, and `cases` adds your own. `domains` narrows arguments, fields and run-time
-    sizes, by name. `vary` lists values for static fields, and each combination is checked.
+    sizes, by name. `vary` lists values for static fields, by path, and each combination is checked.
+    A backend that spends more than `timeout` seconds on one case is stopped, and fails it.
     """
     settings = settings_of(
         backends, against=against, checks=checks, seed=seed, examples=examples, kernels=kernels,
-        deep=deep, domains=domains, cases=cases, vary=vary,
+        deep=deep, domains=domains, cases=cases, vary=vary, timeout=timeout,
     )  # fmt: skip
     with Workers() as workers:
         return run(type(spec).__name__, spec, settings, workers)
@@ -81,7 +83,7 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, 
     from isolayer.conformance.drawing import draw_cases  # Hypothesis is an extra
 
     forms: dict[KernelForm, None] = {}
-    for varied, variation in _variations(spec, settings.vary):
+    for varied, variation in variations(spec, settings.vary):
         subject = Subject(varied, settings.seed)
         for port in settings.ports.values():
             homes(port, subject.fields)  # refuses a bad mapping at once
@@ -98,16 +100,6 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, 
                 yield agenda, alone, f" of the {form.op.name} kernel alone"
 
 
-def _variations(spec: Any, vary: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Layer, str]]:
-    for name in vary if isinstance(spec, Layer) else ():
-        if name not in (statics := structure_of(spec).statics):
-            raise SpecError(f"{name!r} cannot vary. The static fields are: {', '.join(statics)}.")
-    for values in itertools.product(*vary.values()):
-        changes = dict(zip(vary, values, strict=True))
-        shown = "".join(f", {name}={value!r}" for name, value in changes.items())
-        yield dataclasses.replace(spec, **changes) if changes else spec, shown
-
-
 def _judge(
     agenda: Agenda,
     settings: Settings,
@@ -121,7 +113,7 @@ def _judge(
     spec, backends = agenda.subject.spec, settings.backends
     for backend in backends:
         port = settings.ports.get(backend)
-        job = Job(spec, settings.seed, port, settings.maker)
+        job = Job(spec, settings.seed, port, settings.maker, settings.timeout)
         workers[backend].assign(dumps(job, spec, port and port.make, settings.maker))
     savers = [backend for backend in backends if backend not in settings.ports]
     partners = {b: savers[at - 1] for at, b in enumerate(savers) if len(savers) > 1}

@@ -3,14 +3,14 @@
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from isolayer.backends.building import KERNEL_MODES
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_native_backend, generated_backends, install_command
 from isolayer.conformance.cases import Case
-from isolayer.conformance.experiments import Maker
+from isolayer.conformance.experiments import TIMEOUT, Maker
 from isolayer.conformance.ports import Port, as_port
 from isolayer.conformance.report import CHECKS
 from isolayer.conformance.styles import Domain
@@ -31,6 +31,7 @@ class Settings:
     domains: Mapping[str, Domain] = field(default_factory=dict)
     cases: Sequence[Case] = ()
     vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    timeout: float = TIMEOUT
     maker: Maker = model_maker
     shrinks: bool = True
 
@@ -47,6 +48,7 @@ def settings_of(
     domains: Mapping[str, Domain] | None = None,
     cases: Iterable[Case] = (),
     vary: Mapping[str, Iterable[Any]] | None = None,
+    timeout: float = TIMEOUT,
     **private: Any,
 ) -> Settings:
     for option, given in (("against", against), ("domains", domains), ("vary", vary)):
@@ -60,6 +62,8 @@ def settings_of(
             raise SpecError(
                 f"{option}={value!r} is not valid. Give a whole number from {least} up."
             )
+    if not (isinstance(timeout, Real) and timeout > 0):
+        raise SpecError(f"timeout={timeout!r} is not valid. Give a number of seconds above 0.")
     if kernels not in KERNEL_MODES:
         raise SpecError(f"kernels={kernels!r} is unknown. Use one of: {', '.join(KERNEL_MODES)}.")
     chosen = _listed(CHECKS if checks is None else checks)
@@ -83,6 +87,7 @@ def settings_of(
         dict(domains or {}),
         cases,
         {name: list(values) for name, values in (vary or {}).items()},
+        float(timeout),
         **private,
     )
 

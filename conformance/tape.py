@@ -1,5 +1,7 @@
 """Runs a case on the reference once, and keeps each op, for gradients and for cheap replays."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,6 +74,15 @@ class Tape(Reference):
                 live.append(step)
                 needed.update(x for x in step.operands if isinstance(x, Slot))
         self.steps = live[::-1]
+
+    @functools.cached_property
+    def users(self) -> Mapping[Slot, list[Step]]:
+        found = defaultdict(list)
+        for step in self.steps:
+            for x in step.operands:
+                if isinstance(x, Slot):
+                    found[x].append(step)
+        return found
 
     def _slot(self, tensor: Tensor) -> Slot:
         if tensor.key not in self._slots:

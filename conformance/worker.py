@@ -1,14 +1,19 @@
-"""A process for each backend: a second device must precede the framework, and a crash must not
-take the other results with it."""
+"""A process for each backend: a second device must precede the framework, and a crash or a hang
+must not take the other results with it."""
 
 import contextlib
+import faulthandler
+import gc
+import itertools
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -18,6 +23,8 @@ from isolayer.spec import SpecError
 
 _MOST_CRASHES = 3  # in one job; each costs the start of a framework
 _LAST_LINES = 5
+_OBJECTS_PER_COLLECTION = 100_000
+_FOREVER = 1e6  # seconds; the timer refuses infinity
 
 
 class Traits(NamedTuple):
@@ -28,7 +35,6 @@ class Traits(NamedTuple):
     baseline: str
     compilers: tuple[str, ...]
     deep_compilers: tuple[str, ...]
-    on_second_device: str
 
 
 class UnavailableError(Exception):
@@ -75,7 +81,7 @@ class Worker:
     def open(self) -> Traits:
         with self._lock:
             if self._crashes >= _MOST_CRASHES or self._is_closed:
-                raise UnavailableError(f"its process has crashed {self._crashes} times")
+                raise UnavailableError(f"its process has crashed or hung {self._crashes} times")
             if not self._is_open:
                 if self._process is None:
                     self._start()
@@ -109,10 +115,9 @@ class Worker:
         except (OSError, EOFError, pickle.UnpicklingError):
             code = process.wait()
         log.seek(start if self._is_open else 0)
-        ending = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
+        printed = log.read().decode(errors="replace")
         self._release()
-        cause = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended with code {code}"
-        raise _DiedError("\n".join([f"its process {cause}", *ending]))
+        raise _DiedError(_obituary(code, printed))
 
     def _release(self) -> None:
         if self._process and self._log:
@@ -145,6 +150,27 @@ class Workers(dict[str, Worker]):
             self.popitem()[1].close()
 
 
+def _obituary(code: int, printed: str) -> str:
+    if hang := re.search(r"^Timeout \((.+)\)!$", printed, re.MULTILINE):
+        # The main thread comes last, with its innermost frame first.
+        frames = printed.rpartition("(most recent call first):")[2].strip("\n").splitlines()
+        own = itertools.takewhile(lambda frame: __file__ not in frame, frames)
+        cause = f"it was stopped after {hang[1]}; timeout= or --timeout gives it longer. It was in:"
+        return "\n".join([cause, *itertools.islice(own, _LAST_LINES)])
+    cause = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"ended with code {code}"
+    return "\n".join([f"its process {cause}", *printed.strip().splitlines()[-_LAST_LINES:]])
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Ends the process, even from a loop in C that holds the interpreter's lock."""
+    faulthandler.dump_traceback_later(min(seconds, _FOREVER), exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def _search_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
@@ -160,6 +186,9 @@ def _serve(backend: str) -> None:
         driver.prepare(),
         *(getattr(driver, name) for name in Traits._fields[2:]),
     )
+    # Tracing makes millions of objects, and each full collection would walk the framework's too.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     reply: Any
     while requests.peek(1):
         request = pickle.load(requests)
@@ -167,12 +196,14 @@ def _serve(backend: str) -> None:
             sys.path[:], shipped = request
             try:
                 job: Job = pickle.loads(shipped)
-                bench, reply = Bench(backend, job), traits
+                with _time_limit(job.timeout):
+                    bench, reply = Bench(backend, job), traits
             except Exception as error:
                 is_ours = isinstance(error, SpecError)
                 reply = str(error) if is_ours else f"making the model raised {described(error)}"
         else:
-            reply = bench.observe(request)
+            with _time_limit(job.timeout):
+                reply = bench.observe(request)
         pickle.dump(reply, replies)
         replies.flush()
 

@@ -5,7 +5,7 @@ One with `apply(..., training=)` gives back its new buffers, as a generated mode
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -115,7 +115,7 @@ def _jitted(function: Callable[..., Any], manner: str, static: tuple[int, ...] =
 
 
 class Driver(driving.Driver):
-    baseline = on_second_device = QUICK  # an eager call compiles each op by itself
+    baseline = QUICK  # an eager call compiles each op by itself
     compilers = ("jit",)
     wanted = "a pytree, such as an Equinox module or a class that is registered with jax.tree_util"
 
@@ -148,6 +148,7 @@ class Driver(driving.Driver):
     @staticmethod
     def prepare() -> list[str]:
         jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_traceback_in_locations_limit", 0)  # they slow every lowering
         jax.config.update("jax_default_matmul_precision", "highest")
         return [each.device_kind for each in jax.devices() if each.platform != "cpu"]
 
@@ -228,8 +229,11 @@ class Driver(driving.Driver):
         self, call: driving.Invocation, manner: str, device: Any = None
     ) -> driving.Outcome:
         run = _gradients if manner == driving.EAGER else _jitted(_gradients, manner, (0,))
+        return self._outcome(run(*self._arguments(call, device)))
+
+    def _outcome(self, result: Any) -> driving.Outcome:
         paths = self._trainable_paths()
-        (self._slopes, by_input), (outputs, after) = run(*self._arguments(call, device))
+        (self._slopes, by_input), (outputs, after) = result
         self._follow(after.joined())
         by_path = dict(zip(paths, jax.tree.leaves(self._slopes), strict=True))
         return driving.Outcome(outputs, by_input, by_path)
@@ -237,13 +241,17 @@ class Driver(driving.Driver):
     def train(self) -> None:
         self.model = _bind(self.model, _jitted(_descend, QUICK)(_params(self.model), self._slopes))
 
-    def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
+    def record(self, call: driving.Invocation) -> tuple[driving.Outcome, Iterable[Any]]:
+        run = functools.partial(_gradients, *self._arguments(call))
         with jax.disable_jit():  # which also unrolls loops
-            traced = jax.make_jaxpr(functools.partial(_gradients, *self._arguments(call)))()
+            traced, like = jax.make_jaxpr(run, return_shape=True)()
         named = [x for equation in traced.jaxpr.eqns for x in equation.outvars]
         kept = [x for x in named if not isinstance(x, core.DropVar) and _is_numeric(x.aval)]
-        everything = core.ClosedJaxpr(traced.jaxpr.replace(outvars=kept), traced.consts)
-        return iter(jax.jit(core.jaxpr_as_fun(everything), compiler_options=_quick_options())())
+        wider = traced.jaxpr.replace(outvars=[*kept, *traced.jaxpr.outvars])
+        everything = core.jaxpr_as_fun(core.ClosedJaxpr(wider, traced.consts))
+        arrays = jax.jit(everything, compiler_options=_quick_options())()
+        result = jax.tree.unflatten(jax.tree.structure(like), arrays[len(kept) :])
+        return self._outcome(result), arrays[: len(kept)]
 
 
 def _is_numeric(value: Any) -> bool:

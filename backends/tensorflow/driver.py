@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,6 @@ from isolayer.backends.tensorflow import arguments, private
 
 class Driver(driving.Driver):
     compilers = ("tf.function", "XLA")
-    on_second_device = "XLA"  # eager mode copies a misplaced variable in silence, and XLA raises
     wanted = "a tf.Module or a Keras layer"
     _compiled: Any = None
 
@@ -118,7 +117,19 @@ class Driver(driving.Driver):
                 run = self._compiled = self._compiled or self._compile(call, manner, upstream)
             outputs, (by_input, self._slopes) = run(tensors, upstream)
         by_path = dict(zip(self._trainable_paths(), self._slopes, strict=True))
-        return driving.Outcome(outputs, by_input, by_path)
+        used = self._variables_of(call, tensors) if device else ()
+        return driving.Outcome(outputs, by_input, by_path, used=used)
+
+    def _variables_of(self, call: driving.Invocation, tensors: Any) -> Sequence[Any]:
+        """Eager mode copies a misplaced variable in silence, where XLA would raise."""
+        method, (args, kwargs) = driving.bound_method(self.model, call.method), call.split(tensors)
+        run = functools.partial(
+            method, *args, **kwargs, **driving.mode_keyword(method, call.training)
+        )
+        try:
+            return tf.function(lambda: run(), autograph=False).get_concrete_function().variables
+        except Exception:  # whether it can be traced is for another check
+            return getattr(self.model, "variables", ())
 
     def _compile(self, call: driving.Invocation, manner: str, upstream: Any) -> Any:
         signature = None
@@ -143,10 +154,10 @@ class Driver(driving.Driver):
         for _ in range(driving.STEPS if given else 0):
             optimizer.apply_gradients([(driving.WEIGHT_DECAY * x + g, x) for g, x in given])
 
-    def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
+    def record(self, call: driving.Invocation) -> tuple[driving.Outcome, Iterable[Any]]:
         with private.recording() as tensors:
-            self.differentiate(call, driving.EAGER)
-        return (x for x in tensors if x.dtype.is_numeric or x.dtype.is_bool)
+            outcome = self.differentiate(call, driving.EAGER)
+        return outcome, (x for x in tensors if x.dtype.is_numeric or x.dtype.is_bool)
 
 
 def _unboxed(array: Any) -> Any:

@@ -1,9 +1,9 @@
 """Differentiates, trains and places PyTorch modules for the conformance suite."""
 
 import io
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from isolayer.backends import driving
 from isolayer.backends.torch import arrays, private
 from isolayer.backends.torch import second_device as stand_in
 
+_MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would stop compiling
+
 
 class Driver(driving.Driver):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
     wanted = "a torch.nn.Module"
-    _compiled: Any = None
+    _last_compiled: ClassVar[type | None] = None
 
     def _is_a_model(self) -> bool:
         return isinstance(self.model, torch.nn.Module)
@@ -26,6 +28,8 @@ class Driver(driving.Driver):
     def prepare() -> list[str]:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
+        torch.compiler.config.recompile_limit = _MOST_GRAPHS
+        torch.compiler.config.accumulated_recompile_limit = _MOST_GRAPHS
         if not torch.cuda.is_available():
             stand_in.register()
         return [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
@@ -86,16 +90,21 @@ class Driver(driving.Driver):
             results,
             {name: tensor.grad for name, tensor in varied.items()},
             {path: getattr(self.array(path), "grad", None) for path in self.paths},
+            [
+                name
+                for name, array in call.arrays().items()
+                if self.to_numpy(tensors[name]).tobytes() != array.tobytes()
+            ],
         )
 
     def _method(self, name: str, manner: str) -> Any:
         method = driving.bound_method(self.model, name)
         if manner == driving.EAGER:
             return method
-        if self._compiled is None:
-            torch.compiler.reset()  # or after a few models it would stop compiling
-            self._compiled = torch.compile(method, fullgraph=self.is_generated, backend=manner)
-        return self._compiled
+        if Driver._last_compiled is not type(self.model):  # models of one class share their graphs
+            torch.compiler.reset()
+            Driver._last_compiled = type(self.model)
+        return torch.compile(method, fullgraph=self.is_generated, dynamic=False, backend=manner)
 
     def train(self) -> None:
         if parameters := list(self.model.parameters()):
@@ -105,10 +114,9 @@ class Driver(driving.Driver):
             for _ in range(driving.STEPS):
                 optimizer.step()
 
-    def intermediates(self, call: driving.Invocation) -> Iterator[Any]:
+    def record(self, call: driving.Invocation) -> tuple[driving.Outcome, Iterable[Any]]:
         with _Recording() as recording:
-            self.differentiate(call, driving.EAGER)
-        return iter(recording.tensors)
+            return self.differentiate(call, driving.EAGER), recording.tensors
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:

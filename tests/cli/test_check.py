@@ -85,6 +85,9 @@ def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
         (None, "--layer mine --against torch=models.py", "torch=ports.py:make"),
         (None, "--layer mine --against torch=models.py:make", "has no 'make'"),
         (None, "--layer yours", "Use one of: Mine, Other"),
+        (None, "--vary n=(", "n=1,7"),
+        (None, "--vary n=1,relu", "'n' cannot vary"),
+        (None, "--timeout 0", "seconds above 0"),
         (None, "--domain x=1", "x=0:1"),
         (None, "--layer mine --against jax=a.py:f --against jax=b.py:f", "names jax twice"),
         (None, "--scripts models.py", "Name a folder"),
@@ -107,3 +110,12 @@ def test_what_is_missing_gives_the_install_command(missing, extra, tmp_path, cap
         monkeypatch.setitem(sys.modules, package, None)
     assert main(["check", str(tmp_path / "models.py")]) == 2
     assert f"[{extra}]" in capsys.readouterr().err
+
+
+def test_a_static_field_varies_in_the_specs_that_have_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models.py").write_text("from isolayer.layers import *\na, b = Dense(2, 2), Flatten()")
+    flags = "--backend jax --check values --examples 1 --json out.json --vary activation=relu,None"
+    assert main(f"check models.py {flags}".split()) == 0
+    layers = json.loads(Path("out.json").read_text())["layers"]
+    assert [layer["results"][0]["judged"] for layer in layers] == [2, 1]

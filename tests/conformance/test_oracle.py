@@ -14,10 +14,10 @@ from isolayer.conformance.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 
-def expected(function, x, precision="float32"):
+def expected(function, x, precision="float32", **options):
     subject = Subject(as_layer(function, "n"))
     case = subject.rounded(subject.checked(Case({"a": x})), precision)
-    return expect(subject, case, precision, gradient_sources(subject, case))
+    return expect(subject, case, precision, gradient_sources(subject, case), **options)
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,17 @@ def test_an_exact_tie_is_judged_and_a_near_tie_is_not(before, x, doubt):
     assert expected(lambda x: ops.keep_top_k(before(x), 1), x).value_doubt == doubt
 
 
-def test_near_a_kink_the_value_is_judged_and_the_gradient_is_not():
-    found = expected(lambda x: ops.relu(x * 3 - 0.3), [0.1, 1])
-    assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
+@pytest.mark.parametrize(
+    ("function", "doubt"),
+    [
+        (ops.relu, None),
+        (lambda x: ops.where(x > 0, x, 0), None),
+        (lambda x: ops.where(x > 0, x + 1, 0), "undecided"),
+    ],
+)
+def test_near_a_kink_only_the_gradient_is_undecided_and_near_a_step_both(function, doubt):
+    found = expected(lambda x: function(x * 3e3 - 300), [0.1, 0.10005])
+    assert (found.value_doubt, found.gradient_doubt) == (doubt, "undecided")
 
 
 @pytest.mark.parametrize(
@@ -41,8 +49,9 @@ def test_near_a_kink_the_value_is_judged_and_the_gradient_is_not():
         (lambda x: ops.argmax(ops.mean(ops.reshape(x, (2, 3)), -1)), [1, 0, 0, 2, -1, 0]),
         (lambda x: ops.max(ops.tanh(x)), [30, 40]),
         (lambda x: ops.where(x > 1, -np.inf, ops.sin(x)), [0.3, 2]),
+        (lambda x: ops.stop_gradient(ops.clip(x * 3, 0, 0.3)) + (x + 1e3 - 1e3), [0.1, 0.2]),
     ],
-    ids=["one exact entry", "equal exact sums", "a flip that changes nothing", "a chosen infinity"],
+    ids=["one exact entry", "equal exact sums", "an idle flip", "a chosen infinity", "a held clip"],
 )
 def test_what_rounding_cannot_change_is_judged(function, x):
     assert expected(function, x).gradient_doubt is None
@@ -92,7 +101,7 @@ def test_one_huge_entry_does_not_excuse_the_others():
 def test_a_random_number_in_a_method_cannot_widen_the_tolerance():
     rng = np.random.default_rng(0)
     with pytest.raises(SpecError, match="other numbers each time"):
-        expected(lambda x: x + rng.random(), [1])
+        expected(lambda x: x + rng.random(), [1], look=CLOSER)
 
 
 @pytest.mark.parametrize(

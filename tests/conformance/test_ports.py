@@ -10,10 +10,19 @@ import torch
 from torch import nn
 
 from isolayer.conformance import Case, Port
-from isolayer.layers import BatchNorm, Dense, Dropout, LayerNorm, MaskedDense, Sequential
+from isolayer.layers import (
+    BatchNorm,
+    Dense,
+    Dropout,
+    LayerNorm,
+    MaskedDense,
+    MultiHeadAttention,
+    Sequential,
+)
 from isolayer.spec import SpecError, init
 
 SPEC = MaskedDense(4, 3, init.bernoulli(0.5), "gelu")
+IDENTITY = Sequential([lambda x: x])
 TRANSPOSED = {"weight": ("weight", np.transpose), "mask": ("keep", np.transpose)}
 
 
@@ -120,7 +129,7 @@ def test_buffers_modes_and_varied_statics(checked):
 
 def test_a_port_with_a_mode_of_its_own_fails_and_one_that_draws_is_not_judged(checked):
     options = {"against": {"torch": lambda: nn.Dropout(0.5)}, "checks": ["values"], "examples": 2}
-    [failure] = checked(Sequential([lambda x: x]), **options).failures
+    [failure] = checked(IDENTITY, **options).failures
     assert "training=True" in failure.message
     report = checked(Dropout(0.5), **options)
     assert not (report.ok or report.failures)
@@ -150,6 +159,10 @@ def test_a_port_that_does_not_fit_could_not_run(checked, port, message):
         (nn.Linear(4, 3), "Give a function that builds the model"),
         (Port(nn.ReLU, {"kernel": "weight"}), "keys are paths of the spec"),
         (Port(nn.ReLU, {"weight": ("weight", np.square)}), "may only rearrange"),
+        (Port(nn.ReLU, {"weight": "w", "bias": "w"}), "If one array holds both"),
+        (Port(nn.ReLU, {("weight", "bias"): "w"}), r"Give \(path, join\)"),
+        (Port(nn.ReLU, {("weight", "bias"): ("w", np.vstack), "bias": "b"}), "'bias' twice"),
+        (Port(nn.ReLU, ["weight"]), "Give a dict or a function"),
     ],
 )
 def test_a_bad_port_is_refused(checked, port, message):
@@ -162,7 +175,7 @@ def test_a_port_that_was_never_compared_does_not_pass(checked):
         report = checked(spec, against={"torch": make}, shrinks=False, **options)
         return [result.status for result in report.results]
 
-    raises = Sequential([lambda x: x]), lambda: nn.Flatten(8)
+    raises = IDENTITY, lambda: nn.Flatten(8)
     assert statuses(*raises, checks=["dtype"], examples=1) == ["failed"]
     several = ["values", "gradients", "dtype"]
     assert statuses(*raises, checks=several, examples=1) == ["failed", "too few", "too few"]
@@ -176,14 +189,14 @@ def test_an_error_in_a_port_quotes_its_line(checked):
             return x.missing
 
     options = {"against": {"torch": Broken}, "checks": ["values"], "examples": 1, "shrinks": False}
-    [failure] = checked(Sequential([lambda x: x]), **options).failures
+    [failure] = checked(IDENTITY, **options).failures
     assert "test_ports.py" in failure.message and "return x.missing" in failure.message
 
 
 def test_gradients_of_an_output_of_the_wrong_shape_name_the_shape(checked):
     options = {"checks": ["gradients"], "examples": 1, "shrinks": False}
     port = {"torch": lambda: nn.Unflatten(0, (1, -1))}
-    [failure] = checked(Sequential([lambda x: x]), against=port, **options).failures
+    [failure] = checked(IDENTITY, against=port, **options).failures
     assert "the output has shape" in failure.message
 
 
@@ -193,5 +206,67 @@ def test_a_port_is_moved_in_both_modes(checked):
             return x if self.training else x + torch.zeros(x.shape)
 
     options = {"checks": ["placement"], "examples": 4, "shrinks": False}
-    [failure] = checked(Sequential([lambda x: x]), against={"torch": Padded}, **options).failures
+    [failure] = checked(IDENTITY, against={"torch": Padded}, **options).failures
     assert not failure.case.training
+
+
+def test_a_variable_that_is_no_field_and_stays_behind_is_noticed(checked):
+    def make():
+        with tf.device("CPU:0"):
+            one = tf.Variable(1.0, trainable=False)
+
+        class Scaled(tf.Module):
+            def __call__(self, x):
+                return x * one
+
+        return Scaled()
+
+    options = {"checks": ["placement"], "examples": 2, "shrinks": False}
+    [failure] = checked(IDENTITY, against={"tensorflow": make}, **options).failures
+    assert "used a variable on /device:CPU:0" in failure.message
+
+
+def test_a_port_that_overwrites_its_argument_fails(checked):
+    class Spoiling(nn.Module):
+        def forward(self, x):
+            y = x.clone()
+            x.data.zero_()
+            return y
+
+    options = {"checks": ["values"], "examples": 1, "shrinks": False}
+    [failure] = checked(IDENTITY, against={"torch": Spoiling}, **options).failures
+    assert (failure.field, failure.message[:18]) == ("x", "the call overwrote")
+
+
+def test_a_jax_port_that_cannot_be_compiled_has_its_values_judged(checked):
+    port = {"jax": lambda: lambda x: x if x.sum() > 0 else x * 1}
+    options = {"against": port, "examples": 2, "shrinks": False}
+    assert checked(IDENTITY, checks=["values"], **options).ok
+    assert found(checked(IDENTITY, checks=["compiled"], **options)) == {("compiled", "jax", None)}
+
+
+@pytest.mark.parametrize(("order", "is_right"), [("query key value", 1), ("key query value", 0)])
+def test_one_array_of_a_port_may_hold_several_fields(checked, order, is_right):
+    class Attention(nn.MultiheadAttention):
+        def forward(self, x, context=None, mask=None):
+            return super().forward(x, x, x)[0]
+
+    def each(field):
+        return tuple(f"{name}.{field}" for name in order.split())
+
+    names = {
+        each("weight"): ("in_proj_weight", lambda *parts: np.hstack(parts).T),
+        each("bias"): ("in_proj_bias", lambda *parts: np.hstack(parts)),
+        "output.weight": ("out_proj.weight", np.transpose),
+        "output.bias": "out_proj.bias",
+    }
+    report = checked(
+        MultiHeadAttention(4, 2),
+        against={"torch": Port(lambda: Attention(4, 2, batch_first=True), names)},
+        checks=["values", "gradients", "roles", "state"],
+        examples=0,
+        cases=[Case({"x": np.random.default_rng(0).normal(size=(2, 3, 4))})],
+        shrinks=False,
+    )
+    assert report.ok == is_right, str(report)
+    assert bool(report.failures) != is_right

@@ -31,10 +31,14 @@ def test_thousands_agree_and_use_every_record(checked, request):
         for result in report.results[:2]:
             for kind in ("judged", "undecided", "undefined"):
                 counts[result.check, kind] += getattr(result, kind)
+        counts["programs with no judged value"] += not report.results[0].judged
+        if number % 100 == 99:
+            print(f"{number + 1}: {dict(counts)}", flush=True)
         if disagreement:
             failed.append(number)
             print(disagreement, flush=True)
     print(f"\n{len(numbers)} programs, {len(used)} of {len(RECORDS)} records: {dict(counts)}")
     assert not failed
-    assert counts["gradients", "undecided"] <= 0.05 * 5 * len(numbers)
+    for check in ("values", "gradients"):
+        assert counts[check, "undecided"] <= 0.05 * counts["values", "judged"]
     assert len(numbers) < 2000 or used == set(RECORDS)

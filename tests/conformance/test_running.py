@@ -145,6 +145,7 @@ def test_a_missing_compiler_is_not_run_but_no_failure(checked, monkeypatch):
         ({"backends": ["mxnet"]}, "not a backend"),
         ({"backends": ["numpy"]}, "is the reference"),
         ({"examples": 0}, "examples=0"),
+        ({"timeout": 0}, "seconds above 0"),
         ({"kernels": "x"}, "kernels='x'"),
         ({"checks": ["value"]}, "Choose among: values"),
         ({"domains": {"y": (0, 1)}}, "Use one of: x"),
@@ -169,3 +170,17 @@ def test_checks_that_were_done_before_the_third_crash_stand(checked):
     options = {"maker": maker, "examples": 2, "checks": ["values", "dtype", "state"]}
     report = checked(Dense(2, 2), ["jax"], **options)
     assert [result.status for result in report.results] == ["passed", "failed", "not run"]
+
+
+@pytest.mark.slow
+def test_a_hang_fails_its_case_and_says_where(checked):
+    def maker(program, backend):
+        loop = "        while x.shape[0] == 4:\n            pass\n        return"
+        return with_edits({"        return": loop}, program, backend)
+
+    options = {"maker": maker, "examples": 3, "checks": ["values"], "timeout": 10}
+    report = checked(Dense(2, 2), ["jax"], **options)
+    [failure] = report.failures
+    assert "stopped after 0:00:10" in failure.message and "in forward" in failure.message
+    assert "timeout=10.0" in failure.script
+    assert report.results[0].judged == 3

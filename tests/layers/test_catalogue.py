@@ -1,12 +1,9 @@
 """Every ready-made layer: on each backend, and beside its peer in `torch.nn`."""
 
-import itertools
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
-from catalogue import HARD, SPECS, input_of, model_of
+from catalogue import CHECKED, SPECS, input_of, model_of
 from frameworks import each_backend, run_training
 from torch import nn
 from torch.testing import assert_close
@@ -17,12 +14,6 @@ from isolayer.conformance import suite
 from isolayer.spec import SpecError
 from isolayer.spec.structure import first_paths
 
-CHECKED = {name: spec for name, (spec, _) in SPECS.items()} | {
-    "Conv, transposed": layers.Conv(2, 4, (3,), 2, "same", groups=2, transposed=True),
-    "MultiHeadAttention, with dropout": layers.MultiHeadAttention(2, 2, dropout=0.25),
-    **HARD,
-}
-
 
 def test_none_is_left_out():
     used = {type(layer).__name__ for spec in CHECKED.values() for layer in first_paths(spec)}
@@ -30,22 +21,6 @@ def test_none_is_left_out():
 
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
-
-
-@pytest.mark.fuzz
-def test_twenty_seeds_raise_no_false_alarm(checked):
-    counts, alarms = Counter(), []
-    for seed, (name, spec) in itertools.product(range(20), CHECKED.items()):
-        report = checked(spec, seed=seed)
-        for result in report.results:
-            counts[result.check, "undecided"] += result.undecided
-            counts[result.check, "judged"] += result.judged
-        if not report.ok:
-            alarms.append((name, seed))
-            print(name, seed, report, flush=True)
-    print(f"\nThe catalogue, summed over the backends: {dict(counts)}")
-    assert not alarms
-    assert counts["gradients", "undecided"] <= 0.05 * counts["gradients", "judged"]
 
 
 @pytest.mark.parametrize("name", SPECS)

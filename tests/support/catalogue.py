@@ -76,6 +76,12 @@ HARD = {
         ]
     ),
 }
+CHECKED = {
+    **HARD,
+    **{name: spec for name, (spec, _) in SPECS.items()},
+    "Conv, transposed": layers.Conv(2, 4, (3,), 2, "same", groups=2, transposed=True),
+    "MultiHeadAttention, with dropout": layers.MultiHeadAttention(2, 2, dropout=0.25),
+}
 HOST = "inside a hand-written model"
 
 

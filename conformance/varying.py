@@ -1,0 +1,64 @@
+"""`vary=`: the same spec with other values in its static fields."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.structure import first_paths, join, structure_of
+
+
+def variations(spec: Layer, vary: Mapping[str, Sequence[Any]]) -> list[tuple[Layer, str]]:
+    """Each combination, with words for it. A bad one is refused before any is checked."""
+    if not (vary and isinstance(spec, Layer)):
+        return [(spec, "")]
+    known = static_paths(spec)
+    for path in vary:
+        if path not in known:
+            raise SpecError(f"{path!r} cannot vary. The static fields are: {', '.join(known)}.")
+    found = []
+    for values in itertools.product(*vary.values()):
+        changes = dict(zip(vary, values, strict=True))
+        shown = "".join(f", {path}={value!r}" for path, value in changes.items())
+        found.append((_changed(spec, changes), shown))
+    return found
+
+
+def static_paths(spec: Layer) -> list[str]:
+    """Those of a derived child are left out: its parent would make it anew."""
+    paths = first_paths(spec)
+    given = dict.fromkeys(_given(spec))
+    return [join(paths[layer], name) for layer in given for name in structure_of(layer).statics]
+
+
+def _holders(layer: Any) -> dict[str, Any]:
+    fields = {field.name for field in dataclasses.fields(layer) if field.init}
+    return {name: held for name, held in structure_of(layer).holders.items() if name in fields}
+
+
+def _given(layer: Layer) -> Iterator[Layer]:
+    yield layer
+    for path, member in structure_of(layer).children.items():
+        if path.partition(".")[0] in _holders(layer):
+            yield from _given(member)
+
+
+def _changed(spec: Layer, changes: Mapping[str, Any]) -> Layer:
+    paths = first_paths(spec)
+    made: dict[Layer, Layer] = {}  # so that a shared layer stays shared
+
+    def remade(held: Any) -> Any:
+        if isinstance(held, Mapping):
+            return {key: remade(item) for key, item in held.items()}
+        if type(held) in (list, tuple):
+            return type(held)(map(remade, held))
+        if not isinstance(held, Layer):
+            return held
+        if held not in made:
+            own = {name: join(paths[held], name) for name in structure_of(held).statics}
+            new = {name: changes[path] for name, path in own.items() if path in changes}
+            made[held] = dataclasses.replace(held, **remade(_holders(held)), **new)  # type: ignore[type-var]
+        return made[held]
+
+    return remade(spec)
