@@ -61,6 +61,14 @@ def test_a_failure_has_a_script_that_reproduces_it(checked, tmp_path):
     assert " ".join(failure.message.split()) in " ".join(done.stdout.split()), done.stderr
 
 
+def test_a_seed_repeats_a_run_down_to_each_error(checked):
+    def errors(seed):
+        report = checked(TwoFaced(), ["torch"], checks=["values"], examples=4, seed=seed)
+        return report.results, [(f.message, f.op) for f in report.failures]
+
+    assert errors(5) == errors(5) != errors(6)
+
+
 def test_a_check_that_judged_too_few_is_not_a_pass_until_a_domain_helps(checked):
     spec, options = as_layer(ops.log, "batch 9"), {"checks": ["gradients"]}
     report = checked(spec, ["torch"], **options)

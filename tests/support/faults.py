@@ -72,6 +72,13 @@ FAULTS = {
         None,
         "keep_top_k",
     ),
+    "jax: ties go the other way, after a function that rounds": Fault(
+        Sequential([Dense(4, 6, "tanh"), TOP]),
+        {"(x, 2, layer=self)": "(x[..., ::-1], 2, layer=self)[..., ::-1]"},
+        "values",
+        None,
+        "keep_top_k",
+    ),
     "torch: the mask is applied only once": Fault(
         MASKED, {"torch.where(mask, weight, 0)": "weight"}, "values", None, "where"
     ),
