@@ -21,7 +21,7 @@ class Look(NamedTuple):
     strength: int
     # A library may give equal entries unequal results, from its vector loop and its last few.
     trusts_libraries: bool = True
-    holds_ties: bool = False  # through every op, if they are exact in the reference
+    holds_ties: bool = False  # those that are exact in the reference
 
 
 USUAL = Look(pairs=3, strength=1)

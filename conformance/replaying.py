@@ -34,7 +34,9 @@ class Replay:
     def _disturb(self, noise: Rounding, step: Step, values: list[Any]) -> None:
         result, y = step.result, self._suffered(noise, step, values)
         if y is not None and noise.look.holds_ties and noise.spares_exact_ops and result.is_float:
-            y = _with_ties_of(result, y, noise)
+            # A closer look keeps the ties of a choice, and lets all others show their conditioning.
+            is_held = noise.look.trusts_libraries or self.tape.is_chosen_from(result)
+            y = _with_ties_of(result, y, noise) if is_held else y
         if not (y is None or noise.look.trusts_libraries or np.array_equal(y, result.value)):
             self._rounded.add(result)
         if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:

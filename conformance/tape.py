@@ -84,6 +84,9 @@ class Tape(Reference):
                     found[x].append(step)
         return found
 
+    def is_chosen_from(self, slot: Slot) -> bool:
+        return any(step.op.choices or not step.result.is_float for step in self.users[slot])
+
     def _slot(self, tensor: Tensor) -> Slot:
         if tensor.key not in self._slots:
             dtype = str(tensor.type.dtype)

@@ -83,6 +83,13 @@ def test_what_is_not_defined_is_excused(function, x, doubt):
     assert expect(subject, subject.checked(Case({"a": x})), look=CLOSER).value_doubt == doubt
 
 
+def test_holding_the_ties_of_a_choice_leaves_other_doubts():
+    subject = Subject(as_layer(lambda x: ops.layer_norm(ops.exp(x)) + ops.argmax(ops.sin(x)), "n"))
+    held = CLOSER._replace(holds_ties=True)
+    found = [expect(subject, subject.checked(Case({"a": [x, x]})), look=held) for x in (0.3, 18.3)]
+    assert [each.value_doubt for each in found] == [None, "undecided"]
+
+
 def test_the_tolerance_follows_the_conditioning_and_the_dtype():
     def tolerance(function, precision="float32"):
         return expected(function, [0.1, 0.7], precision).outputs[0].tolerance.max()
