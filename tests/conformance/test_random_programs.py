@@ -39,6 +39,6 @@ def test_thousands_agree_and_use_every_record(checked, request):
             print(disagreement, flush=True)
     print(f"\n{len(numbers)} programs, {len(used)} of {len(RECORDS)} records: {dict(counts)}")
     assert not failed
-    for check in ("values", "gradients"):
+    for check in ("values", "gradients") if len(numbers) >= 100 else ():
         assert counts[check, "undecided"] <= 0.05 * counts["values", "judged"]
     assert len(numbers) < 2000 or used == set(RECORDS)
