@@ -158,7 +158,7 @@ class Checks:
         return verdict.prefixed(f"compared with {name}")
 
     def roles(self, expected: Expectation) -> Verdict:
-        if not self._subject.fields:
+        if not (self._subject.fields or self.is_port):  # a port may have trainables of its own
             return _unjudged()
         if (seen := self._sound_baseline(expected)) is None:
             return _left_to_values()

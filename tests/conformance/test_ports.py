@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from isolayer.conformance import Case, Port
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import (
     BatchNorm,
     Dense,
@@ -19,7 +20,7 @@ from isolayer.layers import (
     MultiHeadAttention,
     Sequential,
 )
-from isolayer.spec import SpecError, init
+from isolayer.spec import SpecError, init, ops
 
 SPEC = MaskedDense(4, 3, init.bernoulli(0.5), "gelu")
 IDENTITY = Sequential([lambda x: x])
@@ -270,3 +271,11 @@ def test_one_array_of_a_port_may_hold_several_fields(checked, order, is_right):
     )
     assert report.ok == is_right, str(report)
     assert bool(report.failures) != is_right
+
+
+def test_a_port_may_not_train_what_a_spec_with_no_fields_holds_fixed(checked):
+    spec = as_layer(lambda x: ops.leaky_relu(x, 0.25), "3")
+    options = {"checks": ["roles"], "examples": 1, "shrinks": False}
+    report = checked(spec, against={"torch": nn.PReLU}, **options)
+    assert found(report) == {("roles", "torch", "weight")}
+    assert checked(spec, against={"torch": lambda: nn.LeakyReLU(0.25)}, **options).ok
