@@ -166,8 +166,8 @@ class Checks:
             return verdict
         given = self._subject.arrays(expected.case)
         self._same_fields(verdict, "its initial value", seen.before, given, ignores_masked=False)
-        for path in sorted(seen.trainables - given.keys()):
-            verdict.add(path, "the optimiser gets this trainable, which the spec does not have")
+        for name in seen.extra_trainables:
+            verdict.add(name, "the optimiser gets this trainable, which the spec does not have")
         for path, field in self._subject.fields.items():
             called, trained = seen.after_call[path], seen.trained[path]
             if field.role == "buffer":

@@ -66,6 +66,7 @@ class Observation:
 
     before: Arrays = field(default_factory=dict)
     trainables: set[str] = field(default_factory=set)
+    extra_trainables: Sequence[str] = ()  # by the model's own names, which may be the spec's too
     outputs: list[NDArray[Any]] = field(default_factory=list)
     gradients: dict[Source, NDArray[Any]] = field(default_factory=dict)
     overwritten: Sequence[str] = ()  # arguments
@@ -148,7 +149,7 @@ class Bench:
             seen.before = self._read(driver)
             trainables = driver.trainables()
             seen.trainables = {p for p, home in self._homes.items() if home.path in trainables}
-            seen.trainables |= trainables - set(driver.paths)
+            seen.extra_trainables = sorted(trainables - set(driver.paths))
             if experiment.records:
                 outcome, computed = driver.record(call)
                 seen.intermediates = [*map(driver.to_numpy, computed)]

@@ -64,7 +64,9 @@ class Driver(driving.Driver):
 
     def _trainable_paths(self) -> list[str]:
         paths = {id(self.array(path)): path for path in self.paths}
-        return [paths.get(id(x), x.name) for x in self.model.trainable_variables]
+        variables = enumerate(self.model.trainable_variables)
+        # A name alone may be a field's path too: Keras calls every bias "bias".
+        return [paths.get(id(x), f"trainable_variables[{at}] ({x.name})") for at, x in variables]
 
     def trainables(self) -> set[str]:
         return set(self._trainable_paths())

@@ -279,3 +279,38 @@ def test_a_port_may_not_train_what_a_spec_with_no_fields_holds_fixed(checked):
     report = checked(spec, against={"torch": nn.PReLU}, **options)
     assert found(report) == {("roles", "torch", "weight")}
     assert checked(spec, against={"torch": lambda: nn.LeakyReLU(0.25)}, **options).ok
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorflow"])
+def test_an_extra_trainable_cannot_hide_behind_the_name_of_a_field(checked, backend):
+    def in_torch():
+        class Twice(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner, self.bias = nn.Linear(4, 3), nn.Parameter(torch.zeros(3))
+
+            def forward(self, x):
+                return self.inner(x) + self.bias
+
+        return Twice()
+
+    def in_keras():
+        class Twice(tf.keras.layers.Layer):
+            def __init__(self):
+                super().__init__()
+                self.inner = tf.keras.layers.Dense(3)  # whose own bias was not switched off
+                self.inner.build((None, 4))
+                self.bias = self.add_weight((3,), "zeros")
+
+            def call(self, x):
+                return self.inner(x) + self.bias
+
+        return Twice()
+
+    ports = {
+        "torch": Port(in_torch, {"weight": ("inner.weight", np.transpose), "bias": "inner.bias"}),
+        "tensorflow": Port(in_keras, {"weight": "inner.kernel"}),
+    }
+    options = {"checks": ["roles"], "examples": 1, "shrinks": False}
+    [failure] = checked(Dense(4, 3), against={backend: ports[backend]}, **options).failures
+    assert "bias" in failure.field and "which the spec does not have" in failure.message
