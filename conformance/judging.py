@@ -141,7 +141,8 @@ class Judge:
         return [
             dataclasses.replace(first, training=not first.training)
             for first, *others in by_form.values()
-            if others and all(case.training == first.training for case in others)
+            if all(case.training == first.training for case in others)
+            and (others or self._settings.examples)  # a failure's script runs just its case
         ]
 
     def _kernel_options(self) -> list[dict[str, Any]]:

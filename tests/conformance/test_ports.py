@@ -20,7 +20,7 @@ from isolayer.layers import (
     MultiHeadAttention,
     Sequential,
 )
-from isolayer.spec import SpecError, init, ops
+from isolayer.spec import Layer, SpecError, init, ops, shaped
 
 SPEC = MaskedDense(4, 3, init.bernoulli(0.5), "gelu")
 IDENTITY = Sequential([lambda x: x])
@@ -314,3 +314,19 @@ def test_an_extra_trainable_cannot_hide_behind_the_name_of_a_field(checked, back
     options = {"checks": ["roles"], "examples": 1, "shrinks": False}
     [failure] = checked(Dense(4, 3), against={backend: ports[backend]}, **options).failures
     assert "bias" in failure.field and "which the spec does not have" in failure.message
+
+
+class Shifted(Layer):
+    @shaped("batch 2", "2")
+    def forward(self, x, shift=None):
+        return x if shift is None else x + shift
+
+
+def test_a_port_with_an_optional_argument_is_moved_in_both_modes(checked):
+    class Padded(nn.Module):
+        def forward(self, x, shift=0):
+            return x + shift if self.training else x + shift + torch.zeros(x.shape)
+
+    options = {"checks": ["placement"], "examples": 4, "shrinks": False}
+    [failure] = checked(Shifted(), against={"torch": Padded}, **options).failures
+    assert not failure.case.training
