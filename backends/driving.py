@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
     field_gradients: Mapping[str, Any]
     overwritten: Sequence[str] = ()  # the arguments whose values the call changed
     used: Sequence[Any] = ()  # variables, where the framework reads across devices in silence
+    tracked: Sequence[str] = ()  # the paths whose arrays require a gradient after the call
 
 
 class Driver(ABC):

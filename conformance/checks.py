@@ -31,6 +31,10 @@ from isolayer.spec.kernel_forms import kernel_forms
 
 # A tolerance is for float32, and the reference rounds this much less.
 _FLOAT64_SHARE = 2.0**-29
+_KEEPS_GRAPH = (
+    "after the call, this buffer requires a gradient and so keeps the call's graph: "
+    "detach what is stored in it"
+)
 
 
 def _unjudged(doubt: str | None = None) -> Verdict:
@@ -180,6 +184,8 @@ class Checks:
                     trained,
                     called,
                 )
+                if path in seen.tracked and not problem:
+                    verdict.add(path, _KEEPS_GRAPH)
             elif path not in seen.trainables:
                 verdict.add(path, "this trainable is not among those that an optimiser gets")
             elif problem := inequality(called, given[path], given.get(field.mask or "", True)):

@@ -70,6 +70,7 @@ class Observation:
     outputs: list[NDArray[Any]] = field(default_factory=list)
     gradients: dict[Source, NDArray[Any]] = field(default_factory=dict)
     overwritten: Sequence[str] = ()  # arguments
+    tracked: Sequence[str] = ()  # fields that require a gradient after the call
     after_call: Arrays = field(default_factory=dict)
     trained: Arrays = field(default_factory=dict)
     device: str | None = None
@@ -157,6 +158,7 @@ class Bench:
                 outcome = driver.differentiate(call, experiment.manner, device)
             seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
             seen.overwritten = outcome.overwritten
+            seen.tracked = [p for p, home in self._homes.items() if home.path in outcome.tracked]
             by_path = {p: outcome.field_gradients.get(h.path) for p, h in self._homes.items()}
             for name, gradient in outcome.input_gradients.items():
                 if gradient is not None:

@@ -95,6 +95,7 @@ class Driver(driving.Driver):
                 for name, array in call.arrays().items()
                 if self.to_numpy(tensors[name]).tobytes() != array.tobytes()
             ],
+            tracked=[p for p in self.paths if getattr(self.array(p), "requires_grad", False)],
         )
 
     def _method(self, name: str, manner: str) -> Any:

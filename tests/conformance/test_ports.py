@@ -20,7 +20,7 @@ from isolayer.layers import (
     MultiHeadAttention,
     Sequential,
 )
-from isolayer.spec import Layer, SpecError, init, ops, shaped
+from isolayer.spec import Buffer, Layer, SpecError, buffer, init, ops, shaped
 
 SPEC = MaskedDense(4, 3, init.bernoulli(0.5), "gelu")
 IDENTITY = Sequential([lambda x: x])
@@ -330,3 +330,29 @@ def test_a_port_with_an_optional_argument_is_moved_in_both_modes(checked):
     options = {"checks": ["placement"], "examples": 4, "shrinks": False}
     [failure] = checked(Shifted(), against={"torch": Padded}, **options).failures
     assert not failure.case.training
+
+
+class Tracker(Layer):
+    count: Buffer = buffer("1", dtype=int, default=init.ones)
+    mean: Buffer = buffer("2", default=init.constant(0.25))
+
+    @shaped("2")
+    def forward(self, x):
+        self.mean.assign(0.5 * (self.mean + x))
+        return x * self.count
+
+
+@pytest.mark.parametrize("detaches", [True, False])
+def test_a_buffer_may_not_keep_the_graph_of_a_call(checked, detaches):
+    class Tracking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count, self.mean = nn.Buffer(torch.ones(1)), nn.Buffer(torch.zeros(2))
+
+        def forward(self, x):
+            self.mean = 0.5 * (self.mean + (x.detach() if detaches else x))
+            return x * self.count
+
+    options = {"checks": ["roles"], "examples": 1, "shrinks": False}
+    report = checked(Tracker(), against={"torch": Tracking}, **options)
+    assert found(report) == (set() if detaches else {("roles", "torch", "mean")})
