@@ -65,7 +65,8 @@ def stored(homes: Mapping[str, Home], fields: Mapping[str, NDArray[Any]]) -> dic
         if (home := homes[path]).places is None:
             arrays[home.path] = values
         else:
-            whole = arrays.setdefault(home.path, np.zeros(home.shape, values.dtype))
+            whole = arrays.get(home.path, np.zeros(home.shape, values.dtype))
+            arrays[home.path] = whole = whole.astype(np.result_type(whole, values))
             whole.put(home.places, values)
     return arrays
 

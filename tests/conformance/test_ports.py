@@ -356,3 +356,18 @@ def test_a_buffer_may_not_keep_the_graph_of_a_call(checked, detaches):
     options = {"checks": ["roles"], "examples": 1, "shrinks": False}
     report = checked(Tracker(), against={"torch": Tracking}, **options)
     assert found(report) == (set() if detaches else {("roles", "torch", "mean")})
+
+
+def test_an_int_and_a_float_may_share_an_array(checked):
+    class Tracking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both = nn.Buffer(torch.zeros(3))
+
+        def forward(self, x):
+            self.both[1:].lerp_(x.detach(), 0.5)
+            return x * self.both[0]
+
+    port = Port(Tracking, {("count", "mean"): ("both", lambda *parts: np.hstack(parts))})
+    report = checked(Tracker(), against={"torch": port}, checks=["roles"], examples=1)
+    assert report.ok, str(report)
