@@ -273,7 +273,9 @@ class Checks:
                 if dtypes.is_float(field.dtype) and stored.dtype != wanted:
                     verdict.add(path, f"it has dtype {stored.dtype}, should have {wanted}")
         self._same_fields(verdict, "it", seen.before, self._subject.arrays(expected.case))
-        if are_numbers_sound and not expected.value_doubt:
+        if not are_numbers_sound:
+            verdict.notes.append("only dtypes were judged, because numbers are wrong in float32")
+        elif not expected.value_doubt:
             verdict.results(seen, expected)
         verdict.outputs(seen, expected, wrong_type).gradients(seen, expected, wrong_type)
         return verdict.prefixed(f"cast to {expected.precision}")

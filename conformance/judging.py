@@ -108,7 +108,10 @@ class Judge:
         cases += self._in_the_other_mode if checks.is_port else []
         options: list[dict[str, Any]] = [{}]
         if check == "dtype":
-            is_sound = not any(tally.failures for tally in self._tallies.values())
+            failures = (f for tally in self._tallies.values() for f in tally.failures)
+            is_sound = not any(
+                f.check in _ON_EVERY_CASE and f.expected is not None for f in failures
+            )
             for dtype, case in itertools.product(_PRECISIONS, cases):
                 seen, sound = checks.baseline(self._agenda.expected(case))
                 probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)

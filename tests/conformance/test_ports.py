@@ -371,3 +371,20 @@ def test_an_int_and_a_float_may_share_an_array(checked):
     port = Port(Tracking, {("count", "mean"): ("both", lambda *parts: np.hstack(parts))})
     report = checked(Tracker(), against={"torch": port}, checks=["roles"], examples=1)
     assert report.ok, str(report)
+
+
+def test_a_fault_of_another_kind_does_not_excuse_the_numbers_of_a_cast(checked):
+    class Narrowing(nn.Module):
+        def forward(self, x):
+            return x.sin().float().to(x.dtype) + torch.zeros_like(x, device="cpu")
+
+    options = {"checks": ["placement", "dtype"], "examples": 1, "shrinks": False}
+    report = checked(as_layer(ops.sin, "3"), against={"torch": Narrowing}, **options)
+    assert {failure.check for failure in report.failures} == {"placement", "dtype"}
+
+
+def test_dtype_says_when_it_leaves_numbers_unjudged(checked):
+    options = {"checks": ["values", "dtype"], "examples": 1, "shrinks": False}
+    report = checked(as_layer(ops.sin, "3"), against={"torch": nn.Tanh}, **options)
+    assert found(report) == {("values", "torch", None)}
+    assert "only dtypes were judged" in report.results[1].notes[0]
