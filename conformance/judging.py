@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from isolayer.backends import driving
@@ -85,8 +85,7 @@ class Judge:
             self._fail("gradients", Problem(path, text), None, None)
         self.unfinished = set(sampled)
         for check in sampled:
-            for task in self._sampled(check):
-                self._record(task)
+            self._judge_sample(check)
             self.unfinished.remove(check)
             advance(1 / (1 + len(sampled)))
 
@@ -99,13 +98,21 @@ class Judge:
                 if not (self._tallies[check].failures or other._cannot_follow(case)):
                     self._record(_Task(check, probe, case, rival=other.backend), is_counted=False)
 
-    def _sampled(self, check: str) -> Iterator[_Task]:
-        checks, traits, deep = self.checks, self.checks.traits, self._settings.deep
-        cases = self._agenda.sample(_DEEP_SAMPLE if deep else _SAMPLE)
-        # The first few cases whose plain run pointed at this check.
-        suspects = [case for case, name in checks.suspects.items() if name == check]
+    def _judge_sample(self, check: str) -> None:
+        cases = self._agenda.sample(_DEEP_SAMPLE if self._settings.deep else _SAMPLE)
+        # Their plain run pointed at this check, so no other one reports them.
+        suspects = [case for case, name in self.checks.suspects.items() if name == check]
         cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
-        cases += self._in_the_other_mode if checks.is_port else []
+        cases += self._in_the_other_mode if self.checks.is_port else []
+        for task in self._tasks(check, cases):
+            self._record(task)
+        # The first few may have been excused. The rest are no fair sample, so they are not counted.
+        for task in self._tasks(check, [case for case in suspects if case not in cases]):
+            if not self._tallies[check].failures:
+                self._record(task, is_counted=False)
+
+    def _tasks(self, check: str, cases: Sequence[Case]) -> Iterator[_Task]:
+        checks, traits, deep = self.checks, self.checks.traits, self._settings.deep
         options: list[dict[str, Any]] = [{}]
         if check == "dtype":
             failures = (f for tally in self._tallies.values() for f in tally.failures)

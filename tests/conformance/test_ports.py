@@ -388,3 +388,14 @@ def test_dtype_says_when_it_leaves_numbers_unjudged(checked):
     report = checked(as_layer(ops.sin, "3"), against={"torch": nn.Tanh}, **options)
     assert found(report) == {("values", "torch", None)}
     assert "only dtypes were judged" in report.results[1].notes[0]
+
+
+def test_harmless_differences_under_jit_do_not_hide_a_later_fault(checked):
+    def forward(x):
+        if not isinstance(jnp.zeros(1) + 1, jax.core.Tracer):  # in eager mode
+            return x
+        return x * (2 if len(x) == 33 else 1 + 2.0**-19)
+
+    options = {"checks": ["values", "compiled"], "examples": 8, "shrinks": False}
+    report = checked(as_layer(lambda x: x, "batch"), against={"jax": lambda: forward}, **options)
+    assert {failure.check for failure in report.failures} == {"compiled"}
