@@ -51,8 +51,8 @@ def _changed(spec: Layer, changes: Mapping[str, Any]) -> Layer:
     def remade(held: Any) -> Any:
         if isinstance(held, Mapping):
             return {key: remade(item) for key, item in held.items()}
-        if type(held) in (list, tuple):
-            return type(held)(map(remade, held))
+        if isinstance(held, list | tuple):  # a named tuple is made by its `_make`
+            return getattr(held, "_make", type(held))(map(remade, held))
         if not isinstance(held, Layer):
             return held
         if held not in made:

@@ -1,8 +1,10 @@
+from typing import NamedTuple
+
 import pytest
 
 from isolayer.conformance.varying import variations
 from isolayer.layers import MLP, Dense, Sequential, TopK
-from isolayer.spec import SpecError
+from isolayer.spec import Layer, SpecError
 
 
 def test_a_descendant_varies_by_path_and_a_shared_layer_stays_shared():
@@ -18,3 +20,18 @@ def test_a_descendant_varies_by_path_and_a_shared_layer_stays_shared():
 def test_a_derived_child_cannot_vary():
     with pytest.raises(SpecError, match="The static fields are: sizes"):
         variations(MLP([2, 3]), {"layers.0.n_in": [1]})
+
+
+def test_a_child_in_a_named_tuple_varies():
+    class Pair(NamedTuple):
+        dense: Dense
+        top: TopK
+
+    class Both(Layer):
+        parts: Pair
+
+        def forward(self, x):
+            return self.parts.top(self.parts.dense(x))
+
+    [(spec, _)] = variations(Both(Pair(Dense(2, 2), TopK(k=1))), {"parts.1.k": [2]})
+    assert spec.parts.top.k == 2
