@@ -189,7 +189,8 @@ class Bench:
             return driver
         driver, arrays = self._new_driver(experiment.kernels), subject.arrays(case)
         if experiment.warms_up:
-            driver = warm_twin(driver, case, experiment.kernels, experiment.manner)
+            if not self._job.port:  # which may hold state that no case overwrites
+                driver = warm_twin(driver, case, experiment.kernels, experiment.manner)
             others = {
                 name: np.array(np.flip(x)) if isinstance(x, np.ndarray) else x
                 for name, x in case.arguments.items()

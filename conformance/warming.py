@@ -14,8 +14,6 @@ _KEPT: dict[type, dict[Any, Driver]] = {}
 
 def warm_twin(driver: Driver, case: Case, *options: str) -> Driver:
     """An earlier model that differs only in its fields and streams, or else this one."""
-    if not driver.is_generated:  # a port may hold state that no case overwrites
-        return driver
     if (kind := type(driver.model)) not in _KEPT:
         _KEPT.clear()
     constants = (x.array for x in places(driver.model).values() if x.slot.role == "constant")
