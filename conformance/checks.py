@@ -59,7 +59,7 @@ class Checks:
         partner: tuple[str, Worker] | None,
     ) -> None:
         self._subject, self._worker, self._kernels, self._chosen = subject, worker, kernels, chosen
-        self.is_port, self._partner = is_port, partner
+        self.is_port, self.partner = is_port, partner
         self.traits = worker.open()
         self.has_kernels = not is_port and bool(kernel_forms(subject.program))
         self._baselines: dict[Any, tuple[Observation, dict[str, Any]]] = {}
@@ -166,7 +166,8 @@ class Checks:
             return _unjudged()
         if (seen := self._sound_baseline(expected)) is None:
             return _left_to_values()
-        if (verdict := Verdict(doubt=expected.value_doubt)).has_failed_to_run(seen):
+        doubt = expected.value_doubt if expected.buffers else None
+        if (verdict := Verdict(not doubt, doubt)).has_failed_to_run(seen):
             return verdict
         given = self._subject.arrays(expected.case)
         self._same_fields(verdict, "its initial value", seen.before, given, ignores_masked=False)
@@ -264,7 +265,8 @@ class Checks:
         self, expected: Expectation, are_numbers_sound: bool, options: Mapping[str, Any]
     ) -> Verdict:
         """Numbers that are wrong in float32 already are not judged again."""
-        seen, verdict = self.observe(expected, **options), Verdict(doubt=expected.value_doubt)
+        seen = self.observe(expected, **options)
+        verdict = Verdict(not expected.value_doubt, expected.value_doubt)
         if verdict.has_failed_to_run(seen):
             return verdict.prefixed(f"cast to {expected.precision}")
         for path, field in self._subject.fields.items():
@@ -312,7 +314,7 @@ class Checks:
                 what = f"a checkpoint from {self._other_checkpoint(expected, file)}"
                 seen = self.observe(expected, loads=file, **options)
         verdict = Verdict()
-        self._same_fields(verdict, "it", seen.before, given)
+        self._same_fields(verdict, "this field lacks the saved values: it", seen.before, given)
         verdict = verdict if verdict.problems else self._beside_baseline(seen, expected)
         return verdict.prefixed(f"after loading {what}")
 
@@ -331,8 +333,8 @@ class Checks:
 
     def _other_checkpoint(self, expected: Expectation, file: Path) -> str:
         try:
-            if self._partner and not self._saved_by(self._partner[1], expected, file).problems:
-                return self._partner[0]
+            if self.partner and not self._saved_by(self.partner[1], expected, file).problems:
+                return self.partner[0]
         except UnavailableError:
             pass
         save(load(self._subject.reference(), self._subject.arrays(expected.case)), file)

@@ -199,7 +199,9 @@ class Bench:
                 experiment, case=dataclasses.replace(case, arguments=others)
             )
             self._write(driver, subject.initial)
-            driver.differentiate(self._invocation(first), experiment.manner)
+            # A port may refuse these, as unsorted. Any real fault comes back in the next call.
+            with contextlib.suppress(Exception):
+                driver.differentiate(self._invocation(first), experiment.manner)
             driver.write(subject.streams if driver.is_generated else {})
         # A generated model must have the initial values by itself.
         self._write(driver, arrays if self._job.port or experiment.warms_up else case.fields)

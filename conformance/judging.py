@@ -34,6 +34,7 @@ _ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
 _SAMPLE, _DEEP_SAMPLE = 2, 5
 _PRECISIONS = ("bfloat16", "float16", "float64")
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
+_MAY_BE_FUSED = " (or an op that the port does in the same call)"
 _CANNOT_FOLLOW = (
     "a port cannot repeat the reference's random draws, so cases that draw are not judged: "
     "check spec and port with a dropout rate of 0"
@@ -45,7 +46,8 @@ class _Task(NamedTuple):
     probe: Probe
     case: Case
     precision: str = "float32"
-    rival: str | None = None  # the other backend, where two are compared
+    rival: str | None = None  # the other backend, where two take part
+    kernels: str | None = None  # the mode under test, if it is not the run's
 
 
 class Judge:
@@ -139,7 +141,10 @@ class Judge:
             options = self._kernel_options() if checks.has_kernels else []
         for each in options:
             probe = functools.partial(getattr(checks, check), **each)
-            yield from (_Task(check, probe, case) for case in cases)
+            loads_theirs = check == "state" and not each["is_own_format"]
+            rival = checks.partner[0] if loads_theirs and checks.partner else None
+            for case in cases:
+                yield _Task(check, probe, case, rival=rival, kernels=each.get("mode"))
 
     @functools.cached_property
     def _in_the_other_mode(self) -> list[Case]:
@@ -203,18 +208,20 @@ class Judge:
         rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
         expecting = functools.partial(expect, self._subject, rounded, task.precision, like.slopes)
         verdict = task.probe(expected := expecting(look))
-        if verdict.problems or expected.gradient_doubt is None or task.check not in _ON_EVERY_CASE:
+        can_record = task.check in (*_ON_EVERY_CASE, "kernels")
+        if verdict.problems or expected.gradient_doubt is None or not can_record:
             return expected, verdict
         # A tie is excused only if the backend's own rounding may have broken it.
         strict = task.probe(held := expecting(look._replace(holds_ties=True)))
-        if strict.problems and (seen := self._recorded(task.check, held)):
+        if strict.problems and (seen := self._recorded(task, held)):
             is_wrong = Verdict().results(seen, held).problems
             if is_wrong and kept_every_tie(self._subject, held, seen.intermediates):
                 return held, strict
         return expected, verdict
 
-    def _recorded(self, check: str, expected: Expectation) -> Observation | None:
-        options = self.checks.baseline(expected)[1] if check != "dtype" else {}
+    def _recorded(self, task: _Task, expected: Expectation) -> Observation | None:
+        options = self.checks.baseline(expected)[1] if task.check != "dtype" else {}
+        options = options | {"kernels": task.kernels} if task.kernels else options
         try:
             seen = self.checks.observe(
                 expected, records=True, **options | {"manner": driving.EAGER}
@@ -234,7 +241,7 @@ class Judge:
         finally:  # a crash on the way must not lose the failure
             for case, expected, verdict in found:
                 for problem in self._new(task.check, verdict):
-                    op = self._op(task.check, expected, problem) if is_worth_it else None
+                    op = self._op(task, expected, problem) if is_worth_it else None
                     self._fail(task.check, problem, case, op, task.rival)
 
     def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
@@ -254,12 +261,13 @@ class Judge:
         self._small_cases.append(small)
         return small
 
-    def _op(self, check: str, expected: Expectation, problem: Problem) -> str | None:
-        if problem.locus is None or check not in ("values", "gradients", "sparsity", "dtype"):
+    def _op(self, task: _Task, expected: Expectation, problem: Problem) -> str | None:
+        if problem.locus is None or task.check not in ("values", "gradients", "sparsity", "dtype"):
             return None
-        if not (seen := self._recorded(check, expected)):
+        if not (seen := self._recorded(task, expected)):
             return None
-        return first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
+        op = first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
+        return op + _MAY_BE_FUSED if op and self.checks.is_port else op
 
     def _fail(
         self,
@@ -277,7 +285,8 @@ class Judge:
         options |= {"timeout": min(settings.timeout, 1e6)} if settings.timeout != TIMEOUT else {}
         backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
         message = problem.text + (f", in {case}" if case else "") + self._variation
-        source = script(self._subject.spec, backends, case, options)
+        options |= {} if case else {"examples": settings.examples or 1}
+        source = script(self._subject.spec, backends, case, options, settings.domains)
         failure = Failure(
             check,
             self.backend,

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from isolayer.conformance.noise import Rounding
 from isolayer.conformance.tape import Slot, Source, Step, Tape, is_float
 from isolayer.spec.ops.logic import WHERE
+from isolayer.spec.ops.record import OPS
 from isolayer.spec.reference import in_reference_dtype
+
+MEAN, SQUARE, SUBTRACT = OPS["mean"], OPS["square"], OPS["subtract"]
 
 
 class Backward(NamedTuple):
@@ -105,6 +108,8 @@ class Replay:
                     add(output, gradient, True)
             for step in reversed(self.tape.steps):
                 result, values = step.result, self.operands[step]
+                if self._noise and step.op is MEAN and result in found.totals:
+                    found.totals[result] = found.totals[result] + self._left_out(step, found)
                 for at, operand in enumerate(step.operands if result in found.totals else ()):
                     if (pullback := step.op.pullbacks[at]) and is_float(operand):
                         g, y = found.totals[result], self.value(result)
@@ -121,6 +126,18 @@ class Replay:
             if slot in found.totals:
                 found.gradients[source] = found.gradients.get(source, 0) + found.totals[slot]
         return found
+
+    def _left_out(self, mean: Step, found: Backward) -> Any:
+        """Takes back what a variance sends to its own mean, which only rounding keeps from 0.
+
+        The closed formula of a norm's gradient has no such term. So its entries share one error,
+        and a bias before the norm gets their sum in place of 0.
+        """
+        users, [x] = self.tape.users, mean.operands
+        centring = [s for s in users[mean.result] if s.op is SUBTRACT and s.operands[0] is x]
+        squares = [s for step in centring for s in users[step.result] if s.op is SQUARE]
+        shares = (found.shares[step, 0] for step in squares if (step, 0) in found.shares)
+        return sum(_summed_to(share, mean.result.value.shape) for share in shares)
 
 
 def _with_ties_of(exact: Slot, noisy: Any, noise: Rounding) -> NDArray[Any]:

@@ -10,14 +10,20 @@ import numpy as np
 from isolayer.backends.printing.syntax import literal
 from isolayer.conformance.cases import Case
 from isolayer.conformance.ports import Port
+from isolayer.conformance.styles import Domain
 from isolayer.spec import Layer
 
 _MOST_ENTRIES_SHOWN = 256
 
 
 def script(
-    spec: Layer, backends: Mapping[str, Port | None], case: Case | None, options: Mapping[str, Any]
+    spec: Layer,
+    backends: Mapping[str, Port | None],
+    case: Case | None,
+    options: Mapping[str, Any],
+    domains: Mapping[str, Domain],
 ) -> str:
+    """A failure with no case is one of all drawn cases, which `domains` narrowed."""
     from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
 
     large: list[Any] = []
@@ -27,7 +33,7 @@ def script(
             return repr(x)
         if not 0 < x.size <= _MOST_ENTRIES_SHOWN or not np.isfinite(x).all():
             large.append(x)
-            return f"arrays[{len(large) - 1}]"
+            return f"others[{len(large) - 1}]"
         # The shortest digits that give the same float32.
         numbers = x.astype(str).astype(float) if x.dtype == np.float32 else x
         return repr(numbers.tolist())
@@ -48,12 +54,15 @@ def script(
         )
         parts = entries(case.arguments), f"fields={entries(case.fields)}", *plain
         lines += ["case = Case(", *(f"    {part}," for part in parts), ")"]
+    elif domains:
+        keywords += [f"domains=others[{len(large)}]"]
+        large.append(dict(domains))
     shipped = dumps((spec, ports, large), spec, *(port.make for port in ports.values()))
     return "\n".join(
         [
             "import base64\nimport pickle\n\nfrom isolayer.conformance import Case, check\n",
             "# A copy from when it failed. To try a fix, import your own spec and ports instead.",
-            'spec, ports, arrays = pickle.loads(base64.b64decode("""',
+            'spec, ports, others = pickle.loads(base64.b64decode("""',
             *textwrap.wrap(base64.b64encode(shipped).decode(), 96),
             '"""))',
             *lines,

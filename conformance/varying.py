@@ -21,7 +21,10 @@ def variations(spec: Layer, vary: Mapping[str, Sequence[Any]]) -> list[tuple[Lay
     for values in itertools.product(*vary.values()):
         changes = dict(zip(vary, values, strict=True))
         shown = "".join(f", {path}={value!r}" for path, value in changes.items())
-        found.append((_changed(spec, changes), shown))
+        try:
+            found.append((_changed(spec, changes), shown))
+        except SpecError as error:
+            raise SpecError(f"with {shown.removeprefix(', ')}: {error}") from None
     return found
 
 

@@ -73,6 +73,8 @@ def current_line() -> Line | None:
     for frame, number in traceback.walk_stack(sys._getframe()):
         if is_users(frame):
             return Line(frame.f_code.co_filename, number)
+        if str(frame.f_globals.get("__name__")).startswith("isolayer.cli"):
+            break  # beyond it lies only the command's own script
     return None
 
 

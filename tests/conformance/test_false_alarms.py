@@ -1,9 +1,11 @@
-"""The whole catalogue, with all nine checks, under many seeds."""
+"""The whole catalogue, with all nine checks under many seeds; and models made of its layers."""
 
+import itertools
 from collections import Counter
 
 import pytest
 from catalogue import CHECKED
+from stacks import random_stack
 
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
@@ -25,9 +27,7 @@ def test_twenty_seeds_raise_no_alarm(name, counts):
     with Workers() as workers:
         for seed in range(20):
             report = run(name, CHECKED[name], settings_of(seed=seed), workers)
-            for result in report.results:
-                for kind in ("judged", "undecided"):
-                    own[result.check, kind] += getattr(result, kind)
+            own += counts_in(report)
             if not report.ok:
                 alarms.append(seed)
                 print(f"\n{name}, seed {seed}:\n{report}", flush=True)
@@ -40,6 +40,26 @@ def test_few_cases_were_undecided(counts):
     print(f"\nThe catalogue: {shown(counts)}")
     for check in ("values", "gradients"):
         assert counts[check, "undecided"] < 0.05 * counts[check, "judged"]
+
+
+def test_nor_do_stacks_of_its_layers(checked):
+    own, alarms = Counter(), []
+    for number in range(60):
+        checks = ["values", "gradients", "roles", "sparsity"]
+        report = checked(random_stack(number), checks=checks, seed=number)
+        own += counts_in(report)
+        if not report.ok:
+            alarms.append(number)
+            print(f"\nstack {number}:\n{report}", flush=True)
+    print(f"\nThe stacks: {shown(own)}")
+    assert not alarms
+
+
+def counts_in(report):
+    found = Counter()
+    for result, kind in itertools.product(report.results, ("judged", "undecided")):
+        found[result.check, kind] += getattr(result, kind)
+    return found
 
 
 def shown(counts):

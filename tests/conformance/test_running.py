@@ -10,7 +10,7 @@ from isolayer.conformance.noise import CLOSER
 from isolayer.conformance.oracle import expect
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
-from isolayer.layers import Dense, Sequential, TopK
+from isolayer.layers import BatchNorm, Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
 
 SPECS = {
@@ -106,6 +106,25 @@ def test_a_trainable_that_no_gradient_reaches_is_named(checked, activation, sign
     [failure] = checked(spec, ["torch"], checks=["gradients"]).failures
     assert failure.field == "layers.0.weight"
     assert sign in failure.message
+
+
+def test_the_script_of_a_trainable_that_a_domain_starves_keeps_that_domain(checked, monkeypatch):
+    spec, domains = Dense(1, 1), {"x": (0, 0)}
+    [failure] = checked(spec, ["torch"], checks=["gradients"], domains=domains).failures
+    monkeypatch.setattr("isolayer.conformance.check", checked)
+    with pytest.raises(SystemExit, match="1"):
+        exec(failure.script, {})
+
+
+def test_a_bias_before_a_fused_norm_raises_no_alarm(checked):
+    spec = Sequential([Dense(4, 3), BatchNorm(3)])
+    assert checked(spec, ["torch"], checks=["gradients"]).ok
+
+
+def test_cases_whose_numbers_are_undecided_are_not_counted_as_judged(checked):
+    spec, case = as_layer(lambda x: ops.floor(ops.exp(x)), "1"), Case({"a": [0.693]})
+    [result] = checked(spec, ["torch"], checks=["dtype"], examples=0, cases=[case]).results
+    assert (result.undecided, result.judged) == (2, 1)  # only float64 can tell it from 2
 
 
 def test_two_backends_that_each_pass_can_be_too_far_apart(checked):

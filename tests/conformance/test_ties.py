@@ -30,3 +30,11 @@ def test_a_tie_that_rounding_broke_is_undecided(checked, backend):
     edits = {TANH[backend]: TANH[backend].replace("(a)", f"(a + 1e-7 * {COUNT[backend]})")}
     report = checked(SPEC, [backend], maker=functools.partial(with_edits, edits), **OPTIONS)
     assert (report.failures, report.results[0].undecided) == ([], 1)
+
+
+def test_so_does_the_wrong_rule_in_a_kernel_alone(checked):
+    call = "keep_top_k_by_value(torch.tanh(a), 1, layer=self)"
+    edits = {call: f"{call}[[0, 1, 2] if self._manifest.kernels == 'off' else [1, 0, 2]]"}
+    options = OPTIONS | {"checks": ["values", "kernels"], "shrinks": False}
+    report = checked(SPEC, ["torch"], maker=functools.partial(with_edits, edits), **options)
+    assert "kernels" in {failure.check for failure in report.failures}

@@ -35,3 +35,8 @@ def test_a_child_in_a_named_tuple_varies():
 
     [(spec, _)] = variations(Both(Pair(Dense(2, 2), TopK(k=1))), {"parts.1.k": [2]})
     assert spec.parts.top.k == 2
+
+
+def test_a_bad_value_is_named():
+    with pytest.raises(SpecError, match="with n_out=-1: "):
+        variations(Dense(2, 2), {"n_out": [1, -1]})
