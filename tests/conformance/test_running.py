@@ -124,7 +124,7 @@ def test_a_bias_before_a_fused_norm_raises_no_alarm(checked):
 def test_cases_whose_numbers_are_undecided_are_not_counted_as_judged(checked):
     spec, case = as_layer(lambda x: ops.floor(ops.exp(x)), "1"), Case({"a": [0.693]})
     [result] = checked(spec, ["torch"], checks=["dtype"], examples=0, cases=[case]).results
-    assert (result.undecided, result.judged) == (2, 1)  # only float64 can tell it from 2
+    assert (result.undecided, result.judged) == (1, 2)  # bfloat16 cannot tell it from 2
 
 
 def test_two_backends_that_each_pass_can_be_too_far_apart(checked):
