@@ -1,14 +1,10 @@
 """Runs the checks on one backend, and turns wrong verdicts into failures to act on."""
 
-import dataclasses
 import functools
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Callable
 
 from isolayer.backends import driving
-from isolayer.backends.fast_ops import has_cpu_kernel, missing_compiler
 from isolayer.conformance import pictures
 from isolayer.conformance.agenda import Agenda
 from isolayer.conformance.cases import Case, is_empty
@@ -19,35 +15,21 @@ from isolayer.conformance.locating import first_diverging_op
 from isolayer.conformance.noise import CLOSER, Look
 from isolayer.conformance.oracle import Expectation, expect
 from isolayer.conformance.report import Failure, Tally
+from isolayer.conformance.sampling import ON_EVERY_CASE, Sampler, Task
 from isolayer.conformance.scripts import script
 from isolayer.conformance.settings import Settings
 from isolayer.conformance.shrinking import shrunk
 from isolayer.conformance.ties import kept_every_tie
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
-from isolayer.spec.kernel_forms import kernel_forms
 from isolayer.spec.lost_gradients import advice
 
-Probe: TypeAlias = Callable[[Expectation], Verdict]
-
-_ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
-_SAMPLE, _DEEP_SAMPLE = 2, 5
-_PRECISIONS = ("bfloat16", "float16", "float64")
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _MAY_BE_FUSED = " (or an op that the port does in the same call)"
 _CANNOT_FOLLOW = (
     "a port cannot repeat the reference's random draws, so cases that draw are not judged: "
     "check spec and port with a dropout rate of 0"
 )
-
-
-class _Task(NamedTuple):
-    check: str
-    probe: Probe
-    case: Case
-    precision: str = "float32"
-    rival: str | None = None  # the other backend, where two take part
-    kernels: str | None = None  # the mode under test, if it is not the run's
 
 
 class Judge:
@@ -75,19 +57,21 @@ class Judge:
     def run(self, advance: Callable[[float], None]) -> None:
         """`advance` gets each share of the work as it is done."""
         chosen, cases = self._settings.checks, self._agenda.cases
-        sampled = [check for check in chosen if check not in _ON_EVERY_CASE]
+        sampled = [check for check in chosen if check not in ON_EVERY_CASE]
         for case in cases:
             for check in chosen:
-                if check in _ON_EVERY_CASE:
-                    self._record(_Task(check, getattr(self.checks, check), case))
+                if check in ON_EVERY_CASE:
+                    self._record(Task(check, getattr(self.checks, check), case))
             advance(1 / (1 + len(sampled)) / len(cases))
         for path, cut in self._agenda.unreached().items() if "gradients" in chosen else ():
             place = f" (at {cut.line.quoted()})" if cut.line else ""
             text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
             self._fail("gradients", Problem(path, text), None, None)
         self.unfinished = set(sampled)
+        sampler = Sampler(self._agenda, self.checks, self._settings, self._tallies)
         for check in sampled:
-            self._judge_sample(check)
+            for task in sampler.tasks(check):
+                self._record(task)
             self.unfinished.remove(check)
             advance(1 / (1 + len(sampled)))
 
@@ -98,84 +82,12 @@ class Judge:
             )
             for case in self._agenda.cases if check in self._settings.checks else ():
                 if not (self._tallies[check].failures or other._cannot_follow(case)):
-                    self._record(_Task(check, probe, case, rival=other.backend), is_counted=False)
-
-    def _judge_sample(self, check: str) -> None:
-        cases = self._agenda.sample(_DEEP_SAMPLE if self._settings.deep else _SAMPLE)
-        # Their plain run pointed at this check, so no other one reports them.
-        suspects = [case for case, name in self.checks.suspects.items() if name == check]
-        cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
-        cases += self._in_the_other_mode if self.checks.is_port else []
-        for task in self._tasks(check, cases):
-            self._record(task)
-        # The first few may have been excused. The rest are no fair sample, so they are not counted.
-        for task in self._tasks(check, [case for case in suspects if case not in cases]):
-            if not self._tallies[check].failures:
-                self._record(task, is_counted=False)
-
-    def _tasks(self, check: str, cases: Sequence[Case]) -> Iterator[_Task]:
-        checks, traits, deep = self.checks, self.checks.traits, self._settings.deep
-        options: list[dict[str, Any]] = [{}]
-        if check == "dtype":
-            failures = (f for tally in self._tallies.values() for f in tally.failures)
-            is_sound = not any(
-                f.check in _ON_EVERY_CASE and f.expected is not None for f in failures
-            )
-            for dtype, case in itertools.product(_PRECISIONS, cases):
-                seen, sound = checks.baseline(self._agenda.expected(case))
-                probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)
-                if seen.error:
-                    yield _Task(check, checks.without_baseline, case)
-                else:
-                    yield _Task(check, probe, case, dtype)
-            return
-        if check == "state":
-            options = [
-                {"is_own_format": own} for own in (True, False)[: 1 if checks.is_port else 2]
-            ]
-        elif check == "compiled":
-            options = [
-                {"compiler": name} for name in traits.compilers + traits.deep_compilers * deep
-            ]
-        elif check == "kernels":
-            options = self._kernel_options() if checks.has_kernels else []
-        for each in options:
-            probe = functools.partial(getattr(checks, check), **each)
-            loads_theirs = check == "state" and not each["is_own_format"]
-            rival = checks.partner[0] if loads_theirs and checks.partner else None
-            for case in cases:
-                yield _Task(check, probe, case, rival=rival, kernels=each.get("mode"))
-
-    @functools.cached_property
-    def _in_the_other_mode(self) -> list[Case]:
-        """A port may have modes where the spec has none, and a sample may be all of one mode."""
-        by_form = defaultdict(list)
-        for case in self._agenda.sample(_SAMPLE):
-            if not self._subject.methods[case.method].reads_training:
-                by_form[self._agenda.form(case)].append(case)
-        return [
-            dataclasses.replace(first, training=not first.training)
-            for first, *others in by_form.values()
-            if all(case.training == first.training for case in others)
-            and (others or self._settings.examples)  # a failure's script runs just its case
-        ]
-
-    def _kernel_options(self) -> list[dict[str, Any]]:
-        options, gpus = [], self.checks.traits.gpus
-        on_cpu = any(has_cpu_kernel(form.op.name) for form in kernel_forms(self._subject.program))
-        for mode, route in (("require", "cpu"), ("interpret", "interpret"))[not on_cpu :]:
-            if missing := missing_compiler(route):
-                self._tallies["kernels"].lacks.add(missing)
-            else:  # with a GPU, a model starts there, and a move takes it to the CPU
-                options.append({"mode": mode, "moves": bool(gpus)})
-        if gpus and not missing_compiler("gpu"):
-            options.insert(0, {"mode": "require", "moves": False})
-        return options
+                    self._record(Task(check, probe, case, rival=other.backend, is_counted=False))
 
     def _cannot_follow(self, case: Case) -> bool:
         return self.checks.is_port and self._agenda.expected(case).draws
 
-    def _record(self, task: _Task, is_counted: bool = True) -> None:
+    def _record(self, task: Task) -> None:
         tally = self._tallies[task.check]
         if self._cannot_follow(task.case):
             tally.notes.add(_CANNOT_FOLLOW)
@@ -186,7 +98,7 @@ class Judge:
         if self._new(task.check, verdict) and not verdict.has_crashed:
             expected, verdict = self._closer_look(task, task.case, expected)
         tally.notes.update(verdict.notes)
-        if is_counted and not is_empty(task.case):
+        if task.is_counted and not is_empty(task.case):
             form = self._variation, self._agenda.form(task.case)
             tally.count(form, verdict.is_judged, verdict.doubt, verdict.error)
         pictures.collect(tally.pictures, {} if is_empty(task.case) else verdict.patterns)
@@ -203,12 +115,12 @@ class Judge:
         return list(firsts.values())
 
     def _closer_look(
-        self, task: _Task, case: Case, like: Expectation, look: Look = CLOSER
+        self, task: Task, case: Case, like: Expectation, look: Look = CLOSER
     ) -> tuple[Expectation, Verdict]:
         rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
         expecting = functools.partial(expect, self._subject, rounded, task.precision, like.slopes)
         verdict = task.probe(expected := expecting(look))
-        can_record = task.check in (*_ON_EVERY_CASE, "kernels")
+        can_record = task.check in (*ON_EVERY_CASE, "kernels")
         if verdict.problems or expected.gradient_doubt is None or not can_record:
             return expected, verdict
         # A tie is excused only if the backend's own rounding may have broken it.
@@ -219,7 +131,7 @@ class Judge:
                 return held, strict
         return expected, verdict
 
-    def _recorded(self, task: _Task, expected: Expectation) -> Observation | None:
+    def _recorded(self, task: Task, expected: Expectation) -> Observation | None:
         options = self.checks.baseline(expected)[1] if task.check != "dtype" else {}
         options = options | {"kernels": task.kernels} if task.kernels else options
         try:
@@ -230,7 +142,7 @@ class Judge:
             return None
         return None if seen.error or seen.refusal else seen
 
-    def _report(self, task: _Task, expected: Expectation, verdict: Verdict) -> None:
+    def _report(self, task: Task, expected: Expectation, verdict: Verdict) -> None:
         found = [(task.case, expected, verdict)]
         is_worth_it = self._settings.shrinks and self._shrinks[task.check] < _MOST_SHRUNK
         try:
@@ -244,7 +156,7 @@ class Judge:
                     op = self._op(task, expected, problem) if is_worth_it else None
                     self._fail(task.check, problem, case, op, task.rival)
 
-    def _shrunk(self, task: _Task, expected: Expectation, problem: Problem) -> Case:
+    def _shrunk(self, task: Task, expected: Expectation, problem: Problem) -> Case:
         def fails(case: Case) -> bool:
             try:
                 _, verdict = self._closer_look(task, case, expected, CLOSER._replace(pairs=3))
@@ -261,7 +173,7 @@ class Judge:
         self._small_cases.append(small)
         return small
 
-    def _op(self, task: _Task, expected: Expectation, problem: Problem) -> str | None:
+    def _op(self, task: Task, expected: Expectation, problem: Problem) -> str | None:
         if problem.locus is None or task.check not in ("values", "gradients", "sparsity", "dtype"):
             return None
         if not (seen := self._recorded(task, expected)):
