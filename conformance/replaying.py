@@ -144,7 +144,8 @@ def _with_ties_of(exact: Slot, noisy: Any, noise: Rounding) -> NDArray[Any]:
     """Entries that are equal without noise stay so, and round numbers stay as they are."""
     _, firsts, groups = np.unique(exact.value, return_index=True, return_inverse=True)
     tied = np.ravel(noisy)[firsts][groups].reshape(exact.value.shape)
-    return np.where(noise.is_short(exact.value, exact.dtype), exact.value, tied)
+    held = np.where(noise.is_short(exact.value, exact.dtype), exact.value, tied)
+    return np.where(held == noisy, noisy, held)  # a zero keeps the sign that the noise gave it
 
 
 def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:

@@ -22,6 +22,7 @@ from isolayer.conformance.experiments import Bench, Experiment, Job, Observation
 from isolayer.spec import SpecError
 
 _MOST_CRASHES = 3  # in one job; each costs the start of a framework
+_MOST_MAPPINGS, _EXPERIMENTS_PER_LOOK = 40_000, 16  # Linux allows 65,530 by default
 _LAST_LINES = 5
 _OBJECTS_PER_COLLECTION = 100_000
 _FOREVER = 1e6  # seconds; the timer refuses infinity
@@ -46,13 +47,14 @@ class _DiedError(Exception):
 
 
 class Worker:
-    """Any thread may use it. After a crash it starts again."""
+    """Any thread may use it. After a crash it starts again, and also before it wears out."""
 
     def __init__(self, backend: str) -> None:
         self._backend, self._lock = backend, threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._job, self._is_open, self._crashes, self._is_closed = b"", False, 0, False
+        self._experiments = itertools.count(1)
         self._start()
 
     def _start(self) -> None:
@@ -97,12 +99,22 @@ class Worker:
 
     def observe(self, experiment: Experiment) -> Observation:
         with self._lock:
+            if not next(self._experiments) % _EXPERIMENTS_PER_LOOK and self._is_worn():
+                self._stop()
             self.open()
             try:
                 return self._ask(experiment)
             except _DiedError as error:
                 self._crashes += 1
                 return Observation(error=str(error), has_crashed=True)
+
+    def _is_worn(self) -> bool:
+        """XLA maps memory for each kernel that it compiles, and crashes at the system's limit."""
+        try:
+            mappings = Path(f"/proc/{self._process and self._process.pid}/maps").read_bytes()
+        except OSError:  # only Linux has both the file and the limit
+            return False
+        return mappings.count(b"\n") > _MOST_MAPPINGS
 
     def _ask(self, request: Any) -> Any:
         process, log = self._process, self._log
@@ -127,6 +139,9 @@ class Worker:
 
     def close(self) -> None:
         self._is_closed = True
+        self._stop()
+
+    def _stop(self) -> None:
         if process := self._process:
             process.kill()  # which frees any thread that waits for it
         with self._lock:

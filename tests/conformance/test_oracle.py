@@ -90,6 +90,12 @@ def test_holding_the_ties_of_a_choice_leaves_other_doubts():
     assert [each.value_doubt for each in found] == [None, "undecided"]
 
 
+def test_and_the_sign_of_a_computed_zero():
+    subject = Subject(as_layer(lambda x: ops.signbit(ops.flip(ops.cumsum(x))), "n"))
+    case = subject.checked(Case({"a": [-0.0]}))
+    assert expect(subject, case, look=CLOSER._replace(holds_ties=True)).value_doubt == "undecided"
+
+
 def test_the_tolerance_follows_the_conditioning_and_the_dtype():
     def tolerance(function, precision="float32"):
         return expected(function, [0.1, 0.7], precision).outputs[0].tolerance.max()
