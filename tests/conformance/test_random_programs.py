@@ -27,7 +27,7 @@ def test_thousands_agree_and_use_every_record(checked, request):
     used, counts, failed = set(), Counter(), []
     for number in numbers:
         spec, report, disagreement = judge(checked, number)
-        used |= records_in(spec)
+        used |= records_in(spec) & set(RECORDS)  # einsum has an unlisted one for each arity
         for result in report.results[:2]:
             for kind in ("judged", "undecided", "undefined"):
                 counts[result.check, kind] += getattr(result, kind)
