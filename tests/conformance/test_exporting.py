@@ -52,9 +52,9 @@ def test_the_page_in_a_browser(report, tmp_path):
         expect(page.locator(".script")).to_be_hidden()
         page.get_by_text("A script that reproduces it").click()
         assert page.locator(".script").inner_text() == report.failures[0].script
-        limit = page.locator("line.limit").bounding_box()["x"]
+        limit = page.locator("line.limit").first.bounding_box()["x"]
         dots = [dot.bounding_box()["x"] for dot in page.locator(".errors circle").all()]
-        assert len(dots) == 24
+        assert len(dots) == 24 + 3  # of values and of kernels
         assert max(dots) < limit
         assert page.locator("figure path.kind-2").bounding_box()["width"] > 5
         page.set_viewport_size({"width": 375, "height": 700})
