@@ -56,7 +56,7 @@ def _jumps(step: Step, choice: Step, exact: Replay, noisy: Replay) -> bool:
         return True
     moved = sum(
         distance(before, after)
-        for each in {step, choice}
+        for each in dict.fromkeys((step, choice))
         for x, before, after in zip(
             each.operands, exact.operands[each], noisy.operands[each], strict=True
         )

@@ -194,7 +194,7 @@ class Judge:
         settings = self._settings
         options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
         options |= {"deep": True} if settings.deep else {}
-        options |= {"timeout": min(settings.timeout, 1e6)} if settings.timeout != TIMEOUT else {}
+        options |= {"timeout": settings.timeout} if settings.timeout != TIMEOUT else {}
         backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
         message = problem.text + (f", in {case}" if case else "") + self._variation
         options |= {} if case else {"examples": settings.examples or 1}

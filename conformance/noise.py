@@ -94,7 +94,7 @@ class Noise(Rounding):
         self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
     ) -> NDArray[Any]:
         x, held = np.asarray(x, np.float64), _format(dtype, self.precision)
-        error = self._sign * self.look.strength * held.error
+        error = self._sign * self.error(dtype)
         draws = error * (self._by_value(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape))
         is_in_range = not x.size or np.abs(np.frexp(x)[1]).max() < held.exponents
         if is_in_range and not (isinstance(floor, np.ndarray) or floor):

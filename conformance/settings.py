@@ -17,6 +17,7 @@ from isolayer.conformance.styles import Domain
 from isolayer.spec import SpecError
 
 EXAMPLES, DEEP_EXAMPLES = 25, 100
+_FOREVER = 1e6  # seconds; neither the timer nor a failure's script takes infinity
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def settings_of(
         dict(domains or {}),
         cases,
         {name: list(values) for name, values in (vary or {}).items()},
-        float(timeout),
+        min(float(timeout), _FOREVER),
         **private,
     )
 

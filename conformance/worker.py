@@ -25,7 +25,6 @@ _MOST_CRASHES = 3  # in one job; each costs the start of a framework
 _MOST_MAPPINGS, _EXPERIMENTS_PER_LOOK = 40_000, 16  # Linux allows 65,530 by default
 _LAST_LINES = 5
 _OBJECTS_PER_COLLECTION = 100_000
-_FOREVER = 1e6  # seconds; the timer refuses infinity
 
 
 class Traits(NamedTuple):
@@ -179,7 +178,7 @@ def _obituary(code: int, printed: str) -> str:
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
     """Ends the process, even from a loop in C that holds the interpreter's lock."""
-    faulthandler.dump_traceback_later(min(seconds, _FOREVER), exit=True, file=2)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
     try:
         yield
     finally:
