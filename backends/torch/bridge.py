@@ -11,6 +11,7 @@ from isolayer.backends.building import dtype_name
 from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
 from isolayer.backends.first_use import Runs
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
+from isolayer.backends.torch.fences import is_exporting
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
 from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error, find
 from isolayer.kernels.threads import Threads
@@ -195,7 +196,7 @@ def _kind(device: torch.device) -> str:
 
 
 def _obstacle(op: FastOp, x: torch.Tensor, *others: torch.Tensor) -> str | None:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "an exported program cannot hold it"
     if op.kernel.is_product and _is_autocast(x):
         return "autocast gives the product another dtype"

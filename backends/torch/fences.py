@@ -20,8 +20,18 @@ def _copy_all(info: Any, axes: Any, x: torch.Tensor) -> Any:
     return _opaque_copy(x), axes[0]
 
 
+def is_exporting() -> bool:
+    return torch.compiler.is_compiling() and _is_tracing_for_export()
+
+
+# Run, not traced: PyTorch 2.11 traces `is_exporting()` as true under `torch.compile` too.
+@torch.compiler.assume_constant_result
+def _is_tracing_for_export() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _is_compiling() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not _is_tracing_for_export()
 
 
 def snapshot(buffer: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from isolayer.backends.neighbors import TILE, Search
 from isolayer.backends.torch import functions, ordering
 from isolayer.backends.torch.arrays import mapped_first
-from isolayer.backends.torch.fences import OP_LIBRARY
+from isolayer.backends.torch.fences import OP_LIBRARY, is_exporting
 
 
 class _Search(Search):
@@ -63,6 +63,6 @@ def _as_more_sets(info: Any, axes: Any, points: Any, among: Any, count: int) -> 
 
 def nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Tensor:
     points, among = functions.wide(points.detach()), functions.wide(among.detach())
-    if torch.compiler.is_exporting():  # whatever runs the program would not have the op
+    if is_exporting():  # whatever runs the program would not have the op
         return _Search().at_once(points, among, count)
     return _nearest(points, among, count)

@@ -3,6 +3,7 @@ import torch
 from specimens import Centre
 
 from isolayer.backends import lower
+from isolayer.backends.torch.fences import is_exporting
 from isolayer.layers import Dropout
 
 
@@ -19,3 +20,15 @@ def test_a_compiled_gradient_uses_the_value_from_before_the_assignment(spec, com
             torch.autograd.grad(f(x.requires_grad_()).sum(), x) for f in (compiled, plain)
         )
         torch.testing.assert_close(got, expected)
+
+
+def test_compiling_is_told_apart_from_exporting():
+    class Flag(torch.nn.Module):
+        def forward(self, x):
+            return x + is_exporting()
+
+    torch.compiler.reset()
+    x = torch.zeros(())
+    assert Flag()(x) == torch.compile(Flag(), fullgraph=True, backend="eager")(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Flag(), (x,), strict=strict).module()(x) == 1
