@@ -3,13 +3,19 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from installed import MISSING, needs, needs_a_framework
 
 from isolayer.backends import fast_ops
+from isolayer.backends.registry import Backend, all_backends
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.kernels.kernel import Kernel
 
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+
+_NEEDED = {name: {backend.package} for name, backend in all_backends().items()}
+_NEEDED["keras"].add("tensorflow")  # which its tests run on
+collect_ignore = [f"backends/{name}" for name, packages in _NEEDED.items() if packages & MISSING]
 
 
 def pytest_addoption(parser):
@@ -18,14 +24,33 @@ def pytest_addoption(parser):
 
 
 def pytest_collection(session):
-    if session.config.getoption("quick_xla") and not session.config.pluginmanager.has_plugin(
-        "dsession"
-    ):
+    runs_tests = not session.config.pluginmanager.has_plugin("dsession")
+    if session.config.getoption("quick_xla") and runs_tests and "jax" not in MISSING:
         import jax
 
         # JAX reads the flags once. TensorFlow's XLA would abort on them, so they do not stay.
         with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_XLA):
             jax.jit(abs)(-1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _skips_a_missing_backend():
+    def require_installed(backend, real=Backend.require_installed):
+        needs(*_NEEDED[backend.name])
+        real(backend)
+
+    with mock.patch.object(Backend, "require_installed", require_installed):
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Examples and generated files import their framework themselves."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        needs(error.name.partition(".")[0] if error.name else None)
+        raise
 
 
 @pytest.fixture
@@ -65,6 +90,7 @@ def checked(isolayer_workers):
     """`check`, with processes that last for all the tests."""
 
     def check(spec, backends=None, **options):
+        needs_a_framework()
         return run(type(spec).__name__, spec, settings_of(backends, **options), isolayer_workers)
 
     return check

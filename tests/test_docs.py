@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from frameworks import FRAMEWORKS, gradients
+from frameworks import INSTALLED, gradients
+from installed import needs
 
 from isolayer.backends import lower
 from isolayer.cli import main
@@ -26,6 +27,7 @@ def examples(page):
 
 
 def test_the_readme(tmp_path):
+    needs("torch")
     spec, generated, usage = examples(ROOT / "README.md")
     (tmp_path / "models.py").write_text(spec)
     assert main(["build", str(tmp_path / "models.py")]) == 0
@@ -35,6 +37,7 @@ def test_the_readme(tmp_path):
 
 @pytest.mark.parametrize("checks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_tutorial_step_by_step(checks, tmp_path):
+    needs("torch", "jax")
     for file in examples(TUTORIAL):
         (tmp_path / file.split()[1]).write_text(file)
     programs = {"isolayer": [sys.executable, "-m", "isolayer.cli"], "python": [sys.executable]}
@@ -48,7 +51,7 @@ def test_the_tutorial_step_by_step(checks, tmp_path):
 def test_the_op_in_contributing():
     [example] = examples(ROOT / "CONTRIBUTING.md")
     exec(example, scope := {"np": np, "unary": functools.partial(unary, is_listed=False)})
-    for backend in FRAMEWORKS:
+    for backend in INSTALLED:
         y, slopes = gradients(lower(Sequential([scope["softsign"]]), backend), [-1.0, 3.0])
         np.testing.assert_allclose([y, slopes["x"]], [[-0.5, 0.75], [0.25, 0.0625]])
 

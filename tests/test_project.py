@@ -6,6 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+from installed import FRAMEWORKS, OPTIONAL, needs
+
 from isolayer.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,7 @@ def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
 
 def test_the_demo_meets_its_own_targets(tmp_path):
     """It exits 1 unless it is accurate, agrees across backends, and leaves its masks alone."""
+    needs(*FRAMEWORKS, "optax")
     assert main(["build", str(ROOT / "examples/models.py"), "-o", str(tmp_path)]) == 0
     script = shutil.copy(ROOT / "examples/train_digits.py", tmp_path)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
@@ -42,3 +45,12 @@ def test_the_help_imports_nothing_heavy():
     loaded, _, usage = done.stdout.partition("\n")
     assert not {"numpy", "rich", "isolayer.spec"} & {*loaded.split()}
     assert "build" in usage
+
+
+def test_every_test_is_collected_with_no_framework_installed():
+    script = (
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({OPTIONAL})); "
+        "sys.exit(pytest.main(['--collect-only', '-q', '-p', 'no:cacheprovider']))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

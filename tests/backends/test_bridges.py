@@ -1,14 +1,10 @@
 """Each kernel that computes, through each bridge: its numbers, and every kind of derivative."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import each_framework, gradients, run
+from installed import jax, jnp, tf, torch
 from kernel_uses import USES, X, assert_close
-from torch.autograd import forward_ad
 
 from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer
@@ -76,6 +72,7 @@ def mapped_upstream(y, x):
 
 
 def dual_upstream(y, x):
+    forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level():
         [slope] = torch.autograd.grad(y, x, forward_ad.make_dual(y.detach(), y.detach() ** 2))
         return tuple(forward_ad.unpack_dual(slope))
@@ -103,7 +100,7 @@ def summed(f):
         lambda f: lambda x: jax.jvp(jax.grad(summed(jax.checkpoint(f))), (x,), (x[::-1],)),
         lambda f: jax.grad(summed(lambda x: jax.jvp(f, (x,), (x[::-1],))[1])),
         lambda f: lambda x: jax.vmap(jax.grad(summed(f)))(jnp.stack([x, -x])),
-        jax.jacfwd,
+        lambda f: jax.jacfwd(f),
     ],
     ids=["twice", "jvp of grad", "grad of jvp", "vmap", "jacfwd"],
 )

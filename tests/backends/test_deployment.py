@@ -1,11 +1,8 @@
 """Each export gives the reference's numbers for a new batch size, where there is no isolayer."""
 
-import jax
 import numpy as np
-import onnxruntime
 import pytest
-import tensorflow as tf
-import torch
+from installed import jax, onnxruntime, tf, torch
 from isolation import run_without_isolayer
 from shipped import SHIPPED, expected_of, model_of
 

@@ -1,7 +1,6 @@
-import jax
 import pytest
-import torch
 from frameworks import each_backend
+from installed import jax, torch
 from specimens import Scale, shared_stack
 
 from isolayer.backends import lower, native

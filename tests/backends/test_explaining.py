@@ -1,11 +1,9 @@
 """Each way to lose a gradient in a training loop gets its own diagnosis."""
 
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import each_framework, gradients
+from installed import jax, tf, torch
 
 from isolayer.backends import explain_gradients, load, lower, prune
 from isolayer.layers import Dense, MaskedDense, Sequential

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from frameworks import each_framework, gradients, run
+from installed import torch
 from pretend_gpu import interpret_launches
 from rows import awkward, kept
 
@@ -91,13 +91,13 @@ def test_a_device_or_dtype_with_no_kernel(first_use):
 @pytest.mark.parametrize(
     ("mask", "reason"),
     [
-        (torch.arange(3) > 0, "declared shape"),
-        (torch.ones(5, 3, dtype=bool, device="meta"), "different devices"),
+        (lambda: torch.arange(3) > 0, "declared shape"),
+        (lambda: torch.ones(5, 3, dtype=bool, device="meta"), "different devices"),
     ],
 )
 def test_no_kernel_reads_a_field_that_no_longer_fits(mask, reason, first_use, monkeypatch):
     interpret_launches(monkeypatch)
     model = lower(MaskedDense(5, 3, init.ones), "torch", kernels="require")
-    model.mask = mask
+    model.mask = mask()
     with pytest.raises(SpecError, match=reason):
         model(torch.ones(2, 5))

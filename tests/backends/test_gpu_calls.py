@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-import jax
 import pytest
-import tensorflow as tf
+from installed import jax, tf
 from kernel_uses import USES, X
 from pretend_gpu import claim_gpu, trust_kernels
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import specimens
 from frameworks import (
-    FRAMEWORKS,
+    INSTALLED,
     each_backend,
     each_framework,
     gradients,
@@ -20,6 +20,7 @@ from frameworks import (
     to_numpy,
     train_with_adamw,
 )
+from installed import needs_a_framework
 from specimens import Classifier, Counter, Offset, SparseDense
 
 from isolayer.backends import lower, move, native, state
@@ -48,8 +49,9 @@ def test_the_same_seed_gives_the_same_bits(backend):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_sixteen_bit_models_have_the_same_bits_and_constants_follow(dtype):
+    needs_a_framework()
     models = [
-        lower(Sequential([Offset(), Dense(3, 2)]), backend, dtype=dtype) for backend in FRAMEWORKS
+        lower(Sequential([Offset(), Dense(3, 2)]), backend, dtype=dtype) for backend in INSTALLED
     ]
     assert len({state(model)["layers.1.weight"].tobytes() for model in models}) == 1
     expected = lower(Sequential([Offset(), Dense(3, 2)]), "numpy")(X[:, :3])

@@ -1,9 +1,7 @@
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import each_backend, each_framework, run, stored
+from installed import jax, tf, torch
 from specimens import Offset, shared_stack
 from stream_holders import positions, stream_holder
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import FRAMEWORKS, each_backend, each_framework, gradients, run
+from installed import tf, torch
 from sklearn import neighbors as sklearn
 
 from isolayer.backends import lower, neighbors
@@ -54,10 +53,10 @@ def test_it_equals_scikit_learns(backend):
         np.testing.assert_allclose(distances[at], lengths**2, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "options", [{"jit_compile": True}, {"input_signature": [tf.TensorSpec([None, WIDTH])]}]
-)
-def test_tensorflow_compiles_the_tiles(options):
+@pytest.mark.parametrize("with_xla", [True, False])
+def test_tensorflow_compiles_the_tiles(with_xla):
+    unknown_size = {"input_signature": [tf.TensorSpec([None, WIDTH])]}
+    options = {"jit_compile": True} if with_xla else unknown_size
     model = lower(NearestNeighbors(K), "tensorflow", kernels="off")
     search = tf.function(lambda points: model(points), autograph=False, **options)
     for cloud in ("normal", "distant clusters"):

@@ -1,11 +1,9 @@
 """`prune` and `regrow`."""
 
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import each_backend, each_framework, run, stored, to_numpy, train_with_adamw
+from installed import jax, tf, torch
 
 from isolayer.backends import lower, prune, regrow, state
 from isolayer.layers import Dense, MaskedDense, Sequential
@@ -127,6 +125,7 @@ def test_a_model_with_no_mask():
         prune(lower(Dense(2, 2), "numpy"), 0.5)
 
 
-@pytest.mark.parametrize("share", [0.99, np.float32(0.99), torch.tensor(0.99)])
-def test_a_float32_share_removes_no_extra_weight(share):
+@pytest.mark.parametrize("convert", [float, np.float32, lambda x: torch.tensor(x)])
+def test_a_float32_share_removes_no_extra_weight(convert):
+    share = convert(0.99)
     assert state(prune(lower(MaskedDense(10, 10, init.ones), "numpy"), share))["mask"].sum() == 1

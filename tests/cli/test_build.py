@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from frameworks import each_framework, run
+from installed import needs_a_framework
 
 from isolayer.backends import array_files, lower
 from isolayer.backends.printing.files import print_file
@@ -106,6 +107,7 @@ def test_one_backend_from_a_file_as_windows_saves_it(tmp_path):
 def test_bad_input_prints_no_traceback_and_changes_nothing(
     text, arguments, message, spec_file, capsys
 ):
+    needs_a_framework()
     build(spec_file)
     spec_file.write_text(text)
     before = contents(spec_file.parent)

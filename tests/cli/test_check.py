@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from installed import needs, needs_a_framework
 
 from isolayer.cli import main
 
@@ -64,6 +65,7 @@ class Mine(torch.nn.Module):
 
 
 def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
+    needs("torch")
     monkeypatch.chdir(tmp_path)
     Path("models.py").write_text(SPEC.format(name="scale", extra=0) + "other = Mine()")
     Path("ports.py").write_text(PORT)
@@ -95,6 +97,7 @@ def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
     ],
 )
 def test_bad_input_exits_2(source, flags, message, tmp_path, monkeypatch, capsys):
+    needs_a_framework()
     monkeypatch.chdir(tmp_path)
     Path("models.py").write_text(source or SPEC.format(name="scale", extra=0) + "other = Mine()")
     assert main(f"check models.py {flags}".split()) == 2
@@ -105,6 +108,7 @@ def test_bad_input_exits_2(source, flags, message, tmp_path, monkeypatch, capsys
     ("missing", "extra"), [(["torch", "jax", "tensorflow"], "torch"), (["hypothesis"], "check")]
 )
 def test_what_is_missing_gives_the_install_command(missing, extra, tmp_path, capsys, monkeypatch):
+    needs_a_framework()
     (tmp_path / "models.py").write_text(SPEC.format(name="scale", extra=0))
     for package in missing:
         monkeypatch.setitem(sys.modules, package, None)

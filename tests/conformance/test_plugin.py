@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+from installed import needs
+
 TESTS = """
 from isolayer.conformance import suite
 from isolayer.layers import Dense, Sequential
@@ -12,6 +14,7 @@ test_layers = suite({"right": right, "wrong": wrong}, examples=2)
 
 
 def test_one_line_gives_a_test_for_each_layer_check_and_backend(tmp_path):
+    needs("torch")
     (tmp_path / "test_mine.py").write_text(TESTS)
     flags = ["-v", "-k", "torch and (values or kernels)", "--isolayer-seed", "7"]
     done = subprocess.run(

@@ -1,13 +1,8 @@
 """`against=`: models that were written by hand."""
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
-from torch import nn
+from installed import eqx, jax, jnp, nn, tf, torch
 
 from isolayer.conformance import Case, Port
 from isolayer.conformance.trials import as_layer
@@ -141,10 +136,10 @@ def test_a_port_with_a_mode_of_its_own_fails_and_one_that_draws_is_not_judged(ch
     ("port", "message"),
     [
         (lambda: nn.Linear(4, 3), "should have shape [4, 3]. If it is laid out otherwise"),
-        (nn.ReLU, "the model has no 'weight'"),
-        (nn.Linear, "making the model raised TypeError"),
+        (lambda: nn.ReLU(), "the model has no 'weight'"),
+        (lambda: nn.Linear(), "making the model raised TypeError"),
         (lambda: None, "gave a NoneType. Have it return a torch.nn.Module"),
-        (lambda model=nn.Linear(4, 3): model, "the same model twice"),  # noqa: B008
+        (lambda made={}: made.setdefault(0, nn.Linear(4, 3)), "the same model twice"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), "computes weight each"),
     ],
 )
@@ -157,18 +152,22 @@ def test_a_port_that_does_not_fit_could_not_run(checked, port, message):
 @pytest.mark.parametrize(
     ("port", "message"),
     [
-        (nn.Linear(4, 3), "Give a function that builds the model"),
-        (Port(nn.ReLU, {"kernel": "weight"}), "keys are paths of the spec"),
-        (Port(nn.ReLU, {"weight": ("weight", np.square)}), "may only rearrange"),
-        (Port(nn.ReLU, {"weight": "w", "bias": "w"}), "If one array holds both"),
-        (Port(nn.ReLU, {("weight", "bias"): "w"}), r"Give \(path, join\)"),
-        (Port(nn.ReLU, {("weight", "bias"): ("w", np.vstack), "bias": "b"}), "'bias' twice"),
-        (Port(nn.ReLU, ["weight"]), "Give a dict or a function"),
+        (Port(torch_port, {"kernel": "weight"}), "keys are paths of the spec"),
+        (Port(torch_port, {"weight": ("weight", np.square)}), "may only rearrange"),
+        (Port(torch_port, {"weight": "w", "bias": "w"}), "If one array holds both"),
+        (Port(torch_port, {("weight", "bias"): "w"}), r"Give \(path, join\)"),
+        (Port(torch_port, {("weight", "bias"): ("w", np.vstack), "bias": "b"}), "'bias' twice"),
+        (Port(torch_port, ["weight"]), "Give a dict or a function"),
     ],
 )
 def test_a_bad_port_is_refused(checked, port, message):
     with pytest.raises(SpecError, match=message):
         checked(Dense(4, 3), against={"torch": port})
+
+
+def test_a_model_is_no_port(checked):
+    with pytest.raises(SpecError, match="Give a function that builds the model"):
+        checked(Dense(4, 3), against={"torch": nn.Linear(4, 3)})
 
 
 def test_a_port_that_was_never_compared_does_not_pass(checked):

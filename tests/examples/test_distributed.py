@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from frameworks import each_framework
+from installed import needs
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -18,9 +19,11 @@ def run(script):
 
 @each_framework
 def test_the_example(backend):
+    needs(backend)
     run(ROOT / f"examples/distributed/in_{backend}.py")
 
 
 @each_framework
 def test_kernels_buffers_dropout_and_checkpoints_on_two_devices(backend):
+    needs(backend)
     run(ROOT / f"tests/support/two_devices/in_{backend}.py")

@@ -5,8 +5,8 @@ import json
 import gpt2
 import numpy as np
 import pytest
-import torch
 from frameworks import each_framework, run
+from installed import torch
 from safetensors.numpy import save_file
 
 SHAPES = {

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
-from frameworks import FRAMEWORKS, run
+from frameworks import INSTALLED, run
+from installed import torch
 from two_moons import moons, trained
 
 from isolayer.backends import load, lower, state
@@ -14,7 +14,7 @@ from isolayer.layers import SplineFlow
 def test_each_trained_coupling_round_trips_and_has_its_jacobians_log_determinant():
     arrays = state(trained("torch").model)
     exact = load(lower(SplineFlow(2), "torch", dtype="float64"), arrays).bijector.bijectors
-    models = [load(lower(SplineFlow(2), backend), arrays) for backend in FRAMEWORKS]
+    models = [load(lower(SplineFlow(2), backend), arrays) for backend in INSTALLED]
     rows = np.concatenate([moons(2000, seed=1), np.random.default_rng(0).uniform(-6, 6, (2000, 2))])
     x = torch.tensor(rows)
     for at, bijector in enumerate(exact):

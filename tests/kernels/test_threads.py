@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
+from installed import torch
 
 from isolayer.backends import lower
 from isolayer.kernels.threads import Threads, for_rows

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 from catalogue import CHECKED, SPECS, input_of, model_of
 from frameworks import each_backend, run_training
-from torch import nn
-from torch.testing import assert_close
+from installed import nn, torch
 
 from isolayer import layers
 from isolayer.backends import load, lower, state
@@ -55,7 +53,7 @@ def twin(spec, peer, **paths):
 
 
 def assert_same(got, expected):
-    assert_close(torch.from_numpy(got), expected.detach())
+    torch.testing.assert_close(torch.from_numpy(got), expected.detach())
 
 
 def random(*shape):
@@ -97,14 +95,14 @@ def test_conv(rank, options):
 @pytest.mark.parametrize(
     ("spec", "peer"),
     [
-        (layers.MaxPool(2), nn.MaxPool2d(2)),
-        (layers.MaxPool(3, 2, 1), nn.MaxPool2d(3, 2, 1)),
-        (layers.AvgPool(3, 2, 1), nn.AvgPool2d(3, 2, 1)),
-        (layers.AvgPool(3, 2, 1, False), nn.AvgPool2d(3, 2, 1, count_include_pad=False)),
+        (layers.MaxPool(2), lambda: nn.MaxPool2d(2)),
+        (layers.MaxPool(3, 2, 1), lambda: nn.MaxPool2d(3, 2, 1)),
+        (layers.AvgPool(3, 2, 1), lambda: nn.AvgPool2d(3, 2, 1)),
+        (layers.AvgPool(3, 2, 1, False), lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False)),
     ],
 )
 def test_pooling(spec, peer):
-    assert_same_images(lower(spec, "numpy"), peer, random(2, 5, 6, 3))
+    assert_same_images(lower(spec, "numpy"), peer(), random(2, 5, 6, 3))
 
 
 AFFINE = {"scale": lambda peer: peer.weight, "shift": lambda peer: peer.bias}

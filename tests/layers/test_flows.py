@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 from frameworks import FRAMEWORKS, each_backend, each_framework, gradients, run
+from installed import torch
 
 from isolayer import layers
 from isolayer.backends import load, lower, regrow, state
@@ -131,10 +131,9 @@ POSITIVE = layers.Flow(
     ],
     ids=["spline", "autoregressive", "uniform", "positive"],
 )
-@torch.no_grad()
 def test_a_density_integrates_to_one_and_its_samples_follow_it(spec):
     torch.manual_seed(0)
-    model, line = drawn(spec, "torch"), torch.arange(-20, 20, 0.1) + 0.05
+    model, line = drawn(spec, "torch").requires_grad_(False), torch.arange(-20, 20, 0.1) + 0.05
     grid = torch.cartesian_prod(line, line)
     masses = model.log_prob(grid).exp() * 0.1**2
     assert masses.sum() == pytest.approx(1, abs=0.01)

@@ -3,11 +3,9 @@
 import dataclasses
 import re
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
+from installed import jnp, tf, torch
 from specimens import SparseDense
 
 from isolayer.backends import lower
@@ -31,26 +29,26 @@ def refusal(*fragments):
     return pytest.raises(SpecError, match="(?s)" + ".*".join(map(re.escape, fragments)))
 
 
-ARRAYS = [
-    np.ones(2),
-    [np.ones(2)],
-    {"a": np.ones(2)},
-    torch.ones(2),
-    jnp.ones(2),
-    tf.ones(2),
-    tf.Variable([1.0]),
-]
+ARRAYS = {
+    "numpy": lambda: np.ones(2),
+    "list": lambda: [np.ones(2)],
+    "dict": lambda: {"a": np.ones(2)},
+    "torch": lambda: torch.ones(2),
+    "jax": lambda: jnp.ones(2),
+    "tensorflow": lambda: tf.ones(2),
+    "variable": lambda: tf.Variable([1.0]),
+}
 
 
-@pytest.mark.parametrize("array", ARRAYS, ids=lambda array: type(array).__name__)
+@pytest.mark.parametrize("kind", ARRAYS)
 @pytest.mark.parametrize("name", ["untagged", "tagged_static"])
-def test_an_array_needs_a_tag(array, name):
+def test_an_array_needs_a_tag(kind, name):
     class Holder(Layer):
         untagged: object = None
         tagged_static: object = static(default=None)
 
     with refusal("Holder", f"'{name}'", "trainable(", "buffer(", "test_bad_specs.py:"):
-        Holder(**{name: array})
+        Holder(**{name: ARRAYS[kind]()})
 
 
 def test_an_untagged_array_is_found_wherever_it_hides():

@@ -1,10 +1,8 @@
 import inspect
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
+from installed import jnp, tf, torch
 from specimens import Classifier, Scale, SparseDense, shared_stack
 
 from isolayer.backends import lower, state
@@ -48,9 +46,9 @@ def test_a_shape_may_use_arithmetic_tuples_and_properties():
     [
         list,
         np.array,
-        jnp.array,
-        tf.constant,
-        tf.Variable,
+        lambda x: jnp.array(x),
+        lambda x: tf.constant(x),
+        lambda x: tf.Variable(x),
         lambda x: torch.tensor(x, requires_grad=True),
         lambda x: torch.tensor(x).bfloat16(),
     ],

@@ -1,16 +1,12 @@
 """Calls and differentiates a model in its own framework's usual way, with NumPy on both ends."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-import tensorflow as tf
-import torch
+from installed import FRAMEWORKS, MISSING, jax, jnp, optax, tf, torch
 
 from isolayer.backends.models import places, reach, runtime_of
 
-FRAMEWORKS = ["torch", "jax", "tensorflow"]
+INSTALLED = [name for name in FRAMEWORKS if name not in MISSING]
 each_framework = pytest.mark.parametrize("backend", FRAMEWORKS)
 each_backend = pytest.mark.parametrize("backend", [*FRAMEWORKS, "numpy"])
 
@@ -26,7 +22,9 @@ def to_numpy(model, result):
 
 
 def tensor(backend, array):
-    return {"torch": torch.tensor, "jax": jnp.asarray, "tensorflow": tf.constant}[backend](array)
+    if backend == "torch":
+        return torch.tensor(array)
+    return jnp.asarray(array) if backend == "jax" else tf.constant(array)
 
 
 def run(model, *arguments, method="forward", **keywords):

@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+from installed import needs
+
 _OURS = ("isolayer", "safetensors", "numba", "triton", "rich")
 
 
 def run_without_isolayer(script, backend, folder):
+    needs(backend)
     absent = {*_OURS, "torch", "jax", "tensorflow"} - {backend}
     absent |= {"ml_dtypes"} if backend == "torch" else set()
     absent -= {"rich"} if backend == "tensorflow" else set()  # Keras needs it

@@ -1,8 +1,6 @@
 """A small use of each kernel that computes."""
 
-import jax
 import numpy as np
-import torch
 
 from isolayer.spec import ops
 
@@ -23,7 +21,14 @@ USES = {
 X = np.random.default_rng(0).normal(size=(5, 33)).astype(np.float32)
 
 
+def leaves(tree):
+    if isinstance(tree, dict):
+        return leaves([tree[key] for key in sorted(tree)])
+    if isinstance(tree, tuple | list):
+        return [leaf for each in tree for leaf in leaves(each)]
+    return [np.asarray(tree.detach() if hasattr(tree, "detach") else tree, float)]
+
+
 def assert_close(got, expected):
-    for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
-        a, b = (np.asarray(x.detach() if torch.is_tensor(x) else x, float) for x in (a, b))
+    for a, b in zip(leaves(got), leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, 1e-4, 1e-4 * np.abs(b).max())

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 from frameworks import tensor
+from installed import jax, tf, torch
 
 from isolayer.backends.driving import as_outputs
 from isolayer.backends.registry import find_backend

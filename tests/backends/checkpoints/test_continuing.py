@@ -1,9 +1,7 @@
 """A run that moves from one framework to the next, through checkpoints."""
 
-import jax
 import numpy as np
-import tensorflow as tf
-import torch
+from installed import jax, tf, torch
 
 from isolayer.backends import load, lower, save, state
 from isolayer.layers import BatchNorm, Conv, Dense, Dropout, Flatten, MaxPool, Sequential

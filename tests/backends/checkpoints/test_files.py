@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 from frameworks import each_backend
+from installed import torch
 from specimens import Offset
 from stream_holders import positions, stream_holder
 

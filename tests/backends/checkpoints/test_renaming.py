@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 from frameworks import each_backend, run
+from installed import torch
 from specimens import shared_stack
 
 from isolayer.backends import CheckpointError, load, lower, save, state
@@ -14,7 +13,9 @@ DENSE = {"weight": [[1.0], [2.0]], "bias": [3.0]}
 @each_backend
 def test_published_weights(backend, tmp_path):
     linear, x, file = torch.nn.Linear(3, 2), torch.randn(4, 3), tmp_path / "linear.safetensors"
-    safetensors.torch.save_file({**linear.state_dict(), "step": torch.tensor(7)}, file)
+    from safetensors.torch import save_file
+
+    save_file({**linear.state_dict(), "step": torch.tensor(7)}, file)
     rename = {"weight": ("weight", np.transpose), "step": None}
     model = load(lower(Dense(3, 2), backend), file, rename=rename)
     np.testing.assert_allclose(run(model, x.numpy()), linear(x).detach(), atol=1e-6)

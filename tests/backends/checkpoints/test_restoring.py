@@ -1,14 +1,11 @@
 import signal
 
-import jax
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
-from frameworks import FRAMEWORKS, each_backend, each_framework, run, stored, tensor
+from frameworks import INSTALLED, each_backend, each_framework, run, stored, tensor
+from installed import jax, tf, torch
 from specimens import Counter, Offset, shared_stack, sparse_network
 from stream_holders import positions, stream_holder
-from torch.nn.utils import prune
 
 from isolayer.backends import CheckpointError, load, lower, move, save, state, storing
 from isolayer.backends.numpy import storage as numpy_storage
@@ -32,7 +29,7 @@ def small_blocks(monkeypatch):
 @each_backend
 def test_from_any_backend_to_any_other(backend, file):
     expected = lower(SPEC, backend)
-    for origin in [*FRAMEWORKS, "numpy"]:
+    for origin in [*INSTALLED, "numpy"]:
         save(lower(SPEC, origin), file)
         model = lower(SPEC, backend, seed=1)
         loaded = load(model, file)
@@ -93,7 +90,7 @@ def test_a_weight_is_stored_as_zero_under_a_new_or_a_kept_mask(backend):
 
 @each_backend
 def test_a_dict_takes_any_array_and_shares_no_memory(backend):
-    for origin in FRAMEWORKS:
+    for origin in INSTALLED:
         source = {"weight": tensor(origin, np.full((1, 2), 5, "float32")), "bias": np.ones(2, "f")}
         model = load(lower(Dense(1, 2), backend), source)
         source["bias"][:] = 9
@@ -151,6 +148,8 @@ def test_integers_are_never_narrowed():
 
 def test_a_model_that_cannot_take_values_says_so():
     source, pruned = {"weight": [[2.0]], "bias": [1.0]}, lower(Dense(1, 1), "torch")
+    from torch.nn.utils import prune
+
     prune.identity(pruned, "weight")
     variables = lower(Dense(1, 1), "tensorflow")
     for call, message in [

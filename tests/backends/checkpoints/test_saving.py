@@ -4,12 +4,11 @@ import signal
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
-from frameworks import FRAMEWORKS, each_backend
+from frameworks import INSTALLED, each_backend
+from installed import jax, needs_a_framework, torch
 from specimens import Offset, shared_stack, sparse_network
 from stream_holders import positions, stream_holder
 
@@ -25,8 +24,9 @@ def file(tmp_path):
 
 
 def test_every_framework_writes_the_same_bytes(file):
+    needs_a_framework()
     spec, written = Sequential([sparse_network(), Offset(), shared_stack()]), set()
-    for backend in FRAMEWORKS:
+    for backend in INSTALLED:
         save(model := lower(spec, backend), file)
         written.add(file.read_bytes())
     found = safetensors.numpy.load_file(file)

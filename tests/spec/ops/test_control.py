@@ -1,11 +1,9 @@
 """`scan`, and the two ways to add an op: a gradient of one's own, and a primitive."""
 
-import jax
 import numpy as np
 import pytest
 import scipy.special
-import tensorflow as tf
-import torch
+from installed import jax, tf, torch
 from modes import MODES, run_all
 
 from isolayer.backends import lower
@@ -184,7 +182,7 @@ def test_a_missing_spelling_stops_only_its_own_backend():
     ("spellings", "message"),
     [
         ({"torch": "import os"}, "one expression"),
-        ({"torch": torch.exp}, "one expression as a string"),
+        ({"torch": np.exp}, "one expression as a string"),
         ({"torch": "jnp.exp(x)"}, "uses 'jnp'"),
         ({"pytorch": "x"}, "for no backend"),
     ],

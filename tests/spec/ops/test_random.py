@@ -1,13 +1,10 @@
 """Both kinds of randomness."""
 
-import jax
 import numpy as np
 import pytest
 import scipy.stats
-import tensorflow as tf
-import torch
 from frameworks import each_framework, run_training
-from torch.utils.checkpoint import checkpoint
+from installed import jax, tf, torch
 
 from isolayer.backends import load, lower, save
 from isolayer.conformance.trials import as_layer
@@ -89,10 +86,9 @@ def test_a_checkpoint_carries_the_position(backend, tmp_path):
     np.testing.assert_array_equal(run_training(model, ONES)[0], source(ONES, training=True))
 
 
-@pytest.mark.parametrize(
-    ("backend", "seed"), [("torch", torch.manual_seed), ("tensorflow", tf.random.set_seed)]
-)
-def test_native_draws_follow_the_frameworks_seed(backend, seed):
+@pytest.mark.parametrize("backend", ["torch", "tensorflow"])
+def test_native_draws_follow_the_frameworks_seed(backend):
+    seed = torch.manual_seed if backend == "torch" else tf.random.set_seed
     model, masks = lower(Dropout(0.5), backend), []
     for number in (1, 1, 2):
         seed(number)
@@ -123,6 +119,8 @@ def test_a_compiled_call_draws_anew(backend, random):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_refuses_the_portable_stream(reentrant):
     model = lower(Sequential([Dropout(0.5), Dense(4, 4)]), "torch", random="portable")
+    from torch.utils.checkpoint import checkpoint
+
     y = checkpoint(model, torch.ones(2, 4, requires_grad=True), use_reentrant=reentrant)
     with pytest.raises(SpecError, match='Use random="native"'):
         y.sum().backward()

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 from frameworks import gradients
+from installed import torch
 
 from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer

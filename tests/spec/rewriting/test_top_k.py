@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 from frameworks import each_framework, gradients, run
+from installed import torch
 
 from isolayer.backends import lower, state
 from isolayer.conformance.trials import as_layer
