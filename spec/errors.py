@@ -51,6 +51,13 @@ class Line:
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.number}"
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle keeps the file's name alone, in a folder that no machine has to quote from."""
+        return {"file": f"<pickled>/{Path(self.file).name}", "number": self.number}
+
+    def __deepcopy__(self, memo: object) -> "Line":
+        return self
+
     def quoted(self) -> str:
         source = linecache.getline(self.file, self.number).strip()
         return f"{self}: {source}" if source else str(self)
