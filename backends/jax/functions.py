@@ -65,10 +65,27 @@ def take(x: jax.Array, indices: jax.Array, axis: int, **options: Any) -> jax.Arr
     return jax.sharding.auto_axes(gather, out_sharding=given.update(spec=spec))(x, indices)
 
 
+def _ranks(x: jax.Array) -> jax.Array:
+    """Ints that are ordered as the floats are, with NaN above all."""
+    ints = jnp.int64 if x.dtype.itemsize == 8 else jnp.int32
+    magnitude = jax.lax.bitcast_convert_type(jnp.abs(wide(x)), ints)
+    return jnp.where(jnp.isnan(x), jnp.iinfo(ints).max, jnp.where(x < 0, -magnitude, magnitude))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def top_indices(x: jax.Array, k: int) -> jax.Array:
-    if jnp.issubdtype(x.dtype, jnp.floating):  # top_k ranks -NaN lowest, and -0 below 0
-        x = jax.lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x)))
-    return jax.lax.top_k(x, k)[1].astype(int)
+    def largest(keys: jax.Array) -> jax.Array:
+        return jax.lax.top_k(keys, k)[1].astype(int)
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return largest(x)
+    return jax.lax.platform_dependent(
+        jax.lax.stop_gradient(x),
+        # Floats are ten times as fast there, but rank -NaN lowest, and -0 below 0.
+        cpu=lambda x: largest(jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x))),
+        # A GPU's kernel for floats does not rank NaN at all (openxla/xla#48119).
+        default=lambda x: largest(_ranks(x)),
+    )
 
 
 def searchsorted(sequence: jax.Array, values: jax.Array, side: str) -> jax.Array:

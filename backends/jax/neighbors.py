@@ -11,6 +11,11 @@ from isolayer.backends.jax import functions
 from isolayer.backends.neighbors import TILE, Search
 
 
+def _top_k(x: jax.Array, k: int) -> Any:
+    """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
+    return jax.lax.top_k(jnp.where(jnp.isnan(x), jnp.inf, x), k)
+
+
 class _Search(Search):
     shape = staticmethod(jnp.shape)
     least = staticmethod(jax.core.min_dim)
@@ -19,7 +24,7 @@ class _Search(Search):
     mean = staticmethod(jnp.mean)
     min = staticmethod(jnp.min)
     sort = staticmethod(lambda x: jnp.sort(x).astype(int))
-    top_k = staticmethod(jax.lax.top_k)
+    top_k = staticmethod(_top_k)
     top_indices = staticmethod(functions.top_indices)
     take_along_axis = staticmethod(jnp.take_along_axis)
 

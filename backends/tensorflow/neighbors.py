@@ -1,5 +1,6 @@
 """Neighbour search."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,12 @@ def _most(a: Any, b: Any) -> Any:
     return max(a, b)
 
 
+def _top_k(x: tf.Tensor, k: Any) -> Any:
+    """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
+    numbers = tf.where(tf.math.is_nan(x), tf.constant(math.inf, x.dtype), x)
+    return tf.math.top_k(numbers, tf.cast(k, tf.int32))
+
+
 class _Search(Search):
     shape = staticmethod(functions.shape)
     least = staticmethod(_least)
@@ -28,7 +35,7 @@ class _Search(Search):
     mean = staticmethod(tf.reduce_mean)
     min = staticmethod(tf.reduce_min)
     sort = staticmethod(lambda x: tf.cast(tf.sort(x), tf.int64))
-    top_k = staticmethod(lambda x, k: tf.math.top_k(x, tf.cast(k, tf.int32)))
+    top_k = staticmethod(_top_k)
     top_indices = staticmethod(ordering.top_indices)
     take_along_axis = staticmethod(functions.take_along_axis)
 
