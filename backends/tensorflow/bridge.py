@@ -19,6 +19,7 @@ from isolayer.kernels.memory import aligned_empty
 from isolayer.kernels.threads import Threads
 
 _Function = Callable[..., Any]
+_GPU = "GPU"  # TensorFlow's name for the kind of device
 
 
 @functools.cache
@@ -33,29 +34,37 @@ def gpu_architecture() -> int | None:
 
 
 def _device_kind(x: tf.Tensor) -> str:
-    """Where an op will run: in the enclosing `tf.device`, or else on the GPU if there is one."""
+    """Where an op will run, as far as a trace can tell: on the GPU, unless told otherwise."""
     if not gpu_architecture():
         return "cpu"
-    kind = tf.DeviceSpec.from_string(tf.identity(x).device).device_type
+    device = tf.identity(x).device
+    if not device and _is_traced_by(private.DATASET_TRACER):
+        return "cpu"
+    kind = tf.DeviceSpec.from_string(device or private.callers_device()).device_type
     return (kind or "gpu").lower()
 
 
-def _is_vectorizing() -> bool:
+def _runs_on_gpu() -> tf.Tensor:
+    """Known only as a graph runs: one trace serves whichever device it is called under."""
+    return tf.equal(tf.raw_ops.DeviceIndex(device_names=[_GPU]), 0)
+
+
+def _is_traced_by(module: str) -> bool:
     """Only the call stack tells: a module or an inner function hides the loop's name scope."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return tf.vectorized_map.__module__ in modules
+    return module in modules
 
 
 def _obstacle(device: str, is_known: bool) -> str | None:
     if tf.executing_eagerly():
         return None
-    if _is_vectorizing():
+    if _is_traced_by(tf.vectorized_map.__module__):
         return "tf.vectorized_map would drop its gradient"
+    if private.is_saving():
+        return "a SavedModel cannot hold it"
     if device == "gpu":
         return None if is_known else "on a GPU it needs every size while tracing"
-    if private.is_compiling():
-        return "XLA cannot call a CPU kernel"
-    return "a SavedModel cannot hold a CPU kernel" if private.is_saving() else None
+    return "XLA cannot call a CPU kernel" if private.is_compiling() else None
 
 
 def _layouts(arrays: Sequence[tf.Tensor]) -> tuple[Layout, ...]:
@@ -142,7 +151,8 @@ def _as_one_op(run: _Function, plain: _Function, *given: tf.Tensor) -> Any:
         pull_back = _pullback(plain, len(inputs))
         return run(*inputs), lambda *upstream: _as_one_op(pull_back, pull_back, *inputs, *upstream)
 
-    return op(*map(tf.identity, given))
+    inputs = [*map(tf.identity, map(tf.convert_to_tensor, given))]
+    return plain(*inputs) if private.traces_tangents(inputs) else op(*inputs)
 
 
 def _with_backward(run: _Function, plain: _Function, arrays: Sequence[Any], notes: int) -> Any:
@@ -168,6 +178,29 @@ def _on_gpu(op: FastOp, arrays: Any, sizes: Any, backward: bool) -> Any:
     return _gpu_function(op, _layouts(arrays), sizes, backward, gpu_architecture())(*arrays)
 
 
+def _as_the_kernel_would(
+    op: FastOp, plain: _Function, inputs: Sequence[tf.Tensor], sizes: Any, backward: bool
+) -> tuple[tf.Tensor, ...]:
+    """Each output of one pass of the kernel, by the plain form. The notes are blank."""
+    kernel = op.kernel
+    layouts = kernel.outputs(*_layouts(inputs), *sizes, **op.options(backward))
+    count = len(layouts) if backward else len(inputs) - kernel.flags
+    floats, flags = inputs[:count], inputs[count : count + kernel.flags]
+
+    def of_floats(*given: tf.Tensor) -> Any:
+        return plain(*given, *flags, *sizes)
+
+    pull_back = _pullback(of_floats, count)
+    if backward:
+        gradients = pull_back(*floats, *inputs[count + kernel.flags + kernel.notes :])
+        return tuple(map(tf.convert_to_tensor, gradients))
+    outputs = [*as_tuple(of_floats(*floats))]
+    if kernel.gradient == "mask":
+        outputs += pull_back(*floats, tf.ones_like(outputs[0]))
+    outputs += [tf.zeros(*layout) for layout in layouts[len(outputs) :]]
+    return tuple(tf.cast(y, layout.dtype) for y, layout in zip(outputs, layouts, strict=True))
+
+
 def _by_kernel(
     op: FastOp, mode: str, route: Route, plain: _Function, arrays: Any, sizes: Any
 ) -> Any:
@@ -177,19 +210,29 @@ def _by_kernel(
     def of_floats(*given: tf.Tensor) -> Any:
         return plain(*given, *flags, *sizes)
 
+    # XLA is told no device as it compiles, so there the trace has had to decide.
+    may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
+    started_on_gpu = _runs_on_gpu() if may_move else None
+
     def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
         dense = [*map(tf.convert_to_tensor, given)]  # a gather's gradient is IndexedSlices
         # An enclosing tape would look for the kernel's own gradient.
         inputs = [*map(tf.stop_gradient, (*dense[:count], *flags, *dense[count:]))]
         if route != "gpu":
             return _on_host(op, route, inputs, sizes, backward)
+        on_gpu = functools.partial(_on_gpu, op, inputs, sizes, backward)
+        elsewhere = functools.partial(_as_the_kernel_would, op, plain, inputs, sizes, backward)
         try:
-            return _on_gpu(op, inputs, sizes, backward)
+            if started_on_gpu is None:
+                return on_gpu()
+            # A backward kernel needs the notes, which only the forward kernel fills.
+            is_on_gpu = started_on_gpu & _runs_on_gpu() if backward else started_on_gpu
+            return as_tuple(tf.cond(is_on_gpu, on_gpu, elsewhere))
         except LaunchError as error:
             if not backward:
                 raise
             op.give_up(mode, error)
-            return _pullback(of_floats, count)(*given[:count], *given[count + op.kernel.notes :])
+            return elsewhere()
 
     if op.kernel.gradient == "mask":
         return _through_mask(run, *floats)
@@ -236,7 +279,7 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
             route, refusal = op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
             if refusal:
                 op.refuse(layer, refusal)
-            if route == "plain" or op.is_empty(shapes):
+            if route == "plain" or op.is_empty(shapes) or private.traces_tangents(arrays):
                 return plain(*arrays, *sizes)
             try:
                 return _by_kernel(op, mode, route, plain, arrays, sizes)

@@ -36,9 +36,8 @@ class Driver(driving.Driver):
         )
         return [details.get("device_name", "GPU") for details in gpus]
 
-    @staticmethod
     @contextmanager
-    def second_device() -> Iterator[tuple[Any, str]]:
+    def second_device(self) -> Iterator[tuple[Any, str]]:
         """Models start on the default device, which is the GPU if there is one."""
         device = tf.config.list_logical_devices("CPU")[-1].name
         yield device, f"{device}, moved from {Driver.device_of(tf.identity(0.0))}"

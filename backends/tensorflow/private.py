@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api
-from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.eager import context, forwardprop_util
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.saved_model import save_context
 
@@ -14,11 +15,23 @@ from tensorflow.python.saved_model import save_context
 left_unconverted = api.autograph_artifact
 # Forward mode differentiates a gradient function, and meanwhile keeps new tapes from recording.
 with_tapes = forwardprop_util.push_forwardprop_state
+# The module that traces the functions of `Dataset.map` and the like, which run on the CPU.
+DATASET_TRACER = structured_function.__name__
+
+
+def callers_device() -> str:
+    """What `tf.device` asks for outside the function that is being traced, or ""."""
+    return context.context().device_name or ""
 
 
 def host_view(tensor: tf.Tensor) -> Any:
     """What `numpy()` would copy."""
     return tensor._numpy()
+
+
+def traces_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether forward mode follows them through a graph, where it ignores `tf.custom_gradient`."""
+    return not tf.executing_eagerly() and bool(forwardprop_util.pack_tangents([*tensors]).tangents)
 
 
 def is_saving() -> bool:

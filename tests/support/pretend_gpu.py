@@ -1,12 +1,16 @@
 """Sends each bridge down its GPU route. Only the launch itself is replaced, by the interpreter."""
 
 import importlib
+import sys
 
 import numpy as np
-from installed import MISSING
+import pytest
+from installed import FRAMEWORKS, MISSING
 
 from isolayer.backends import fast_ops
+from isolayer.backends.registry import find_backend
 from isolayer.kernels import interpreter
+from isolayer.kernels.architectures import find_architecture
 
 
 def _bridge(backend):
@@ -23,6 +27,7 @@ def claim_gpu(monkeypatch, architecture=90):
     _patch(monkeypatch, "jax", "gpu_architecture", lambda: architecture)
     _patch(monkeypatch, "tensorflow", "gpu_architecture", lambda: architecture)
     _patch(monkeypatch, "tensorflow", "_device_kind", lambda x: "gpu")
+    _patch(monkeypatch, "torch", "gpu_architecture", lambda device: architecture)
     _patch(monkeypatch, "torch", "_kind", lambda device: "gpu")
 
 
@@ -30,7 +35,7 @@ def trust_kernels(monkeypatch):
     monkeypatch.setattr(fast_ops, "compare_on_gpu", lambda *details: None)
 
 
-def interpret_launches(monkeypatch):
+def interpret_launches(monkeypatch, architecture=90):
     def in_torch(launch, inputs):
         from isolayer.backends.torch.arrays import from_numpy, to_numpy
 
@@ -38,12 +43,43 @@ def interpret_launches(monkeypatch):
         return [from_numpy(np.array(y)) for y in found]
 
     def in_jax(op, architecture, *details):
+        find_architecture(architecture)
         return _bridge("jax")._on_host(op, "interpret", *details)
 
     def in_tensorflow(op, *details):
+        find_architecture(architecture)
         return _bridge("tensorflow")._on_host(op, "interpret", *details)
 
-    claim_gpu(monkeypatch)
+    claim_gpu(monkeypatch, architecture)
     _patch(monkeypatch, "torch", "_launch_on_gpu", in_torch)
     _patch(monkeypatch, "jax", "_on_gpu", in_jax)
     _patch(monkeypatch, "tensorflow", "_on_gpu", in_tensorflow)
+    _patch(monkeypatch, "tensorflow", "_GPU", "CPU")
+
+
+def in_a_worker(architecture=90, wrong_in=None):
+    """For the start of a conformance worker. Its first use of a kernel finds `wrong_in` wrong."""
+    if "isolayer.conformance.worker" not in sys.orig_argv:
+        return
+    backend, monkeypatch = sys.orig_argv[-1], pytest.MonkeyPatch()
+    driver = find_backend(backend).driver
+
+    def prepare(real=driver.prepare):
+        real()
+        interpret_launches(monkeypatch, architecture)
+        return ["a pretended GPU"]
+
+    def compare_on_gpu(kernel, attributes, dtype, runs, real=fast_ops.compare_on_gpu):
+        def doubled(*details):
+            return [2 * y for y in runs.by_kernel(*details)]
+
+        real(
+            kernel,
+            attributes,
+            dtype,
+            runs._replace(by_kernel=doubled) if dtype == wrong_in else runs,
+        )
+
+    MISSING.update({*FRAMEWORKS} - {backend})  # so that no other is imported
+    monkeypatch.setattr(driver, "prepare", prepare)
+    monkeypatch.setattr(fast_ops, "compare_on_gpu", compare_on_gpu)

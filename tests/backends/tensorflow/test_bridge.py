@@ -76,3 +76,23 @@ def test_a_backward_kernel_takes_the_sparse_gradient_of_a_gather():
         return slope(lambda x: tf.gather(model(x), [0, 0, 2]), X[:, :32])
 
     np.testing.assert_allclose(gathered("require"), gathered("off"), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("spec", [TopK(k=2), Sequential([TopK(k=2), Dense(32, 3, bias=None)])])
+def test_forward_mode_inside_a_traced_function(spec):
+    def tangents(kernels, x=X[:, :32]):
+        model, scale = lower(spec, "tensorflow", kernels=kernels), tf.constant(2.0)
+
+        def run(x):
+            with tf.autodiff.ForwardAccumulator(x, x[::-1]) as of_x:
+                y = model(x)
+            # Here only the upstream gradient has a tangent.
+            with tf.autodiff.ForwardAccumulator(scale, scale) as of_scale:
+                gradient = slope(lambda x: scale * model(x), x)
+            return of_x.jvp(y), of_scale.jvp(gradient)
+
+        return tf.function(run, autograph=False)(x)
+
+    for got, expected in zip(tangents("require"), tangents("off"), strict=True):
+        assert np.any(expected)
+        np.testing.assert_allclose(got, expected, 1e-5, 1e-5)
