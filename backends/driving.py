@@ -81,9 +81,8 @@ class Driver(ABC):
     def prepare() -> list[str]:
         """Runs before the framework starts, and gives the names of its GPUs."""
 
-    @staticmethod
     @abstractmethod
-    def second_device() -> AbstractContextManager[tuple[Any, str]]:
+    def second_device(self) -> AbstractContextManager[tuple[Any, str]]:
         """Gives a device, and its description."""
 
     @staticmethod

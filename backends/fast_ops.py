@@ -3,7 +3,7 @@
 import importlib.util
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from isolayer.backends.arguments import subject
 from isolayer.backends.first_use import Runs, compare_on_gpu, load_for_cpu
 from isolayer.backends.registry import install_command
-from isolayer.kernels.kernel import Example, Kernel, LaunchError, Layout, find
+from isolayer.kernels.kernel import Example, Kernel, LaunchError, Layout, MachineError, find
 from isolayer.kernels.memory import ask_for_huge_pages
 from isolayer.kernels.threads import Threads
 from isolayer.spec.errors import SpecError
@@ -29,13 +29,41 @@ class KernelUnavailableError(SpecError):
     """A kernel was demanded where it cannot run."""
 
 
+class UnfitMachineError(KernelUnavailableError):
+    """A GPU kernel was demanded, but the card, its driver or a missing tool rules them out."""
+
+
+class BrokenKernelError(SpecError):
+    """A kernel was demanded that should run here, but it fails or gives wrong numbers."""
+
+
+class _Failure(NamedTuple):
+    reason: str
+    error: type[SpecError] = KernelUnavailableError  # for a mode that demands the kernel
+    warns: bool = True  # in "auto"
+
+    @classmethod
+    def of(cls, error: Exception, what: str) -> "_Failure":
+        if isinstance(error, MachineError):
+            return cls(str(error), UnfitMachineError)
+        return cls(f"{what} ({type(error).__name__}: {error})", BrokenKernelError)
+
+
+_CAPTURING = _Failure(
+    "its first use is checked on the host, which cannot be done while a CUDA graph is captured. "
+    "Call the model once before the capture"
+)
+
+
 class FastOp:
     """An op with kernels, as one generated file uses it."""
 
     def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
         self.kernel = find(name)
         self.attributes = dict(attributes)
-        self._failure_on_gpu: str | None = None  # after its first use, for some other shape
+        self._failure_on_gpu: _Failure | None = None  # after its first use, for some other shape
+        # By reason, since a plan holds only what `torch.compile` takes for a constant.
+        self._errors: dict[str, type[SpecError]] = {}
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
         """The arrays, and the sizes."""
@@ -64,10 +92,14 @@ class FastOp:
             obstacle = f"the interpreter runs on the CPU, and the input is on {device}"
         if dtype not in self.kernel.dtypes:
             obstacle = f"it does not take {dtype}"
-        reason = obstacle or self._failure(route, dtype, runs, warns=mode == "auto")
-        if reason is None:
+        failure = _Failure(obstacle, warns=False) if obstacle else self._failure(route, dtype, runs)
+        if failure is None:
             return route, None
-        return "plain", None if mode == "auto" else reason
+        if mode == "auto":
+            _warn_of_fallback(self.kernel.name, failure)
+            return "plain", None
+        self._errors[failure.reason] = failure.error
+        return "plain", failure.reason
 
     def would_be_slower(
         self,
@@ -100,14 +132,14 @@ class FastOp:
 
     def refuse(self, layer: Any, reason: str) -> None:
         problem = self._refusal(layer._manifest.kernels, reason)
-        raise KernelUnavailableError(f"{subject(layer)}: {problem}")
+        raise self._errors[reason](f"{subject(layer)}: {problem}")
 
     def give_up(self, mode: str, error: LaunchError) -> None:
         """If this returns, the caller takes the plain form."""
-        self._failure_on_gpu = f"it failed to compile or start ({error})"
+        self._failure_on_gpu = failure = _Failure.of(error, "it failed to compile or start")
         if mode != "auto":
-            raise KernelUnavailableError(self._refusal(mode, self._failure_on_gpu)) from error
-        _warn_of_fallback(self.kernel.name, self._failure_on_gpu)
+            raise failure.error(self._refusal(mode, failure.reason)) from error
+        _warn_of_fallback(self.kernel.name, failure)
 
     def _refusal(self, mode: str, reason: str) -> str:
         return (
@@ -115,28 +147,31 @@ class FastOp:
             'With kernels="auto" the plain form runs wherever a kernel cannot.'
         )
 
-    def _failure(self, route: Route, dtype: str, runs: Runs, warns: bool) -> str | None:
-        key = self.kernel.name, repr(self.attributes), route, dtype, runs.by_kernel.__module__
+    def _failure(self, route: Route, dtype: str, runs: Runs) -> _Failure | None:
+        place = runs.by_kernel.__module__, runs.card
+        key = self.kernel.name, repr(self.attributes), route, dtype, *place
         if key not in _FAILURES:
-            _FAILURES[key] = missing_compiler(route) or self._first_use(route, dtype, runs, warns)
+            if missing := missing_compiler(route):
+                _FAILURES[key] = _Failure(missing, warns=False)
+            elif route == "gpu" and runs.is_capturing():
+                return _CAPTURING
+            else:
+                _FAILURES[key] = self._first_use(route, dtype, runs)
         return _FAILURES[key] or (self._failure_on_gpu if route == "gpu" else None)
 
-    def _first_use(self, route: Route, dtype: str, runs: Runs, warns: bool) -> str | None:
+    def _first_use(self, route: Route, dtype: str, runs: Runs) -> _Failure | None:
         try:
             if route == "cpu":
                 load_for_cpu(self.kernel, self.attributes, dtype)
             elif route == "gpu":
                 compare_on_gpu(self.kernel, self.attributes, dtype, runs)
         except Exception as error:
-            failure = f"it failed on first use ({type(error).__name__}: {error})"
-            if warns:
-                _warn_of_fallback(self.kernel.name, failure)
-            return failure
+            return _Failure.of(error, "it failed on first use")
         return None
 
 
-_FAILURES: dict[tuple[str, ...], str | None] = {}
-_WARNED: set[str] = set()
+_FAILURES: dict[tuple[Any, ...], _Failure | None] = {}
+_WARNED: set[tuple[str, type]] = set()
 
 
 def missing_compiler(route: str) -> str | None:
@@ -158,10 +193,11 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-def _warn_of_fallback(kernel: str, failure: str) -> None:
-    if kernel not in _WARNED:
-        _WARNED.add(kernel)
-        message = f"The plain form replaces the {kernel} kernel: {failure}"
+def _warn_of_fallback(kernel: str, failure: _Failure) -> None:
+    replaced = "every GPU kernel" if failure.error is UnfitMachineError else f"the {kernel} kernel"
+    if failure.warns and (replaced, failure.error) not in _WARNED:
+        _WARNED.add((replaced, failure.error))
+        message = f"The plain form replaces {replaced}: {failure.reason}."
         warnings.warn(message, KernelWarning, stacklevel=2)
 
 

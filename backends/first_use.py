@@ -23,6 +23,9 @@ class Runs(NamedTuple):
     # Its third argument is the upstream gradients. It gives the results, and then the gradients of
     # the float arrays, if there is any upstream.
     by_plain_form: Callable[[_Arrays, tuple[int, ...], _Arrays], _Arrays]
+    card: Any = None  # which one they use, where a framework can have several kinds
+    # A CUDA graph that is being captured forbids the copies to the host that a comparison makes.
+    is_capturing: Callable[[], bool] = lambda: False
 
 
 def load_for_cpu(kernel: Kernel, attributes: Mapping[str, Any], dtype: str) -> None:
@@ -50,7 +53,10 @@ def compare_on_gpu(kernel: Kernel, attributes: Mapping[str, Any], dtype: str, ru
             for got, expected in zip(found, plain, strict=True):
                 slack = within and within * np.abs(expected).max()
                 if not np.allclose(np.asarray(got, float), expected, 0, slack, equal_nan=True):
-                    raise ArithmeticError("its result differs from the plain form's")
+                    shapes = " and ".join(str(x.shape) for x in arrays)
+                    raise ArithmeticError(
+                        f"its result differs from the plain form's, for {dtype} arrays of {shapes}"
+                    )
 
     # A new thread is outside whatever traces, transforms or autocasts the caller's code.
     with ThreadPoolExecutor(1) as pool:

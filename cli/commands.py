@@ -53,10 +53,17 @@ def _parser() -> argparse.ArgumentParser:
         "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
     )
     show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
-    commands.add_parser(
+    doctor = commands.add_parser(
         "doctor",
         help="list frameworks, devices and versions, and try each kernel",
-        description="Exits 1 if a kernel that is installed fails. It needs the extra `check`.",
+        description="Exits 1 if a kernel that is installed fails or cannot run, or if a package is "
+        "known to be faulty. It needs the extra `check`.",
+    )
+    doctor.add_argument(
+        "--architecture",
+        metavar="NAME",
+        help="instead, compile every kernel for a GPU such as sm_90 or gfx942, and print its "
+        "registers, spills and shared memory; this needs only the extra `triton`, and no GPU",
     )
     return parser
 
@@ -145,6 +152,10 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
+    if options.architecture is not None:
+        from isolayer.cli.resources import compile_for
+
+        return AGREES if compile_for(options.architecture) else DISAGREES
     from isolayer.cli.doctor import examine
 
     return AGREES if examine() else DISAGREES

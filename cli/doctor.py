@@ -1,19 +1,23 @@
 """`isolayer doctor`: what is installed, and whether each kernel works through each framework."""
 
 import platform
+import re
 import sys
+from collections import defaultdict
 from importlib import metadata
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from isolayer.backends.jax.releases import known_fault
 from isolayer.backends.registry import generated_backends, install_command
 from isolayer.conformance.report import FAILED, PASSED, Report
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.conformance.trials import as_layer
 from isolayer.conformance.worker import UnavailableError, Workers
+from isolayer.kernels.machine import Cuda, driver_release
 from isolayer.layers import MaskedDense
 from isolayer.spec import Layer, init, ops
 
@@ -35,7 +39,7 @@ def _version(package: str, extra: str) -> str:
 
 
 def examine() -> bool:
-    """Whether nothing that is installed has failed."""
+    """Whether nothing that is installed has failed, or is known to be faulty."""
     console, backends = Console(markup=False, highlight=False), generated_backends()
     versions = Table("package", "version", box=box.SIMPLE_HEAD)
     versions.add_row("Python", f"{platform.python_version()} on {sys.platform}")
@@ -44,9 +48,45 @@ def examine() -> bool:
     for backend in backends:
         if not backend.is_installed:
             versions.add_row(backend.name, f"not installed: {install_command(backend.name)}")
+    if driver := driver_release():
+        versions.add_row("NVIDIA's driver", "runs CUDA {}.{}".format(*driver))
     console.print(versions)
-    if not any(backend.is_installed for backend in backends):
-        return True
+    faults = [fault for fault in (known_fault(), _mixed_cuda_libraries()) if fault]
+    works = _try_kernels(console) if any(backend.is_installed for backend in backends) else True
+    for fault in faults:
+        console.print(fault, style="red", soft_wrap=True)
+    return works and not faults
+
+
+def _cuda_libraries() -> dict[str, set[int]]:
+    """By NVIDIA's library, the releases of CUDA that pip has installed it for."""
+    found = defaultdict(set)
+    for package in metadata.distributions():
+        if named := re.fullmatch(r"nvidia[-_](.+)[-_]cu(\d+)", package.name or ""):
+            found[named[1]].add(int(named[2]))
+    return found
+
+
+def _mixed_cuda_libraries() -> str | None:
+    """Those that name their CUDA, such as cuDNN, put files of the same names in one folder."""
+    twice = sorted(name for name, releases in _cuda_libraries().items() if len(releases) > 1)
+    if not twice:
+        return None
+    return (
+        f"NVIDIA's libraries are installed for two releases of CUDA ({', '.join(twice)}), and "
+        "overwrite each other. tensorflow[and-cuda] brings CUDA 12's, and jax[cuda13] and PyTorch "
+        "bring 13's. Make a new environment for each, or one with only CUDA 12 builds."
+    )
+
+
+def _unseen_gpu(backend: str, driver: Cuda) -> str:
+    return (
+        "{} sees no GPU, though NVIDIA's driver is here and runs CUDA {}.{}. Install its build for "
+        "that CUDA or an older one; or, if the driver is too old for its build, upgrade the driver."
+    ).format(backend, *driver)
+
+
+def _try_kernels(console: Console) -> bool:
     settings = settings_of(checks=["kernels"], examples=1, shrinks=False)
     with Workers() as workers, console.status("Trying each kernel"):
         reports = {name: run(name, spec, settings, workers) for name, spec in USES.items()}
@@ -59,6 +99,9 @@ def examine() -> bool:
     for name, report in reports.items():
         table.add_row(name, *(_verdict(report, backend) for backend in settings.backends))
     console.print(table)
+    for backend, (_, devices) in summaries.items():
+        if devices == "CPU" and (driver := driver_release()):
+            console.print(_unseen_gpu(backend, driver), style="yellow", soft_wrap=True)
     for report in reports.values():
         if not report.ok:
             console.print(report)
@@ -76,4 +119,4 @@ def _summary(workers: Workers, backend: str) -> tuple[str, str]:
 def _verdict(report: Report, backend: str) -> str:
     [result] = [result for result in report.results if result.backend == backend]
     word = {PASSED: "ok", FAILED: "FAILED"}.get(result.status, result.status)
-    return "\n".join([word, *result.notes])
+    return "\n".join([word, *result.notes]) if report.ok else word

@@ -359,6 +359,8 @@ class Checks:
 
     def kernels(self, expected: Expectation, mode: str, moves: bool) -> Verdict:
         seen, verdict = self.observe(expected, kernels=mode, moves=moves), Verdict()
+        if seen.is_machine_unfit:
+            raise UnavailableError(seen.refusal)
         if (plain := self.observe(expected, kernels="off")).error:
             return self._beside_baseline(plain, expected)
         if not verdict.has_failed_to_run(seen):
@@ -367,6 +369,14 @@ class Checks:
             verdict.results(seen, like(plain, expected))
             verdict.outputs(seen, like(plain, expected), broken_zeros)
         return verdict.prefixed(f'with kernels="{mode}", compared with the plain form')
+
+    def first_use(self, expected: Expectation) -> Verdict:
+        """Each dtype has kernels of its own, and under "auto" the plain form hides a broken one."""
+        seen, verdict = self.observe(expected, kernels="require"), _unjudged()
+        verdict.has_crashed = seen.has_crashed
+        if seen.has_broken_kernel or seen.has_crashed:
+            verdict.add(None, seen.error)
+        return verdict.prefixed(f"cast to {expected.precision}")
 
 
 def _is_due_to_change(expected: Expectation, path: str, before: Any) -> bool:

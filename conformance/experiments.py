@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends import driving, load, save
-from isolayer.backends.fast_ops import KernelUnavailableError
+from isolayer.backends.fast_ops import BrokenKernelError, KernelUnavailableError, UnfitMachineError
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.models import places
 from isolayer.backends.registry import find_backend
@@ -78,7 +78,9 @@ class Observation:
     intermediates: list[NDArray[Any]] = field(default_factory=list)
     error: str | None = None
     has_crashed: bool = False
+    has_broken_kernel: bool = False  # which is the error
     refusal: str | None = None  # why the experiment cannot be made here
+    is_machine_unfit: bool = False  # for GPU kernels, which is the refusal
 
 
 class Bench:
@@ -126,7 +128,9 @@ class Bench:
             with self._driver.allowing(experiment.precision):
                 self._perform(experiment, seen)
         except (driving.NotApplicableError, KernelUnavailableError) as error:
-            seen.refusal = str(error)
+            seen.refusal, seen.is_machine_unfit = str(error), isinstance(error, UnfitMachineError)
+        except BrokenKernelError as error:
+            seen.error, seen.has_broken_kernel = str(error), True
         except Exception as error:
             seen.error = f"it raised {described(error)}"
         return seen

@@ -84,6 +84,13 @@ class Sampler:
             rival = checks.partner[0] if loads_theirs and checks.partner else None
             for case in cases:
                 yield Task(check, probe, case, rival=rival, kernels=each.get("mode"))
+        if check == "kernels" and checks.has_kernels and self._uses_gpu_kernels:
+            for dtype, case in itertools.product(_PRECISIONS, cases[:1]):
+                yield Task(check, checks.first_use, case, dtype, is_counted=False)
+
+    @property
+    def _uses_gpu_kernels(self) -> bool:
+        return bool(self._checks.traits.gpus) and not missing_compiler("gpu")
 
     @functools.cached_property
     def _in_the_other_mode(self) -> list[Case]:
@@ -107,6 +114,6 @@ class Sampler:
                 self._tallies["kernels"].lacks.add(missing)
             else:  # with a GPU, a model starts there, and a move takes it to the CPU
                 options.append({"mode": mode, "moves": bool(gpus)})
-        if gpus and not missing_compiler("gpu"):
-            options.insert(0, {"mode": "require", "moves": False})
+        if self._uses_gpu_kernels:  # last, since an unfit machine ends the check
+            options.append({"mode": "require", "moves": False})
         return options

@@ -29,10 +29,16 @@ class LaunchError(RuntimeError):
     """A Triton kernel could not be compiled or started."""
 
 
+class MachineError(LaunchError):
+    """No Triton kernel can run on this machine. The message names the cause and the fix."""
+
+
 @contextmanager
 def as_launch_error() -> Iterator[None]:
     try:
         yield
+    except LaunchError:
+        raise
     except Exception as error:
         raise LaunchError(f"{type(error).__name__}: {error}") from error
 

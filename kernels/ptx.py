@@ -4,18 +4,22 @@ That call is internal to XLA, so its name and attributes stand only here.
 """
 
 import re
+import subprocess
+import tempfile
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
+from isolayer.kernels.architectures import Architecture, find_architecture
 from isolayer.kernels.interpreter import TRITON_LOCK
 from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error
+from isolayer.kernels.machine import Cuda, require_driver_for_ptx
 
-# Newer Triton defaults to a version that CUDA 13.0 cannot read.
-_PTX_VERSION = 87
 _POINTERS = {
     "bool": "*u1",
     "int32": "*i32",
@@ -36,8 +40,15 @@ class XlaCall:
     target = "__gpu$xla.gpu.ptx"
 
 
-def compile_launch(launch: Launch, architecture: int | str) -> Any:
+class Resources(NamedTuple):
+    registers: int  # of each thread
+    spills: int  # bytes of each thread
+    shared_memory: int  # bytes of each program
+
+
+def compile_launch(launch: Launch, card: int | str) -> Any:
     """Builds machine code for NVIDIA's 90 or AMD's "gfx942", say, with the sizes compiled in."""
+    architecture = find_architecture(card)
     given = launch.arguments(launch.inputs + launch.outputs)
     types = {
         k: _POINTERS[x.dtype] if isinstance(x, Layout) else "constexpr" for k, x in given.items()
@@ -50,13 +61,42 @@ def compile_launch(launch: Launch, architecture: int | str) -> Any:
         # XLA aligns its buffers; knowing so lets Triton load whole vectors.
         attrs={(index,): [["tt.divisibility", 16]] for index in buffers},
     )
-    options = launch.options(isinstance(architecture, int))
-    if isinstance(architecture, str):
-        target = GPUTarget("hip", architecture, 64)
+    options = launch.options(architecture.is_nvidia)
+    if architecture.is_nvidia:
+        target = GPUTarget("cuda", architecture.capability, 32)
+        options["ptx_version"] = architecture.ptx
     else:
-        target, options["ptx_version"] = GPUTarget("cuda", architecture, 32), _PTX_VERSION
+        lanes = 64 if architecture.name.startswith("gfx9") else 32
+        target = GPUTarget("hip", architecture.name, lanes)
     with TRITON_LOCK:
         return triton.compile(source, target=target, options=options)
+
+
+def resources_of(launch: Launch, card: int | str) -> Resources:
+    """The most that the launch or any earlier one takes."""
+    found = [_resources(compile_launch(each, card)) for each in launch.chain()]
+    return Resources(*map(max, zip(*found, strict=True)))
+
+
+def _resources(compiled: Any) -> Resources:
+    def number(label: str, text: str) -> int:
+        return int(re.findall(rf"{label}: *(\d+)", text)[0])
+
+    if code := compiled.asm.get("amdgcn"):
+        registers, spills = number(r"\.vgpr_count", code), 4 * number(r"\.vgpr_spill_count", code)
+    else:
+        with tempfile.TemporaryDirectory(prefix="isolayer-") as folder:
+            (file := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file]
+            usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        registers, spills = number("REG", usage), number("STACK", usage) + number("LOCAL", usage)
+    return Resources(registers, spills, compiled.metadata.shared)
+
+
+def assembler_release(architecture: Architecture) -> Cuda:
+    """Triton brings its own assemblers, and picks one by the card."""
+    major, minor = get_ptxas(architecture.capability).version.split(".")
+    return int(major), int(minor)
 
 
 def entry_parameters(ptx: str) -> list[str]:
@@ -65,6 +105,7 @@ def entry_parameters(ptx: str) -> list[str]:
 
 
 def xla_call(launch: Launch, architecture: int) -> XlaCall:
+    require_driver_for_ptx(find_architecture(architecture))
     with as_launch_error():
         compiled = compile_launch(launch, architecture)
     ptx, metadata = compiled.asm["ptx"], compiled.metadata

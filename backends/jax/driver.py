@@ -152,9 +152,8 @@ class Driver(driving.Driver):
         jax.config.update("jax_default_matmul_precision", "highest")
         return [each.device_kind for each in jax.devices() if each.platform != "cpu"]
 
-    @staticmethod
     @contextmanager
-    def second_device() -> Iterator[tuple[Any, str]]:
+    def second_device(self) -> Iterator[tuple[Any, str]]:
         """Models start on the default device, which is the GPU if there is one."""
         device = jax.devices("cpu")[-1]
         yield device, f"{device}, moved from {jax.devices()[0].device_kind}"

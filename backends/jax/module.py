@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from isolayer.backends import building, describing
 from isolayer.backends.arguments import refuse
 from isolayer.backends.jax.arguments import from_numpy
+from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import member, modules, reach, walk
 from isolayer.spec.errors import SpecError
@@ -22,6 +23,10 @@ from isolayer.spec.shapes import show
 
 class Setup(building.Setup):
     backend = "jax"
+
+    def __init__(self, *options: Any, **named: Any) -> None:
+        super().__init__(*options, **named)
+        warn_of_known_fault()
 
     def convert(self, array: NDArray[Any], dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")

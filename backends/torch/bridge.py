@@ -14,6 +14,7 @@ from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.fences import is_exporting
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
 from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error, find
+from isolayer.kernels.machine import launching_on
 from isolayer.kernels.threads import Threads
 
 _Function = Callable[..., Any]
@@ -109,15 +110,21 @@ class _WithBackwardKernel(torch.autograd.Function):
         return None, None, None, *found, *[None] * (ctx.count - len(found))
 
 
+def gpu_architecture(device: torch.device) -> int | str:
+    """NVIDIA's compute capability, such as 90, or AMD's name, such as "gfx942"."""
+    card = torch.cuda.get_device_properties(device)
+    return card.gcnArchName.partition(":")[0] if torch.version.hip else 10 * card.major + card.minor
+
+
 def _runs(op: FastOp, plain: _Function, device: torch.device) -> Runs:
     def on_device(arrays: Any) -> list[torch.Tensor]:
         return [from_numpy(x).to(device) for x in arrays]
 
     def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
         options = json.dumps(op.options(backward))
-        return [
-            *map(to_numpy, run_kernel(on_device(arrays), sizes, op.kernel.name, options, "gpu"))
-        ]
+        with launching_on(gpu_architecture(device)):
+            outputs = run_kernel(on_device(arrays), sizes, op.kernel.name, options, "gpu")
+        return [*map(to_numpy, outputs)]
 
     def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
         def run(*given: torch.Tensor) -> Any:
@@ -127,7 +134,10 @@ def _runs(op: FastOp, plain: _Function, device: torch.device) -> Runs:
         gradients = _plain_gradients(run, arrays, on_device(upstream)) if upstream else ()
         return [*map(to_numpy, (*run(*arrays), *gradients))]
 
-    return Runs(by_kernel, by_plain_form)
+    def is_capturing() -> bool:
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    return Runs(by_kernel, by_plain_form, device, is_capturing)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:

@@ -1,7 +1,7 @@
 """Differentiates, trains and places PyTorch modules for the conformance suite."""
 
 import io
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
@@ -20,6 +20,14 @@ class Driver(driving.Driver):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
     wanted = "a torch.nn.Module"
     _last_compiled: ClassVar[type | None] = None
+    _gpu: ClassVar[torch.device | None] = None
+
+    def __init__(self, make: Callable[..., Any], paths: Collection[str]) -> None:
+        super().__init__(make, paths)
+        # A port stays on the CPU, so that a tensor which it leaves behind fails `placement` alone.
+        self._home = self._gpu if self.is_generated else None
+        if self._home:
+            self.move(self._home)
 
     def _is_a_model(self) -> bool:
         return isinstance(self.model, torch.nn.Module)
@@ -30,15 +38,18 @@ class Driver(driving.Driver):
         torch.backends.cudnn.allow_tf32 = False
         torch.compiler.config.recompile_limit = _MOST_GRAPHS
         torch.compiler.config.accumulated_recompile_limit = _MOST_GRAPHS
-        if not torch.cuda.is_available():
+        if torch.cuda.is_available():
+            Driver._gpu = torch.device("cuda", 0)
+        else:
             stand_in.register()
         return [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
 
-    @staticmethod
     @contextmanager
-    def second_device() -> Iterator[tuple[Any, str]]:
-        if torch.cuda.is_available():
-            yield torch.device("cuda", 0), torch.cuda.get_device_name(0)
+    def second_device(self) -> Iterator[tuple[Any, str]]:
+        if self._home:
+            yield torch.device("cpu"), f"cpu, moved from {self._home}"
+        elif self._gpu:
+            yield self._gpu, torch.cuda.get_device_name(self._gpu)
         else:
             with stand_in.Active():
                 yield stand_in.register(), "a second device, emulated on the CPU"
@@ -75,7 +86,8 @@ class Driver(driving.Driver):
     def differentiate(
         self, call: driving.Invocation, manner: str, device: Any = None
     ) -> driving.Outcome:
-        tensors = {name: _tensor(array).to(device) for name, array in call.arrays().items()}
+        device = device or self._home
+        tensors = {name: _tensor(array, device) for name, array in call.arrays().items()}
         varied = {name: tensors[name].requires_grad_() for name in call.float_names()}
         self.model.train(call.training)
         self.model.zero_grad()
@@ -120,14 +132,14 @@ class Driver(driving.Driver):
             return self.differentiate(call, driving.EAGER), recording.tensors
 
 
-def _tensor(array: NDArray[Any]) -> torch.Tensor:
+def _tensor(array: NDArray[Any], device: Any = None) -> torch.Tensor:
     """A copy with the same strides."""
     if array.flags.c_contiguous:
-        return arrays.from_numpy(array.copy())
+        return arrays.from_numpy(array.copy()).to(device)
     strides = [stride // array.itemsize for stride in array.strides]
     length = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
     memory = np.lib.stride_tricks.as_strided(array, (length,), (array.itemsize,))
-    return arrays.from_numpy(memory.copy()).as_strided(array.shape, strides)
+    return arrays.from_numpy(memory.copy()).to(device).as_strided(array.shape, strides)
 
 
 class _Recording(private.DispatchMode):

@@ -12,9 +12,9 @@ import triton.language as tl
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.tilings import TILINGS
 
-_TILE = 2048  # entries that a program holds at once, when rows are short enough to share one
-_LONGEST_IN_REGISTERS = 4096
+_LONGEST_SHORT, _LONGEST_IN_REGISTERS = 1024, 4096
 _PROGRAMS = 256  # enough to fill a GPU
 _FEWEST_PARTS, _MOST_PARTS = 4, 128
 
@@ -226,23 +226,32 @@ def keep_part(
 
 
 def launch(x: Layout, k: int, by: str) -> Launch:
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    block, bits = min(power_of_two(width), _LONGEST_IN_REGISTERS), 8 * np.dtype(x.dtype).itemsize
+    """A tiling's block is the entries that a program holds, of one row or of several."""
+    rows, width, bits = math.prod(x.shape[:-1]), x.shape[-1], 8 * np.dtype(x.dtype).itemsize
     outputs = x, Layout(x.shape, "bool")
-    constants = {"WIDTH": width, "BLOCK": block, "BITS": bits}
+    constants = {"WIDTH": width, "BITS": bits}
     constants |= {"INFINITY": INFINITY_BITS[x.dtype], "MAGNITUDE": by == "magnitude"}
-    # With 16 warps, long rows spill registers on sm_90.
-    if (parts := min(_PROGRAMS // rows, width // block, _MOST_PARTS)) < _FEWEST_PARTS:
-        constants["ROWS"] = max(_TILE // block, 1)
-        grid = -(-rows // constants["ROWS"]), 1, 1
-        return Launch(keep_top_k, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps=8)
+    parts = min(_PROGRAMS // rows, width // _LONGEST_IN_REGISTERS, _MOST_PARTS)
+    if parts < _FEWEST_PARTS:
+        if width <= _LONGEST_IN_REGISTERS:
+            tile, warps = TILINGS[
+                "keep_top_k short" if width <= _LONGEST_SHORT else "keep_top_k wide"
+            ]
+            block = power_of_two(width)
+            rows_each = max(tile // block, 1)
+        else:
+            (block, warps), rows_each = TILINGS["keep_top_k long"], 1
+        constants |= {"BLOCK": block, "ROWS": rows_each}
+        grid = -(-rows // rows_each), 1, 1
+        return Launch(keep_top_k, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps)
 
+    block, warps = TILINGS["keep_top_k few"]
     part = -(-width // (parts * block)) * block
     parts = -(-width // part)
-    constants |= {"PART": part, "PARTS": parts}
+    constants |= {"BLOCK": block, "PART": part, "PARTS": parts}
     tally, grid = Layout((rows, parts + 1, 256), "int32"), (rows * parts, 1, 1)
-    last = Launch(count_first_part, (x,), (tally,), {"k": k}, constants, grid, warps=8)
+    last = Launch(count_first_part, (x,), (tally,), {"k": k}, constants, grid, warps)
     for shift in range(bits - 16, -1, -8):
         own = constants | {"SHIFT": shift}
-        last = Launch(count_part, (x, tally), (tally,), {"k": k}, own, grid, 8, earlier=last)
-    return Launch(keep_part, (x, tally), outputs, {}, constants, grid, 8, earlier=last)
+        last = Launch(count_part, (x, tally), (tally,), {"k": k}, own, grid, warps, earlier=last)
+    return Launch(keep_part, (x, tally), outputs, {}, constants, grid, warps, earlier=last)

@@ -8,9 +8,10 @@ import triton.language as tl
 from isolayer.kernels import masked_product
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
 from isolayer.kernels.tiles import read, write
+from isolayer.kernels.tilings import TILINGS
 
 INNER, COLUMNS = tl.constexpr(32), tl.constexpr(64)  # a block of the matrix
-_FEWEST_ROWS, _MOST_ROWS = 16, 64
+_FEWEST_ROWS = 16
 
 
 @triton.jit
@@ -157,9 +158,11 @@ def masked_backward(
 def launch(
     *inputs: Layout, biased: bool, linear: bool, then: str | None, backward: bool = False
 ) -> Launch:
+    """A tiling's block is the most rows that a program takes."""
+    block, warps = TILINGS["masked_product backward" if backward else "masked_product"]
     x, (n_in, n_out) = inputs[0], inputs[1].shape
     rows = math.prod(x.shape[:-1])
-    tile = min(max(power_of_two(rows), _FEWEST_ROWS), _MOST_ROWS // (1 + backward))
+    tile = min(max(power_of_two(rows), _FEWEST_ROWS), block)
     bands, down, across = -(-rows // tile), -(-n_in // INNER.value), -(-n_out // COLUMNS.value)
     absent = () if biased else ("bias", "of_bias")[: 1 + backward]
     return Launch(
@@ -173,10 +176,10 @@ def launch(
             "N_OUT": n_out,
             "ROWS": tile,
             "ACTIVATION": then,
-            # TF32 holds every 16-bit float exactly, and runs on tensor cores.
-            "PRECISION": "ieee" if x.dtype == "float32" else "tf32",
+            # Triton's default is TF32 on the cards that have it, which holds every 16-bit float.
+            "PRECISION": "ieee" if x.dtype == "float32" else None,
         },
         grid=(down * (across + bands) if backward else bands * across, 1, 1),
-        warps=8,
+        warps=warps,
         registers=255 if backward else 128,
     )

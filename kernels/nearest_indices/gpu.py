@@ -7,8 +7,8 @@ import triton.language as tl
 
 from isolayer.kernels import nearest_indices
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.tilings import TILINGS
 
-_TILE = 64  # other points at a time
 _KEYS = 2048  # that a program keeps
 INFINITY, NO_KEY = tl.constexpr(nearest_indices.INFINITY_BITS), tl.constexpr(nearest_indices.NO_KEY)
 
@@ -65,6 +65,8 @@ def nearest(
 
 
 def launch(points: Layout, among: Layout, count: int) -> Launch:
+    """A tiling's block is the other points that a program compares at a time."""
+    block, warps = TILINGS["nearest_indices"]
     (*lead, n, width), kept = points.shape, power_of_two(count)
     rows = min(max(_KEYS // kept, 1), 32)
     return Launch(
@@ -72,7 +74,7 @@ def launch(points: Layout, among: Layout, count: int) -> Launch:
         (points, among),
         nearest_indices.outputs(points, among, count),
         sizes={"n": n, "size": among.shape[-2]},
-        constants={"WIDTH": width, "COUNT": count, "ROWS": rows, "KEPT": kept, "TILE": _TILE},
+        constants={"WIDTH": width, "COUNT": count, "ROWS": rows, "KEPT": kept, "TILE": block},
         grid=(math.prod(lead) * -(-n // rows), 1, 1),
-        warps=8,
+        warps=warps,
     )

@@ -9,8 +9,8 @@ from isolayer.kernels import spline
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
 from isolayer.kernels.spline import formulas
 from isolayer.kernels.tiles import read, write
+from isolayer.kernels.tilings import TILINGS
 
-_TILE = 1024  # points times bins
 LEAST_SIZE, LEAST_SLOPE = tl.constexpr(spline.LEAST_SIZE), tl.constexpr(spline.LEAST_SLOPE)
 SLOPE_SHIFT = tl.constexpr(spline.SLOPE_SHIFT)
 _curve, _pulled_back = triton.jit(formulas.curve), triton.jit(formulas.pulled_back)
@@ -143,8 +143,10 @@ def spline_backward(
 def launch(
     *inputs: Layout, bins: int, bound: float, inverse: bool, periodic: bool, backward: bool = False
 ) -> Launch:
+    """A tiling's block is a program's points times their bins."""
+    tile, warps = TILINGS["spline backward" if backward else "spline"]
     rows, block = math.prod(inputs[0].shape), power_of_two(bins)
-    rows_per_program = max(_TILE // block, 1)
+    rows_per_program = max(tile // block, 1)
     return Launch(
         spline_backward if backward else spline_forward,
         inputs,
@@ -159,5 +161,5 @@ def launch(
             "BLOCK": block,
         },
         grid=(-(-rows // rows_per_program), 1, 1),
-        warps=8,
+        warps=warps,
     )

@@ -11,9 +11,10 @@ from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.gpu import load_keys, radix_threshold
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
 from isolayer.kernels.tiles import read, write
+from isolayer.kernels.tilings import TILINGS
 
 KEPT = tl.constexpr(16)  # rows of the matrix at a time
-_LONGEST_BLOCK, _MOST_COLUMNS = 2048, 128
+_MOST_COLUMNS = 128
 
 
 @triton.jit
@@ -114,20 +115,22 @@ def product_backward(
 
 
 def launch(*inputs: Layout, k: int, by: str, backward: bool = False) -> Launch:
+    """A tiling's block is the entries of a row, or the kept indices, that a program holds."""
+    longest, warps = TILINGS["top_k_product backward" if backward else "top_k_product"]
     x, (width, n_out) = inputs[0], inputs[1].shape
     rows, columns = math.prod(x.shape[:-1]), min(power_of_two(n_out), _MOST_COLUMNS)
     outputs = top_k_product.outputs(*inputs, k=k, by=by, backward=backward)
-    block = min(power_of_two(width), _LONGEST_BLOCK)
+    block = min(power_of_two(width), longest)
     constants = {"WIDTH": width, "N_OUT": n_out, "K": k, "BLOCK": block, "COLUMNS": columns}
     if backward:
         tiles = -(-width // KEPT.value) * -(-n_out // columns)
         grid = rows + tiles, 1, 1
         return Launch(
-            product_backward, inputs, outputs, {"rows": rows}, constants, grid, 8, registers=64
+            product_backward, inputs, outputs, {"rows": rows}, constants, grid, warps, registers=64
         )
     constants |= {
         "BITS": 8 * np.dtype(x.dtype).itemsize,
         "INFINITY": INFINITY_BITS[x.dtype],
         "MAGNITUDE": by == "magnitude",
     }
-    return Launch(product_forward, inputs, outputs, {}, constants, (rows, 1, 1), warps=8)
+    return Launch(product_forward, inputs, outputs, {}, constants, (rows, 1, 1), warps)

@@ -1,20 +1,21 @@
 """What can be shown of every Triton kernel without a GPU. The slow tests add more cards."""
 
+import dataclasses
 import math
 import re
-import subprocess
 
 import pytest
 import triton
-from launches import LAUNCHES, launch_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from isolayer.kernels.kernel import MAX_GRID
-from isolayer.kernels.ptx import compile_launch, entry_parameters, xla_call
+from isolayer.kernels.ptx import compile_launch, entry_parameters, resources_of, xla_call
+from isolayer.kernels.tilings import TILINGS
+from isolayer.kernels.workloads import WORKLOADS, launch_of
 
 SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
-each_launch = pytest.mark.parametrize("name", LAUNCHES)
+each_launch = pytest.mark.parametrize("name", WORKLOADS)
 
 
 def slow(*values):
@@ -30,29 +31,51 @@ def slow(*values):
         *(slow(card, "bfloat16") for card in (90, 100)),
     ],
 )
-def test_it_compiles_with_no_spills_for_buffers_that_xla_can_pass(
-    name, architecture, dtype, tmp_path
-):
+def test_it_compiles_with_no_spills_for_buffers_that_xla_can_pass(name, architecture, dtype):
+    resources = resources_of(launch_of(name, dtype), architecture)
+    assert resources.spills == 0
+    assert resources.shared_memory <= SHARED_MEMORY_WITHOUT_OPT_IN
     for launch in launch_of(name, dtype).chain():
-        compiled = compile_launch(launch, architecture)
-        (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert re.search(r"STACK:0 .*LOCAL:0 ", usage), usage
-        assert f".target sm_{architecture}" in compiled.asm["ptx"]
-        assert compiled.metadata.shared <= SHARED_MEMORY_WITHOUT_OPT_IN
         call = xla_call(launch, architecture)
+        assert f".target sm_{architecture}" in call.texts["kernel_data"]
         assert len(entry_parameters(call.texts["kernel_data"])) == len(launch.inputs + call.outputs)
 
 
 @pytest.mark.slow
 @each_launch
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_it_compiles_for_amd_with_no_spills(name, dtype):
-    for launch in launch_of(name, dtype).chain():
-        compiled = compile_launch(launch, "gfx942")
-        assert re.search(r"\.vgpr_spill_count: +0\b", compiled.asm["amdgcn"])
-        assert compiled.metadata.shared <= 64 * 1024
+@pytest.mark.parametrize("card", ["gfx90a", "gfx942", "gfx950"])
+def test_it_compiles_for_amd_with_no_spills(name, dtype, card):
+    resources = resources_of(launch_of(name, dtype), card)
+    assert resources.spills == 0
+    assert resources.shared_memory <= 64 * 1024
+
+
+@pytest.mark.parametrize("card", ["gfx90a", "gfx950"])
+def test_a_sixteen_bit_product_compiles_where_there_is_no_tf32(card):
+    assert compile_launch(launch_of("masked_product", "float16"), card).asm["hsaco"]
+
+
+def test_a_sixteen_bit_product_takes_tf32_where_there_is_and_float32_never_does():
+    narrow, wide = (
+        compile_launch(launch_of("masked_product", dtype), 90).asm["ptx"]
+        for dtype in ("float16", "float32")
+    )
+    assert ("tf32" in narrow, "tf32" in wide) == (True, False)
+
+
+def test_spills_are_counted():
+    starved = dataclasses.replace(launch_of("masked_product"), registers=24)
+    registers, spills, _ = resources_of(starved, 90)
+    assert (registers, spills > 0) == (24, True)
+
+
+def test_each_workload_has_its_own_tiling(monkeypatch):
+    assert [*WORKLOADS] == [*TILINGS]
+    for name in WORKLOADS:
+        monkeypatch.setitem(TILINGS, name, TILINGS[name]._replace(warps=1))
+        assert {launch.warps for launch in launch_of(name).chain()} == {1}
+        monkeypatch.undo()
 
 
 @pytest.mark.slow
@@ -84,4 +107,4 @@ def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(name, integer
 
 
 def test_pytorchs_launch_does_not_leave_fusion_to_tritons_default():
-    assert launch_of(next(iter(LAUNCHES))).options(is_nvidia=True)["enable_fp_fusion"]
+    assert launch_of(next(iter(WORKLOADS))).options(is_nvidia=True)["enable_fp_fusion"]

@@ -14,5 +14,5 @@ extras = [
     for each in group
 ]
 for requirement in [*project["dependencies"], *extras]:
-    if not requirement.startswith("isolayer"):
-        print("==".join(re.match(r"(\w+)>=([\d.]+)", requirement).groups()))
+    if floor := re.match(r"(\w+)>=([\d.]+)", requirement):
+        print("==".join(floor.groups()))

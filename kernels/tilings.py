@@ -1,0 +1,25 @@
+"""Each GPU kernel's block size and warps. `make gpu` sweeps them, and writes a new table."""
+
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    block: int  # how much a program holds at once; each kernel's `launch` says of what
+    warps: int
+
+
+# The card that was swept. With none, the tilings are guesses that do not spill.
+MEASURED_ON: str | None = None
+TILINGS = {
+    "keep_top_k short": Tiling(2048, 8),
+    "keep_top_k wide": Tiling(4096, 8),
+    "keep_top_k long": Tiling(4096, 8),
+    "keep_top_k few": Tiling(4096, 8),
+    "masked_product": Tiling(64, 8),
+    "masked_product backward": Tiling(32, 8),
+    "nearest_indices": Tiling(64, 8),
+    "spline": Tiling(1024, 8),
+    "spline backward": Tiling(1024, 8),
+    "top_k_product": Tiling(2048, 8),
+    "top_k_product backward": Tiling(2048, 8),
+}
