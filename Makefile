@@ -1,16 +1,18 @@
 PYTHON ?= python3
+# JAX 0.11 and later need it.
+NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
 BENCHMARKS ?= kernels limits training lowering loading flows neighbors keras_ops
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko
-XLA_PLUGIN := jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
+XLA_PLUGIN := jax-cuda13-plugin==0.10.1 jax-cuda13-pjrt==0.10.1
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-slow test-browser test-xla-gpu test-install test-oldest docs fuzz lint demo examples bench gpu gpt2
+.PHONY: test test-quick test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu gpt2
 
 test: $(INSTALLED)
 	$(MAKE) -j2 test-quick lint docs
@@ -28,6 +30,15 @@ test-oldest:
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet --no-compile --editable ".[test]" $$($(PYTHON) tests/support/oldest.py)
 	.venv/oldest/bin/pytest -q -n 2 --dist loadfile
+
+# Flax may hold JAX back. So its tests come first, and the rest follow without it.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv/newest
+	.venv/newest/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager --editable ".[test]"
+	.venv/newest/bin/pytest -q -n 2 --dist loadfile -k "nnx or libraries or wrap"
+	.venv/newest/bin/pip uninstall --quiet --yes flax
+	.venv/newest/bin/pip install --quiet --no-compile --upgrade jax
+	.venv/newest/bin/pytest -q -n 2 --dist loadfile
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build
@@ -66,9 +77,9 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet $(PEERS)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
-gpu: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet $(PEERS)
-	$(BIN)/python -m benchmarks.gpu
+# It installs nothing. GPU may name parts, or be --rehearse or --help.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(GPU)
 
 gpt2: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet transformers

@@ -1,9 +1,11 @@
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import card
 import pytest
-from installed import MISSING, needs, needs_a_framework
+from installed import FRAMEWORKS, MISSING, needs, needs_a_framework
 
 from isolayer.backends import fast_ops
 from isolayer.backends.registry import Backend, all_backends
@@ -21,6 +23,23 @@ collect_ignore = [f"backends/{name}" for name, packages in _NEEDED.items() if pa
 def pytest_addoption(parser):
     parser.addoption("--quick-xla", action="store_true", help="compile JAX's code in half the time")
     parser.addoption("--programs", default="0:2000", help="FIRST:END of the random programs")
+    parser.addoption("--gpu", choices=["real", "rehearsal"], help="as `make gpu` runs them")
+
+
+def pytest_configure(config):
+    card.MODE = config.getoption("gpu")
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path == Path(__file__).with_name("gpu") and not card.MODE else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _prepares_the_card(request):
+    """The conformance workers prepare their own frameworks, so their tests start none here."""
+    if card.MODE and "checked" not in request.fixturenames:
+        for backend in set(FRAMEWORKS) - MISSING:
+            card.prepare(backend)
 
 
 def pytest_collection(session):

@@ -47,10 +47,8 @@ def test_the_help_imports_nothing_heavy():
     assert "build" in usage
 
 
-def test_every_test_is_collected_with_no_framework_installed():
-    script = (
-        f"import sys, pytest; sys.modules.update(dict.fromkeys({OPTIONAL})); "
-        "sys.exit(pytest.main(['--collect-only', '-q', '-p', 'no:cacheprovider']))"
-    )
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+def test_every_test_is_collected_with_no_framework_installed(monkeypatch):
+    monkeypatch.setenv("TEST_WITHOUT", " ".join(OPTIONAL))
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "--gpu=rehearsal"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

@@ -1,7 +1,7 @@
 """Each kernel through a generated model, beside its peers and a copy of its arrays.
 
 All take turns in one process, eagerly and compiled, and each one's faster mode counts. It uses a
-GPU if there is one. The table is printed, and JSON and a plot go to the folder `reports`.
+GPU if there is one. The table is printed, and JSON and a plot go to a folder.
 """
 
 import argparse
@@ -18,14 +18,16 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import memory
-from benchmarks.kernels.calls import CALLS, own_work, torch_device
+from benchmarks.kernels.calls import CALLS, copies, own_work, torch_device
 from benchmarks.kernels.cases import BACKENDS, Case, cases
 from benchmarks.timing import milliseconds, with_spread
+from isolayer.backends.registry import find_backend
 
 
-def measure(case: Case, backends: list[str], rounds: int, is_quick: bool) -> list[dict[str, Any]]:
+def measure(case: Case, backends: list[str], options: argparse.Namespace) -> list[dict[str, Any]]:
+    kernels = "require" if options.gpu else "auto"
     works = {
-        ("isolayer", backend): own_work(case.spec, case.inputs, case.backward, backend)
+        ("isolayer", backend): own_work(case.spec, case.inputs, case.backward, backend, kernels)
         for backend in backends
     }
     works |= {(name, b): make() for name, (b, make) in case.peers.items() if b in backends}
@@ -33,7 +35,7 @@ def measure(case: Case, backends: list[str], rounds: int, is_quick: bool) -> lis
         (*key, mode): call
         for key, work in works.items()
         for mode, call in CALLS[key[1]](
-            work._replace(compiles=work.compiles and not is_quick)
+            work._replace(compiles=work.compiles and not options.quick)
         ).items()
     }
     results = {key: call() for key, call in runs.items()}
@@ -46,7 +48,8 @@ def measure(case: Case, backends: list[str], rounds: int, is_quick: bool) -> lis
     np.testing.assert_allclose(sums, sums[0], rtol=1e-2)
     del results
     arrays = [*map(np.asarray, works[next(reversed(works))].arrays)] * (1 + case.backward)
-    times = milliseconds({**runs, ("copy", "", ""): lambda: [x.copy() for x in arrays]}, rounds)
+    copy = copies(arrays, backends[0] if options.gpu else None)
+    times = milliseconds({**runs, ("copy", "", ""): copy}, options.rounds)
     rows = []
     for name, backend in [*works, ("copy", "")]:
         key = min(
@@ -63,7 +66,7 @@ def median(row: dict[str, Any]) -> float:
     return statistics.median(row["milliseconds"])
 
 
-def table_of(measured: list[list[dict[str, Any]]]) -> Table:
+def table_of(measured: list[list[dict[str, Any]]], digits: int) -> Table:
     headings = (
         "work",
         "backend",
@@ -83,23 +86,28 @@ def table_of(measured: list[list[dict[str, Any]]]) -> Table:
         for at, row in enumerate(rows[: len(rows) - len(peers)]):
             own = [median(peer) for peer in peers if peer["backend"] == row["backend"]]
             shared = (
-                [best["contender"], *_cells(best), f"{median(copy):.1f}"]
+                [best["contender"], *_cells(best, digits), f"{median(copy):.{digits}f}"]
                 if best and not at
                 else [""] * 4
             )
             table.add_row(
                 "" if at else row["case"],
                 row["backend"],
-                *_cells(row),
-                f"{min(own):.1f}" if own else "",
+                *_cells(row, digits),
+                f"{min(own):.{digits}f}" if own else "",
                 *shared,
                 f"{median(best) / median(row):.1f}" if best else "",
             )
     return table
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, str]:
-    return with_spread(row["milliseconds"], 1), f"{row['peak_bytes'] / 1e6:.0f}"
+def _cells(row: dict[str, Any], digits: int) -> tuple[str, str]:
+    return with_spread(row["milliseconds"], digits), f"{row['peak_bytes'] / 1e6:.0f}"
+
+
+def _label(row: dict[str, Any]) -> str:
+    contender, backend = row["contender"], row["backend"]
+    return contender if contender.endswith(backend) else f"{contender} on {backend}"
 
 
 def plot(measured: list[list[dict[str, Any]]], title: str, file: Path) -> None:
@@ -109,9 +117,7 @@ def plot(measured: list[list[dict[str, Any]]], title: str, file: Path) -> None:
     for axes, rows in zip(
         figure.subplots(len(measured), squeeze=False).flat, measured, strict=True
     ):
-        labels = [
-            " on ".join(dict.fromkeys(filter(None, (r["contender"], r["backend"])))) for r in rows
-        ]
+        labels = [*map(_label, rows)]
         colors = ["C0" if row["contender"] == "isolayer" else "0.6" for row in rows]
         axes.bar_label(axes.barh(labels, [*map(median, rows)], color=colors), fmt=" %.1f")
         axes.set(title=rows[0]["case"], ylim=(len(rows) - 0.5, -0.5))
@@ -122,6 +128,10 @@ def plot(measured: list[list[dict[str, Any]]], title: str, file: Path) -> None:
 def device_name(backends: list[str]) -> str:
     if "torch" in backends and torch_device() == "cuda":
         return importlib.import_module("torch").cuda.get_device_name()
+    if "tensorflow" in backends:
+        config = importlib.import_module("tensorflow").config
+        for gpu in config.list_physical_devices("GPU"):
+            return config.experimental.get_device_details(gpu).get("device_name", "a GPU")
     if "jax" in backends and (jax := importlib.import_module("jax")).default_backend() != "cpu":
         return jax.devices()[0].device_kind
     return f"the CPU ({platform.machine()})"
@@ -132,16 +142,26 @@ def main() -> None:
     parser.add_argument("--only", default="", help="cases whose names hold this text")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--quick", action="store_true", help="leave torch.compile out")
-    options, folder = parser.parse_args(), Path("reports")
-    backends = [backend for backend in BACKENDS if importlib.util.find_spec(backend)]
-    chosen = (case for case in cases() if options.only in case.name)
-    measured = [measure(case, backends, options.rounds, options.quick) for case in chosen]
-    device = device_name(backends)
-    Console(width=160).print(f"On {device}. Memory is the host's.", table_of(measured))
-    folder.mkdir(exist_ok=True)
-    report = {"version": 1, "device": device, "rows": [row for rows in measured for row in rows]}
-    (folder / "kernels.json").write_text(json.dumps(report, indent=1))
-    plot(measured, device, folder / "kernels.png")
+    parser.add_argument("--backend", action="append", help="default: those that are installed")
+    parser.add_argument("--output", type=Path, default=Path("reports"), metavar="DIR")
+    parser.add_argument("--gpu", action="store_true", help="no TF32, and a copy on the device")
+    parser.add_argument("--rehearse", action="store_const", const=3, dest="rounds", help="3 rounds")
+    options = parser.parse_args()
+    backends = options.backend or [name for name in BACKENDS if importlib.util.find_spec(name)]
+    for backend in backends if options.gpu else ():
+        find_backend(backend).driver.prepare()
+    device, measured = device_name(backends), []
+    options.output.mkdir(parents=True, exist_ok=True)
+    for case in (case for case in cases(options.gpu) if options.only in case.name):
+        measured.append(measure(case, backends, options))
+        times = (f"{_label(row)} {median(row):.3g}" for row in measured[-1])
+        print(f"{case.name}, in ms: {', '.join(times)}", flush=True)
+        report = {"version": 1, "device": device, "rows": [r for rows in measured for r in rows]}
+        (options.output / "kernels.json").write_text(json.dumps(report, indent=1))
+    table = table_of(measured, digits=3 if options.gpu else 1)
+    Console(width=170).print(f"\nOn {device}. Memory is the host's.", table)
+    if not options.gpu:
+        plot(measured, device, options.output / "kernels.png")
 
 
 if __name__ == "__main__":

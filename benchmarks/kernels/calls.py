@@ -102,4 +102,18 @@ def in_tensorflow(work: Work) -> Calls:
     return {mode: lambda f=function: call(f) for mode, function in modes.items()}
 
 
+def copies(arrays: Sequence[np.ndarray], backend: str | None) -> Callable[[], Any]:
+    """On that backend's device, or with NumPy."""
+    if backend is None:
+        return lambda: [x.copy() for x in arrays]
+
+    def negated(*given: Any) -> Any:
+        # XLA would leave out a plain copy, and this moves the same bytes.
+        negatives = [-x for x in given]
+        return negatives[0] if backend == "torch" else negatives
+
+    calls = CALLS[backend](Work(negated, arrays, backward=False, compiles=False))
+    return next(iter(calls.values()))
+
+
 CALLS = {"torch": in_torch, "jax": in_jax, "tensorflow": in_tensorflow}

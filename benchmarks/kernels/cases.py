@@ -1,13 +1,14 @@
 """The work that is timed: a spec, its inputs, and its peers."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.kernels import peers
-from benchmarks.kernels.calls import Work
+from benchmarks.kernels.calls import Work, own_work
 from isolayer.backends import lower, state
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, Tensor, init, ops, shaped
@@ -53,7 +54,7 @@ def _top_k(name: str, x: np.ndarray, k: int) -> Case:
     return Case(name, TopK(k=k), [x], False, _in_each(lambda b: peers.top_k(b, k), [x], False))
 
 
-def cases() -> Iterator[Case]:
+def cases(for_gpu: bool = False) -> Iterator[Case]:
     for rows, width, k in TOP_K_SHAPES:
         yield _top_k(f"top {k:,} of {rows:,} x {width:,}", normal(rows, width), k)
 
@@ -73,10 +74,15 @@ def cases() -> Iterator[Case]:
         "zuko": ("torch", lambda: Work(peers.zuko_spline(5), given, True)),
         "pzflow": ("jax", lambda: Work(peers.pzflow_spline(5), given, True)),
     }
+    splines = {name: peer for name, peer in splines.items() if importlib.util.find_spec(name)}
+    for backend in BACKENDS if for_gpu else ():
+        unfused = functools.partial(own_work, Spline(), given, True, backend, "off")
+        splines[f"unfused on {backend}"] = backend, unfused
     yield Case("spline, 16,384 x 8, 16 bins", Spline(), given, True, splines, agrees=False)
 
-    x, spec = normal(256, 1024), MaskedDense(1024, 1024, init.bernoulli(0.5), "relu")
+    rows = 64 if for_gpu else 256  # the most for which "auto" takes the GPU's kernel
+    x, spec = normal(rows, 1024), MaskedDense(1024, 1024, init.bernoulli(0.5), "relu")
     fields = state(lower(spec, "numpy"))
     arrays = x, *(fields[name].astype(np.float32) for name in ("weight", "bias"))
     others = _in_each(lambda backend: peers.masked_dense(backend, fields["mask"]), arrays, True)
-    yield Case("MaskedDense, 256 x 1,024 to 1,024", spec, [x], True, others)
+    yield Case(f"MaskedDense, {rows} x 1,024 to 1,024", spec, [x], True, others)

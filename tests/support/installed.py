@@ -5,6 +5,8 @@
 
 import importlib
 import importlib.util
+import os
+import sys
 
 import pytest
 
@@ -20,6 +22,8 @@ _MODULES = {
 }
 FRAMEWORKS = ["torch", "jax", "tensorflow"]
 OPTIONAL = (*FRAMEWORKS, "keras", "flax", "equinox", "optax", "onnxruntime")
+# TEST_WITHOUT="jax tensorflow" hides those from the tests, as if they were not installed.
+sys.modules.update(dict.fromkeys(os.environ.get("TEST_WITHOUT", "").split()))
 MISSING = {package for package in OPTIONAL if importlib.util.find_spec(package) is None}
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import card
 import numpy as np
 import pytest
 from frameworks import tensor
@@ -41,6 +42,10 @@ def run_all(mode, calls):
 
 
 def _torch(manner, models, inputs):
+    device = card.torch_device()
+    models = {name: model.to(device) for name, model in models.items()}
+    inputs = {name: [x.to(device) for x in given] for name, given in inputs.items()}
+
     def forward(inputs):
         return {name: as_outputs(model(*inputs[name])) for name, model in models.items()}
 

@@ -1,0 +1,180 @@
+"""Times each Triton kernel with other block sizes and warps, and writes a table of the winners.
+
+The result, tilings.py, is to be copied over kernels/tilings.py. It launches through PyTorch, which
+Triton's timer needs.
+"""
+
+import argparse
+import multiprocessing
+import re
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from isolayer.kernels import tilings
+from isolayer.kernels.kernel import Launch, Layout
+from isolayer.kernels.ptx import resources_of
+from isolayer.kernels.tilings import TILINGS, Tiling
+from isolayer.kernels.workloads import WORKLOADS, kernel_of, launch_of
+
+BLOCKS = {
+    "keep_top_k short": (512, 1024, 2048, 4096),
+    "keep_top_k wide": (4096, 8192),
+    "keep_top_k long": (1024, 2048, 4096),
+    "keep_top_k few": (1024, 2048, 4096),
+    "masked_product": (16, 32, 64),
+    "masked_product backward": (16, 32, 64),
+    "nearest_indices": (32, 64, 128),
+    "spline": (512, 1024, 2048),
+    "spline backward": (512, 1024, 2048),
+    "top_k_product": (1024, 2048, 4096),
+    "top_k_product backward": (512, 1024, 2048),
+}
+WARPS = (2, 4, 8, 16)
+_MOST_SHARED_MEMORY = 48 * 1024  # which every card gives
+_NOISE = 0.03  # a rival must win by more than this share
+# The interpreter is slow, so a rehearsal takes few rows of few kernels.
+_REHEARSED, _REHEARSED_ROWS = ("keep_top_k short", "spline backward"), 70
+
+
+class Card:
+    def __init__(self) -> None:
+        import torch
+
+        from isolayer.backends.torch import bridge
+
+        self.name = torch.cuda.get_device_name()
+        self.architecture = bridge.gpu_architecture(torch.device("cuda"))
+        self.rows: int | None = None
+
+    def launcher(self, launch: Launch, arrays: list[np.ndarray]) -> Callable[[], Any]:
+        import torch
+
+        from isolayer.backends.torch.bridge import _launch_on_gpu
+
+        tensors = [torch.from_numpy(x).cuda() for x in arrays]
+        return lambda: launch.through(_launch_on_gpu, tensors)
+
+    def to_numpy(self, output: Any) -> np.ndarray:
+        return output.cpu().numpy()
+
+    def microseconds(self, run: Callable[[], Any]) -> float:
+        from triton.testing import do_bench
+
+        return 1000 * do_bench(run, warmup=5, rep=25, return_mode="median")
+
+
+class Rehearsal(Card):
+    def __init__(self) -> None:
+        self.name, self.architecture, self.rows = "no GPU: a rehearsal", 90, _REHEARSED_ROWS
+
+    def launcher(self, launch: Launch, arrays: list[np.ndarray]) -> Callable[[], Any]:
+        from isolayer.kernels.interpreter import _guarded_run
+
+        return lambda: launch.through(_guarded_run, arrays)
+
+    def to_numpy(self, output: Any) -> np.ndarray:
+        return output
+
+    def microseconds(self, run: Callable[[], Any]) -> float:
+        return 1e6 * timeit.timeit(run, number=1)
+
+
+def candidates(name: str) -> list[Tiling]:
+    others = (Tiling(block, warps) for block in BLOCKS[name] for warps in WARPS)
+    return [*dict.fromkeys([TILINGS[name], *others])]
+
+
+def _launch_with(name: str, tiling: Tiling, card: Card) -> Launch:
+    with mock.patch.dict(TILINGS, {name: tiling}):
+        return launch_of(name, rows=card.rows)
+
+
+def _array(layout: Layout, position: int, width: int) -> np.ndarray:
+    rng = np.random.default_rng(position)
+    if layout.dtype == "bool":
+        return rng.random(layout.shape) < 0.5
+    if layout.dtype == "int32":  # the kept indices of each row, which must differ
+        gap = width // layout.shape[-1]
+        return np.int32(np.arange(layout.shape[-1]) * gap + rng.integers(gap, size=layout.shape))
+    return rng.standard_normal(layout.shape, np.float32)
+
+
+def _inputs(name: str, card: Card) -> list[np.ndarray]:
+    layouts = launch_of(name, rows=card.rows).chain()[0].inputs
+    return [_array(layout, at, layouts[0].shape[-1]) for at, layout in enumerate(layouts)]
+
+
+def _objection(name: str, tiling: Tiling, card: Card) -> str | None:
+    """Why it may not win. This leaves its machine code in Triton's cache, for the timing."""
+    launch, arrays = _launch_with(name, tiling, card), _inputs(name, card)
+    try:
+        resources = resources_of(launch, card.architecture)
+        if resources.spills or resources.shared_memory > _MOST_SHARED_MEMORY:
+            return f"spills {resources.spills} bytes, and shares {resources.shared_memory}"
+        found = [*map(card.to_numpy, card.launcher(launch, arrays)())]
+    except Exception as error:
+        return f"did not run: {error}"
+    usual = map(card.to_numpy, card.launcher(launch_of(name, rows=card.rows), arrays)())
+    for got, expected in zip(found, usual, strict=True):
+        # Another order of sums may put a rare point in the spline's next bin.
+        slack = kernel_of(name).tolerance * np.abs(expected).max()
+        if np.mean(~np.isclose(got, expected, 0, slack)) > (1e-4 if slack else 0):
+            return "WRONG: its result differs from that of the table's tiling"
+    return None
+
+
+def _winner(name: str, objections: dict[Tiling, str | None], card: Card) -> Tiling:
+    arrays, times = _inputs(name, card), {}
+    for tiling, objection in objections.items():
+        if not objection:
+            run = card.launcher(_launch_with(name, tiling, card), arrays)
+            times[tiling] = card.microseconds(run)
+        print(f"{name}, {tiling}: {objection or f'{times[tiling]:.1f} us'}")
+    best = min(times, key=times.__getitem__, default=TILINGS[name])
+    is_noise = TILINGS[name] in times and times[best] > (1 - _NOISE) * times[TILINGS[name]]
+    return TILINGS[name] if is_noise else best
+
+
+def source_with(winners: dict[str, Tiling], card: str) -> str:
+    source = Path(tilings.__file__).read_text("utf-8")
+    for name, (block, warps) in winners.items():
+        source = re.sub(rf'"{name}": Tiling\(.*\)', f'"{name}": Tiling({block}, {warps})', source)
+    return re.sub(r"(?m)^(MEASURED_ON.*?=).*", lambda found: f'{found[1]} "{card}"', source)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", action="append", help="those that see the GPU")
+    parser.add_argument("--output", type=Path, default=Path("reports/gpu"), metavar="DIR")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args()
+    if "torch" not in (options.backend or ["torch"]):
+        print("Nothing was swept, since Triton's timer needs PyTorch.")
+        return 0
+    card = Rehearsal() if options.rehearse else Card()
+    options.output.mkdir(parents=True, exist_ok=True)
+    # All compile at once, and are timed only afterwards, when the card is idle.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        trials = {
+            name: {each: pool.submit(_objection, name, each, card) for each in candidates(name)}
+            for name in (_REHEARSED if options.rehearse else WORKLOADS)
+        }
+    winners, is_sound = {}, True
+    for name, by_tiling in trials.items():
+        objections = {tiling: trial.result() for tiling, trial in by_tiling.items()}
+        is_sound &= not any("WRONG" in (text or "") for text in objections.values())
+        is_sound &= None in objections.values()
+        winners[name] = _winner(name, objections, card)
+        print(f"{name}: the winner is {winners[name]}\n")
+        (options.output / "tilings.py").write_text(source_with(winners, card.name), "utf-8")
+    return 0 if is_sound else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

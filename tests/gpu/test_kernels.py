@@ -1,0 +1,185 @@
+"""Each kernel, dtype and strategy through each framework, both passes, against the plain form."""
+
+import functools
+from typing import Any, NamedTuple
+
+import card
+import ml_dtypes
+import numpy as np
+import pytest
+from frameworks import INSTALLED
+from installed import torch
+from rows import awkward
+
+from isolayer.backends import lower
+from isolayer.backends.driving import Invocation
+from isolayer.backends.registry import find_backend
+from isolayer.conformance.trials import _pattern, as_layer
+from isolayer.kernels.kernel import find
+from isolayer.kernels.spline import LEAST_SIZE
+from isolayer.kernels.workloads import WORKLOADS
+from isolayer.layers import TopK
+from isolayer.spec import ops
+from isolayer.spec.kernel_forms import kernel_forms
+from isolayer.spec.tracer import trace
+
+BOUND = 3
+
+
+class Case(NamedTuple):
+    function: Any
+    arrays: Any  # from a generator and a dtype, so that only the test that runs it pays
+    results: list  # the shapes of those that are floats
+    is_large: bool
+
+
+def top_k(rows, width, k, by="value", is_large=False):
+    return Case(
+        lambda x: ops.keep_top_k(x, k, by=by),
+        lambda rng, dtype: [awkward((rows, width), dtype)],
+        [(rows, width)],
+        is_large,
+    )
+
+
+def quarters(rng, dtype, *shapes):
+    """Their sums of products are exact in float32, so no rounding can flip a tie or a kink."""
+    return [(rng.integers(-8, 9, shape) / 4).astype(dtype) for shape in shapes]
+
+
+def product(rows, width, k, n_out, by="value", is_large=False):
+    return Case(
+        lambda x, weight: ops.keep_top_k(x, k, by=by) @ weight,
+        lambda rng, dtype: quarters(rng, dtype, (rows, width), (width, n_out)),
+        [(rows, n_out)],
+        is_large,
+    )
+
+
+def masked(rows, n_in, n_out, activation=None, is_large=False):
+    def arrays(rng, dtype):
+        x, weight, bias = quarters(rng, dtype, (rows, n_in), (n_in, n_out), n_out)
+        mask = rng.random((n_in, n_out)) < 0.5
+        mask[: n_in // 2, : n_out // 2] = False
+        return [x, (weight / 16).astype(dtype), mask, *([bias] if activation else [])]
+
+    def with_activation(x, weight, mask, bias):
+        return activation(x @ ops.where(mask, weight, 0) + bias)
+
+    def bare(x, weight, mask):
+        return x @ ops.where(mask, weight, 0)
+
+    return Case(with_activation if activation else bare, arrays, [(rows, n_out)], is_large)
+
+
+def nearest(n, width, count, is_large=False):
+    def indices(x):
+        return ops.nearest(x, count)[1]
+
+    return Case(indices, lambda rng, dtype: quarters(rng, dtype, (n, width)), [], is_large)
+
+
+def spline(rows, bins, inverse=False, periodic=False, is_large=False):
+    def arrays(rng, dtype):
+        sizes = bins, bins, bins if periodic else bins - 1
+        widths, heights, slopes = (rng.normal(0, 0.5, (rows, n)).astype(dtype) for n in sizes)
+        x = rng.uniform(-1.2 * BOUND, 1.2 * BOUND, rows).astype(dtype)
+        powers = np.exp((heights if inverse else widths).astype(float))
+        shares = (1 - LEAST_SIZE) * powers / powers.sum(1, keepdims=True) + LEAST_SIZE / bins
+        knots = BOUND * (2 * shares.cumsum(1) - 1)
+        # The gradient of the log-slope jumps at a knot, and rounding picks the side.
+        x[np.abs(knots - x.astype(float)[:, None]).min(1) < 1e-4] = 2 * BOUND
+        return [x, widths, heights, slopes]
+
+    def function(x, widths, heights, slopes):
+        return ops.spline(x, widths, heights, slopes, BOUND, inverse=inverse)
+
+    return Case(function, arrays, [rows, rows], is_large)
+
+
+CASES = {
+    "keep_top_k": {
+        "short": top_k(37, 50, 9, "magnitude"),
+        "wide": top_k(3, 3001, 1),
+        "long": top_k(3, 9001, 9000),
+        "few": top_k(2, 16_411, 5000),
+        "short, large": top_k(100_352, 64, 8, is_large=True),
+        "wide, large": top_k(2048, 4096, 32, is_large=True),
+        "long, large": top_k(129, 100_352, 10_035, is_large=True),
+        "few, large": top_k(32, 100_352, 10_035, is_large=True),
+    },
+    "masked_product": {
+        "bare": masked(1, 33, 1),
+        **{name: masked(67, 131, 135, getattr(ops, name)) for name in ("relu", "silu", "tanh")},
+        "sigmoid": masked(17, 31, 63, ops.sigmoid),
+        "gelu, large": masked(64, 1024, 1024, ops.gelu),
+    },
+    "nearest_indices": {
+        "odd": nearest(131, 3, 5),
+        "many kept": nearest(75, 1, 70),
+        "large": nearest(8192, 64, 16, is_large=True),
+    },
+    "spline": {
+        "odd": spline(259, 5),
+        "inverse and periodic": spline(1, 3, inverse=True, periodic=True),
+        "inverse, large": spline(131_072, 16, inverse=True, is_large=True),
+        "large": spline(131_072, 16, is_large=True),
+    },
+    "top_k_product": {
+        "odd": product(5, 4099, 19, 131, "magnitude"),
+        "large": product(1024, 16_384, 32, 512, is_large=True),
+    },
+}
+
+
+def both_passes(backend, spec, arrays, upstream, dtype, kernels):
+    kind = find_backend(backend).driver
+    call = Invocation("forward", False, dict(zip("abcd", arrays, strict=False)), upstream, 4, {})
+    with kind.allowing(dtype):
+        driver = kind(functools.partial(lower, spec, backend, dtype=dtype, kernels=kernels), ())
+        outcome = driver.differentiate(call, "jit" if backend == "jax" else "eager")
+    is_on_cpu = "cpu" in str(driver.device_of(outcome.outputs[0])).lower()
+    assert is_on_cpu == (card.MODE == "rehearsal")
+    gradients = outcome.input_gradients.values() if upstream[0] is not None else ()
+    return [driver.to_numpy(y).astype(float) for y in (*outcome.outputs, *gradients)]
+
+
+@pytest.mark.parametrize("backend", INSTALLED)
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "name"),
+    [(k, dtype, name) for k in CASES for dtype in find(k).dtypes for name in CASES[k]],
+)
+def test_it_equals_the_plain_form(backend, kernel, dtype, name, request):
+    case, rng = CASES[kernel][name], np.random.default_rng(0)
+    if not case.is_large:  # the interpreter is slow, so the CPU's kernel rehearses those
+        request.getfixturevalue("gpu_route")
+    arrays = case.arrays(rng, dtype)
+    spec = as_layer(case.function, *map(_pattern, arrays))
+    assert [form.op.name for form in kernel_forms(trace(spec))] == [kernel]
+    upstream = quarters(rng, dtype, *case.results) or [None]
+
+    wide = "float64" if dtype == "float64" else "float32"
+    widened = [x if x.dtype == bool else x.astype(wide) for x in arrays]
+    found = both_passes(backend, spec, arrays, upstream, dtype, "require")
+    plain = both_passes(backend, spec, widened, upstream, wide, "off")
+    tolerance = find(kernel).tolerance
+    for got, expected in zip(found, plain, strict=True):
+        share = tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
+        np.testing.assert_allclose(got, expected, 0, tolerance and share * np.abs(expected).max())
+
+
+def test_every_kernel_has_cases():
+    assert {*CASES} == {name.split()[0] for name in WORKLOADS}
+
+
+def test_rows_past_two_billion_entries():
+    device = card.torch_device()
+    if device == "cuda" and torch.cuda.mem_get_info()[0] < 16e9:
+        pytest.skip("it needs 16 GB of the card")
+    x = torch.randn(2**25 + 999 if device == "cuda" else 9999, 64, dtype=torch.half, device=device)
+    fast, plain = (
+        lower(TopK(k=8), "torch", dtype="float16", kernels=mode) for mode in ("require", "off")
+    )
+    assert torch.equal(fast(x)[-2000:], plain(x[-2000:]))
+    del x
+    torch.cuda.empty_cache()
