@@ -7,7 +7,7 @@ from isolayer.kernels.kernel import MachineError
 
 class Architecture(NamedTuple):
     name: str
-    # The oldest PTX that has it, so that the oldest driver that runs the card can read ours.
+    # The oldest PTX that has it, for the sake of old drivers. Triton 3.9 needs at least 7.8.
     ptx: int | None = None
     triton: tuple[int, int] = (3, 6)  # the first release that compiles for it
 
@@ -24,11 +24,11 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     each.name: each
     for each in (
-        Architecture("sm_70", ptx=71),
-        Architecture("sm_75", ptx=71),
-        Architecture("sm_80", ptx=71),
-        Architecture("sm_86", ptx=71),
-        Architecture("sm_87", ptx=74),
+        Architecture("sm_70", ptx=78),
+        Architecture("sm_75", ptx=78),
+        Architecture("sm_80", ptx=78),
+        Architecture("sm_86", ptx=78),
+        Architecture("sm_87", ptx=78),
         Architecture("sm_89", ptx=78),
         Architecture("sm_90", ptx=80),
         Architecture("sm_100", ptx=86),

@@ -15,15 +15,7 @@ from isolayer.kernels.kernel import LaunchError, MachineError
 Cuda: TypeAlias = tuple[int, int]  # a release
 
 # The first release that reads each version of PTX. From 9.0 on, 9.n comes with 13.n.
-_CUDA_OF_PTX = {
-    71: (11, 1),
-    74: (11, 4),
-    78: (11, 8),
-    80: (12, 0),
-    86: (12, 7),
-    87: (12, 8),
-    88: (12, 9),
-}
+_CUDA_OF_PTX = {78: (11, 8), 80: (12, 0), 86: (12, 7), 87: (12, 8), 88: (12, 9)}
 
 
 def driver_release() -> Cuda | None:

@@ -149,10 +149,10 @@ def both_passes(backend, spec, arrays, upstream, dtype, kernels):
     ("kernel", "dtype", "name"),
     [(k, dtype, name) for k in CASES for dtype in find(k).dtypes for name in CASES[k]],
 )
-def test_it_equals_the_plain_form(backend, kernel, dtype, name, request):
+def test_it_equals_the_plain_form(backend, kernel, dtype, name):
     case, rng = CASES[kernel][name], np.random.default_rng(0)
-    if not case.is_large:  # the interpreter is slow, so the CPU's kernel rehearses those
-        request.getfixturevalue("gpu_route")
+    # The interpreter is slow, so the CPU's kernels rehearse the large cases.
+    mode = "interpret" if card.MODE == "rehearsal" and not case.is_large else "require"
     arrays = case.arrays(rng, dtype)
     spec = as_layer(case.function, *map(_pattern, arrays))
     assert [form.op.name for form in kernel_forms(trace(spec))] == [kernel]
@@ -160,7 +160,7 @@ def test_it_equals_the_plain_form(backend, kernel, dtype, name, request):
 
     wide = "float64" if dtype == "float64" else "float32"
     widened = [x if x.dtype == bool else x.astype(wide) for x in arrays]
-    found = both_passes(backend, spec, arrays, upstream, dtype, "require")
+    found = both_passes(backend, spec, arrays, upstream, dtype, mode)
     plain = both_passes(backend, spec, widened, upstream, wide, "off")
     tolerance = find(kernel).tolerance
     for got, expected in zip(found, plain, strict=True):

@@ -9,7 +9,7 @@ from isolayer.kernels import architectures
 from isolayer.kernels.architectures import ARCHITECTURES, find_architecture
 from isolayer.kernels.kernel import MachineError
 
-NEWEST = ["sm_103", "sm_110", "sm_121"]
+ENDS = ["sm_75", "sm_103", "sm_110", "sm_121"]
 COMPILING = """
 import sys
 from isolayer.kernels.architectures import find_architecture
@@ -17,7 +17,8 @@ from isolayer.kernels.ptx import compile_launch
 from isolayer.kernels.workloads import launch_of
 
 for card in map(find_architecture, sys.argv[1:]):
-    code = compile_launch(launch_of("masked_product", "bfloat16"), card.name).asm
+    compile_launch(launch_of("masked_product", "bfloat16"), card.name)
+    code = compile_launch(launch_of("keep_top_k wide"), card.name).asm
     if card.is_nvidia:
         assert f".version {card.ptx / 10}" in code["ptx"] and f".target {card.name}" in code["ptx"]
     else:
@@ -26,7 +27,9 @@ for card in map(find_architecture, sys.argv[1:]):
 
 
 @pytest.mark.parametrize(
-    "names", [NEWEST, pytest.param(ARCHITECTURES, marks=pytest.mark.slow)], ids=["newest", "all"]
+    "names",
+    [ENDS, pytest.param(ARCHITECTURES, marks=pytest.mark.slow)],
+    ids=["oldest and newest", "all"],
 )
 def test_each_compiles_with_its_own_ptx(names):
     known = [

@@ -27,7 +27,7 @@ def test_the_drivers_release(number, release, monkeypatch):
 @pytest.mark.parametrize(
     ("card", "needed", "older"),
     [
-        ("sm_80", (11, 1), (11, 0)),
+        ("sm_80", (11, 8), (11, 7)),
         ("sm_90", (12, 0), (11, 8)),
         ("sm_121", (12, 9), (12, 8)),
         ("sm_110", (13, 0), (12, 9)),
