@@ -35,6 +35,8 @@ nav:
       - distributed.md
       - checkpoints.md
       - deployment.md
+      - gpu.md
+      - versions.md
   - Evidence:
       - conformance.md
       - ports.md
