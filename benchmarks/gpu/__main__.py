@@ -44,7 +44,7 @@ PARTS = {
     "kernels": Part(4, ["tests/gpu/test_kernels.py"]),
     "modes": Part(3, ["tests/gpu/test_modes.py"]),
     "timing": Part(3, module=["benchmarks.kernels", "--gpu", "--quick"]),
-    "sweep": Part(2, module=["benchmarks.gpu.sweep"]),
+    "sweep": Part(2, module=["benchmarks.gpu.sweep", "--processes={processes}"]),
     "ops": Part(
         3,
         [
@@ -85,7 +85,9 @@ def _importable_checkout() -> Iterator[None]:
         Path(folder, "isolayer").symlink_to(ROOT)
         paths = filter(None, [folder, os.environ.get("PYTHONPATH")])
         os.environ.update(_SHARING, PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1")
-        os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", COLUMNS="160")
+        os.environ.update(
+            TF_CPP_MIN_LOG_LEVEL="3", COLUMNS="170", TORCHINDUCTOR_COMPILE_THREADS="1"
+        )
         yield
 
 
@@ -111,7 +113,8 @@ def _command(part: Part, frameworks: Sequence[str], options: argparse.Namespace)
     if part.module:
         flags = ["--output", str(options.output), *(f"--backend={name}" for name in frameworks)]
         flags += ["--rehearse"] if options.rehearse else []
-        return [sys.executable, "-m", *part.module, *flags]
+        module = [word.format(processes=options.processes) for word in part.module]
+        return [sys.executable, "-m", *module, *flags]
     # An installed isolayer would register its plugin a second time.
     flags = ["-p", "no:isolayer", "-p", "isolayer.conformance.plugin", "-p", "no:cacheprovider"]
     flags += ["-v", "-rfEsP", "--tb=short", "--show-capture=stdout", "-m", "not slow"]

@@ -153,6 +153,7 @@ def main() -> int:
     parser.add_argument("--backend", action="append", help="those that see the GPU")
     parser.add_argument("--output", type=Path, default=Path("reports/gpu"), metavar="DIR")
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--processes", type=int, default=4, help="that compile at once")
     options = parser.parse_args()
     if "torch" not in (options.backend or ["torch"]):
         print("Nothing was swept, since Triton's timer needs PyTorch.")
@@ -160,7 +161,7 @@ def main() -> int:
     card = Rehearsal() if options.rehearse else Card()
     options.output.mkdir(parents=True, exist_ok=True)
     # All compile at once, and are timed only afterwards, when the card is idle.
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         trials = {
             name: {each: pool.submit(_objection, name, each, card) for each in candidates(name)}
             for name in (_REHEARSED if options.rehearse else WORKLOADS)

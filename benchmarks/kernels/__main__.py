@@ -56,7 +56,7 @@ def measure(case: Case, backends: list[str], options: argparse.Namespace) -> lis
             (k for k in times if k[:2] == (name, backend)),
             key=lambda k: statistics.median(times[k]),
         )
-        growth = memory.growth(runs[key]) if key in runs else None
+        growth = memory.growth(runs[key]) if key in runs and not options.gpu else None
         found = {"contender": name, "backend": backend, "mode": key[2], "peak_bytes": growth}
         rows.append({"case": case.name, **found, "milliseconds": times[key]})
     return rows
@@ -102,7 +102,8 @@ def table_of(measured: list[list[dict[str, Any]]], digits: int) -> Table:
 
 
 def _cells(row: dict[str, Any], digits: int) -> tuple[str, str]:
-    return with_spread(row["milliseconds"], digits), f"{row['peak_bytes'] / 1e6:.0f}"
+    megabytes = "" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:.0f}"
+    return with_spread(row["milliseconds"], digits), megabytes
 
 
 def _label(row: dict[str, Any]) -> str:
@@ -144,7 +145,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="leave torch.compile out")
     parser.add_argument("--backend", action="append", help="default: those that are installed")
     parser.add_argument("--output", type=Path, default=Path("reports"), metavar="DIR")
-    parser.add_argument("--gpu", action="store_true", help="no TF32, and a copy on the device")
+    parser.add_argument("--gpu", action="store_true", help="no TF32, a copy there, no memory")
     parser.add_argument("--rehearse", action="store_const", const=3, dest="rounds", help="3 rounds")
     options = parser.parse_args()
     backends = options.backend or [name for name in BACKENDS if importlib.util.find_spec(name)]
@@ -159,7 +160,7 @@ def main() -> None:
         report = {"version": 1, "device": device, "rows": [r for rows in measured for r in rows]}
         (options.output / "kernels.json").write_text(json.dumps(report, indent=1))
     table = table_of(measured, digits=3 if options.gpu else 1)
-    Console(width=170).print(f"\nOn {device}. Memory is the host's.", table)
+    Console(width=170).print(f"\nOn {device}.", table)
     if not options.gpu:
         plot(measured, device, options.output / "kernels.png")
 
