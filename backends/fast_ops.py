@@ -114,7 +114,8 @@ class FastOp:
             return False
         if device == "gpu":
             return not self.kernel.pays_on_gpu(*shapes)
-        least = int(cost * self.kernel.pays_from[is_compiled])
+        eager, compiled = self.kernel.pays_from
+        least = int(cost * (compiled if is_compiled else eager))
         return self.kernel.work is not None and self.kernel.work(*shapes) < least
 
     def misfit(self, shapes: Sequence[Sequence[Any]]) -> str | None:

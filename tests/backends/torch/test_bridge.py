@@ -82,3 +82,11 @@ def test_the_private_test_for_transforms():
     torch.func.vmap(lambda x: seen.append(private.is_transforming()) or x)(X)
     dual(lambda x: seen.append(private.is_transforming()) or x, X)
     assert (seen, private.is_transforming()) == ([True, True], False)
+
+
+@pytest.mark.parametrize(("width", "expected"), [(6, []), (5000, ["cpu"])])
+def test_auto_chooses_by_size_under_compile(width, expected, routes):
+    torch.compiler.reset()
+    model = torch.compile(lower(TopK(k=2), "torch"), fullgraph=True, backend="aot_eager")
+    assert model(torch.randn(3, width)).count_nonzero() == 6
+    assert routes == expected
