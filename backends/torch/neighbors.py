@@ -33,7 +33,9 @@ class _Search(Search):
         return among[torch.arange(len(among), device=among.device)[:, None, None], indices]
 
     def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return then() if flags.all() else otherwise()
+        # A CUDA graph cannot branch on a value, and the second way is right for any.
+        is_capturing = flags.is_cuda and torch.cuda.is_current_stream_capturing()
+        return then() if not is_capturing and flags.all() else otherwise()
 
     def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: int, count: int) -> Any:
         # Written in place: small results between large temporaries would fragment the heap.

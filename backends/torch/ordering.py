@@ -12,9 +12,15 @@ def _ranks(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.isnan(), torch.iinfo(ints).max, torch.where(x < 0, -magnitude, magnitude))
 
 
+def argsort(x: torch.Tensor, axis: int, descending: bool = False) -> torch.Tensor:
+    # A GPU sorts a long row by its bits, which puts -NaN first.
+    keys = x if x.device.type == "cpu" else _ranks(x)
+    return keys.argsort(dim=axis, descending=descending, stable=True)
+
+
 def top_indices(x: torch.Tensor, k: int) -> torch.Tensor:
     if x.itemsize == 8:
-        return x.argsort(dim=-1, descending=True, stable=True)[..., :k]
+        return argsort(x, -1, descending=True)[..., :k]
     # topk breaks ties as it likes, so the index goes into the low bits and leaves none.
     keys = _ranks(x).long() * 2**32 - torch.arange(x.shape[-1], device=x.device)
     return keys.topk(k).indices

@@ -24,7 +24,7 @@ from isolayer.backends.torch.functions import (
 )
 from isolayer.backends.torch.module import Module, Setup, move
 from isolayer.backends.torch.neighbors import nearest
-from isolayer.backends.torch.ordering import searchsorted, top_indices
+from isolayer.backends.torch.ordering import argsort, searchsorted, top_indices
 from isolayer.backends.torch.random import dropout, normal, uniform, unit
 from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_pool
 
@@ -38,6 +38,7 @@ __all__ = [
     "accept_size",
     "add_at",
     "after_top_k",
+    "argsort",
     "attention",
     "avg_pool",
     "batch_norm",

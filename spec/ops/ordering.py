@@ -72,7 +72,7 @@ ARGSORT = Op(
     _order,
     (None,),
     {
-        "torch": "x.argsort(dim=axis, descending=descending, stable=True)",
+        "torch": "iso.argsort(x, axis=axis, descending=descending)",
         "jax": "jnp.argsort(x, axis=axis, descending=descending)",
         "tensorflow": "iso.argsort(x, axis=axis, descending=descending)",
     },

@@ -15,6 +15,7 @@ RANKINGS = {
     "top 100": lambda x: ops.top_k(x, 100)[1],
     "kept": lambda x: ops.keep_top_k(x, 16) != 0,
     "order": ops.argsort,
+    "reverse order": lambda x: ops.argsort(x, descending=True),
     "largest": lambda x: ops.argmax(x, -1),
     "least": lambda x: ops.argmin(x, -1),
 }
