@@ -35,7 +35,7 @@ def _version(package: str, extra: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return f"not installed: {install_command(extra)}"
+        return f"not installed: {install_command(extra)}" if extra else "unknown"
 
 
 def examine() -> bool:
@@ -52,9 +52,9 @@ def examine() -> bool:
         versions.add_row("NVIDIA's driver", "runs CUDA {}.{}".format(*driver))
     console.print(versions)
     faults = [fault for fault in (known_fault(), _mixed_cuda_libraries()) if fault]
-    works = _try_kernels(console) if any(backend.is_installed for backend in backends) else True
     for fault in faults:
         console.print(fault, style="red", soft_wrap=True)
+    works = _try_kernels(console) if any(backend.is_installed for backend in backends) else True
     return works and not faults
 
 

@@ -44,8 +44,9 @@ ARCHITECTURES = {
 
 
 def find_architecture(card: int | str) -> Architecture:
-    """For NVIDIA's 90, "sm_90" or "sm_90a", or AMD's "gfx942", if Triton can compile for it."""
-    name = f"sm_{card}" if isinstance(card, int) else card.lower()
+    """For NVIDIA's 90, "9.0", "sm_90" or "sm_90a", or AMD's "gfx942", if Triton has it."""
+    name = str(card).lower().replace(".", "")
+    name = f"sm_{name}" if name.isdigit() else name
     found = ARCHITECTURES.get(name.removesuffix("a") if name.startswith("sm_") else name)
     if found is None:
         raise MachineError(

@@ -28,6 +28,12 @@ def gpu_architecture() -> int | None:
     return int(capability.replace(".", "")) if capability[:1].isdigit() else None
 
 
+def _is_on_gpu(x: jax.Array) -> bool:
+    """False for a tracer, which does not say."""
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and any(device.platform == "gpu" for device in x.devices())
+
+
 def _abstract(layouts: tuple[Layout, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(*layout) for layout in layouts)
 
@@ -125,7 +131,7 @@ def _runs(op: FastOp, plain: Function) -> Runs:
             return as_tuple(plain(*given, *sizes))
 
         pull_back = derivatives.pullback_of(run, len(arrays) - op.kernel.flags, op.kernel.flags, 0)
-        with jax.enable_x64(arrays[0].dtype == np.float64):
+        with jax.enable_x64(arrays[0].dtype == np.float64), jax.default_matmul_precision("highest"):
             gradients = jax.jit(pull_back)(*arrays, *upstream) if upstream else ()
             return jax.device_get([*jax.jit(run)(*arrays), *gradients])
 
@@ -165,6 +171,8 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]
                 return op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
 
             on_cpu, refusal = route("cpu")
+            if gpu and mode == "interpret" and not _is_on_gpu(arrays[0]):
+                gpu = None
             if gpu:  # it is the default device, so only there is a missing kernel an error
                 on_gpu, refusal = route("gpu")
                 gpu = gpu if on_gpu == "gpu" else None

@@ -62,7 +62,9 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--rehearse", action="store_true", help="with no GPU, and no time limit")
-    parser.add_argument("--output", type=Path, default=ROOT / "reports/gpu", metavar="DIR")
+    parser.add_argument(
+        "--output", type=Path, default=ROOT / "reports/gpu", metavar="DIR", help="for the logs"
+    )
     parser.add_argument("--seconds", type=float, default=_SECONDS, help="for all the parts")
     parser.add_argument(
         "--processes",
@@ -117,7 +119,15 @@ def _command(part: Part, frameworks: Sequence[str], options: argparse.Namespace)
         return [sys.executable, "-m", *module, *flags]
     # An installed isolayer would register its plugin a second time.
     flags = ["-p", "no:isolayer", "-p", "isolayer.conformance.plugin", "-p", "no:cacheprovider"]
-    flags += ["-v", "-rfEsP", "--tb=short", "--show-capture=stdout", "-m", "not slow"]
+    flags += [
+        "-v",
+        "-rfEsP",
+        "--durations=10",
+        "--tb=short",
+        "--show-capture=stdout",
+        "-m",
+        "not slow",
+    ]
     flags.append("--gpu=rehearsal" if options.rehearse else "--gpu=real")
     if _is_installed("xdist"):
         each = len(frameworks) if part.has_workers else 1
@@ -163,7 +173,7 @@ def _frameworks_and_card(is_rehearsal: bool) -> tuple[list[str], str]:
     if not any(gpus.values()):
         sys.exit(
             f"No GPU is seen by {' or '.join(installed)}. Install a CUDA build that the driver can "
-            "run, or add --rehearse to take the steps on the CPU."
+            "run; or add --rehearse, as in `make gpu GPU=--rehearse`, to take the steps on the CPU."
         )
     for name in (name for name in installed if not gpus[name]):
         print(f"{name} sees no GPU, and is left out.")
@@ -173,6 +183,7 @@ def _frameworks_and_card(is_rehearsal: bool) -> tuple[list[str], str]:
 def main() -> int:
     started, options = time.monotonic(), _options()
     needed = _ALWAYS_NEEDED + (_FOR_TESTS if any(PARTS[p].tests for p in options.parts) else ())
+    needed += ("numba",) if options.rehearse else ()
     if missing := [package for package in needed if not _is_installed(package)]:
         sys.exit(
             f"{sys.executable} lacks {', '.join(missing)}. Install, or name another with PYTHON=."
@@ -181,7 +192,7 @@ def main() -> int:
     verdicts = []
     with _importable_checkout():
         frameworks, card = _frameworks_and_card(options.rehearse)
-        os.environ["TEST_WITHOUT"] = " ".join(set(FRAMEWORKS) - set(frameworks))
+        unseen = [name for name in FRAMEWORKS if name not in frameworks]
         versions = ", ".join(f"{name} {_version(name)}" for name in (*frameworks, "triton"))
         print(heading := f"{card}. Python {platform.python_version()}, {versions}.", flush=True)
         for at, name in enumerate(options.parts):
@@ -191,6 +202,9 @@ def main() -> int:
                 _command(PARTS[name], frameworks, options),
                 options.output / f"{name}.txt",
             )
+            # JAX would compile each CPU kernel too, in case a model is moved there.
+            is_gpu_only = not options.rehearse and not PARTS[name].has_workers
+            os.environ["TEST_WITHOUT"] = " ".join([*unseen, "numba"] if is_gpu_only else unseen)
             verdicts.append(_run(command, log, heading, None if options.rehearse else left * share))
             print(f"{name}: {log.read_text().splitlines()[-1]}; see {log}", flush=True)
     return 0 if set(verdicts) == {"passed"} else 1

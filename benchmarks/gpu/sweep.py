@@ -5,6 +5,7 @@ Triton's timer needs.
 """
 
 import argparse
+import functools
 import multiprocessing
 import re
 import timeit
@@ -160,20 +161,17 @@ def main() -> int:
         return 0
     card = Rehearsal() if options.rehearse else Card()
     options.output.mkdir(parents=True, exist_ok=True)
-    # All compile at once, and are timed only afterwards, when the card is idle.
-    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        trials = {
-            name: {each: pool.submit(_objection, name, each, card) for each in candidates(name)}
-            for name in (_REHEARSED if options.rehearse else WORKLOADS)
-        }
     winners, is_sound = {}, True
-    for name, by_tiling in trials.items():
-        objections = {tiling: trial.result() for tiling, trial in by_tiling.items()}
-        is_sound &= not any("WRONG" in (text or "") for text in objections.values())
-        is_sound &= None in objections.values()
-        winners[name] = _winner(name, objections, card)
-        print(f"{name}: the winner is {winners[name]}\n")
-        (options.output / "tilings.py").write_text(source_with(winners, card.name), "utf-8")
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+        for name in _REHEARSED if options.rehearse else WORKLOADS:
+            # All compile at once, and are timed only afterwards, when the card is idle.
+            found = pool.map(functools.partial(_objection, name, card=card), candidates(name))
+            objections = dict(zip(candidates(name), found, strict=True))
+            is_sound &= not any("WRONG" in (text or "") for text in objections.values())
+            is_sound &= None in objections.values()
+            winners[name] = _winner(name, objections, card)
+            print(f"{name}: the winner is {winners[name]}\n")
+            (options.output / "tilings.py").write_text(source_with(winners, card.name), "utf-8")
     return 0 if is_sound else 1
 
 

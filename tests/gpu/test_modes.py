@@ -87,6 +87,16 @@ def test_a_cuda_graph_replays_both_passes_on_new_values(name):
     assert_close(on_host(replay()), on_host(step(plain, tensor(-X))))
 
 
+def test_a_cuda_graph_holds_the_plain_search_for_neighbours_in_tiles():
+    model = on_card(NearestNeighbors(4), "torch", "off")
+    points = torch.rand(1500, 3, device=card.torch_device())
+    with side_stream():
+        model(points)
+    replay = captured(lambda: model(points))
+    points.copy_(points.flip(0))
+    assert torch.equal(replay()[1], model(points)[1])
+
+
 def test_a_first_use_during_a_capture_warns_and_takes_the_plain_form(first_use):
     (fast, plain), x = models("top-k", "torch", "auto"), tensor().detach()
     expected = plain(x)
@@ -124,13 +134,10 @@ def test_autocast_changes_nothing_between_kernel_and_plain_form(name, dtype):
 
 @contextlib.contextmanager
 def tf32(backend):
-    if backend == "jax":
-        with jax.default_matmul_precision("tensorfloat32"):
-            yield
-        return
-
     def allow(is_allowed):
-        if backend == "torch":
+        if backend == "jax":  # for every thread, since a first use has its own
+            jax.config.update("jax_default_matmul_precision", "high" if is_allowed else "highest")
+        elif backend == "torch":
             torch.set_float32_matmul_precision("high" if is_allowed else "highest")
         else:
             tf.config.experimental.enable_tensor_float_32_execution(is_allowed)

@@ -40,7 +40,14 @@ def test_each_compiles_with_its_own_ptx(names):
 
 
 @pytest.mark.parametrize(
-    ("card", "name"), [(90, "sm_90"), ("SM_90", "sm_90"), ("sm_90a", "sm_90"), ("gfx90a", "gfx90a")]
+    ("card", "name"),
+    [
+        (90, "sm_90"),
+        ("12.1", "sm_121"),
+        ("SM_90", "sm_90"),
+        ("sm_90a", "sm_90"),
+        ("gfx90a", "gfx90a"),
+    ],
 )
 def test_a_card_has_several_names(card, name):
     assert find_architecture(card).name == name

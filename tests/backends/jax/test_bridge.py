@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pretend_gpu import claim_gpu
 
 from isolayer.backends import lower
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
@@ -54,3 +55,11 @@ def test_vmap_of_a_product_is_one_call_with_more_rows(spec, kernels, routes):
     x = X.reshape(3, 24)
     np.testing.assert_allclose(jax.jit(fast)(x), jax.jit(plain)(x), 1e-5, 1e-6)
     assert len(routes) == 1
+
+
+def test_with_a_gpu_a_model_on_the_cpu_can_still_be_interpreted(routes, monkeypatch):
+    claim_gpu(monkeypatch)
+    model = lower(TopK(k=1), "jax", kernels="interpret")
+    for call in (model, jax.jit(model.forward)):
+        assert call(jnp.array([[1.0, 2.0]])).tolist() == [[0, 2]]
+    assert routes == ["interpret"] * 2
