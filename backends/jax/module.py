@@ -24,10 +24,6 @@ from isolayer.spec.shapes import show
 class Setup(building.Setup):
     backend = "jax"
 
-    def __init__(self, *options: Any, **named: Any) -> None:
-        super().__init__(*options, **named)
-        warn_of_known_fault()
-
     def convert(self, array: NDArray[Any], dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
 
@@ -46,6 +42,8 @@ class Module(PicklesByRecipe):
 
     def __init__(self, setup: Setup) -> None:
         self._manifest = setup.adopt(self)
+        if not self._manifest.path:
+            warn_of_known_fault()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -6,7 +6,7 @@
 import importlib
 import importlib.util
 import os
-import sys
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -23,7 +23,13 @@ _MODULES = {
 FRAMEWORKS = ["torch", "jax", "tensorflow"]
 OPTIONAL = (*FRAMEWORKS, "keras", "flax", "equinox", "optax", "onnxruntime")
 # TEST_WITHOUT="jax tensorflow" hides those from the tests, as if they were not installed.
-sys.modules.update(dict.fromkeys(os.environ.get("TEST_WITHOUT", "").split()))
+if _HIDDEN := os.environ.get("TEST_WITHOUT", "").split():
+
+    def _find_unless_hidden(name, *details, real=PathFinder.find_spec):
+        return None if name in _HIDDEN else real(name, *details)
+
+    PathFinder.find_spec = staticmethod(_find_unless_hidden)
+
 MISSING = {package for package in OPTIONAL if importlib.util.find_spec(package) is None}
 
 
