@@ -16,7 +16,7 @@ from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Tape
 from isolayer.spec import SpecError, dtypes
-from isolayer.spec.tracer import NOT_REPEATABLE
+from isolayer.spec.retraces import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"
 _MARGIN = 4  # on the largest change that the noise made

@@ -1,7 +1,7 @@
 """Declare a layer: its fields, its shapes, and its methods written with `ops`."""
 
 from isolayer.spec import init, ops
-from isolayer.spec.errors import GradientWarning, SpecError
+from isolayer.spec.errors import GradientWarning, MethodWarning, SpecError
 from isolayer.spec.fields import Buffer, Trainable, buffer, child, static, trainable
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import shaped
@@ -11,6 +11,7 @@ __all__ = [
     "Buffer",
     "GradientWarning",
     "Layer",
+    "MethodWarning",
     "SpecError",
     "Tensor",
     "Trainable",

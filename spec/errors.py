@@ -3,6 +3,7 @@
 import linecache
 import sys
 import traceback
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -35,6 +36,12 @@ class UnmetError(SpecError):
 
 class GradientWarning(UserWarning):
     """No output depends differentiably on a trainable, so no optimiser could train it."""
+
+    __module__ = "isolayer.spec"
+
+
+class MethodWarning(UserWarning):
+    """A line of a method most likely does not do what it would in plain Python and NumPy."""
 
     __module__ = "isolayer.spec"
 
@@ -75,6 +82,11 @@ def is_users(frame: FrameType) -> bool:
     return not str(frame.f_globals.get("__name__")).startswith(_MACHINERY)
 
 
+def line_of(frame: FrameType) -> Line | None:
+    """The line that a frame is at, if it runs a spec's code."""
+    return Line(frame.f_code.co_filename, frame.f_lineno) if is_users(frame) else None
+
+
 def current_line() -> Line | None:
     """The innermost line of a spec's code that is running now."""
     for frame, number in traceback.walk_stack(sys._getframe()):
@@ -90,6 +102,10 @@ def failing_line(error: BaseException) -> Line | None:
     frames = [(frame, n) for frame, n in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     frames.sort(key=lambda entry: package_of(entry[0]) != "isolayer")
     return Line(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
+
+
+def warn_at(line: Line, subject: str, problem: str) -> None:
+    warnings.warn_explicit(f"{subject}: {problem}", MethodWarning, line.file, line.number)
 
 
 def located(subject: str, problem: object, *places: tuple[str, Line | None]) -> SpecError:

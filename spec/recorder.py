@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from isolayer.spec import dtypes
 from isolayer.spec.capacity import check_size
 from isolayer.spec.context import entered
-from isolayer.spec.errors import SpecError, current_line, is_users
+from isolayer.spec.errors import Line, SpecError, current_line, is_users
 from isolayer.spec.graph import (
     Apply,
     Call,
@@ -37,8 +37,8 @@ from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.passes import drop_dead_nodes, simplify
 from isolayer.spec.patterns import is_group
 from isolayer.spec.run import Flat, Run
-from isolayer.spec.shapes import TensorType, around
-from isolayer.spec.sizes import Condition, IntArgument, Rank, Size, same
+from isolayer.spec.shapes import TensorType, around, with_padding
+from isolayer.spec.sizes import Axes, Condition, IntArgument, Rank, Size, same
 from isolayer.spec.tensor import Tensor
 
 
@@ -48,6 +48,7 @@ class Recorder(Run):
     owner: Layer | None = None
 
     def __init__(self, *, training: bool = False) -> None:
+        super().__init__()
         self.graph = Graph()
         self._training, self._own_ops = training, 0
         self._code: CodeType | None = None
@@ -56,6 +57,8 @@ class Recorder(Run):
         self._target = self.graph  # where nodes go: this, or a body inside it
         self._out_of_scope: set[Value] = set()
         self._fused_files: set[str] = set()  # their variables lend their names too
+        self.unpacked_at: dict[Axes, Line] = {}
+        self.padded: Axes | None = None  # the `...` that unpacks to more entries in this trace
 
     def record(
         self,
@@ -83,6 +86,10 @@ class Recorder(Run):
             self.graph.results = self._values(results)
             simplify(self.graph)
         return self.graph
+
+    def unpacked(self, axes: Axes, line: Line) -> tuple[Any, ...]:
+        self.unpacked_at.setdefault(axes, line)
+        return with_padding(axes) if axes == self.padded else (axes,)
 
     def _input(self, parameter: Parameter, names: dict[str, Any]) -> Tensor | Size:
         name, pattern = parameter.name, parameter.pattern

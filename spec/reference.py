@@ -34,6 +34,7 @@ class Reference(Run):
     def __init__(
         self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
     ) -> None:
+        super().__init__()
         self.owner = root
         self.paths = first_paths(root)
         self.arrays = arrays

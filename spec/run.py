@@ -13,15 +13,16 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from isolayer.spec import dtypes, ops
-from isolayer.spec.errors import FRAMEWORKS, SpecError, failing_line, located, package_of
+from isolayer.spec.errors import FRAMEWORKS, Line, SpecError, failing_line, located, package_of
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.shapes import TensorType, same_shape, show
-from isolayer.spec.sizes import Condition, Size
+from isolayer.spec.sizes import Axes, Condition, Size
 from isolayer.spec.structure import label, structure_of
 from isolayer.spec.tensor import USE_OPS, Tensor
+from isolayer.spec.writes import WriteLog
 
 _NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 Flat: TypeAlias = Callable[..., Sequence[Tensor]]  # from tensors to tensors
@@ -31,6 +32,9 @@ class Run(ABC):
     """One execution of a spec's code."""
 
     owner: Layer | None  # the layer whose method is running
+
+    def __init__(self) -> None:
+        self.writes = WriteLog()
 
     @property
     @abstractmethod
@@ -116,6 +120,10 @@ class Run(ABC):
                 "Reduce, reshape or convert the value first."
             )
         self.store(layer, name, ops.astype(tensor, field.dtype))
+
+    def unpacked(self, axes: Axes, line: Line) -> tuple[Any, ...]:
+        """The entries that a spec's code gets for `...` as it unpacks a shape."""
+        return (axes,)
 
     def size_as_tensor(self, size: Size) -> Tensor:
         return as_tensor(size)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
 
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import NotConcreteError, SpecError
+from isolayer.spec.errors import NotConcreteError, SpecError, line_of
 from isolayer.spec.sizes import (
     Atom,
     Axes,
@@ -276,6 +278,31 @@ class Arguments:
         return self.given[atom.argument]
 
 
+class _Padding(enum.Enum):
+    """No axis at all. With one on each side of `...`, code that counts its entries goes astray."""
+
+    BEFORE, AFTER = enum.auto(), enum.auto()
+
+    def __mul__(self, other: Any) -> Any:
+        return other
+
+    __rmul__ = __mul__
+
+
+def with_padding(axes: Axes) -> tuple[Any, ...]:
+    return _Padding.BEFORE, axes, _Padding.AFTER
+
+
+def without_padding(sizes: Iterable[Any]) -> Dims:
+    """Only padding that is still whole and in its order goes."""
+    sizes = tuple(sizes)
+    for at in range(1, len(sizes) - 1):
+        before, group, after = sizes[at - 1 : at + 2]
+        if before is _Padding.BEFORE and isinstance(group, Axes) and after is _Padding.AFTER:
+            return (*sizes[: at - 1], group, *sizes[at + 2 :])
+    return sizes
+
+
 class OpenShape:
     """`x.shape` while it holds a `...`: indexed, sliced, joined and unpacked like a tuple."""
 
@@ -290,7 +317,11 @@ class OpenShape:
         return as_public(sliced(self._dims, index.start, index.stop))
 
     def __iter__(self) -> Any:
-        return iter(self._dims)
+        line, at = line_of(sys._getframe(1)), group_index(self._dims)
+        if line is None or at is None:
+            return iter(self._dims)
+        entries = active_run("A shape").unpacked(self._dims[at], line)
+        return iter((*self._dims[:at], *entries, *self._dims[at + 1 :]))
 
     def __len__(self) -> int:
         raise NotConcreteError(
@@ -299,13 +330,13 @@ class OpenShape:
         )
 
     def __add__(self, other: Iterable[Any]) -> Any:
-        return as_public((*self._dims, *other))
+        return as_public((*self._dims, *without_padding(other)))
 
     def __radd__(self, other: Iterable[Any]) -> Any:
-        return as_public((*other, *self._dims))
+        return as_public((*without_padding(other), *self._dims))
 
     def __eq__(self, other: Any) -> bool:
-        if same_shape(self._dims, tuple(other)):
+        if same_shape(self._dims, without_padding(other)):
             return True
         raise NotConcreteError(
             "shapes with `...` can be compared only at run time. Give both the same pattern in "

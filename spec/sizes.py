@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError
+from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, is_users
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class Axes:
         if not self.front and not self.back:
             return f"{self.argument}.shape"
         return f"{self.argument}.shape[{self.front or ''}:{-self.back or ''}]"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Real | Size) and is_users(sys._getframe(1)):
+            raise NotConcreteError(
+                "this entry of a shape stands for all the axes of `...`, so it cannot be compared "
+                "with a size. Index the shape, as in x.shape[0], or name its axes in @shaped."
+            )
+        return isinstance(other, Axes) and vars(self) == vars(other)
 
     def __mul__(self, other: Extent) -> Extent:
         """Makes `math.prod(x.shape[1:])` work."""
@@ -170,15 +181,44 @@ def _arithmetic(
     def combine(size: Size, other: Any, order: int) -> Any:
         if whole and isinstance(other, Size | Integral):
             return whole(*(size, other)[::order])  # type: ignore[arg-type]
-        if not isinstance(other, Size | int | float):
+        if not isinstance(other, Size | Real | np.ndarray):
             return NotImplemented
         return general(*(active_run("A size").size_as_tensor(size), other)[::order])
 
     return (lambda a, b: combine(a, b, 1)), (lambda a, b: combine(a, b, -1))
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """As in Python, whole numbers give a float where the exponent is negative."""
+    run, operands = active_run("A size"), (base, exponent)
+    if not all(isinstance(each, Size | Real | np.ndarray) for each in operands):
+        return NotImplemented
+    if all(isinstance(each, Size | Integral) for each in operands):
+        is_natural = exponent >= 0
+        if isinstance(is_natural, Condition) and isinstance(exponent <= 0, Condition):
+            # One dtype would have to serve both signs.
+            fix = f"the exponent {exponent} of a whole number is negative. Make the base a float."
+            run.require(is_natural, fix)
+        elif isinstance(is_natural, Condition) or not is_natural:
+            operands = 1.0 * base, exponent
+    return operator.pow(*(run.size_as_tensor(x) if isinstance(x, Size) else x for x in operands))
+
+
+def _compared_with_float(size: Size, relation: str, number: Any) -> Any:
+    if math.isfinite(number) and number == int(number):
+        return RELATIONS[relation](size, int(number))
+    if relation in ("==", "!=") or not math.isfinite(number):
+        return bool(RELATIONS[relation](0, number))  # every whole number gives the same answer
+    return size <= math.floor(number) if relation in ("<", "<=") else size > math.floor(number)
+
+
 def _comparison(relation: str) -> Any:
     def compare(size: Size, other: Any) -> Any:
+        other = other[()] if isinstance(other, np.ndarray) else other
+        if isinstance(other, np.ndarray):
+            return RELATIONS[relation](active_run("A size").size_as_tensor(size), other)
+        if isinstance(other, Real) and not isinstance(other, Integral):
+            return _compared_with_float(size, relation, other)
         if not isinstance(other, Size | Integral):
             return NotImplemented
         condition = Condition(size, relation, from_terms(terms_of(other)))  # type: ignore[arg-type]
@@ -212,10 +252,15 @@ class Size:
     __floordiv__, __rfloordiv__ = _arithmetic(_floor_divide, operator.floordiv)
     __mod__, __rmod__ = _arithmetic(_remainder, operator.mod)
     __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
-    __pow__, __rpow__ = _arithmetic(None, operator.pow)
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
     __lt__, __le__ = _comparison("<"), _comparison("<=")
     __gt__, __ge__ = _comparison(">"), _comparison(">=")
+
+    def __pow__(self, exponent: Any) -> Any:
+        return _power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        return _power(base, self)
 
     def __neg__(self) -> Extent:
         return self * -1
@@ -276,6 +321,11 @@ class Condition:
             "it. State a limit with ops.require(condition, message), or make the size a static "
             "field and name that in @shaped."
         )
+
+    def __eq__(self, other: object) -> NoReturn:
+        self.__bool__()
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

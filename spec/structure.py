@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
+import operator
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -187,6 +191,30 @@ def _own_copy(value: Any, name: str) -> Any:
     return value
 
 
+def _own_static(value: Any, copies: dict[int, Any]) -> Any:
+    """Copies containers and plain records, such as a configuration that the caller goes on to edit.
+
+    Any other object stays itself: it may be a function, a layer or a lock.
+    """
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, tuple):
+        items = [_own_static(item, copies) for item in value]
+        is_same = all(map(operator.is_, items, value))
+        return value if is_same else getattr(value, "_make", tuple)(items)
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace)
+    if callable(value) or not (is_record or isinstance(value, list | dict | set)):
+        return value
+    own = copies[id(value)] = copy.copy(value)
+    if isinstance(own, list):
+        own[:] = [_own_static(item, copies) for item in own]
+    members = own if isinstance(own, dict) else getattr(own, "__dict__", {})
+    for key, item in members.items():
+        if (copied := _own_static(item, copies)) is not item:
+            members[key] = copied
+    return own
+
+
 def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Structure:
     """Sorts a new layer's attributes into arrays, children and statics, checking each."""
     if not dataclasses.is_dataclass(layer):
@@ -206,7 +234,7 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             holders[name] = vars(layer)[name] = _own_copy(value, name)
             children.update(layers)
         elif name in tags:
-            statics[name] = value
+            statics[name] = vars(layer)[name] = _own_static(value, {})
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
     excused = _without_gradient(layer, [*tags, *holders, *children])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from isolayer.spec import dtypes
+from isolayer.spec import dtypes, writes
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError
+from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, line_of
 from isolayer.spec.shapes import TensorType, as_public, rank, show, volume
 
 if TYPE_CHECKING:
@@ -49,6 +50,15 @@ def _operator(name: str, *, mirrored: bool = False) -> Any:
     return method
 
 
+def _in_place(name: str) -> Any:
+    def method(self: Tensor, other: Any) -> Tensor:
+        if line := line_of(sys._getframe(1)):
+            return writes.rebound(self, line, lambda: _op(name)(self, other))
+        return _op(name)(self, other)
+
+    return method
+
+
 class Tensor:
     """An array inside a layer's method. Compute with its operators and with `ops`."""
 
@@ -61,12 +71,14 @@ class Tensor:
         self.literal: Any = None  # the NumPy floats that it stands for, before any rounding
         self.field: tuple[Layer, str] | None = None
         self.is_part = False  # indexing made it, so NumPy would write through it
+        self.history: writes.History | None = None
 
     def handle(self) -> Tensor:
         """The same value, out of reach of `self[i] = v`."""
+        writes.note_read(self)
         other = object.__new__(Tensor)  # copy.copy is slow, and this runs for each operand
         vars(other).update(vars(self))
-        other.field, other.is_part = None, False
+        other.field, other.is_part, other.history = None, False, None
         return other
 
     @property
@@ -114,6 +126,13 @@ class Tensor:
     __rlshift__ = _operator("bitwise_left_shift", mirrored=True)
     __rshift__ = _operator("bitwise_right_shift")
     __rrshift__ = _operator("bitwise_right_shift", mirrored=True)
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
+    __imatmul__, __ipow__ = _in_place("matmul"), _in_place("pow")
+    __ifloordiv__, __imod__ = _in_place("floor_divide"), _in_place("remainder")
+    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
@@ -142,6 +161,7 @@ class Tensor:
 
         part = read(self, key).handle()
         part.is_part = True
+        writes.note_part(part, self, key)
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -158,7 +178,11 @@ class Tensor:
                 "this tensor is a part of another, which writing to it would not change. "
                 "Write out[i, j] = v rather than out[i][j] = v, or change ops.copy(out[i])."
             )
-        vars(self).update(vars(written(self, key, value).handle()))
+        if line := line_of(sys._getframe(1)):
+            changed = writes.overwritten(self, key, line, lambda: written(self, key, value))
+        else:
+            changed = written(self, key, value).handle()
+        vars(self).update(vars(changed))
 
     def __len__(self) -> int:
         if not self.type.shape or not isinstance(self.type.shape[0], int):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 import itertools
 from typing import Any
 
 from isolayer.spec import dtypes, ops
-from isolayer.spec.errors import SpecError, UnmetError
-from isolayer.spec.graph import Call, Constant, Graph, Program, TracedMethod, Variant
+from isolayer.spec.errors import SpecError, UnmetError, warn_at
+from isolayer.spec.graph import Call, Graph, Program, TracedMethod, Variant
 from isolayer.spec.layer import Layer
 from isolayer.spec.limits import broken_limit
 from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
+from isolayer.spec.retraces import fingerprint, verified
 from isolayer.spec.rewriting.masks import fuse_masks
 from isolayer.spec.rewriting.top_k import fuse_top_k
 from isolayer.spec.run import blamed
@@ -28,11 +31,7 @@ from isolayer.spec.structure import (
     statics_of,
 )
 from isolayer.spec.tensor import Tensor
-
-NOT_REPEATABLE = (
-    "it gives other numbers each time it runs, but a model would keep those of one run for ever. "
-    "Draw with ops.random, or keep the values in a buffer with an initialiser."
-)
+from isolayer.spec.writes import WriteLog
 
 
 def trace(root: Layer, for_kernels: bool = True) -> Program:
@@ -52,6 +51,8 @@ def trace(root: Layer, for_kernels: bool = True) -> Program:
                 tracer.method(layer, method)
     if not tracer.program.methods[root]:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
+    if "forward" in tracer.program.methods[root] and type(root).__call__ is not Layer.__call__:
+        tracer.refuse_work_in_call(root)
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
@@ -101,6 +102,26 @@ class _Tracer:
         self._open.remove(key)
         return traced[method.name]
 
+    def refuse_work_in_call(self, root: Layer) -> None:
+        """A parent's trace includes a child's `__call__`, but a model's own is its `forward`."""
+        method, traced = methods_of(root)["forward"], self.program.methods[root]["forward"]
+
+        def graph_of(function: Any, variant: Variant) -> list[Any]:
+            def invoke(arguments: dict[str, Any]) -> Any:
+                bound = inspect.BoundArguments(method.signature, arguments)
+                return function(*bound.args, **bound.kwargs)
+
+            recorder = _MethodRecorder(self, root, method, traced.parameters, variant.training)
+            return fingerprint(recorder.record(function, invoke, traced.parameters, variant.absent))
+
+        with blamed(root, "", "__call__"):
+            forward = functools.partial(method, root)
+            if any(graph_of(root, each) != graph_of(forward, each) for each in traced.graphs):
+                raise SpecError(
+                    "it computes something else than `forward`, which is all that a call of the "
+                    "model runs. Move that work into `forward`."
+                )
+
     def _forget_after(self, count: int) -> None:
         """Drops the methods that an abandoned attempt traced with vaguer shapes."""
         while len(self.callers) > count:
@@ -110,21 +131,23 @@ class _Tracer:
     def _traced(
         self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
     ) -> TracedMethod:
-        def record(variant: Variant) -> Graph:
-            graph = record_once(variant)
-            if (constants := _constants(graph)) and constants != _constants(record_once(variant)):
-                raise SpecError(NOT_REPEATABLE)
-            return graph
+        writes = WriteLog()
 
-        def record_once(variant: Variant) -> Graph:
+        def record_once(variant: Variant, padded: Axes | None = None) -> _MethodRecorder:
             recorder = _MethodRecorder(self, layer, method, parameters, variant.training)
-            return recorder.record(
+            recorder.padded, recorder.writes = padded, WriteLog() if padded else writes
+            recorder.record(
                 method.function,
                 lambda arguments: method.invoke(layer, arguments),
                 parameters,
                 variant.absent,
             )
+            return recorder
 
+        def record(variant: Variant) -> Graph:
+            return verified(functools.partial(record_once, variant), subject, method.function)
+
+        subject = f"{label(layer, self.program.paths[layer])}, in {method.name}"
         graphs, unmet = {}, {}
         optional = [parameter.name for parameter in parameters if parameter.optional]
         for omitted in itertools.product((False, True), repeat=len(optional)):
@@ -141,6 +164,8 @@ class _Tracer:
             raise UnmetError(" With other arguments: ".join(messages)).with_traceback(
                 next(iter(unmet.values())).__traceback__
             )
+        for line, problem in writes.mistakes():
+            warn_at(line, subject, problem)
         refusals = {absent: str(error) for absent, error in unmet.items()}
         return TracedMethod(method.name, method.__doc__, parameters, graphs, refusals)
 
@@ -208,12 +233,8 @@ class _MethodRecorder(Recorder):
                     learned[name] = Pattern(wanted.entries, dtype)
                 elif _is_open(own) and dtype != own.dtype == dtypes.FLOAT:
                     learned[name] = Pattern(own.entries, dtype)
-        if learned:
+        if learned and not self.padded:
             raise _LearnedShapes(learned)
-
-
-def _constants(graph: Graph) -> list[bytes]:
-    return [node.array.tobytes() for node in graph.nodes if isinstance(node, Constant)]
 
 
 def _is_open(pattern: Pattern | None) -> bool:

@@ -26,6 +26,7 @@ from isolayer.spec.ops.slicing import along, expand_dims
 from isolayer.spec.shapes import TensorType, agree_shapes, around, demand, show, size_at
 from isolayer.spec.sizes import Size
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.writes import gives_views
 
 
 def _joined(*types: TensorType, axis: int) -> TensorType:
@@ -104,6 +105,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
         return concat([expand_dims(x, axis) for x in tensors], axis)
 
 
+@gives_views
 def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
     with named("unstack"):
         x = as_tensor(x)
@@ -128,6 +130,7 @@ def _split_evenly(x: Tensor, *, count: int, size: int, axis: int) -> tuple[Tenso
     return _pieces(x, range(size, count * size, size), axis)
 
 
+@gives_views
 def split(x: Operand, sections: int | Sequence[Any], axis: int = 0) -> tuple[Tensor, ...]:
     """Cuts an axis into so many equal parts, or at each of the given positions."""
     with named("split"):

@@ -22,7 +22,7 @@ from isolayer.spec.ops.record import (
 )
 from isolayer.spec.ops.reductions import sum
 from isolayer.spec.ops.shaping import reshape
-from isolayer.spec.shapes import agree, agree_shapes, demand, show
+from isolayer.spec.shapes import agree, agree_shapes, demand, expose, show
 from isolayer.spec.tensor import Tensor
 
 
@@ -78,7 +78,7 @@ def nearest(points: Operand, k: Any, among: Operand | None = None) -> tuple[Tens
         message = f"the points have shape {shapes}. Give [..., n, d], and [..., m, d] to search."
         for each in (points, others):
             demand(each.ndim >= 2, message)
-        *lead, n, width = points.shape
+        *lead, n, width = expose(points.type.shape, back=2)
         agree_shapes(tuple(lead), tuple(others.shape[:-2]), message)
         agree(width, others.shape[-1], message)
         size, count = others.shape[-2], k + (among is None)

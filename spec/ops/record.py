@@ -16,9 +16,10 @@ from isolayer.spec import dtypes
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import as_numpy, is_array
-from isolayer.spec.shapes import Dims, TensorType, broadcast, one_group
+from isolayer.spec.shapes import Dims, TensorType, broadcast, one_group, without_padding
 from isolayer.spec.sizes import Axes, Condition, Size
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.writes import note_read
 
 Operand: TypeAlias = Tensor | Size | ArrayLike
 # Operands that are "float", "number" or "any" are promoted together, to at least that kind.
@@ -163,6 +164,7 @@ def _operand(value: Any) -> Any:
                 "a tensor was kept from another call or another layer's method. "
                 "Pass it as an argument, or keep it in a buffer."
             )
+        note_read(value)
         return value
     if isinstance(value, Size):
         return value
@@ -258,7 +260,7 @@ def named(function: str) -> Iterator[None]:
 
 
 def checked_shape(shape: Any) -> Dims:
-    sizes = shape if isinstance(shape, Iterable) else [shape]
+    sizes = without_padding(shape if isinstance(shape, Iterable) else [shape])
     return one_group(
         tuple(size if isinstance(size, Axes) else checked_size("a size", size) for size in sizes)
     )

@@ -33,6 +33,7 @@ from isolayer.spec.shapes import (
 )
 from isolayer.spec.sizes import Axes, Condition, same
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.writes import gives_views
 
 
 def require(condition: Any, message: str) -> None:
@@ -76,6 +77,7 @@ RESHAPE = Op(
 )
 
 
+@gives_views
 def reshape(x: Operand, shape: Any) -> Tensor:
     """The same entries in another shape. One size may be -1, even for an empty batch."""
     x = as_tensor(x)
@@ -134,6 +136,7 @@ MOVEAXIS = Op(
 )
 
 
+@gives_views
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
     x, source, destination = as_tensor(x), checked_axes(source), checked_axes(destination)
     if isinstance(source, int) and source == destination:
@@ -168,17 +171,20 @@ PERMUTE = Op(
 )
 
 
+@gives_views
 def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
     axes = checked_axes(list(axes))
     return PERMUTE(x, axes=tuple(i + len(axes) if -len(axes) <= i < 0 else i for i in axes))
 
 
+@gives_views
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     """Puts the axes in the given order, or reverses them."""
     x = as_tensor(x)
     return permute_dims(x, range(len(x.shape))[::-1] if axes is None else axes)
 
 
+@gives_views
 def swapaxes(x: Operand, first: int, second: int) -> Tensor:
     x = as_tensor(x)
     if first == second:

@@ -20,6 +20,7 @@ from isolayer.spec.ops.shaping import reshape
 from isolayer.spec.shapes import Dims, TensorType, demand, expose, expose_axes, show, size_at
 from isolayer.spec.sizes import Axes, Extent
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.writes import gives_views
 
 EVERYTHING = slice(None)
 
@@ -179,6 +180,7 @@ def _as_tuple(axis: Any) -> tuple[int, ...]:
     return axis if isinstance(axis, tuple) else (axis,)
 
 
+@gives_views
 def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Tensor:
     """Reverses the entries along `axis`, or along every axis."""
     x = as_tensor(x)
@@ -187,12 +189,14 @@ def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Tensor:
     return FLIP(x, axes=_as_tuple(axis))
 
 
+@gives_views
 def expand_dims(x: Operand, axis: int = 0) -> Tensor:
     """Adds an axis of size 1, which is `axis` in the result."""
     with named("expand_dims"):
         return along(as_tensor(x), checked_size("axis", axis), None)
 
 
+@gives_views
 def squeeze(x: Operand, axis: int | Sequence[int]) -> Tensor:
     """Removes axes of size 1. Name them: a batch of one sample would lose its axis too."""
     with named("squeeze"):
