@@ -76,9 +76,8 @@ class WriteLog:
     """Of one method, over all its traces."""
 
     is_read: dict[Line, bool] = field(default_factory=dict)
-    stale: dict[Line, Line | None] = field(
-        default_factory=dict
-    )  # a write, and a read that missed it
+    # By the line of a write, that of a read which missed it.
+    stale: dict[Line, Line | None] = field(default_factory=dict)
 
     def mistakes(self) -> Iterator[tuple[Line, str]]:
         for line, is_read in self.is_read.items():

@@ -1,13 +1,15 @@
 """Reductions. Sums and means of 16-bit floats accumulate in float32."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ops.arithmetic import astype
+from isolayer.spec.ops.logic import where
 from isolayer.spec.ops.record import Op, Operand, accumulating, as_tensor, checked_axes, trial
 from isolayer.spec.ops.shaping import reshape
 from isolayer.spec.shapes import TensorType, demand, expose_axes, group_index, size_at, volume
@@ -199,14 +201,18 @@ def count_nonzero(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tens
 
 def axis_by_axis(op: Op, x: Operand, axis: Axis, keepdims: bool) -> Tensor:
     """Any reduction, by an op that takes one axis."""
+    return _in_turn(functools.partial(_reduce, op), x, axis, keepdims)
+
+
+def _in_turn(reduce: Callable[..., Tensor], x: Operand, axis: Axis, keepdims: bool) -> Tensor:
     x, axis = as_tensor(x), checked_axes(axis)
     if isinstance(axis, int):
-        return _reduce(op, x, axis, keepdims)
+        return reduce(x, axis, keepdims)
     shape = reduced_type(x.type, axis, keepdims).shape
     if axis is None:
         x, axis = reshape(x, -1), (0,)
     for one in axis:
-        x = _reduce(op, x, one, keepdims=True)
+        x = reduce(x, one, True)
     return reshape(x, shape)
 
 
@@ -262,6 +268,14 @@ LOGSUMEXP = Op(
 )
 
 
+def _logsumexp_along(x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    """Where every entry is -inf, each framework's gradient would be 0 / 0."""
+    is_impossible = x == -math.inf
+    possible = where(all(is_impossible, axis, keepdims=True), 0.0, x)
+    total = _reduce(LOGSUMEXP, possible, axis, keepdims)
+    return where(all(is_impossible, axis, keepdims), -math.inf, total)
+
+
 def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))`, without overflow. That of no entries is -inf."""
-    return axis_by_axis(LOGSUMEXP, x, axis, keepdims)
+    """`log(sum(exp(x)))`, without overflow. That of no entries, or only -inf, is -inf."""
+    return _in_turn(_logsumexp_along, x, axis, keepdims)

@@ -144,4 +144,7 @@ LOGADDEXP = elementwise(
 
 def logaddexp(a: Operand, b: Operand) -> Tensor:
     """`log(exp(a) + exp(b))`, without overflow."""
-    return LOGADDEXP(a, b)
+    a, b = promoted(a, b, kind="float")
+    is_impossible = (a == -math.inf) & (b == -math.inf)  # there the gradient would be 0 / 0
+    total = LOGADDEXP(where(is_impossible, 0, a), where(is_impossible, 0, b))
+    return where(is_impossible, -math.inf, total)

@@ -217,7 +217,16 @@ DEFAULTS = {
     "silu": Case(ops.silu, [[-inf]], [nan]),
     "softmax": Case(ops.softmax, [[-inf, -inf]], [nan, nan]),
     "log_softmax": Case(ops.log_softmax, [[-inf, -inf]], [nan, nan]),
-    "logsumexp": Case(ops.logsumexp, [[-inf, -inf]], -inf),
+    "logsumexp": Case(ops.logsumexp, [[-inf, -inf]], -inf, [[0, 0]]),
+    "logsumexp with a row that is ruled out": Case(
+        lambda x: ops.logsumexp(x, (1, 0)),
+        [[[-inf, -inf], [0.0, -inf], [0.0, -inf]]],
+        np.log(2),
+        [[[0, 0], [0.5, 0], [0.5, 0]]],
+    ),
+    "logaddexp": Case(
+        ops.logaddexp, [[-inf, -inf, 1], [-inf, 2, -inf]], [-inf, 2, 1], [[0, 0, 1], [0, 1, 0]]
+    ),
     "layer_norm's eps": Case(ops.layer_norm, [[0.0, 0.002]], [-0.3015114, 0.3015114]),
     "batch_norm's eps": Case(
         lambda x: ops.batch_norm(x, [0], [1])[0], [[[0.0], [0.02]]], [[-0.9534626], [0.9534626]]
