@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from isolayer.backends.printing.aliases import aliases_in
 from isolayer.backends.printing.expressions import Expressions
 from isolayer.backends.printing.statements import Function, Statement, Variable, render
 from isolayer.backends.printing.syntax import Binding, expression, fill, unparse
@@ -53,7 +54,7 @@ class Body(Expressions):
         self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
     ) -> None:
         super().__init__(graph, arguments, file, scope)
-        self._fields: set[Value] = set()
+        self._fields: set[Value] = set()  # and their views
 
     def lines(self, width: int) -> list[str]:
         for requirement in self._graph.requirements:
@@ -64,6 +65,7 @@ class Body(Expressions):
     def _run(self, graph: Graph) -> None:
         for node in live_nodes(self._unfused(graph.nodes), graph.results):
             self._node(node)
+            self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
         results = [self._result(value) for value in graph.results]
         result = ast.Tuple(results) if graph.returns_tuple else results[0]
         self._statements.append(Statement(result, prefix="return "))

@@ -15,6 +15,7 @@ _MODULE_ATTRIBUTES = """
     zero_grad _apply _buffers _load_from_state_dict _modules _parameters _placement _version
 """
 _RESERVED = frozenset(_MODULE_ATTRIBUTES.split())
+_VIEW_OPS = "astype broadcast_to einsum index moveaxis permute_dims reshape stop_gradient"
 _FULL = "torch.full((), number, dtype=DTYPE, device=DEVICE)"
 
 BACKEND = Backend(
@@ -39,6 +40,8 @@ BACKEND = Backend(
         sequence=("nn.ModuleList([", "])"),
         mapping=("nn.ModuleDict({", "})"),
         snapshot="iso.snapshot(field)",
+        read_as_result="field.clone()",
+        view_ops=frozenset(_VIEW_OPS.split()),
         assign="field.copy_(value.detach())",
     ),
 )
