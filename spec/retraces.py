@@ -12,7 +12,7 @@ import numpy as np
 
 from isolayer.spec.context import entered
 from isolayer.spec.errors import Line, SpecError, warn_at
-from isolayer.spec.graph import Graph, Node, Value
+from isolayer.spec.graph import Apply, Constant, Graph, Node, Value
 from isolayer.spec.layer import Layer
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.shapes import demand, rank
@@ -34,13 +34,14 @@ _COUNTS_AXES = (
 
 def verified(record: Callable[..., Recorder], subject: str, function: Callable[..., Any]) -> Graph:
     """`record` traces the function once more, with padding around the `...` that it is given."""
-    first = record()
-    expected, generators = fingerprint(first.graph), _global_generators()
-    if fingerprint(record().graph) != expected:
-        raise SpecError(NOT_REPEATABLE)
-    if _global_generators() != generators:  # a draw may well steer a branch the same way twice
-        code = inspect.unwrap(function).__code__
-        warn_at(Line(code.co_filename, code.co_firstlineno), subject, _DRAWS)
+    before, first = _global_generators(), record()
+    expected, after = fingerprint(first.graph), _global_generators()
+    if after != before or any(map(_holds_a_number, first.graph.all_nodes())):
+        if fingerprint(record().graph) != expected:
+            raise SpecError(NOT_REPEATABLE)
+        if _global_generators() != after:  # a draw may well steer a branch the same way twice
+            code = inspect.unwrap(function).__code__
+            warn_at(Line(code.co_filename, code.co_firstlineno), subject, _DRAWS)
     for axes, line in first.unpacked_at.items():
         try:
             counts_axes = fingerprint(record(axes).graph) != expected
@@ -50,6 +51,12 @@ def verified(record: Callable[..., Recorder], subject: str, function: Callable[.
             with entered(first):
                 demand(rank((axes,)) == 1, _COUNTS_AXES.format(line))
     return first.graph
+
+
+def _holds_a_number(node: Node) -> bool:
+    has_attributes = isinstance(node, Apply) and bool(node.attributes)
+    has_number = any(not isinstance(x, Value) for x in node.inputs)
+    return isinstance(node, Constant) or has_attributes or has_number
 
 
 def _global_generators() -> bytes:

@@ -160,8 +160,9 @@ class Tensor:
         from isolayer.spec.ops.indexing import read
 
         part = read(self, key).handle()
-        part.is_part = True
-        writes.note_part(part, self, key)
+        if writes.is_basic(key):
+            part.is_part = True
+            writes.note_part(part, self, key)
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -96,7 +96,7 @@ def _as_tuple(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def _is_basic(key: Any) -> bool:
+def is_basic(key: Any) -> bool:
     """Whether NumPy gives a view for it. An array or a list of indices gives a copy."""
     return not any(hasattr(entry, "__len__") for entry in _as_tuple(key))
 
@@ -119,8 +119,7 @@ def note_view(view: Tensor, base: Tensor, region: _Region | None = None) -> Tens
 
 
 def note_part(part: Tensor, base: Tensor, key: Any) -> None:
-    if _is_basic(key):
-        note_view(part, base, _Region(_history(base), _as_tuple(key)))
+    note_view(part, base, _Region(_history(base), _as_tuple(key)))
 
 
 def rebound(tensor: Tensor, line: Line, compute: Callable[[], Tensor]) -> Tensor:
@@ -136,7 +135,7 @@ def rebound(tensor: Tensor, line: Line, compute: Callable[[], Tensor]) -> Tensor
 def overwritten(tensor: Tensor, key: Any, line: Line, compute: Callable[[], Tensor]) -> Tensor:
     """What `x[key] = y` makes of `x`."""
     result, history = rebound(tensor, line, compute), _history(tensor)
-    region = history.region or (_Region(history, _as_tuple(key)) if _is_basic(key) else None)
+    region = history.region or (_Region(history, _as_tuple(key)) if is_basic(key) else None)
     history.writes.append((line, region))
     history.seen, history.unread = len(history.writes), _history(result).unread
     result.history = history

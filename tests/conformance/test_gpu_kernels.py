@@ -51,6 +51,7 @@ def test_one_that_is_wrong_in_any_dtype_fails(backend, dtype, pretending):
     assert f"differs from the plain form's, for {dtype}" in report.failures[0].message
 
 
+@pytest.mark.slow
 def test_an_unfit_machine_is_no_pass(pretending):
     pretending(architecture=130)
     report = check(SPEC, ["torch"], **QUICKLY)
@@ -107,6 +108,7 @@ assert seen_on == ["second", "cpu"], seen_on
 """
 
 
+@pytest.mark.slow
 def test_pytorchs_cases_run_on_the_gpu_and_move_to_the_cpu(monkeypatch):
     """The emulated second device stands for the GPU."""
     needs("torch")

@@ -49,7 +49,9 @@ def with_gradient(model):
     return step
 
 
-@pytest.mark.parametrize("name", ["top-k", "product", "masked", slow("nearest"), slow("spline")])
+@pytest.mark.parametrize(
+    "name", ["top-k", "product", slow("masked"), slow("nearest"), slow("spline")]
+)
 def test_a_trace_for_the_gpu_also_runs_under_a_cpu_device_and_under_xla(name):
     fast, plain = (
         lower(as_layer(FUNCTIONS[name], "5 33"), "tensorflow", kernels=mode)
