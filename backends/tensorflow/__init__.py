@@ -27,9 +27,9 @@ BACKEND = Backend(
         rank="x.shape.rank",
         trainable="tf.Variable({array}, name={name})",
         buffer="iso.buffer({array}, name={name})",
-        snapshot="field.read_value()",
+        snapshot="iso.snapshot(field)",
         read_as_result="tf.identity(field)",
-        assign="field.assign(value)",
+        assign="iso.assign(field, value)",
         mode_is_argument=True,
     ),
 )

@@ -13,6 +13,7 @@ from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.first_use import Runs
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arguments import adopted
+from isolayer.backends.tensorflow.custom_gradients import Rule, custom_gradient
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.kernels.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.memory import aligned_empty
@@ -59,7 +60,7 @@ def _obstacle(device: str, is_known: bool) -> str | None:
     if tf.executing_eagerly():
         return None
     if _is_traced_by(tf.vectorized_map.__module__):
-        return "tf.vectorized_map would drop its gradient"
+        return "tf.vectorized_map would call it once for each example"
     if private.is_saving():
         return "a SavedModel cannot hold it"
     if device == "gpu":
@@ -121,12 +122,15 @@ def _mlir_string(text: str) -> str:
 
 
 def _through_mask(run: _Function, x: tf.Tensor) -> tf.Tensor:
-    @tf.custom_gradient
-    def select(x: tf.Tensor) -> Any:
-        result, kept = run([x])
-        return result, lambda upstream: tf.where(kept, upstream, 0)
+    result, kept = run([x])
 
-    return select(x)
+    def rule(upstream: Any, results: Any, given: Any) -> Any:
+        return [tf.where(given[1], upstream[0], 0)]
+
+    def select(*given: tf.Tensor) -> Any:
+        return [result], lambda *upstream: rule(upstream, None, given)
+
+    return custom_gradient(select, rule, [x, kept])[0]
 
 
 def _pullback(function: _Function, count: int) -> _Function:
@@ -143,35 +147,46 @@ def _pullback(function: _Function, count: int) -> _Function:
     return pull_back
 
 
+def _plain_rule(plain: _Function, count: int) -> Rule:
+    """The operands after the first `count` are flags."""
+
+    def rule(upstream: Any, results: Any, given: Any) -> Any:
+        pull_back = _pullback(lambda *floats: plain(*floats, *given[count:]), count)
+        return pull_back(*given[:count], *upstream)
+
+    return rule
+
+
 def _as_one_op(run: _Function, plain: _Function, *given: tf.Tensor) -> Any:
     """The results of `run`, with the derivatives of `plain`, to any order and in either mode."""
 
-    @tf.custom_gradient
     def op(*inputs: tf.Tensor) -> Any:
         pull_back = _pullback(plain, len(inputs))
         return run(*inputs), lambda *upstream: _as_one_op(pull_back, pull_back, *inputs, *upstream)
 
     inputs = [*map(tf.identity, map(tf.convert_to_tensor, given))]
-    return plain(*inputs) if private.traces_tangents(inputs) else op(*inputs)
+    if private.traces_tangents(inputs):
+        return plain(*inputs)
+    return custom_gradient(op, _plain_rule(plain, len(inputs)), inputs)
 
 
-def _with_backward(run: _Function, plain: _Function, arrays: Sequence[Any], notes: int) -> Any:
-    count = len(arrays)
+def _with_backward(run: _Function, plain: _Function, floats: Any, flags: Any, notes: int) -> Any:
+    count = len(floats)
 
-    @tf.custom_gradient
-    def forward(*inputs: tf.Tensor) -> Any:
+    def forward(*arrays: tf.Tensor) -> Any:
+        inputs = arrays[:count]
         outputs = run(inputs)
         results, noted = outputs[: len(outputs) - notes], outputs[len(outputs) - notes :]
 
         def backward(*given: tf.Tensor) -> Any:
             return run([*given[:count], *noted, *given[count:]], True)
 
-        return results, lambda *upstream: _as_one_op(
-            backward, _pullback(plain, count), *inputs, *upstream
-        )
+        pull_back = _pullback(lambda *given: plain(*given, *flags), count)
+        return results, lambda *upstream: _as_one_op(backward, pull_back, *inputs, *upstream)
 
-    results = as_tuple(forward(*map(tf.identity, arrays)))
-    return results if len(results) > 1 else results[0]
+    operands = [*map(tf.identity, floats), *flags]
+    results = custom_gradient(forward, _plain_rule(plain, count), operands)
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _on_gpu(op: FastOp, arrays: Any, sizes: Any, backward: bool) -> Any:
@@ -207,8 +222,8 @@ def _by_kernel(
     count = len(arrays) - op.kernel.flags
     floats, flags = arrays[:count], arrays[count:]
 
-    def of_floats(*given: tf.Tensor) -> Any:
-        return plain(*given, *flags, *sizes)
+    def of_arrays(*given: tf.Tensor) -> Any:
+        return plain(*given, *sizes)
 
     # XLA is told no device as it compiles, so there the trace has had to decide.
     may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
@@ -237,7 +252,7 @@ def _by_kernel(
     if op.kernel.gradient == "mask":
         return _through_mask(run, *floats)
     if op.kernel.gradient == "kernel":
-        return _with_backward(run, of_floats, floats, op.kernel.notes)
+        return _with_backward(run, of_arrays, floats, flags, op.kernel.notes)
     return tf.cast(run(floats)[0], tf.int64)
 
 

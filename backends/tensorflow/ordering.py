@@ -6,7 +6,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.tensorflow.functions import at_least_float32, moveaxis, shape, unconverted
+from isolayer.backends.tensorflow import private
+from isolayer.backends.tensorflow.custom_gradients import with_rule
+from isolayer.backends.tensorflow.functions import (
+    at_least_float32,
+    moveaxis,
+    shape,
+    unconverted,
+    wide,
+)
 
 
 def _ranks(x: tf.Tensor, nan_is_least: bool = False) -> tf.Tensor:
@@ -36,10 +44,37 @@ def minimum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return _choose(a, b, a < b, b < a) if a.dtype.is_floating else tf.minimum(a, b)
 
 
+def _with_a_winner(
+    reduce: Callable[..., tf.Tensor], x: tf.Tensor, axis: Any = None, keepdims: bool = False
+) -> tf.Tensor:
+    """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
+    rank = x.shape.rank
+    named = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = sorted(at % rank for at in named)
+    order = [*(at for at in range(rank) if at not in axes), *axes]
+    find = argmax if reduce is tf.reduce_max else argmin
+
+    def rule(upstream: Any, results: Any, given: Any) -> list[tf.Tensor]:
+        moved = tf.transpose(given[0], order)
+        sizes = shape(moved)
+        kept, count = sizes[: rank - len(axes)], math.prod(sizes[rank - len(axes) :])
+        rows = tf.reshape(moved, [*kept, count])
+        y, slope = (tf.reshape(each, [*kept, 1]) for each in (*results, *upstream))
+        is_first = tf.equal(tf.range(count, dtype=tf.int64), find(rows, -1, keepdims=True))
+        winners = is_first | tf.equal(rows, y)
+        ties = tf.reduce_sum(tf.cast(winners, at_least_float32(x.dtype)), -1, keepdims=True)
+        shares = tf.where(winners, tf.cast(wide(slope) / ties, x.dtype), 0)
+        return [tf.transpose(tf.reshape(shares, sizes), [*map(order.index, range(rank))])]
+
+    return with_rule(lambda x: [reduce(x, axis, keepdims)], rule, [x])[0]
+
+
 def _keeping_nan(reduce: Callable[..., tf.Tensor], x: tf.Tensor, options: Any) -> tf.Tensor:
-    y = reduce(x, **options)
     if not x.dtype.is_floating:
-        return y
+        return reduce(x, **options)
+    is_compiled = not tf.executing_eagerly() and private.is_compiling()
+    is_compiled = is_compiled and x.shape.rank and not private.has_tangents([x])
+    y = _with_a_winner(reduce, x, **options) if is_compiled else reduce(x, **options)
     return tf.where(tf.reduce_any(tf.math.is_nan(x), **options), tf.constant(math.nan, x.dtype), y)
 
 

@@ -1,14 +1,19 @@
 """Every call of TensorFlow's private functions."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.impl import api
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.eager import context, forwardprop_util
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import func_graph, op_callbacks
+from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save_context
 
 # Marks a function for AutoGraph to skip. `do_not_convert` wraps it too, which slows each call.
@@ -29,9 +34,82 @@ def host_view(tensor: tf.Tensor) -> Any:
     return tensor._numpy()
 
 
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether forward mode follows any of them."""
+    return bool(forwardprop_util.pack_tangents([*tensors]).tangents)
+
+
 def traces_tangents(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether forward mode follows them through a graph, where it ignores `tf.custom_gradient`."""
-    return not tf.executing_eagerly() and bool(forwardprop_util.pack_tangents([*tensors]).tangents)
+    """Whether it follows them through a graph, where it ignores `tf.custom_gradient`."""
+    return not tf.executing_eagerly() and has_tangents(tensors)
+
+
+class Pass(NamedTuple):
+    """One run of the function of `tf.recompute_grad`."""
+
+    call: Any  # the same object in both passes, and in no other call
+    tape: Any  # None in the first pass
+    is_outside_trace: bool  # a function has begun to be traced since
+
+
+def recomputed_passes() -> list[Pass]:
+    """Those on the call stack from the innermost on, as far as one that is a second pass."""
+    passes, is_outside_trace = [], False
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        name = frame.f_code.co_qualname
+        if name == "func_graph_from_py_func":
+            is_outside_trace = True
+        elif name == "recompute_grad.<locals>.inner":
+            passes.append(Pass(frame.f_locals["kwargs"], None, is_outside_trace))
+        elif name.endswith("grad_wrapper.<locals>.inner_recompute_grad"):
+            return [*passes, Pass(frame.f_locals["kwargs"], frame.f_locals["t"], is_outside_trace)]
+    return passes
+
+
+@left_unconverted
+def before_each_call(check: Callable[[], None]) -> None:
+    """Runs `check` at each call of the functions being traced, and of those that call them."""
+
+    def no_tensors() -> list[Any]:
+        check()
+        before_each_call(check)
+        return []
+
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while isinstance(graph, func_graph.FuncGraph):
+        if check not in graph.function_captures.by_ref_internal:
+            nothing = trace_type.from_value([])
+            graph.function_captures.add_or_replace(check, no_tensors, [], nothing, is_by_ref=True)
+        graph = graph.outer_graph
+
+
+def when_vectorized(op: tf.Operation, convert: Callable[..., Sequence[Any]]) -> None:
+    """Has `tf.vectorized_map` call `convert(inputs, count)` in place of its own rule for `op`.
+
+    The inputs and the outputs are pairs of a tensor, and whether it has the mapped axis.
+    """
+
+    def converter(given: Any) -> list[Any]:
+        inputs = [(x.t, x.is_stacked) for x in given.inputs]
+        return [pfor.wrap(*y) for y in convert(inputs, given.pfor.loop_len_vector[0])]
+
+    op.pfor_converter = converter
+
+
+def set_graph_gradient(op: tf.Operation, gradient: Callable[..., Any]) -> None:
+    """For a tape around the traced function. One inside it takes the op's usual gradient."""
+    op._gradient_function = gradient
+
+
+def captures_of(graph: Any) -> list[tf.Tensor]:
+    """What a traced function uses from outside. A variable appears as its handle."""
+    return [*graph.external_captures]
+
+
+def captured(x: tf.Tensor) -> tf.Tensor:
+    """What stands for a tensor from outside in the function being traced."""
+    return tf.compat.v1.get_default_graph().capture(x)
 
 
 def is_saving() -> bool:
@@ -42,6 +120,30 @@ def is_saving() -> bool:
 def is_compiling() -> bool:
     """Whether the function being traced is for XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def compiled_graph() -> tf.Graph | None:
+    """The outermost function that is being traced for XLA, around the current graph."""
+    whole, graph = None, tf.compat.v1.get_default_graph()
+    while is_being_traced(graph) and GraphOrParentsInXlaContext(graph.outer_graph):
+        whole, graph = graph, graph.outer_graph
+    return whole
+
+
+@contextmanager
+def tracing_for_xla() -> Iterator[None]:
+    """For the backward pass of a compiled function, which may be traced after the call."""
+    caller = tf.compat.v1.get_default_graph().outer_graph
+    before = caller._get_control_flow_context()
+    caller._set_control_flow_context(XLAControlFlowContext())
+    try:
+        yield
+    finally:
+        caller._set_control_flow_context(before)
+
+
+def is_being_traced(graph: Any) -> bool:
+    return isinstance(graph, func_graph.FuncGraph) and not graph.outputs
 
 
 def custom_call(target: str, inputs: Sequence[Any], outputs: Sequence[Any], config: str) -> Any:

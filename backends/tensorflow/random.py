@@ -8,23 +8,29 @@ import tensorflow as tf
 
 from isolayer.backends.tensorflow import functions
 from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
+from isolayer.backends.tensorflow.recomputing import assign, repeatable_seed, snapshot
 from isolayer.spec import streams
 
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)
 _DIGITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 
+def _native(draw: Any, stateless: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    seed = repeatable_seed()
+    return draw(shape, dtype=dtype) if seed is None else stateless(shape, seed, dtype=dtype)
+
+
 @unconverted
 def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
     if layer._stream is None:
-        return tf.random.uniform(shape)
-    position = layer._stream.read_value()
+        return _native(tf.random.uniform, tf.random.stateless_uniform, shape, tf.float32)
+    position = snapshot(layer._stream)
     indices = tf.range(count := math.prod(shape), dtype=tf.int64)
     # Each replica takes the next run of a draw, as it takes the next rows of a batch.
     if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
         indices = _WORDS.wrap(indices + tf.cast(replica.replica_id_in_sync_group, tf.int64) * count)
     bits = _WORDS.draw(position, indices)
-    layer._stream.assign(_WORDS.wrap(position + streams.ONE_DRAW))
+    assign(layer._stream, _WORDS.wrap(position + streams.ONE_DRAW))
     return tf.reshape(tf.cast(bits, tf.float32) * streams.UNIT, shape)
 
 
@@ -37,7 +43,7 @@ def unit(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
 @unconverted
 def normal(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
     if layer._stream is None:
-        return tf.random.normal(shape, dtype=dtype)
+        return _native(tf.random.normal, tf.random.stateless_normal, shape, dtype)
     radius, angle = tf.unstack(tf.cast(uniform(layer, (2, *shape)), at_least_float32(dtype)), 2)
     return tf.cast(tf.sqrt(-2 * tf.math.log1p(-radius)) * tf.cos(math.tau * angle), dtype)
 

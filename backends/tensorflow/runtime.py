@@ -40,6 +40,7 @@ from isolayer.backends.tensorflow.ordering import (
     top_indices,
 )
 from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
+from isolayer.backends.tensorflow.recomputing import assign, snapshot
 from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "assign",
     "at_least_float32",
     "avg_pool",
     "batch_norm",
@@ -80,6 +82,7 @@ __all__ = [
     "scan",
     "searchsorted",
     "shape",
+    "snapshot",
     "take",
     "take_along_axis",
     "to_numpy",
