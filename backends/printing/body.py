@@ -29,9 +29,11 @@ from isolayer.spec.graph import (
     Store,
     Value,
 )
+from isolayer.spec.headroom import with_headroom
 from isolayer.spec.kernel_forms import KernelForm, kernel_form, operands_of
 from isolayer.spec.ops.record import Spelling, overflows_half
 from isolayer.spec.passes import live_nodes
+from isolayer.spec.repeats import unrepeatable_stores
 from isolayer.spec.sizes import (
     Atom,
     Extent,
@@ -49,6 +51,13 @@ def _text(code: str) -> Binding:
     return lambda: expression(code)
 
 
+def _without_autocast(code: Any) -> ast.Call:
+    """The operands are computed first, and so under autocast."""
+    if isinstance(code, ast.BinOp):  # a @ b
+        code = ast.Call(expression("torch.matmul"), [code.left, code.right], [])
+    return ast.Call(expression("iso.without_autocast"), [code.func, *code.args], code.keywords)
+
+
 class Body(Expressions):
     def __init__(
         self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
@@ -63,7 +72,7 @@ class Body(Expressions):
         return render(self._statements, [*self._arguments.values()], self._file.taken_names, width)
 
     def _run(self, graph: Graph) -> None:
-        for node in live_nodes(self._unfused(graph.nodes), graph.results):
+        for node in live_nodes(self._unfused(with_headroom(graph.nodes)), graph.results):
             self._node(node)
             self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
         results = [self._result(value) for value in graph.results]
@@ -113,6 +122,7 @@ class Body(Expressions):
             function = ast.Name(self._file.plain_function(form))
             layer = [ast.keyword("layer", ast.Name("self"))] * self._file.has_kernels
             fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
+            fast = _without_autocast(fast) if self._names_its_dtype(node) else fast
             self._define(node, fast, f"{node.op.name}_result", len(node.outputs) > 1)
         elif isinstance(node, Apply):
             self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")
@@ -203,8 +213,11 @@ class Body(Expressions):
             self._define(node, snapshot, node.field)
 
     def _store(self, node: Store) -> None:
-        field = _text(f"{self._scope.access(node.layer)}.{node.field}")
-        code = fill(self._dialect.assign, {"field": field, "value": self._bindings[node.inputs[0]]})
+        layer, dialect = self._scope.access(node.layer), self._dialect
+        names = {"layer": _text(layer), "field": _text(f"{layer}.{node.field}")}
+        is_once = dialect.assign_once and node in unrepeatable_stores(self._scope.program)
+        spelling = (is_once and dialect.assign_once) or dialect.assign
+        code = fill(spelling, {**names, "value": self._bindings[node.inputs[0]]})
         if isinstance(code, ast.Assign):
             prefix = f"{unparse(code.targets[0])} = "
             self._statements.append(Statement(code.value, has_effect=True, prefix=prefix))
@@ -289,4 +302,20 @@ class Body(Expressions):
             types = {name: x.type if isinstance(x, Value) else x for name, x in given.items()}
             spelling = spelling(*map(types.get, operands), **{k: types[k] for k in attributes})
         drops_off = not isinstance(node, Apply) or not node.op.is_users
-        return fill(spelling, bindings, drops_off, tensor=as_tensor, number=as_given)
+        if not self._names_its_dtype(node):
+            return fill(spelling, bindings, drops_off, tensor=as_tensor, number=as_given)
+        if drops_off:
+            return _without_autocast(fill(spelling, bindings, tensor=as_tensor, number=as_given))
+        # A user's spelling may be any expression, so it becomes a function of its operands.
+        outer = {name: binding for name, binding in bindings.items() if name not in operands}
+        function = fill(f"lambda {', '.join(operands)}: ({spelling})", outer, drops_off)
+        return _without_autocast(ast.Call(function, [*map(as_given, operands)], []))
+
+    def _names_its_dtype(self, node: Node) -> bool:
+        """Whether autocast could change this op's dtype, although that is not the model's own."""
+        ops = self._dialect.autocast_ops
+        if not ops or not isinstance(node, Apply | Fused):
+            return False
+        is_cast = node.op.name in ops or (isinstance(node, Apply) and node.op.is_users)
+        given = {x.type.dtype for x in node.inputs if isinstance(x, Value)}
+        return is_cast and not given.isdisjoint({dtypes.WIDE, *dtypes.NAMED_FLOATS})

@@ -42,5 +42,8 @@ class Dialect:
     read_as_result: str = "field"  # so that the caller cannot change the field through it
     view_ops: frozenset[str] = frozenset()  # whose result can be written through to their operand
     assign: str  # over `field` and `value`
+    assign_once: str | None = None  # where a result depends on the buffer; may also use `layer`
+    # Those that the framework may compute in another dtype. A named one is kept from that.
+    autocast_ops: frozenset[str] = frozenset()
     mode_is_argument: bool = False  # `training=`, rather than `self.training`
     stateful_decorator: str | None = None  # for a method that assigns in evaluation mode

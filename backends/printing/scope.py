@@ -21,7 +21,7 @@ class LayerScope:
         assigned: set[tuple[Layer, str]],
         class_of: Callable[[Layer], str],
     ) -> None:
-        self.layer, self.class_of = layer, class_of
+        self.layer, self.program, self.class_of = layer, program, class_of
         self.assigned = assigned  # the buffers that some method in the program assigns
         self._paths = first_paths(layer)
         self.constants: dict[str, tuple[NDArray[Any], str]] = {}

@@ -16,6 +16,9 @@ _MODULE_ATTRIBUTES = """
 """
 _RESERVED = frozenset(_MODULE_ATTRIBUTES.split())
 _VIEW_OPS = "astype broadcast_to einsum index moveaxis permute_dims reshape stop_gradient"
+_AUTOCAST_OPS = """
+    attention conv conv_transpose conv_with_bias einsum linear masked_product matmul top_k_product
+"""
 _FULL = "torch.full((), number, dtype=DTYPE, device=DEVICE)"
 
 BACKEND = Backend(
@@ -42,6 +45,8 @@ BACKEND = Backend(
         snapshot="iso.snapshot(field)",
         read_as_result="field.clone()",
         view_ops=frozenset(_VIEW_OPS.split()),
-        assign="field.copy_(value.detach())",
+        assign="iso.assign(field, value)",
+        assign_once="iso.assign_once(layer, field, value)",
+        autocast_ops=frozenset(_AUTOCAST_OPS.split()),
     ),
 )

@@ -10,6 +10,7 @@ from isolayer.backends import arguments
 from isolayer.backends.arguments import plainly_fits
 from isolayer.backends.building import dtype_name
 from isolayer.backends.torch.arrays import converted
+from isolayer.backends.torch.autocast import is_autocast
 from isolayer.spec.patterns import Entries
 
 
@@ -43,14 +44,10 @@ def _in_dtype(layer: Any, name: str, x: torch.Tensor, dtype: Any) -> torch.Tenso
     elif dtype is int:
         fits = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
     else:
-        fits = x.is_floating_point() and _is_autocast(x.device.type)
+        fits = x.is_floating_point() and is_autocast(x.device.type)
     if not fits:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
     return x.long() if dtype is int else x
-
-
-def _is_autocast(device: str) -> bool:
-    return device != "meta" and torch.is_autocast_enabled(device)
 
 
 def accept_size(layer: Any, name: str, size: Any) -> int:

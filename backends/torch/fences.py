@@ -1,8 +1,15 @@
-"""Copies that `torch.compile` cannot see through, where it would otherwise give wrong numbers."""
+"""Ops that `torch.compile` cannot see through, where it would otherwise give wrong numbers.
+
+Inductor scatters in place. As it fuses what reads the result with a loop of another rank, it
+forgets that order, and may then run the read first (pytorch/pytorch#185509).
+"""
 
 from typing import Any
 
 import torch
+from torch.nn import functional
+
+from isolayer.backends.torch.private import is_transforming
 
 OP_LIBRARY = "isolayer"
 
@@ -30,13 +37,13 @@ def _is_tracing_for_export() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _is_compiling() -> bool:
+def is_compiling_to_run() -> bool:
     return torch.compiler.is_compiling() and not _is_tracing_for_export()
 
 
 def snapshot(buffer: torch.Tensor) -> torch.Tensor:
     """A compiled backward pass may repeat a plain clone, from the buffer's new value."""
-    return _opaque_copy(buffer.detach()) if _is_compiling() else buffer.clone()
+    return _opaque_copy(buffer.detach()) if is_compiling_to_run() else buffer.clone()
 
 
 class _FencedGradient(torch.autograd.Function):
@@ -56,5 +63,54 @@ class _FencedGradient(torch.autograd.Function):
 
 
 def gathered_from(x: torch.Tensor) -> torch.Tensor:
-    """Its gradient is a scatter, and Inductor may schedule what reads that before it."""
-    return _FencedGradient.apply(x) if _is_compiling() and x.requires_grad else x
+    """For an operand whose gradient is a scatter."""
+    return _FencedGradient.apply(x) if is_compiling_to_run() and x.requires_grad else x
+
+
+class _FencedValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return _opaque_copy(x)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
+        return upstream
+
+
+def scattered(y: torch.Tensor) -> torch.Tensor:
+    """For the result of a scatter. Dynamo takes no rule for forward mode."""
+    return _FencedValue.apply(y) if is_compiling_to_run() and not is_transforming() else y
+
+
+@torch.library.custom_op(f"{OP_LIBRARY}::summed_rows", mutates_args=())
+def _summed_rows(rows: torch.Tensor, indices: torch.Tensor, count: int) -> torch.Tensor:
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    total = rows.new_zeros((count, rows.shape[1]), dtype=dtype)
+    return total.index_add_(0, indices, rows.to(dtype)).to(rows.dtype)
+
+
+@_summed_rows.register_fake
+def _table_like(rows: torch.Tensor, indices: torch.Tensor, count: int) -> torch.Tensor:
+    return rows.new_empty((count, rows.shape[1]))
+
+
+class _Embedding(torch.autograd.Function):
+    """Its fence is the scatter itself, since a copy of a large table would slow each step."""
+
+    @staticmethod
+    def forward(ctx: Any, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(indices)
+        ctx.count = table.shape[0]
+        return functional.embedding(indices, table)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
+        [indices] = ctx.saved_tensors
+        rows = upstream.reshape(indices.numel(), upstream.shape[-1])
+        return _summed_rows(rows, indices.flatten(), ctx.count), None
+
+
+def embedding(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    if is_compiling_to_run() and table.requires_grad and not is_transforming():
+        return _Embedding.apply(table, indices)
+    return functional.embedding(indices, table)

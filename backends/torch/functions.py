@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from isolayer.backends.torch.fences import gathered_from
+from isolayer.backends.torch.fences import embedding, gathered_from, scattered
 
 _Optional = torch.Tensor | None
 
@@ -36,7 +36,11 @@ def floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if x.shape[0] == 1:  # Inductor cannot compile a scatter into one row
         return x + values.sum(0)
-    return x.index_add(0, indices, values)
+    return scattered(x.index_add(0, indices, values))
+
+
+def maximum_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return scattered(x.scatter_reduce(0, indices, values, "amax"))
 
 
 def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
@@ -46,7 +50,7 @@ def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.
 def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     axis %= x.ndim
     if axis == 0 and x.ndim == 2:
-        return functional.embedding(indices, x)
+        return embedding(x, indices)
     rows = gathered_from(x).index_select(axis, indices.flatten())
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 

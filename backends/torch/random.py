@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.arguments import refuse
 from isolayer.backends.torch.arguments import model_device
+from isolayer.backends.torch.buffers import assign_once
 from isolayer.backends.torch.fences import snapshot
-from isolayer.backends.torch.private import is_in_backward
 from isolayer.spec import streams
 
 _WORDS = streams.Words()
+_CANNOT_REPEAT = (
+    'random="portable" cannot repeat a draw, which activation checkpointing asks for. '
+    'Use random="native", or keep this layer outside the checkpoint.'
+)
 
 
 def _replica() -> int:
@@ -24,17 +27,12 @@ def _replica() -> int:
 def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
     if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
-    if not torch.compiler.is_compiling() and is_in_backward():
-        refuse(
-            layer,
-            'random="portable" cannot repeat a draw, which activation checkpointing asks for. '
-            'Use random="native", or keep this layer outside the checkpoint.',
-        )
     position = snapshot(layer._stream)
     count = math.prod(shape)
     indices = _WORDS.wrap(torch.arange(count, device=position.device) + _replica() * count)
     bits = _WORDS.draw(position, indices)
-    layer._stream.copy_(torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)]))
+    moved = torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)])
+    assign_once(layer, layer._stream, moved, _CANNOT_REPEAT)
     return (bits.float() * streams.UNIT).reshape(shape)
 
 

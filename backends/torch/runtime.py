@@ -6,7 +6,9 @@ from isolayer.backends.building import GIVEN, Layers
 from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
+from isolayer.backends.torch.autocast import without_autocast
 from isolayer.backends.torch.bridge import after_top_k, with_kernels
+from isolayer.backends.torch.buffers import assign, assign_once
 from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.fences import snapshot
 from isolayer.backends.torch.functions import (
@@ -16,6 +18,7 @@ from isolayer.backends.torch.functions import (
     group_norm,
     layer_norm,
     linear,
+    maximum_at,
     standardize,
     take,
     take_along_axis,
@@ -39,6 +42,8 @@ __all__ = [
     "add_at",
     "after_top_k",
     "argsort",
+    "assign",
+    "assign_once",
     "attention",
     "avg_pool",
     "batch_norm",
@@ -50,6 +55,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "max_pool",
+    "maximum_at",
     "model_device",
     "model_dtype",
     "move",
@@ -71,4 +77,5 @@ __all__ = [
     "widened",
     "with_gradient",
     "with_kernels",
+    "without_autocast",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from isolayer.backends.torch.fences import gathered_from
 from isolayer.spec.windows import Padding, Steps, padding_cells, spans
 
 _CONV = (functional.conv1d, functional.conv2d, functional.conv3d)
@@ -65,6 +66,7 @@ def max_pool(
     x: torch.Tensor, window: tuple[int, ...], *, stride: Steps = 1, padding: Padding = "valid"
 ) -> torch.Tensor:
     x = _padded(x, padding_cells(x.shape[1:-1], window, stride, padding), -math.inf)
+    x = gathered_from(x) if x.is_cpu else x  # only the CPU's scheduler forgets the order
     return _MAX[len(window) - 1](x, window, stride).movedim(1, -1)
 
 

@@ -19,6 +19,7 @@ from isolayer.spec.ops.record import (
     promoted,
     trial,
     unary,
+    underflows_half,
 )
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.sizes import Size
@@ -42,8 +43,7 @@ def _scaling(name: str, usual: str) -> dict[str, Any]:
     """JAX and TensorFlow would round a number to the tensor's dtype, and float16 is narrow."""
 
     def may_not_fit(x: Any) -> bool:
-        is_tiny = isinstance(x, float) and 0 < abs(x) < 2**-14
-        return is_tiny or overflows_half(x) or isinstance(x, Size)
+        return underflows_half(x) or overflows_half(x) or isinstance(x, Size)
 
     def spelling(module: str) -> Spelling:
         def pick(*operands: Any) -> str:

@@ -147,6 +147,11 @@ def overflows_half(x: Any) -> bool:
     return isinstance(x, int | float) and 65504 < abs(x) < np.inf
 
 
+def underflows_half(x: Any) -> bool:
+    """Whether this is a Python number that float16 would round to a denormal or to 0."""
+    return isinstance(x, float) and 0 < abs(x) < 2**-14
+
+
 def _of_kind(name: str, tensor: Tensor, kind: str) -> Tensor:
     if kind not in (tensor.dtype, "as_given"):
         raise SpecError(

@@ -81,7 +81,7 @@ MAXIMUM_AT = Op(
     _maximum_at,
     (None, None, None),
     {
-        "torch": 'x.scatter_reduce(0, indices, values, "amax")',
+        "torch": "iso.maximum_at(x, indices, values)",
         "jax": "x.at[indices].max(values)",
         "tensorflow": (
             "tf.maximum(x, tf.math.unsorted_segment_max(values, indices, iso.shape(x)[0]))"

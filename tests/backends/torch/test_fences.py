@@ -4,7 +4,9 @@ from specimens import Centre
 
 from isolayer.backends import lower
 from isolayer.backends.torch.fences import is_exporting
+from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dropout
+from isolayer.spec import ops
 
 
 @pytest.mark.parametrize(
@@ -32,3 +34,55 @@ def test_compiling_is_told_apart_from_exporting():
     assert Flag()(x) == torch.compile(Flag(), fullgraph=True, backend="eager")(x) == 0
     for strict in (False, True):
         assert torch.export.export(Flag(), (x,), strict=strict).module()(x) == 1
+
+
+def image(x):
+    return ops.reshape(x, (1, 8, 8, 1))
+
+
+GATHERS = {
+    "embedding": lambda x, i: ops.take(x, i, 0),
+    "columns": lambda x, i: ops.take(x, i, 1).T,
+    "max_pool": lambda x, i: ops.tile(ops.max_pool(image(x), 2)[0, :, :, 0], 2),
+}
+
+
+def results(call, *inputs):
+    found = call(*inputs)
+    floats = [x for x in inputs if x.is_floating_point()]
+    total = sum(y.sin().sum() for y in found)
+    return found, torch.autograd.grad(total, floats, materialize_grads=True)
+
+
+def assert_inductor_agrees(function):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = lower(as_layer(function, "8 8", "8 8", "8", "int[5]"), "torch")
+    floats = [torch.randn(shape, requires_grad=True) for shape in ((8, 8), (8, 8), (8,))]
+    inputs = *floats, torch.tensor([1, 3, 3, 0, 7])
+    # That later pass hides the fault in graphs as small as these.
+    compiled = torch.compile(model, fullgraph=True, options={"reorder_for_peak_memory": False})
+    torch.testing.assert_close(
+        results(compiled, *inputs), results(model, *inputs), rtol=1e-3, atol=1e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GATHERS)
+def test_inductor_waits_for_the_scatter_of_a_gradient(name):
+    def function(x, w, row, indices):
+        fixed = ops.stop_gradient(w)
+        gathered = GATHERS[name]((x @ w) * fixed, indices) @ w
+        return gathered, (w @ x) * fixed * ops.stop_gradient(row)
+
+    assert_inductor_agrees(function)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scatter", [ops.scatter_add, ops.scatter])
+def test_inductor_waits_for_a_scatter(scatter):
+    def function(x, w, row, indices):
+        table, early = ops.zeros_like(x), (w * row) @ x
+        return (scatter(table, indices, ops.tanh(early @ w)[:5]) * w) @ w, (w * row + 1) @ w
+
+    assert_inductor_agrees(function)

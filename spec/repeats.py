@@ -1,0 +1,45 @@
+"""Which assignments keep a call from being repeated, as activation checkpointing does."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+
+from isolayer.spec.graph import Fused, Graph, Load, Node, Program, Store, Value
+
+_FOUND: weakref.WeakKeyDictionary[Program, frozenset[Store]] = weakref.WeakKeyDictionary()
+
+
+def unrepeatable_stores(program: Program) -> frozenset[Store]:
+    """Those of a buffer that some result depends on, in the same mode.
+
+    A running mean is not among them: while training, only its own update reads it.
+    """
+    if program not in _FOUND:
+        graphs = [
+            (variant.training, graph)
+            for methods in program.methods.values()
+            for method in methods.values()
+            for variant, graph in method.graphs.items()
+        ]
+        read = {(mode, n.layer, n.field) for mode, graph in graphs for n in _loads_for(graph)}
+        _FOUND[program] = frozenset(
+            node
+            for mode, graph in graphs
+            for node in graph.nodes
+            if isinstance(node, Store) and (mode, node.layer, node.field) in read
+        )
+    return _FOUND[program]
+
+
+def _loads_for(graph: Graph) -> Iterator[Load]:
+    """Those that the results depend on."""
+    needed = set(graph.results)
+    for node in reversed(list(_unfused(graph.nodes))):
+        if needed.intersection(node.outputs):
+            needed.update(x for x in node.inputs if isinstance(x, Value))
+            if isinstance(node, Load):
+                yield node
+
+
+def _unfused(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield from _unfused(node.body.nodes) if isinstance(node, Fused) else [node]
