@@ -1,17 +1,17 @@
-"""Which assignments keep a call from being repeated, as activation checkpointing does."""
+"""Which reads and assignments keep a call from being repeated, as activation checkpointing does."""
 
 import weakref
 from collections.abc import Iterator, Sequence
 
 from isolayer.spec.graph import Fused, Graph, Load, Node, Program, Store, Value
 
-_FOUND: weakref.WeakKeyDictionary[Program, frozenset[Store]] = weakref.WeakKeyDictionary()
+_FOUND: weakref.WeakKeyDictionary[Program, set[Node]] = weakref.WeakKeyDictionary()
 
 
-def unrepeatable_stores(program: Program) -> frozenset[Store]:
-    """Those of a buffer that some result depends on, in the same mode.
+def unrepeatable(program: Program) -> set[Node]:
+    """The stores of a buffer that a result depends on in the same mode, and the loads beside them.
 
-    A running mean is not among them: while training, only its own update reads it.
+    A running mean has none: while training, only its own update reads it.
     """
     if program not in _FOUND:
         graphs = [
@@ -21,12 +21,11 @@ def unrepeatable_stores(program: Program) -> frozenset[Store]:
             for variant, graph in method.graphs.items()
         ]
         read = {(mode, n.layer, n.field) for mode, graph in graphs for n in _loads_for(graph)}
-        _FOUND[program] = frozenset(
-            node
-            for mode, graph in graphs
-            for node in graph.nodes
-            if isinstance(node, Store) and (mode, node.layer, node.field) in read
-        )
+        found = _FOUND[program] = set()
+        for mode, graph in graphs:
+            uses = [node for node in graph.nodes if isinstance(node, Load | Store)]
+            stored = {(mode, n.layer, n.field) for n in uses if isinstance(n, Store)} & read
+            found.update(node for node in uses if (mode, node.layer, node.field) in stored)
     return _FOUND[program]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from isolayer.backends.jax.sharding import reshape
+
 
 def wide(x: jax.Array) -> jax.Array:
     """With at least float32's precision."""
@@ -33,7 +35,7 @@ def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents
     axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
     ends, y = range(-len(axes), 0), _extreme(x, name, axis, keepdims)
     count = math.prod(x.shape[at] for at in axes)
-    rows, slopes = (jnp.moveaxis(a, axes, ends).reshape(*y.shape, count) for a in (x, slope))
+    rows, slopes = (reshape(jnp.moveaxis(a, axes, ends), (*y.shape, count)) for a in (x, slope))
     is_first = jnp.arange(count) == getattr(rows, f"arg{name}")(-1, keepdims=True)
     winners = is_first | (rows == y[..., None])
     return y, (jnp.where(winners, slopes, 0).sum(-1) / winners.sum(-1)).astype(y.dtype)
@@ -58,11 +60,12 @@ def take(x: jax.Array, indices: jax.Array, axis: int, **options: Any) -> jax.Arr
         return jnp.take(x, indices, axis, **options).reshape(shape)
 
     own, given = (jax.typeof(each).sharding for each in (x, indices))
-    if not any(given.spec):
+    if not any(given.spec) and not own.spec[axis]:
         return gather(x, indices)
     # With explicit axes JAX asks how the result is split: as the indices are.
     spec = jax.P(*own.spec[:axis], *given.spec, *own.spec[axis + 1 :])
-    return jax.sharding.auto_axes(gather, out_sharding=given.update(spec=spec))(x, indices)
+    result = (given if any(given.spec) else own).update(spec=spec)
+    return jax.sharding.auto_axes(gather, out_sharding=result)(x, indices)
 
 
 def _ranks(x: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ from isolayer.backends.jax.functions import (
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful, trainable_filter
 from isolayer.backends.jax.neighbors import nearest
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
+from isolayer.backends.jax.sharding import concatenate, reshape
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "after_top_k",
     "avg_pool",
     "batch_norm",
+    "concatenate",
     "conv",
     "conv_transpose",
     "dropout",
@@ -49,6 +51,7 @@ __all__ = [
     "reduce_min",
     "refuse",
     "require",
+    "reshape",
     "scan",
     "searchsorted",
     "stateful",

@@ -1,6 +1,7 @@
-"""Runs a kernel on each shard of a batch. XLA cannot split a custom call, and would gather it."""
+"""Arrays that are split over a mesh: kernels on each shard, and ops on explicit axes."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ from jax.sharding import PartitionSpec
 
 
 def on_each_shard(run: Callable[..., Any], arrays: Sequence[jax.Array], by_row: int) -> Any:
-    """The first `by_row` arrays, and every result, have the batch as their first axis."""
+    """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
+
+    The first `by_row` arrays, and every result, have the batch as their first axis.
+    """
     x, meshes = arrays[0], (jax.typeof(each).sharding.mesh for each in arrays)
     mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
     # A `shard_map` inside the user's own could not be differentiated, even over other axes.
@@ -37,6 +41,51 @@ def _batch_axes(x: jax.Array, mesh: Any) -> Any:
     # The type does not say how XLA will split it, so this takes as many axes as divide the batch.
     counts = zip(mesh.axis_names, itertools.accumulate(mesh.axis_sizes, operator.mul), strict=True)
     return tuple(name for name, count in counts if len(x) % count == 0)
+
+
+def split_like(shape: Sequence[Any], x: jax.Array) -> Any:
+    """For `x` in another shape: each split goes to the axis that starts where its own did."""
+    sharding, spec = jax.typeof(x).sharding, [None] * len(shape)
+    for axis, names in enumerate(sharding.spec):
+        group = (names,) if isinstance(names, str) else names or ()
+        parts = math.prod(sharding.mesh.shape[name] for name in group)
+        for at, size in enumerate(shape if names else ()):
+            starts_there = math.prod(shape[:at]) == math.prod(x.shape[:axis])
+            if starts_there and size % parts == 0 and spec[at] is None:
+                spec[at] = names
+                break
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def is_split(x: jax.Array) -> bool:
+    """Over explicit axes, where JAX asks how the result of many an op is split."""
+    return any(jax.typeof(x).sharding.spec)
+
+
+def reshape(x: jax.Array, shape: Sequence[Any]) -> jax.Array:
+    if not is_split(x):
+        return x.reshape(shape)
+    return jax.lax.reshape(x, shape, out_sharding=split_like(shape, x))
+
+
+def concatenate(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """The parts must be split alike, and padding is not split at all."""
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    split = next((each for each in shardings if any(each.spec)), None)
+    if split is not None and any(each.spec != split.spec for each in shardings):
+        spec = [*split.spec]
+        spec[axis] = None
+        arrays = [jax.reshard(x, split.update(spec=PartitionSpec(*spec))) for x in arrays]
+    return jax.numpy.concatenate(arrays, axis)
+
+
+def by_batch(function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
+    """Leaves the inside of an op to XLA. The result's first axis is split as that of `x`."""
+    own = jax.typeof(x).sharding
+    if not is_split(x):
+        return function(x, *others)
+    result = own.update(spec=PartitionSpec(own.spec[0]))
+    return jax.sharding.auto_axes(function, out_sharding=result)(x, *others)
 
 
 def varying_like(results: Sequence[jax.Array], *arrays: jax.Array) -> tuple[jax.Array, ...]:

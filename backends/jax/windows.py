@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from isolayer.backends.jax.functions import widened
+from isolayer.backends.jax.sharding import by_batch
 from isolayer.spec.windows import Padding, Steps, for_each_axis, padding_cells, spans
 
 
@@ -21,16 +22,20 @@ def _convolved(
 ) -> jax.Array:
     count = weight.ndim - 2
     axes = "DHW"[-count:]
-    return jax.lax.conv_general_dilated(
-        x,
-        weight,
-        for_each_axis(stride, count),
-        padding.upper() if isinstance(padding, str) else padding,
-        for_each_axis(spread, count),
-        for_each_axis(dilation, count),
-        (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        groups,
-    )
+
+    def convolve(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            x,
+            weight,
+            for_each_axis(stride, count),
+            padding.upper() if isinstance(padding, str) else padding,
+            for_each_axis(spread, count),
+            for_each_axis(dilation, count),
+            (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            groups,
+        )
+
+    return by_batch(convolve, x, weight)
 
 
 def conv(

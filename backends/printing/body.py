@@ -33,7 +33,7 @@ from isolayer.spec.headroom import with_headroom
 from isolayer.spec.kernel_forms import KernelForm, kernel_form, operands_of
 from isolayer.spec.ops.record import Spelling, overflows_half
 from isolayer.spec.passes import live_nodes
-from isolayer.spec.repeats import unrepeatable_stores
+from isolayer.spec.repeats import unrepeatable
 from isolayer.spec.sizes import (
     Atom,
     Extent,
@@ -209,14 +209,17 @@ class Body(Expressions):
         self._read(value, f"{self._scope.access(node.layer)}.{node.field}", field.role == "buffer")
         if (node.layer, node.field) in self._scope.assigned:
             self._fields.remove(value)
-            snapshot = fill(self._dialect.snapshot, {"field": self._bindings[value]})
-            self._define(node, snapshot, node.field)
+            spelling = self._if_once(node, self._dialect.snapshot_once) or self._dialect.snapshot
+            names = {"layer": _text(self._scope.access(node.layer)), "field": self._bindings[value]}
+            self._define(node, fill(spelling, names), node.field)
+
+    def _if_once(self, node: Load | Store, spelling: str | None) -> str | None:
+        return spelling if spelling and node in unrepeatable(self._scope.program) else None
 
     def _store(self, node: Store) -> None:
         layer, dialect = self._scope.access(node.layer), self._dialect
         names = {"layer": _text(layer), "field": _text(f"{layer}.{node.field}")}
-        is_once = dialect.assign_once and node in unrepeatable_stores(self._scope.program)
-        spelling = (is_once and dialect.assign_once) or dialect.assign
+        spelling = self._if_once(node, dialect.assign_once) or dialect.assign
         code = fill(spelling, {**names, "value": self._bindings[node.inputs[0]]})
         if isinstance(code, ast.Assign):
             prefix = f"{unparse(code.targets[0])} = "

@@ -42,7 +42,9 @@ class Dialect:
     read_as_result: str = "field"  # so that the caller cannot change the field through it
     view_ops: frozenset[str] = frozenset()  # whose result can be written through to their operand
     assign: str  # over `field` and `value`
-    assign_once: str | None = None  # where a result depends on the buffer; may also use `layer`
+    # In place of those two where a call cannot be repeated (spec/repeats.py). They may use `layer`.
+    snapshot_once: str | None = None
+    assign_once: str | None = None
     # Those that the framework may compute in another dtype. A named one is kept from that.
     autocast_ops: frozenset[str] = frozenset()
     mode_is_argument: bool = False  # `training=`, rather than `self.training`

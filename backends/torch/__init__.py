@@ -43,6 +43,7 @@ BACKEND = Backend(
         sequence=("nn.ModuleList([", "])"),
         mapping=("nn.ModuleDict({", "})"),
         snapshot="iso.snapshot(field)",
+        snapshot_once="iso.snapshot_once(layer, field)",
         read_as_result="field.clone()",
         view_ops=frozenset(_VIEW_OPS.split()),
         assign="iso.assign(field, value)",

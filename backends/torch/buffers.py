@@ -1,4 +1,7 @@
-"""Assignments. Activation checkpointing repeats a forward pass, which must not assign again."""
+"""Buffers that are assigned. Activation checkpointing repeats a call, which must not assign again.
+
+Where a result depends on the buffer, the second pass would need its old value, and is refused.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import torch
 
 from isolayer.backends.arguments import refuse, subject
 from isolayer.backends.torch.arrays import mapped_first
-from isolayer.backends.torch.fences import OP_LIBRARY, is_compiling_to_run
+from isolayer.backends.torch.fences import OP_LIBRARY, is_compiling_to_run, snapshot
 from isolayer.backends.torch.private import is_in_backward
 from isolayer.spec.errors import SpecError
 
@@ -16,8 +19,8 @@ _WOULD_DIFFER = (
 )
 
 
-@torch.library.custom_op(f"{OP_LIBRARY}::assigned", mutates_args=())
-def _assigned(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
+@torch.library.custom_op(f"{OP_LIBRARY}::first_pass_only", mutates_args=())
+def _first_pass_only(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
     """One compiled graph serves both passes, so only an op can tell them apart."""
     is_repeated = is_in_backward()
     if is_repeated and refusal:
@@ -25,14 +28,14 @@ def _assigned(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tenso
     return torch.empty_like(old).copy_(old if is_repeated else new)
 
 
-@_assigned.register_fake
+@_first_pass_only.register_fake
 def _buffer_like(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
     return torch.empty_like(old)
 
 
-@_assigned.register_vmap
-def _assign_all(info: Any, axes: Any, old: torch.Tensor, new: torch.Tensor, refusal: str) -> Any:
-    return _assigned(*mapped_first((old, new), axes, info.batch_size), refusal), 0
+@_first_pass_only.register_vmap
+def _for_all(info: Any, axes: Any, old: torch.Tensor, new: torch.Tensor, refusal: str) -> Any:
+    return _first_pass_only(*mapped_first((old, new), axes, info.batch_size), refusal), 0
 
 
 def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
@@ -45,7 +48,6 @@ def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
 def assign_once(
     layer: Any, buffer: torch.Tensor, value: torch.Tensor, problem: str = _WOULD_DIFFER
 ) -> None:
-    """For a buffer whose old value a second pass would need."""
     if torch.compiler.is_compiling():
         _assign_in_graph(buffer, value, f"{subject(layer)}: {problem}")
     elif is_in_backward():
@@ -55,5 +57,12 @@ def assign_once(
 
 
 def _assign_in_graph(buffer: torch.Tensor, value: torch.Tensor, refusal: str) -> None:
-    value = value.detach()
-    buffer.copy_(_assigned(buffer.detach(), value, refusal) if is_compiling_to_run() else value)
+    new = value.detach()
+    buffer.copy_(_first_pass_only(buffer.detach(), new, refusal) if is_compiling_to_run() else new)
+
+
+def snapshot_once(layer: Any, buffer: torch.Tensor, problem: str = _WOULD_DIFFER) -> torch.Tensor:
+    """A checkpoint inside a compiled function repeats the read, but not the assignment."""
+    if not is_compiling_to_run():
+        return snapshot(buffer)
+    return _first_pass_only(buffer.detach(), buffer.detach(), f"{subject(layer)}: {problem}")

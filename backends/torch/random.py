@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from isolayer.backends.torch.arguments import model_device
-from isolayer.backends.torch.buffers import assign_once
-from isolayer.backends.torch.fences import snapshot
+from isolayer.backends.torch.buffers import assign_once, snapshot_once
 from isolayer.spec import streams
 
 _WORDS = streams.Words()
@@ -27,7 +26,7 @@ def _replica() -> int:
 def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
     if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
-    position = snapshot(layer._stream)
+    position = snapshot_once(layer, layer._stream, _CANNOT_REPEAT)
     count = math.prod(shape)
     indices = _WORDS.wrap(torch.arange(count, device=position.device) + _replica() * count)
     bits = _WORDS.draw(position, indices)

@@ -8,7 +8,7 @@ from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.autocast import without_autocast
 from isolayer.backends.torch.bridge import after_top_k, with_kernels
-from isolayer.backends.torch.buffers import assign, assign_once
+from isolayer.backends.torch.buffers import assign, assign_once, snapshot_once
 from isolayer.backends.torch.control import scan, with_gradient
 from isolayer.backends.torch.fences import snapshot
 from isolayer.backends.torch.functions import (
@@ -66,6 +66,7 @@ __all__ = [
     "scan",
     "searchsorted",
     "snapshot",
+    "snapshot_once",
     "standardize",
     "take",
     "take_along_axis",

@@ -57,7 +57,7 @@ def _concat(count: int) -> Op:
         tuple(functools.partial(pullback, position) for position in range(count)),
         {
             "torch": f"torch.cat({listed}, dim=axis)",
-            "jax": f"jnp.concatenate({listed}, axis=axis)",
+            "jax": f"iso.concatenate({listed}, axis=axis)",
             "tensorflow": f"tf.concat({listed}, axis=axis)",
         },
         rounding="exact",

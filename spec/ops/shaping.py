@@ -66,7 +66,11 @@ RESHAPE = Op(
     _reshaped,
     lambda x, shape: x.reshape(shape),
     (lambda g, y, x, shape: g.reshape(x.shape),),
-    {"torch": "x.reshape(shape)", "jax": "x.reshape(shape)", "tensorflow": "tf.reshape(x, shape)"},
+    {
+        "torch": "x.reshape(shape)",
+        "jax": "iso.reshape(x, shape)",
+        "tensorflow": "tf.reshape(x, shape)",
+    },
     rounding="exact",
     rearranges=True,
     trials=(

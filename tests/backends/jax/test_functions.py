@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from catalogue import Gate
 from rows import awkward
 
+from isolayer.backends import lower
 from isolayer.backends.jax import functions, neighbors
+from isolayer.layers import BatchNorm, Dropout, Sequential
 from isolayer.spec.ops.ordering import TOP_INDICES
 
 
@@ -28,3 +31,16 @@ def test_those_integers_are_in_the_order_of_every_backend(dtype):
 def test_the_search_for_neighbours_ranks_no_nan():
     scores, _ = neighbors._top_k(jnp.array([1, -np.nan, 2, np.nan]), 4)
     assert scores.tolist() == [np.inf, np.inf, 2, 1]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_repeats_draws_and_assigns_once():
+    model = lower(Sequential([Dropout(0.5), BatchNorm(4), Gate(4)]), "jax")
+    x = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+
+    def loss(x):
+        y, after = model.apply(x, training=True)
+        return jnp.sin(y).sum(), after
+
+    found, expected = (jax.jit(jax.grad(f, has_aux=True))(x) for f in (jax.checkpoint(loss), loss))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), found, expected)

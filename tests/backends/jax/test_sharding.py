@@ -1,4 +1,4 @@
-"""Loops, gathers and custom gradients on a split batch, in a process that has two devices."""
+"""Loops, gathers, reshapes and custom gradients on a batch that is split over two devices."""
 
 import os
 import subprocess
@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from isolayer.backends import lower
-from isolayer.layers import GRU, Embedding
+from isolayer.conformance.trials import as_layer
+from isolayer.layers import GRU, Conv, Embedding, Flatten, GroupNorm, MaxPool, Sequential
 from isolayer.spec import Layer, Trainable, init, ops, shaped, trainable
 
 
@@ -48,6 +49,43 @@ def compare():
             jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-6), found, expected)
 
 
+def regrouped(x):
+    """Each reshape both joins and splits axes."""
+    batch, height, width, channels = x.shape
+    blocks = ops.reshape(x, (batch, height // 2, 2, width // 2, 2 * channels))
+    return ops.reshape(ops.reshape(blocks, (batch * 2, -1, 4)), (1, -1, 8))
+
+
+RESHAPING = [
+    Sequential([Conv(4, 4, 2, padding="same"), GroupNorm(2, 4), MaxPool(2), Flatten()]),
+    as_layer(regrouped, "batch 4 4 4"),
+    as_layer(lambda x: ops.reshape(x, (1, -1)), "batch 4 4 4"),
+    as_layer(lambda x: ops.pad(ops.tile(ops.repeat(x, 2, 1), (1, 3)), 1), "batch 4 4 4"),
+    as_layer(lambda x: ops.max(x, (0, 2)) + ops.min(x), "batch 4 4 4"),
+    as_layer(lambda x: ops.take(x, [3, 0, 0], 0), "batch 4 4 4"),
+]
+
+
+def compare_reshapes():
+    x = np.random.default_rng(0).normal(size=(4, 4, 4, 4)).astype("float32")
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Explicit,))
+
+    @jax.jit
+    def results(model, x):
+        def loss(params, x):
+            return jax.numpy.sin(model.bind(params)(x)).sum()
+
+        return model(x), jax.grad(loss, (0, 1))(model.params(), x)
+
+    for spec in RESHAPING:
+        expected = results(model := lower(spec, "jax"), x)
+        with jax.set_mesh(mesh):
+            found = results(model, jax.device_put(x, NamedSharding(mesh, P("batch"))))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), found, expected)
+        if spec is RESHAPING[0]:
+            assert found[0].sharding.spec[0] == "batch"  # nothing was gathered
+
+
 @pytest.mark.slow
 def test_each_kind_of_mesh_gives_one_devices_gradients():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
@@ -56,3 +94,4 @@ def test_each_kind_of_mesh_gives_one_devices_gradients():
 
 if __name__ == "__main__":
     compare()
+    compare_reshapes()

@@ -103,7 +103,7 @@ def test_a_traced_function_is_not_repeated(spec, manner, is_traced_first):
 def test_a_branch_is_not_repeated():
     call = training(lower(Dropout(0.5), "tensorflow"))
     block = tf.recompute_grad(lambda x: tf.cond(x[0, 0] > 0, lambda: call(x), lambda: x))
-    with pytest.raises(SpecError, match="tf.cond"):
+    with pytest.raises(SpecError, match="around the whole step"):
         traced(lambda x: step(block, x))(ONES)
 
 

@@ -36,7 +36,7 @@ COMPILED = [
 def step(call, model):
     torch.manual_seed(0)
     x = torch.randn(8, 3, requires_grad=True)
-    y = call(call(x))
+    y = call(x)
     y.sin().sum().backward()
     return y, x.grad, [p.grad for p in model.parameters()], dict(model.named_buffers())
 
