@@ -19,7 +19,7 @@ def without_autocast(function: Callable[..., torch.Tensor], *args: Any, **kwargs
     device = tensors[0].device.type
     if not is_autocast(device):
         return function(*args, **kwargs)
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     floats = {k: x for k, x in given.items() if torch.is_tensor(x) and x.is_floating_point()}
     # They have one dtype, unless autocast has widened the result of an op such as `exp`.
     dtype = functools.reduce(_narrower, [x.dtype for x in floats.values()], torch.float64)
