@@ -78,9 +78,11 @@ def before_each_call(check: Callable[[], None]) -> None:
 
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while isinstance(graph, func_graph.FuncGraph):
-        if check not in graph.function_captures.by_ref_internal:
-            nothing = trace_type.from_value([])
-            graph.function_captures.add_or_replace(check, no_tensors, [], nothing, is_by_ref=True)
+        captures = graph.function_captures
+        if check not in captures.by_ref_external:
+            # With no placeholder, not even an empty one: that would count as an input.
+            captures.by_ref_external[check] = no_tensors
+            captures.by_ref_tracetype[check] = trace_type.from_value([])
         graph = graph.outer_graph
 
 

@@ -111,3 +111,13 @@ def test_a_function_that_draws_only_the_second_time_is_refused():
     model, modes = lower(Dropout(0.5), "tensorflow"), iter([False, True])
     with pytest.raises(SpecError, match="in its second pass"):
         step(tf.recompute_grad(lambda x: model(x, training=next(modes))), ONES)
+
+
+@slow
+def test_a_guarded_function_keeps_its_signature(tmp_path):
+    model = lower(Sequential([Dropout(0.5), BatchNorm(16)]), "tensorflow")
+    model.train = traced(lambda x: {"y": model(x, training=True)})
+    concrete = model.train.get_concrete_function(tf.TensorSpec([None, 16]))
+    tf.saved_model.save(model, str(tmp_path), signatures=concrete)
+    loaded = tf.saved_model.load(str(tmp_path)).signatures["serving_default"]
+    assert loaded(x=ONES)["y"].shape == concrete(x=ONES)["y"].shape == ONES.shape
