@@ -24,8 +24,8 @@ def _names(text: str) -> frozenset[str]:
 # The result of these is out of range if an operand is.
 _CARRIERS = _names(
     """
-    abs add broadcast_to cumsum divide full index max maximum mean min minimum moveaxis multiply
-    negative permute_dims reshape scalar sqrt stop_gradient subtract sum where
+    abs add broadcast_to concat cumsum divide flip full index max maximum mean min minimum moveaxis
+    multiply negative permute_dims reshape roll scalar sqrt stop_gradient subtract sum where
     """
 )
 _SHRINKERS = _names("divide log log10 log1p log2 rsqrt sqrt")

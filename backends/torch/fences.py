@@ -77,9 +77,19 @@ class _FencedValue(torch.autograd.Function):
         return upstream
 
 
-def scattered(y: torch.Tensor) -> torch.Tensor:
-    """For the result of a scatter. Dynamo takes no rule for forward mode."""
+def fenced(y: torch.Tensor) -> torch.Tensor:
+    """A copy, as of a scatter's result. Dynamo takes no rule for forward mode."""
     return _FencedValue.apply(y) if is_compiling_to_run() and not is_transforming() else y
+
+
+def rounded_once(x: torch.Tensor) -> torch.Tensor:
+    """For an operand whose entries are compared with a result.
+
+    Inductor skips the rounding to 16 bits inside a fused loop, and on a GPU it fuses products with
+    sums. Where it computes `x` twice, no entry may then equal the maximum.
+    """
+    may_differ = is_compiling_to_run() and x.is_floating_point() and (x.itemsize == 2 or x.is_cuda)
+    return fenced(x) if may_differ else x
 
 
 @torch.library.custom_op(f"{OP_LIBRARY}::summed_rows", mutates_args=())

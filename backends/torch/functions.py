@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from isolayer.backends.torch.fences import embedding, gathered_from, scattered
+from isolayer.backends.torch.fences import embedding, fenced, gathered_from
 
 _Optional = torch.Tensor | None
 
@@ -36,11 +36,11 @@ def floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if x.shape[0] == 1:  # Inductor cannot compile a scatter into one row
         return x + values.sum(0)
-    return scattered(x.index_add(0, indices, values))
+    return fenced(x.index_add(0, indices, values))
 
 
 def maximum_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return scattered(x.scatter_reduce(0, indices, values, "amax"))
+    return fenced(x.scatter_reduce(0, indices, values, "amax"))
 
 
 def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ from isolayer.backends.torch.autocast import without_autocast
 from isolayer.backends.torch.bridge import after_top_k, with_kernels
 from isolayer.backends.torch.buffers import assign, assign_once, snapshot_once
 from isolayer.backends.torch.control import scan, with_gradient
-from isolayer.backends.torch.fences import snapshot
+from isolayer.backends.torch.fences import rounded_once, snapshot
 from isolayer.backends.torch.functions import (
     add_at,
     batch_norm,
@@ -63,6 +63,7 @@ __all__ = [
     "normal",
     "refuse",
     "require",
+    "rounded_once",
     "scan",
     "searchsorted",
     "snapshot",

@@ -128,7 +128,7 @@ def _extreme(name: str) -> Op:
         getattr(np, name),
         (pullback,),
         {
-            "torch": f"x.a{name}(dim=axis, keepdim=keepdims)",
+            "torch": f"iso.rounded_once(x).a{name}(dim=axis, keepdim=keepdims)",
             "jax": f"iso.reduce_{name}(x, axis=axis, keepdims=keepdims)",
             "tensorflow": f"iso.reduce_{name}(x, axis=axis, keepdims=keepdims)",
         },

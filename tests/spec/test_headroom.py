@@ -26,6 +26,7 @@ MASKED = {
     "where": lambda x, keep: ops.softmax(ops.where(keep, x, -1e9)),
     "where of numbers": lambda x, keep: ops.softmax(x + ops.where(keep, 0, -1e30)),
     "full": lambda x, keep: ops.softmax(x + ops.triu(ops.full((3, 3), -1e9), 1)),
+    "joined": lambda x, keep: ops.softmax(ops.concat([x, ops.where(keep, x, -1e9)], 0)),
     "by hand": lambda x, keep: by_hand(ops.where(keep, x, -1e9)),
     "pooled": lambda x, keep: ops.max(ops.where(keep, x, -1e9), -1) * ops.any(keep, -1),
     "clipped": lambda x, keep: ops.maximum(ops.clip(x, -1e9, 1e9), -1e9),

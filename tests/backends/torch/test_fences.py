@@ -86,3 +86,26 @@ def test_inductor_waits_for_a_scatter(scatter):
         return (scatter(table, indices, ops.tanh(early @ w)[:5]) * w) @ w, (w * row + 1) @ w
 
     assert_inductor_agrees(function)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("select", "count"),
+    [
+        (lambda y: ops.max(y, -1), 1),
+        (lambda y: ops.min(y.T, 0), 1),
+        (lambda y: ops.keep_top_k(y, 3), 3),
+        (lambda y: ops.keep_top_k(y, 3, by="magnitude"), 3),
+    ],
+)
+def test_inductor_finds_the_winners_of_a_16_bit_operand(select, count):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    spec = as_layer(lambda x, zeros: select(x * ops.tanh(x) * 1.3 + zeros + 0.1), "m n", "m n")
+    model = lower(spec, "torch", dtype="bfloat16", kernels="off")
+    x = torch.randn(330, 7).bfloat16()
+    zeros = torch.zeros_like(x, requires_grad=True)
+    y = torch.compile(model, fullgraph=True)(x, zeros)
+    [shares] = torch.autograd.grad(y.sum(), zeros)
+    torch.testing.assert_close(shares.sum(-1), torch.full((330,), count).bfloat16())
+    assert y.count_nonzero() == 330 * count
