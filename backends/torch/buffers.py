@@ -9,7 +9,7 @@ import torch
 
 from isolayer.backends.arguments import refuse, subject
 from isolayer.backends.torch.arrays import mapped_first
-from isolayer.backends.torch.fences import OP_LIBRARY, is_compiling_to_run, snapshot
+from isolayer.backends.torch.fences import is_compiling_to_run, opaque_op, snapshot
 from isolayer.backends.torch.private import is_in_backward
 from isolayer.spec.errors import SpecError
 
@@ -19,23 +19,24 @@ _WOULD_DIFFER = (
 )
 
 
-@torch.library.custom_op(f"{OP_LIBRARY}::first_pass_only", mutates_args=())
-def _first_pass_only(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
-    """One compiled graph serves both passes, so only an op can tell them apart."""
+def _new_unless_repeated(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
     is_repeated = is_in_backward()
     if is_repeated and refusal:
         raise SpecError(refusal)
     return torch.empty_like(old).copy_(old if is_repeated else new)
 
 
-@_first_pass_only.register_fake
-def _buffer_like(old: torch.Tensor, new: torch.Tensor, refusal: str) -> torch.Tensor:
-    return torch.empty_like(old)
-
-
-@_first_pass_only.register_vmap
 def _for_all(info: Any, axes: Any, old: torch.Tensor, new: torch.Tensor, refusal: str) -> Any:
     return _first_pass_only(*mapped_first((old, new), axes, info.batch_size), refusal), 0
+
+
+# One compiled graph serves both passes, so only an op can tell them apart.
+_first_pass_only = opaque_op(
+    "first_pass_only",
+    "(Tensor old, Tensor new, str refusal) -> Tensor",
+    _new_unless_repeated,
+    _for_all,
+)
 
 
 def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:

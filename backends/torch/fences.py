@@ -14,17 +14,25 @@ from isolayer.backends.torch.private import is_transforming
 OP_LIBRARY = "isolayer"
 
 
-@torch.library.custom_op(f"{OP_LIBRARY}::opaque_copy", mutates_args=())
-def _opaque_copy(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
+def opaque_op(name: str, schema: str, run: Any, mapped: Any) -> Any:
+    """An op with no gradient, whose result is like its first operand.
+
+    Each buffer takes two a step, and a call of a `custom_op` costs several times as much.
+    """
+    library, path = getattr(torch.ops, OP_LIBRARY), f"{OP_LIBRARY}::{name}"
+    if not hasattr(library, name):  # a standalone file may be loaded twice
+        torch.library.define(path, schema, tags=[torch.Tag.pt2_compliant_tag])
+        torch.library.impl(path, "default", run)
+        torch.library.register_fake(path, lambda x, *others: torch.empty_like(x))
+        torch.library.register_vmap(path, mapped)
+    return getattr(library, name).default
 
 
-_opaque_copy.register_fake(torch.empty_like)
-
-
-@_opaque_copy.register_vmap
 def _copy_all(info: Any, axes: Any, x: torch.Tensor) -> Any:
     return _opaque_copy(x), axes[0]
+
+
+_opaque_copy = opaque_op("opaque_copy", "(Tensor x) -> Tensor", torch.clone, _copy_all)
 
 
 def is_exporting() -> bool:
