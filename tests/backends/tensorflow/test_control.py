@@ -230,7 +230,7 @@ def test_forward_mode_through_a_custom_gradient_is_refused(wrap):
     "reduce",
     [
         lambda y: ops.max(y, 0),
-        pytest.param(lambda y: ops.min(y, -2, keepdims=True), marks=slow),
+        pytest.param(lambda y: ops.min(-y, -2, keepdims=True), marks=slow),
         pytest.param(lambda y: ops.max(y[None], (1, 0)), marks=slow),
     ],
 )

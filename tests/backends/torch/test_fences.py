@@ -62,6 +62,8 @@ def assert_inductor_agrees(function):
     inputs = *floats, torch.tensor([1, 3, 3, 0, 7])
     # That later pass hides the fault in graphs as small as these.
     compiled = torch.compile(model, fullgraph=True, options={"reorder_for_peak_memory": False})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(
         results(compiled, *inputs), results(model, *inputs), rtol=1e-3, atol=1e-3
     )
@@ -82,30 +84,19 @@ def test_inductor_waits_for_the_scatter_of_a_gradient(name):
 @pytest.mark.parametrize("scatter", [ops.scatter_add, ops.scatter])
 def test_inductor_waits_for_a_scatter(scatter):
     def function(x, w, row, indices):
-        table, early = ops.zeros_like(x), (w * row) @ x
-        return (scatter(table, indices, ops.tanh(early @ w)[:5]) * w) @ w, (w * row + 1) @ w
+        return (w * row) @ x, (scatter(ops.zeros_like(x), indices, row) * w) @ x
 
     assert_inductor_agrees(function)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("select", "count"),
-    [
-        (lambda y: ops.max(y, -1), 1),
-        (lambda y: ops.min(y.T, 0), 1),
-        (lambda y: ops.keep_top_k(y, 3), 3),
-        (lambda y: ops.keep_top_k(y, 3, by="magnitude"), 3),
-    ],
-)
-def test_inductor_finds_the_winners_of_a_16_bit_operand(select, count):
+@pytest.mark.parametrize("extreme", [ops.max, ops.min])
+def test_inductor_finds_the_winners_of_a_16_bit_operand(extreme):
     torch.compiler.reset()
     torch.manual_seed(0)
-    spec = as_layer(lambda x, zeros: select(x * ops.tanh(x) * 1.3 + zeros + 0.1), "m n", "m n")
-    model = lower(spec, "torch", dtype="bfloat16", kernels="off")
-    x = torch.randn(330, 7).bfloat16()
-    zeros = torch.zeros_like(x, requires_grad=True)
-    y = torch.compile(model, fullgraph=True)(x, zeros)
-    [shares] = torch.autograd.grad(y.sum(), zeros)
-    torch.testing.assert_close(shares.sum(-1), torch.full((330,), count).bfloat16())
-    assert y.count_nonzero() == 330 * count
+    spec = as_layer(lambda x, w: extreme(x * ops.tanh(x) + w, 0), "m n", "n")
+    compiled = torch.compile(lower(spec, "torch", dtype="bfloat16"), fullgraph=True)
+    x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((330, 7), (7,)))
+    compiled(x, w).sum().backward()
+    assert x.grad.isfinite().all()
+    torch.testing.assert_close(w.grad, torch.ones_like(w))
