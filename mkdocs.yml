@@ -31,6 +31,7 @@ nav:
   - Using models:
       - coming-from.md
       - backends.md
+      - editing.md
       - libraries.md
       - distributed.md
       - checkpoints.md

@@ -8,9 +8,11 @@ from isolayer.backends.lowering import lower, native
 from isolayer.backends.models import cast, move, state, trainable_filter
 from isolayer.backends.pruning import prune, regrow
 from isolayer.backends.wrapping import wrap
+from isolayer.spec.errors import ModelWarning
 
 __all__ = [
     "CheckpointError",
+    "ModelWarning",
     "cast",
     "explain_gradients",
     "load",

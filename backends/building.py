@@ -66,6 +66,18 @@ class Slot(NamedTuple):
     def is_field(self) -> bool:
         return self.role in ("trainable", "buffer")
 
+    @property
+    def follows_casts(self) -> bool:
+        return self.dtype in (dtypes.FLOAT, dtypes.WIDE)
+
+
+class Container(NamedTuple):
+    """A list or dict of children, as the code knows it."""
+
+    path: str
+    size: int
+    inlined: tuple[int | str, ...]  # the keys of its functions, for which it holds None
+
 
 @dataclass
 class Manifest:
@@ -84,6 +96,7 @@ class Manifest:
     # Each constant before it was rounded, and the stream's last known position. Not compared,
     # because on JAX those are leaves, in which like pytrees may differ.
     originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
+    containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
@@ -200,9 +213,7 @@ class Setup(ABC):
 
     def _add(self, name: str, array: NDArray[Any], slot: Slot) -> Any:
         self.manifest.slots[name] = slot
-        return self.convert(
-            array, self.manifest.dtype if slot.dtype == dtypes.FLOAT else slot.dtype
-        )
+        return self.convert(array, dtypes.held_as(slot.dtype, self.manifest.dtype))
 
 
 def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:

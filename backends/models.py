@@ -1,14 +1,16 @@
 """Walks a native model of any backend."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.backends.additions import Added, Additions
 from isolayer.backends.building import Manifest, Slot, float_name
 from isolayer.spec import dtypes
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.structure import join
 
 _Model = TypeVar("_Model")
@@ -24,6 +26,10 @@ class Place(NamedTuple):
     @property
     def array(self) -> Any:
         return getattr(self.module, self.name)
+
+    @property
+    def is_added(self) -> bool:
+        return isinstance(self.module, Added)
 
 
 def manifest_of(model: Any) -> Manifest:
@@ -79,7 +85,10 @@ def _visit(
     module: Any, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
 ) -> None:
     for name in manifest.children:
-        child, path = reach(module, name), prefix + name
+        try:
+            child, path = reach(module, name), prefix + name
+        except LookupError:  # a user has removed it, which a call will point out
+            continue
         # A user may have swapped a child for a module of their own.
         if inner := getattr(child, "_manifest", None):
             first = firsts.setdefault(id(child), path)
@@ -93,7 +102,7 @@ def modules(model: Any) -> dict[str, Any]:
 
 
 def places(model: Any) -> dict[str, Place]:
-    """Every array by path, constants and random streams included."""
+    """Every array that the spec declares, by path, constants and random streams included."""
     return {
         join(path, name): Place(module, name, slot)
         for path, module in modules(model).items()
@@ -101,9 +110,74 @@ def places(model: Any) -> dict[str, Place]:
     }
 
 
+class Inventory(NamedTuple):
+    """All that a model holds, whether its spec declares it or a user has put it there."""
+
+    modules: dict[str, Any]
+    places: dict[str, Place]
+    aliases: dict[str, str]  # the first path of each module or array that has another
+    unstorable: list[str]
+
+    def first_path(self, path: str) -> str:
+        keys = path.split(".")
+        for count in range(1, len(keys) + 1):
+            if (first := self.aliases.get(".".join(keys[:count]))) is not None:
+                return self.first_path(join(first, *keys[count:]))
+        return path
+
+
+def _additions_to(module: Any) -> Additions:
+    return getattr(runtime_of(module), "additions", lambda module: iter(()))(module)
+
+
+def inventory(model: Any) -> Inventory:
+    return inventory_by(_additions_to, model)
+
+
+def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory:
+    found, firsts = Inventory({}, {}, {}, []), dict[int, str]()
+
+    def is_new(path: str, thing: Any) -> bool:
+        if (first := firsts.setdefault(id(thing), path)) != path:
+            found.aliases[path] = first
+        return first == path
+
+    def enter(prefix: str, root: Any) -> None:
+        paths = {join(prefix, path): module for path, module, _ in walk(root)}
+        new = {path: module for path, module in paths.items() if is_new(path, module)}
+        found.modules.update(new)
+        for path, module in new.items():
+            for name, slot in module._manifest.slots.items():
+                found.places[join(path, name)] = Place(module, name, slot)
+        for path, module in new.items():
+            for name, item in additions(module):
+                add(join(path, name), item)
+
+    def add(path: str, item: Any) -> None:
+        if not isinstance(item, Added):
+            if path not in found.modules and is_new(path, item):
+                enter(path, item)
+        elif item.slot is None:
+            found.unstorable.append(path)
+        else:
+            found.places[path] = Place(item, "array", item.slot)
+
+    enter("", model)
+    return found
+
+
 def state(model: Any) -> dict[str, NDArray[Any]]:
-    """Copies of the trainables and buffers by path. A weight is 0 where its mask is false."""
-    return {path: read(place) for path, place in places(model).items() if place.slot.is_field}
+    """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
+
+    Those of a child that was replaced with one of the framework's own modules are among them.
+    """
+    found = inventory(model)
+    if found.unstorable:
+        warn_of_model(
+            f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
+            "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
+        )
+    return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
 
 
 def read(place: Place) -> NDArray[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints.restoring import load
-from isolayer.backends.models import places, read, storage_of
+from isolayer.backends.models import inventory, read, storage_of
 from isolayer.spec import SpecError
 from isolayer.spec.shapes import show
 from isolayer.spec.structure import join
@@ -118,7 +118,7 @@ def _checked(function: str, pattern: _Pattern) -> _Pattern:
 
 
 def _masked(function: str, model: Any, only: str | Iterable[str] | None) -> list[_Masked]:
-    found, sharing = places(model), defaultdict(list)
+    found, sharing = inventory(model).places, defaultdict(list)
     for path, place in found.items():
         if place.slot.mask:
             sharing[join(path.rpartition(".")[0], place.slot.mask)].append(path)

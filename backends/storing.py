@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.building import dtype_name
-from isolayer.backends.models import Place, modules, places
+from isolayer.backends.models import Place, inventory
 from isolayer.kernels.kernel import Layout
 from isolayer.kernels.memory import aligned_empty
 from isolayer.spec import dtypes
@@ -50,10 +50,11 @@ def gathered(blocks: Blocks, like: Any) -> NDArray[Any]:
 
 def replace_floats(model: Any, dtype: str, converted: Callable[[Place], Any]) -> Any:
     """Casts a model by giving it a new array for each one that follows its dtype."""
-    floats = [place for place in places(model).values() if place.slot.dtype == dtypes.FLOAT]
+    found = inventory(model)
+    floats = [place for place in found.places.values() if place.slot.follows_casts]
     for place, array in [(place, converted(place)) for place in floats]:
         setattr(place.module, place.name, array)
-    for module in modules(model).values():
+    for module in found.modules.values():
         # A new manifest, because JAX's copies and cached traces hold the old one.
         module._manifest = dataclasses.replace(module._manifest, dtype=dtype)
     return model

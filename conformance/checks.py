@@ -28,6 +28,7 @@ from isolayer.conformance.tape import Source
 from isolayer.conformance.worker import UnavailableError, Worker
 from isolayer.spec import dtypes
 from isolayer.spec.kernel_forms import kernel_forms
+from isolayer.spec.structure import join
 
 # A tolerance is for float32, and the reference rounds this much less.
 _FLOAT64_SHARE = 2.0**-29
@@ -269,8 +270,11 @@ class Checks:
         verdict = Verdict(not expected.value_doubt, expected.value_doubt)
         if verdict.has_failed_to_run(seen):
             return verdict.prefixed(f"cast to {expected.precision}")
+        program = self._subject.program
+        accumulators = {join(program.paths[layer], name) for layer, name in program.accumulators}
         for path, field in self._subject.fields.items():
-            wanted = stored_as(field.dtype, expected.precision)
+            is_wide = path in accumulators and not self.is_port
+            wanted = stored_as(dtypes.WIDE if is_wide else field.dtype, expected.precision)
             for stored in (seen.before[path], seen.after_call[path]):
                 if dtypes.is_float(field.dtype) and stored.dtype != wanted:
                     verdict.add(path, f"it has dtype {stored.dtype}, should have {wanted}")

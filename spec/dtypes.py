@@ -63,6 +63,12 @@ def as_numpy_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype(special.get(dtype, dtype))
 
 
+def held_as(dtype: str, model_float: str) -> str:
+    """The name of a spec's dtype in a model of this float."""
+    wide = "float64" if model_float == "float64" else "float32"
+    return {FLOAT: model_float, WIDE: wide}.get(dtype, dtype)
+
+
 def promote(dtypes: Iterable[str]) -> str:
     present = set(dtypes)
     floats = {dtype for dtype in present if is_float(dtype)}

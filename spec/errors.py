@@ -46,6 +46,12 @@ class MethodWarning(UserWarning):
     __module__ = "isolayer.spec"
 
 
+class ModelWarning(UserWarning):
+    """Something done to a live model most likely does not have the effect that was meant."""
+
+    __module__ = "isolayer.backends"
+
+
 class ConstructorError(SpecError, TypeError):
     """A layer's constructor got too many arguments, too few, or an unknown one."""
 
@@ -106,6 +112,13 @@ def failing_line(error: BaseException) -> Line | None:
 
 def warn_at(line: Line, subject: str, problem: str) -> None:
     warnings.warn_explicit(f"{subject}: {problem}", MethodWarning, line.file, line.number)
+
+
+def warn_of_model(message: str) -> None:
+    """At the user's line, however many of our frames and the framework's lie between."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((level for level, frame in enumerate(frames, 1) if is_users(frame)), 1)
+    warnings.warn(message, ModelWarning, stacklevel=level)
 
 
 def located(subject: str, problem: object, *places: tuple[str, Line | None]) -> SpecError:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from isolayer.spec import dtypes
 from isolayer.spec.errors import Line
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Parameter
@@ -16,6 +17,7 @@ from isolayer.spec.ops.fusing import FusedOp
 from isolayer.spec.ops.record import Op
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.sizes import Atom, Condition
+from isolayer.spec.structure import structure_of
 
 
 @dataclass(eq=False)
@@ -158,10 +160,14 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     results: tuple[Value, ...] = ()
     returns_tuple: bool = False
+    named_tuple: Any = None  # the class of its results, if they have names
     requirements: list[Requirement] = field(default_factory=list)
     size_names: dict[Atom, str] = field(default_factory=dict)
     reads_training: bool = False
     has_effect: bool = False
+    # Descendants with code that is written out here: a whole call, or a read of their mode.
+    inlined: dict[Layer, None] = field(default_factory=dict)
+    borrowed_modes: dict[Layer, None] = field(default_factory=dict)
     ops_run: int = 0  # by one call, as traced: its own, and those of the methods that it calls
 
     def all_nodes(self) -> Iterator[Node]:
@@ -195,6 +201,7 @@ class TracedMethod:
     graphs: dict[Variant, Graph]
     # For each set of absent arguments that has no graph, why such a call is wrong.
     refusals: dict[frozenset[str], str]
+    is_overload: bool = False  # a further version of `forward`, for other shapes
 
     def refusal(self, arguments: Mapping[str, Any]) -> str | None:
         absent = (p.name for p in self.parameters if p.optional and arguments.get(p.name) is None)
@@ -212,6 +219,13 @@ class Program:
     methods: dict[Layer, dict[str, TracedMethod]]
     # By layer and op, why a rewrite that would have given it a kernel was not made.
     unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
+    # Buffers that hold a running sum or average, by layer and name.
+    accumulators: set[tuple[Layer, str]] = field(default_factory=set)
+
+    def dtype_of(self, layer: Layer, name: str) -> str:
+        """What a field is stored in."""
+        is_wide = (layer, name) in self.accumulators
+        return dtypes.WIDE if is_wide else structure_of(layer).arrays[name].dtype
 
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():

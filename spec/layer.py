@@ -86,7 +86,7 @@ class Layer(metaclass=_LayerType):
     @property
     def training(self) -> bool:
         """Whether the model is in training mode. A method may branch on it."""
-        return active_run("self.training").training
+        return active_run("self.training").mode_of(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = getattr(self, "forward", None)

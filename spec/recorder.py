@@ -40,6 +40,7 @@ from isolayer.spec.run import Flat, Run
 from isolayer.spec.shapes import TensorType, around, with_padding
 from isolayer.spec.sizes import Axes, Condition, IntArgument, Rank, Size, same
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tuples import is_named_tuple
 
 
 class Recorder(Run):
@@ -82,6 +83,7 @@ class Recorder(Run):
         with entered(self):
             result = invoke(arguments)
             self.graph.returns_tuple = isinstance(result, tuple)
+            self.graph.named_tuple = type(result) if is_named_tuple(result) else None
             results = checked_results(result)
             self.graph.results = self._values(results)
             simplify(self.graph)

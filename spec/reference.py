@@ -22,6 +22,7 @@ from isolayer.spec.sizes import Condition
 from isolayer.spec.structure import first_paths, join, statics_of
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracer import checked_arguments
+from isolayer.spec.tuples import tuple_like
 
 
 def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
@@ -134,7 +135,7 @@ class Reference(Run):
             result = method.invoke(layer, arguments)
             if method.shapes is not None or layer is self._root:
                 results = checked_results(result)
-                result = tuple(results) if isinstance(result, tuple) else results[0]
+                result = tuple_like(result, results) if isinstance(result, tuple) else results[0]
         self.owner = caller
         return result
 

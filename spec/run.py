@@ -85,6 +85,9 @@ class Run(ABC):
     @abstractmethod
     def store(self, layer: Layer, name: str, value: Tensor) -> None: ...
 
+    def mode_of(self, layer: Layer) -> bool:
+        return self.training
+
     def field(self, layer: Layer, name: str) -> Tensor:
         if not self.knows(layer):
             raise SpecError(

@@ -18,6 +18,7 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.retraces import fingerprint, verified
+from isolayer.spec.rewriting.accumulators import widen_accumulators
 from isolayer.spec.rewriting.masks import fuse_masks
 from isolayer.spec.rewriting.top_k import fuse_top_k
 from isolayer.spec.run import blamed
@@ -53,6 +54,7 @@ def trace(root: Layer, for_kernels: bool = True) -> Program:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
     if "forward" in tracer.program.methods[root] and type(root).__call__ is not Layer.__call__:
         tracer.refuse_work_in_call(root)
+    widen_accumulators(tracer.program)
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
@@ -82,9 +84,10 @@ class _Tracer:
     def method(
         self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None = None
     ) -> TracedMethod:
-        traced, key = self.program.methods[layer], (layer, method.name)
-        if method.name in traced:
-            return traced[method.name]
+        name = self._name_for(layer, method, from_caller)
+        traced, key = self.program.methods[layer], (layer, name)
+        if name in traced:
+            return traced[name]
         if key in self._open:
             raise SpecError(f"{method.name} calls itself. Write a loop with static bounds.")
         self._open.add(key)
@@ -94,13 +97,40 @@ class _Tracer:
             parameters = from_caller or method.parameters(statics_of(layer))
             while True:
                 try:
-                    traced[method.name] = self._traced(layer, method, parameters)
+                    result = self._traced(layer, method, parameters)
                     break
                 except _LearnedShapes as learned:
                     parameters = learned.applied_to(parameters)
                     self._forget_after(earlier)
         self._open.remove(key)
-        return traced[method.name]
+        traced[name] = dataclasses.replace(result, name=name, is_overload=name != method.name)
+        return traced[name]
+
+    def _name_for(
+        self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None
+    ) -> str:
+        names = itertools.chain([method.name], (f"_{method.name}_{n}" for n in itertools.count(2)))
+        return next(n for n in names if self.callers.get((layer, n), from_caller) == from_caller)
+
+    def for_call(
+        self, layer: Layer, method: Method, arguments: dict[str, Any]
+    ) -> TracedMethod | None:
+        """A method without @shaped, for these arguments. None if it has to be inlined."""
+        parameters = _parameters_for(method, arguments)
+        if parameters is None:
+            return None
+        is_first = self._name_for(layer, method, parameters) == method.name
+        if is_first and len(parameters) == len(arguments):
+            return self.method(layer, method, parameters)
+        if any(layer is running for running, _ in self._open):
+            return None
+        earlier, running = len(self.callers), set(self._open)
+        try:
+            return self.method(layer, method, parameters)
+        except SpecError:  # it may work inlined, as it does if it returns a list
+            self._forget_after(earlier)
+            self._open = running
+            return None
 
     def refuse_work_in_call(self, root: Layer) -> None:
         """A parent's trace includes a child's `__call__`, but a model's own is its `forward`."""
@@ -126,7 +156,7 @@ class _Tracer:
         """Drops the methods that an abandoned attempt traced with vaguer shapes."""
         while len(self.callers) > count:
             (layer, name), _ = self.callers.popitem()
-            del self.program.methods[layer][name]
+            self.program.methods[layer].pop(name, None)
 
     def _traced(
         self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
@@ -182,7 +212,7 @@ class _MethodRecorder(Recorder):
         training: bool,
     ) -> None:
         super().__init__(training=training)
-        self.owner = layer
+        self.owner = self._layer = layer
         self._tracer = tracer
         self._family = first_paths(layer)
         self._open = {p.name: p.pattern for p in parameters if method.shapes is None}
@@ -190,14 +220,20 @@ class _MethodRecorder(Recorder):
     def knows(self, layer: Layer) -> bool:
         return layer in self._family
 
+    def mode_of(self, layer: Layer) -> bool:
+        if layer is not self._layer and self.knows(layer):
+            self.graph.borrowed_modes[layer] = None
+        return self.training
+
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
-        from_caller = None
-        if method.shapes is None:
-            from_caller = _parameters_for(method, arguments)
-            first = self._tracer.callers.get((layer, method.name), from_caller)
-            if from_caller is None or from_caller != first:
-                return super().call(layer, method, arguments)
-        traced = self._tracer.method(layer, method, from_caller)
+        if method.shapes is not None:
+            traced = self._tracer.method(layer, method)
+        elif found := self._tracer.for_call(layer, method, arguments):
+            traced, arguments = found, {p.name: arguments[p.name] for p in found.parameters}
+        else:
+            if layer is not self._layer:
+                self.graph.inlined[layer] = None
+            return super().call(layer, method, arguments)
         self._learn_shapes(traced, arguments)
         subject = label(layer, self._tracer.program.paths[layer])
         if refusal := traced.refusal(arguments):
@@ -215,6 +251,8 @@ class _MethodRecorder(Recorder):
         self.graph.reads_training |= traced.reads_training
         types = [TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results]
         results = self.add(Call, [*passed.values()], types, layer, traced, graph, tuple(passed))
+        if graph.named_tuple:
+            return graph.named_tuple._make(results)
         return tuple(results) if graph.returns_tuple else results[0]
 
     def _learn_shapes(self, callee: TracedMethod, arguments: dict[str, Any]) -> None:
@@ -249,7 +287,10 @@ def _says_more(wanted: Pattern, own: Pattern, shape: Dims) -> bool:
 
 
 def _parameters_for(method: Method, arguments: dict[str, Any]) -> tuple[Parameter, ...] | None:
-    """The signature that a call implies, or None if it passes more than tensors."""
+    """The signature that a call implies, or None if it passes more than tensors.
+
+    Last arguments that have their defaults are left out.
+    """
     names: dict[Any, str] = {}
 
     def entry(size: Any) -> int | str:
@@ -260,8 +301,12 @@ def _parameters_for(method: Method, arguments: dict[str, Any]) -> tuple[Paramete
         name = f"...{count or ''}" if is_axes else f"size_{count}"
         return names.setdefault(size if is_axes else size.terms, name)
 
-    parameters = []
-    for name, given in arguments.items():
+    parameters, passed = [], dict(arguments)
+    for declared in [*method.signature.parameters.values()][::-1]:
+        if passed[declared.name] is not declared.default:
+            break
+        del passed[declared.name]
+    for name, given in passed.items():
         if not isinstance(given, Tensor) or given.dtype not in (
             dtypes.FLOAT,
             dtypes.INT,

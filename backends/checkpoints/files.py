@@ -4,9 +4,8 @@ import contextlib
 import json
 import math
 import os
-import secrets
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +16,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from isolayer.backends.checkpoints import drafts
 from isolayer.backends.checkpoints.errors import CheckpointError
 from isolayer.backends.storing import Rows, row_runs
 
@@ -69,6 +69,7 @@ class Unreadable:
 class Contents:
     entries: Mapping[Any, Any]
     streams: Mapping[str, Any]  # by the path of the layer
+    added: Collection[str] | None = None  # the entries that no spec declared, if `save` wrote it
 
 
 def as_path(path: Any, fix: str) -> Path:
@@ -81,9 +82,26 @@ def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def write(path: Path, arrays: dict[str, NDArray[Any]], streams: Mapping[str, list[int]]) -> None:
+def write(
+    path: Path,
+    arrays: dict[str, NDArray[Any]],
+    streams: Mapping[str, list[int]],
+    added: Collection[str] = (),
+) -> None:
     """Writes a draft beside the file, and renames it once it is whole and on the disk."""
-    record = json.dumps({"version": FORMAT_VERSION, "streams": streams}, sort_keys=True)
+    details = {"version": FORMAT_VERSION, "streams": streams} | ({"added": added} if added else {})
+    record = json.dumps(details, sort_keys=True)
+
+    def write_draft(draft: Path) -> None:
+        draft.touch()
+        # safetensors may make its file private, so note what the umask or the old file allows.
+        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        safetensors.numpy.save_file(arrays, draft, {_KEY: record})
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # some file systems have no permissions
+            draft.chmod(mode)
+
     try:
         target = Path(os.path.realpath(path))  # a link keeps pointing at the checkpoint
         if not target.parent.is_dir():
@@ -94,19 +112,7 @@ def write(path: Path, arrays: dict[str, NDArray[Any]], streams: Mapping[str, lis
             raise CheckpointError(
                 f"cannot save {path}: it is a folder or a device. Give the name of a file."
             )
-        draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.draft")
-        draft.touch(exist_ok=False)
-        try:
-            # safetensors may make its file private, so note what the umask or the old file allows.
-            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-            safetensors.numpy.save_file(arrays, draft, {_KEY: record})
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            with contextlib.suppress(OSError):  # some file systems have no permissions
-                draft.chmod(mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        drafts.replace_whole(target, write_draft)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"cannot save {path}: {reason(error)}. Any earlier file there is unchanged."
@@ -136,14 +142,14 @@ def _contents(path: Path, file: IO[bytes]) -> Contents:
         raise CheckpointError(_diagnosis(file.read(40), error)) from None
     length = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(length))
-    streams = _streams((header.pop("__metadata__", None) or {}).get(_KEY))
+    streams, added = _record((header.pop("__metadata__", None) or {}).get(_KEY))
     entries = {
         name: Stored(file, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
         if (dtype := _DTYPES.get(entry["dtype"])) is not None
         else Unreadable(entry["dtype"])
         for name, entry in header.items()
     }
-    return Contents(entries, streams)
+    return Contents(entries, streams, added)
 
 
 def _diagnosis(start: bytes, error: Exception) -> str:
@@ -161,9 +167,9 @@ def _diagnosis(start: bytes, error: Exception) -> str:
     return f"it is not a safetensors file ({error}). Read it yourself, and pass a dict of arrays."
 
 
-def _streams(text: str | None) -> Mapping[str, Any]:
+def _record(text: str | None) -> tuple[Mapping[str, Any], Collection[str] | None]:
     if text is None:  # published weights
-        return {}
+        return {}, None
     try:
         record = json.loads(text)
         version = record["version"]
@@ -173,7 +179,7 @@ def _streams(text: str | None) -> Mapping[str, Any]:
                 f"{FORMAT_VERSION}. Upgrade isolayer."
             )
         if type(version) is int and version >= 1 and isinstance(record["streams"], dict):
-            return record["streams"]
+            return record["streams"], frozenset(record.get("added", ()))
     except (ValueError, KeyError, TypeError):
         pass
     raise CheckpointError(f"its metadata entry {_KEY!r} is damaged. Save it again.")

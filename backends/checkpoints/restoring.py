@@ -8,23 +8,29 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from isolayer.backends.checkpoints import files, renaming, transfers
+from isolayer.backends.checkpoints import files, losses, renaming, transfers
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
 from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
 from isolayer.backends.checkpoints.renaming import Origin, Rename
 from isolayer.backends.checkpoints.transfers import Transfer, Values
-from isolayer.backends.models import Place, places, runtime_of, storage_of, walk
+from isolayer.backends.models import Place, inventory, runtime_of, storage_of
+from isolayer.backends.storing import row_runs
+from isolayer.spec.errors import warn_of_model
 from isolayer.spec.fields import as_numpy
 from isolayer.spec.streams import STREAM
 from isolayer.spec.structure import join
 
 _Model = TypeVar("_Model")
+_OTHER_LAYER = (
+    "From a spec's layer on one side and the framework's own on the other, whose layouts may "
+    "differ (have rename give a transform, or None)"
+)
 _SPOOL_BYTES = 2**24  # beyond this, transformed arrays wait in a temporary file
 
 
@@ -63,7 +69,7 @@ def load(
         try:
             with _uninterrupted():
                 for transfer in plan:
-                    storage.write(transfer.place, transfer.blocks())
+                    storage_of(transfer.place.module).write(transfer.place, transfer.blocks())
         except OSError as error:
             raise CheckpointError(
                 f"{source} was readable, but no longer is: {files.reason(error)}. "
@@ -76,15 +82,19 @@ class _Planner:
     """Finds and checks the values for each array, and changes nothing."""
 
     def __init__(self, model: Any, spool: IO[bytes]) -> None:
-        self._model, self._spool, self._problems = model, spool, Problems()
-        self._places = {path: p for path, p in places(model).items() if p.slot.role != "constant"}
+        self._spool, self._problems = spool, Problems()
+        self._inventory = inventory(model)
+        found = self._inventory.places
+        self._places = {
+            path: place for path, place in found.items() if place.slot.role != "constant"
+        }
 
     def plan(
         self, contents: Contents, strict: bool, rename: Rename | None, summary: str
     ) -> list[Transfer]:
-        problems, storage = self._problems, storage_of(self._model)
+        problems = self._problems
         for path, place in self._places.items():
-            if obstacle := storage.obstacle(place, writing=True):
+            if obstacle := _obstacle(place, writing=True):
                 problems.add("Cannot be written", f"{path} {obstacle}")
         problems.raise_any(summary)
 
@@ -94,52 +104,91 @@ class _Planner:
             if isinstance(target, tuple) and name not in contents.entries:
                 problems.add("Has a transform in rename, but is not in the checkpoint", name)
         fields = {path: place for path, place in self._places.items() if place.slot.is_field}
-        self._compare_names(origins, fields, strict)
+        origins, repeated = self._by_first_path(origins)
+        unmatched = self._compare_names(origins, fields, strict, contents.added)
         labels = {path: origins[path].label(path) for path in fields if path in origins}
         given = self._streams(contents.streams, rename)
         for path, label in labels.items():
             values = self._read(contents.entries[origins[path].name], origins[path], label)
             if values is not None and transfers.fits(values, fields[path], label, problems):
                 given[path] = values
+        for path, origin in repeated:
+            if path in given:
+                self._compare_values(path, given[path], contents.entries[origin.name], origin)
         kept = {path: place for path, place in fields.items() if path not in given}
-        if blanks := [path for path, p in kept.items() if storage.obstacle(p, writing=False)]:
+        if blanks := [path for path, p in kept.items() if _obstacle(p, writing=False)]:
             for path in blanks:
                 problems.add("Given no values, and has none of its own", path)
             problems.raise_any(summary)
         self._set_aside_aliases(given)
 
-        plan = []
+        plan = {}
         for path, place in self._places.items():
             if place.slot.mask:  # even a weight that is kept must obey its mask
                 mask = given.get(join(path.rpartition(".")[0], place.slot.mask))
-                plan.append(Transfer(place, given.get(path), mask))
+                plan[path] = Transfer(place, given.get(path), mask)
             elif path in given:
-                plan.append(Transfer(place, given[path], None))
+                plan[path] = Transfer(place, given[path], None)
             if path in given:
-                plan[-1].check(labels.get(path, path), problems)
+                plan[path].check(labels.get(path, path), problems)
         problems.raise_any(summary)
-        return plan
+        for message in unmatched:
+            warn_of_model(message)
+        for path, transfer in plan.items():
+            if transfer.values is not None and transfer.place.slot.role == "trainable":
+                losses.warn_of_codes(labels[path], transfer.values.dtype.name)
+            if transfer.drops_values():
+                losses.warn_of_missing_mask(labels[path])
+        return list(plan.values())
+
+    def _by_first_path(
+        self, origins: Mapping[str, Origin]
+    ) -> tuple[dict[str, Origin], list[tuple[str, Origin]]]:
+        """A shared layer may come under any of its paths. The second result has the repeats."""
+        firsts: dict[str, Origin] = {}
+        repeated = []
+        for path, origin in origins.items():
+            first = self._inventory.first_path(path)
+            first = first if first in self._places else path
+            if firsts.setdefault(first, origin) is not origin:
+                repeated.append((first, origin))
+        return firsts, repeated
+
+    def _compare_values(self, path: str, values: Values, entry: Any, origin: Origin) -> None:
+        others = self._read(entry, origin, origin.label(path))
+        if others is not None and not _are_equal(values, others):
+            heading = "Shared in the model, but given different values (rename one to None)"
+            self._problems.add(heading, origin.label(path))
 
     def _compare_names(
-        self, origins: Mapping[str, Origin], fields: Mapping[str, Place], strict: bool
-    ) -> None:
+        self,
+        origins: Mapping[str, Origin],
+        fields: Mapping[str, Place],
+        strict: bool,
+        added: Collection[str] | None,
+    ) -> list[str]:
+        """Gives warnings for what no spec declares, which a checkpoint or a model may lack."""
         missing = [path for path in fields if path not in origins]
         extra = [path for path in origins if path not in fields]
+        kept = [path for path in missing if strict and fields[path].is_added]
+        skipped = [path for path in extra if origins[path].name in (added or ())]
         for path in missing if strict else ():
-            self._problems.add("Missing (strict=False keeps the model's own values)", path)
-        shared = {f"{path}.": first for path, _, first in walk(self._model) if path != first}
+            if not fields[path].is_added:
+                self._problems.add("Missing (strict=False keeps the model's own values)", path)
         for path in extra:
-            note = next(
-                (
-                    f", as that layer is shared with {shared[p]}"
-                    for p in shared
-                    if path.startswith(p)
-                ),
-                "",
-            )
-            heading = "Not in the model (rename it to a path, or to None to skip it)"
-            self._problems.add(heading, origins[path].label(path) + note)
+            if origins[path].name not in (added or ()):
+                heading = "Not in the model (rename it to a path, or to None to skip it)"
+                self._problems.add(heading, origins[path].label(path))
+        for path, origin in origins.items() if added is not None else ():
+            is_as_saved = path in fields and origin == (path, None)
+            if is_as_saved and fields[path].is_added != (path in (added or ())):
+                self._problems.add(_OTHER_LAYER, path)
         self._problems.hints += renaming.prefix_hints(extra, missing)
+        notes = {
+            "not in the checkpoint, so the model keeps its own values": kept,
+            "not loaded, since this model lacks what had been added to the saved one": skipped,
+        }
+        return [f"{', '.join(paths)}: {note}." for note, paths in notes.items() if paths]
 
     def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> dict[str, Values]:
         given: dict[str, Values] = {}
@@ -185,12 +234,22 @@ class _Planner:
         }
         if not arrays:
             return
-        to_numpy = runtime_of(self._model).to_numpy
-        starts, ends = np.array([byte_bounds(to_numpy(p.array)) for p in self._places.values()]).T
+        own = (runtime_of(p.module).to_numpy(p.array) for p in self._places.values())
+        starts, ends = np.array([*map(byte_bounds, own)]).T
         for path, array in arrays.items():
             start, end = byte_bounds(array)
             if np.any((starts < end) & (start < ends)):
                 given[path] = Stored.append(array, self._spool)
+
+
+def _obstacle(place: Place, writing: bool) -> str | None:
+    return storage_of(place.module).obstacle(place, writing)
+
+
+def _are_equal(first: Values, second: Values) -> bool:
+    return first.shape == second.shape and all(
+        np.array_equal(first[rows], second[rows], equal_nan=True) for rows in row_runs(first.shape)
+    )
 
 
 @contextlib.contextmanager

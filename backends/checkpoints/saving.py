@@ -7,7 +7,7 @@ import numpy as np
 
 from isolayer.backends.checkpoints import files
 from isolayer.backends.checkpoints.errors import Problems
-from isolayer.backends.models import places, runtime_of, state, storage_of
+from isolayer.backends.models import inventory, runtime_of, state, storage_of
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -15,13 +15,13 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
     A save that fails or is killed leaves the previous file whole.
     """
-    storage, to_numpy = storage_of(model), runtime_of(model).to_numpy
+    found = inventory(model).places
     path = files.as_path(path, "Give the name of the file to write.")
     problems, streams = Problems(), {}
-    for name, place in places(model).items():
-        obstacle = storage.obstacle(place, writing=False)
+    for name, place in found.items():
+        obstacle = storage_of(place.module).obstacle(place, writing=False)
         if place.slot.role == "stream" and not obstacle:
-            words = to_numpy(place.array).astype(np.uint32)
+            words = runtime_of(place.module).to_numpy(place.array).astype(np.uint32)
             streams[name.rpartition(".")[0]] = words.tolist()
             if words.shape != (3,):
                 obstacle = "is a stack of random streams. Save each model of the stack by itself."
@@ -30,4 +30,4 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     problems.raise_any(f"cannot save {path}.")
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in state(model).items()}
-    files.write(path, arrays, streams)
+    files.write(path, arrays, streams, [name for name in found if found[name].is_added])

@@ -54,6 +54,14 @@ class Transfer:
                 problems.add("Out of range", f"{label} {problem}")
                 return
 
+    def drops_values(self) -> bool:
+        """Whether a mask that is not being loaded sets some of the values to 0."""
+        if self.values is None or self.mask is not None or not self.place.slot.mask:
+            return False
+        return any(
+            np.any((self.values[rows] != 0) & (block == 0)) for rows, block in self._masked()
+        )
+
     def blocks(self) -> Blocks:
         dtype = numpy_dtype(self.place.array)
         for rows, block in self._masked():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.edits import check_containers, descendants_float
 from isolayer.spec.errors import SpecError
 from isolayer.spec.patterns import Entries
 
@@ -33,10 +34,18 @@ def model_dtype(layer: Any) -> Any:
     return jnp.dtype(layer._manifest.dtype)
 
 
+def dtype_of(layer: Any, owner: str, name: str) -> Any:
+    """The model's float, by a descendant's field if that is still there."""
+    found = descendants_float(layer, owner, name)
+    return model_dtype(layer) if found is None else found
+
+
 def accept(
     layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
 ) -> jax.Array:
     """Checks an array, or converts a foreign one. `dtype` is JAX's, or int, bool or any float."""
+    if layer._manifest.containers:
+        check_containers(layer)
     if not isinstance(x, jax.Array):
         array = arguments.foreign_array(layer, name, x, dtype)
         wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
@@ -61,4 +70,5 @@ def _in_dtype(layer: Any, name: str, x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def accept_size(layer: Any, name: str, size: Any) -> Any:
+    check_containers(layer)
     return size if jax.export.is_symbolic_dim(size) else arguments.check_size(layer, name, size)

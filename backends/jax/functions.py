@@ -106,12 +106,12 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    axes, count = range(x.ndim - 1), math.prod(x.shape[:-1])
+    axes, count, kept = range(x.ndim - 1), math.prod(x.shape[:-1]), mean.dtype
     centre, variance = wide(x).mean(axes), wide(x).var(axes)
     y = ((x - centre) * jax.lax.rsqrt(variance + eps)).astype(x.dtype)
     y = y if scale is None else y * scale
     if count != 0:
         mean = (1 - momentum) * wide(mean) + momentum * centre
         var = (1 - momentum) * wide(var) + momentum * variance * count / (count - 1)
-    mean, var = jax.lax.stop_gradient((mean.astype(x.dtype), var.astype(x.dtype)))
+    mean, var = jax.lax.stop_gradient((mean.astype(kept), var.astype(kept)))
     return y if shift is None else y + shift, mean, var

@@ -8,13 +8,14 @@ from isolayer.backends.models import modules
 
 def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
     module: Any = object.__new__(cls)
-    module._manifest, module.__dict__ = manifest, members
+    object.__setattr__(module, "_manifest", manifest)
+    vars(module).update(members)
     return module
 
 
 def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
     for path, module in modules(model).items():
-        module.training, module._is_scratch = modes[path], True
+        vars(module).update(training=modes[path], _is_scratch=True)
     return getattr(model, method)(*args, **kwargs)
 
 

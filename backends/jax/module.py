@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing
+from isolayer.backends import building, describing, edits
 from isolayer.backends.arguments import refuse
+from isolayer.backends.jax.additions import additions
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import member, modules, reach, walk
+from isolayer.backends.models import inventory_by, member, modules, reach, walk
 from isolayer.spec.errors import SpecError
 from isolayer.spec.shapes import show
+
+_set = object.__setattr__  # with no check of the assignment
 
 
 class Setup(building.Setup):
@@ -50,6 +53,13 @@ class Module(PicklesByRecipe):
         unflatten = functools.partial(_unflatten, cls)
         jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, unflatten, _flatten)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        edits.check_assignment(self, name, value)
+        if self._is_scratch and name in self._manifest.slots:
+            kept = vars(self)[name].dtype  # the trainables may have been bound in another float
+            value = value if value.dtype == kept else value.astype(kept)
+        _set(self, name, value)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluates `forward`."""
         if "training" in kwargs:
@@ -68,7 +78,7 @@ class Module(PicklesByRecipe):
         members: list[Module] = []
         model = copied(self, members)
         for module in members:
-            module.training, module._is_scratch = training, True
+            vars(module).update(training=training, _is_scratch=True)
         result = getattr(model, method)(*args, **kwargs)
         for module in members:
             del module.training, module._is_scratch
@@ -76,22 +86,20 @@ class Module(PicklesByRecipe):
 
     def params(self) -> dict[str, jax.Array]:
         """The trainables by path: what `jax.grad` and an optimiser should see."""
-        return {
-            f"{path}.{name}" if path else name: getattr(module, name)
-            for path, module, first in walk(self)
-            if path == first
-            for name, slot in module._manifest.slots.items()
-            if slot.role == "trainable"
-        }
+        found = inventory_by(additions, self).places.items()
+        return {path: place.array for path, place in found if place.slot.role == "trainable"}
 
     def bind(self, params: Mapping[str, Any]) -> Self:
         """A model with these trainables, which may be only some of them."""
         model = copied(self)
         owners = modules(model)
+        everything = functools.cache(lambda: inventory_by(additions, model).places)
         for path, array in params.items():
             owner, _, name = str(path).rpartition(".")
             module = owners.get(owner)
             slot = None if module is None else module._manifest.slots.get(name)
+            if slot is None:
+                module, name, slot = everything().get(path, (None, name, None))
             if slot is None or slot.role != "trainable":
                 refuse(self, f"{path!r} is not a trainable. Use the paths of model.params().")
             new, old = array.shape, getattr(module, name).shape
@@ -134,7 +142,8 @@ def _shallow_copy(holder: Any) -> Any:
     if not isinstance(holder, Module):
         return holder.copy()
     module = object.__new__(type(holder))
-    module._manifest, module.__dict__ = holder._manifest, holder.__dict__.copy()
+    _set(module, "_manifest", holder._manifest)
+    _set(module, "__dict__", holder.__dict__.copy())
     return module
 
 
@@ -158,8 +167,9 @@ def _flatten_with_keys(module: Module) -> tuple[Iterable[Any], Any]:
 
 def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Module:
     module = object.__new__(cls)
-    module._manifest, names, aliases = structure
-    module.__dict__ = dict(zip(names, members))  # noqa: B905 (a keyword doubles zip's cost)
+    manifest, names, aliases = structure
+    _set(module, "_manifest", manifest)
+    _set(module, "__dict__", dict(zip(names, members)))  # noqa: B905 (a keyword doubles its cost)
     for path, first in aliases:
         try:
             parent, _, key = path.rpartition(".")
@@ -179,7 +189,7 @@ def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
 
 def _put(holder: Any, key: str, value: Any) -> None:
     if isinstance(holder, Module):
-        setattr(holder, key, value)
+        _set(holder, key, value)
     else:
         holder[key if isinstance(holder, dict) else int(key)] = value
 

@@ -5,8 +5,10 @@ from numpy import asarray as to_numpy
 from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN, Layers
+from isolayer.backends.edits import check_inlined, check_mode
 from isolayer.backends.fusing import after_top_k
-from isolayer.backends.jax.arguments import accept, accept_size, float64, model_dtype
+from isolayer.backends.jax.additions import additions
+from isolayer.backends.jax.arguments import accept, accept_size, dtype_of, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
 from isolayer.backends.jax.control import scan, with_gradient
 from isolayer.backends.jax.functions import (
@@ -22,7 +24,9 @@ from isolayer.backends.jax.functions import (
 from isolayer.backends.jax.module import Module, Setup, frozen, move, stateful, trainable_filter
 from isolayer.backends.jax.neighbors import nearest
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
+from isolayer.backends.jax.results import named_tuple
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
+from isolayer.backends.overloads import overload, overloaded
 
 __all__ = [
     "GIVEN",
@@ -32,19 +36,26 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "additions",
     "after_top_k",
     "avg_pool",
     "batch_norm",
+    "check_inlined",
+    "check_mode",
     "conv",
     "conv_transpose",
     "dropout",
+    "dtype_of",
     "float64",
     "frozen",
     "max_pool",
     "model_dtype",
     "move",
+    "named_tuple",
     "nearest",
     "normal",
+    "overload",
+    "overloaded",
     "reduce_max",
     "reduce_min",
     "refuse",

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.jax.arguments import float64
 from isolayer.backends.jax.module import Module, copied
-from isolayer.backends.models import Place, places
+from isolayer.backends.models import Place, inventory
 from isolayer.backends.storing import Blocks, gathered, replace_floats
+from isolayer.spec import dtypes
 
 
 def editable(model: Module) -> Module:
     """A model from `jax.eval_shape` gets back what no checkpoint need hold."""
     model = copied(model)
-    for place in places(model).values():
+    for place in inventory(model).places.values():
         original = place.module._manifest.originals.get(place.name)
         if original is not None and isinstance(place.array, jax.ShapeDtypeStruct):
             write(place, [(..., original)])
@@ -59,6 +60,7 @@ def require_dtype(dtype: str) -> None:
 
 def converted(place: Place, dtype: str) -> Any:
     array, original = place.array, place.module._manifest.originals.get(place.name)
+    dtype = dtypes.held_as(place.slot.dtype, dtype)
     # A constant is a leaf, so it may have been traced, stacked or swapped since it was made.
     if original is not None and _has_values(array):
         expected = rounded(original, dtype_name(array.dtype))

@@ -1,12 +1,14 @@
 """The base class of Keras layers. Importing this lets Keras load a file that holds one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import lower, wrap
+from isolayer.backends import edits, lower, wrap
+from isolayer.backends.additions import Added, Additions, contained, keras_weights, searched
 from isolayer.backends.building import Slot, dtype_name, supplied_spec
 from isolayer.backends.keras import configs
 from isolayer.backends.models import modules
@@ -24,6 +26,9 @@ class Module(Wrapper, keras.layers.Layer):
         _register(cls)  # all under one name, since `from_config` makes any of them
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # On PyTorch a layer is also a module of that, whose `train` sets `training`.
+        own = ("name", "trainable", *["training"] * (self.below() == "torch"))
+        edits.check_assignment(self, name, value, own)
         # Keras saves nothing that stands under one of its own names.
         super().__setattr__("_own_output" if name == "output" else name, value)
 
@@ -68,7 +73,9 @@ class Module(Wrapper, keras.layers.Layer):
     def save_own_variables(self, store: Any) -> None:
         """By name, since which streams exist depends on Keras's backend."""
         for name, slot in self._manifest.slots.items():
-            if slot.role != "constant":
+            if slot.mask:
+                store[name] = keras.ops.where(getattr(self, slot.mask), getattr(self, name), 0)
+            elif slot.role != "constant":
                 store[name] = getattr(self, name)
 
     def load_own_variables(self, store: Any) -> None:
@@ -87,7 +94,11 @@ class Module(Wrapper, keras.layers.Layer):
         self._source, self.built = configs.Source(supplied_spec()), True
 
     def _mode(self, training: bool | None) -> bool:
-        return bool(training)
+        """A frozen layer that has buffers evaluates, as Keras's own normalisation does."""
+        slots = self._manifest.slots
+        masks = {slot.mask for slot in slots.values()}
+        has_state = any(slots[name].role == "buffer" for name in slots.keys() - masks)
+        return bool(training) and (self.trainable or not has_state)
 
     def _variable(self, name: str, slot: Slot, array: Any) -> Any:
         values = np.array(to_numpy(array))
@@ -110,6 +121,21 @@ class Module(Wrapper, keras.layers.Layer):
 
 _register = keras.saving.register_keras_serializable("isolayer", "Module")
 _register(Module)
+
+
+def additions(module: Module) -> Additions:
+    def members(node: Any) -> Iterator[tuple[Any, Any]]:
+        found = contained(node)
+        if node is module:
+            own = ((name.removeprefix("_own_"), x) for name, x in vars(node).items())
+            found = ((name, x) for name, x in own if not name.startswith("_"))
+        elif isinstance(node, keras.layers.Layer):
+            found = keras_weights(node)
+        for key, x in found:
+            is_weight = isinstance(x, keras.Variable)
+            yield key, Added(module._manifest, x, x.trainable) if is_weight else x
+
+    return searched(module, members)
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The base class of NNX models."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
 
+from isolayer.backends import edits
+from isolayer.backends.additions import Added, Additions, contained, searched
 from isolayer.backends.building import Slot
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.wrapping import Wrapper
@@ -19,6 +22,10 @@ class Buffer(nnx.Variable[jax.Array]):
 class Module(Wrapper, PicklesByRecipe, nnx.Module):
     _backend = "nnx"
     deterministic: bool
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        edits.check_assignment(self, name, value, own=("deterministic",))
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward`, in the mode that `train()` and `eval()` set or that `training=` gives."""
@@ -50,6 +57,20 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
 
     def _take_back(self, variable: Any, array: Any) -> None:
         variable.set_value(array)
+
+
+def additions(module: Module) -> Additions:
+    def members(node: Any) -> Iterator[tuple[Any, Any]]:
+        found = contained(node)
+        if isinstance(node, nnx.Pytree):
+            found = ((name, x) for name, x in vars(node).items() if not name.startswith("_pytree"))
+        for key, x in found:
+            if not isinstance(x, nnx.Variable):
+                yield key, x
+            elif x.get_value() is not None:
+                yield key, Added(module._manifest, x, isinstance(x, nnx.Param))
+
+    return searched(module, members)
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy import asarray as to_numpy
 from numpy.typing import NDArray
 
-from isolayer.backends import arguments, building, describing
+from isolayer.backends import arguments, building, describing, edits
 from isolayer.backends.loading import PicklesByRecipe, set_recipe
-from isolayer.backends.models import places
+from isolayer.backends.models import modules, places, reach
 from isolayer.spec import Layer, SpecError, dtypes
 from isolayer.spec.graph import Program
 from isolayer.spec.initializer import Initializer
@@ -20,6 +20,7 @@ from isolayer.spec.methods import Parameter
 from isolayer.spec.reference import Reference, in_reference_dtype
 from isolayer.spec.structure import array_fields, join, structure_of
 from isolayer.spec.tracer import trace
+from isolayer.spec.tuples import tuple_like
 
 __all__ = ["Module", "model_class", "move", "to_numpy"]
 
@@ -63,8 +64,16 @@ class Module(PicklesByRecipe):
                 return setup.shared(path, program.paths[holder])
             return Module()._build(holder, program, setup.at(path))
 
-        vars(self).update({name: built(holder, name) for name, holder in structure.holders.items()})
+        for name, holder in structure.holders.items():
+            setattr(self, name, built(holder, name))
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        structure = structure_of(self._layer) if "_layer" in vars(self) else None
+        if structure and name in (*structure.statics, *structure.absent):
+            edits.check_static(self, name, value, vars(self))
+        edits.check_assignment(self, name, value)
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -80,6 +89,7 @@ class Module(PicklesByRecipe):
     def _run(self, method: str, /, *args: Any, training: bool = False, **kwargs: Any) -> Any:
         given = getattr(type(self._layer), method).bind(*args, **kwargs)
         traced = self._methods[method]
+        self._refuse_other_children()
         if refusal := traced.refusal(given):
             arguments.refuse(self, refusal)
         sizes: dict[str, Any] = {}
@@ -90,8 +100,18 @@ class Module(PicklesByRecipe):
         for path, place in found.items():
             setattr(place.module, place.name, arrays[path])
         if isinstance(result, tuple):
-            return tuple(np.array(tensor.value) for tensor in result)
+            return tuple_like(result, (np.array(tensor.value) for tensor in result))
         return np.array(result.value)
+
+    def _refuse_other_children(self) -> None:
+        """The reference runs the spec, and takes only arrays from its children."""
+        for module in modules(self).values():
+            edits.check_containers(module)
+            for path, layer in structure_of(module._layer).children.items():
+                given = getattr(reach(module, path), "_layer", None)
+                if given is not layer and repr(given) != repr(layer):
+                    problem = f"{path} was replaced, but the reference runs the spec. Change that."
+                    arguments.refuse(module, problem)
 
     def _accept(self, parameter: Parameter, value: Any, sizes: dict[str, Any]) -> Any:
         name, pattern = parameter.name, parameter.pattern

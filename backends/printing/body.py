@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from isolayer.backends.printing.aliases import aliases_in
 from isolayer.backends.printing.expressions import Expressions
 from isolayer.backends.printing.statements import Function, Statement, Variable, render
-from isolayer.backends.printing.syntax import Binding, expression, fill, unparse
+from isolayer.backends.printing.syntax import Binding, expression, fill, literal, unparse
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
 from isolayer.spec.graph import (
@@ -59,8 +59,20 @@ class Body(Expressions):
     def lines(self, width: int) -> list[str]:
         for requirement in self._graph.requirements:
             self._require(requirement)
+        self._guard_inlined()
         self._run(self._graph)
         return render(self._statements, [*self._arguments.values()], self._file.taken_names, width)
+
+    def _guard_inlined(self) -> None:
+        for layer in self._graph.inlined:
+            child, made_as = self._scope.access(layer), self._scope.class_of(layer)
+            arguments = [ast.Name("self"), expression(child), ast.Name(made_as)]
+            self._statements.append(
+                Statement(ast.Call(expression("iso.check_inlined"), arguments, []))
+            )
+        for layer in () if self._dialect.mode_is_argument else self._graph.borrowed_modes:
+            code = f"iso.check_mode(self, {self._scope.access(layer)})"
+            self._statements.append(Statement(expression(code)))
 
     def _run(self, graph: Graph) -> None:
         for node in live_nodes(self._unfused(graph.nodes), graph.results):
@@ -68,6 +80,9 @@ class Body(Expressions):
             self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
         results = [self._result(value) for value in graph.results]
         result = ast.Tuple(results) if graph.returns_tuple else results[0]
+        if graph.named_tuple:
+            named = ast.Call(ast.Name(self._file.named_tuple(graph.named_tuple)), results, [])
+            result = fill(self._dialect.named_result, {"result": lambda: named})
         self._statements.append(Statement(result, prefix="return "))
 
     def _unfused(self, nodes: Sequence[Node]) -> list[Node]:
@@ -213,7 +228,9 @@ class Body(Expressions):
 
     def _call(self, node: Call) -> ast.expr:
         callee = self._scope.access(node.layer)
-        if node.method.name != "forward" or callee == "self":
+        if node.method.is_overload:
+            callee = f"iso.overload({callee}, {literal(node.method.name)})"
+        elif node.method.name != "forward" or callee == "self":
             callee += f".{node.method.name}"
         call = ast.Call(expression(callee), [], [])
         positional = [p.name for p in node.method.parameters if not p.keyword_only]

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _WIDTH = LINE_LENGTH - 2 * len(INDENT)
 _LONGEST_INLINE_CONSTANT = 60
-_OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", STREAM)
+_OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)
 _OPTIONS = [
     *("self", "*", "seed: int = 0", 'dtype: str = "float32"'),
     *('kernels: str = "auto"', 'random: str = "native"'),
@@ -85,11 +85,13 @@ class ClassPrinter:
     def _statics(self) -> list[str]:
         values = {**self._structure.statics, **dict.fromkeys(self._structure.absent)}
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in values.items()}
+        free = [name for name in plain if self._is_free(name)]
+        # A class attribute named like an import would hide it from the annotations below.
+        shown = [n for n in free if is_literal(plain[n]) and n not in self._file.taken_names]
+        others = tuple(name for name in free if name not in shown)
         return [
-            f"{name} = {literal(value)}"
-            for name, value in plain.items()
-            # A class attribute named like an import would hide it from the annotations below.
-            if is_literal(value) and self._is_free(name) and name not in self._file.taken_names
+            *(f"{name} = {literal(plain[name])}" for name in shown),
+            *[f"_other_statics = {literal(others)}"] * bool(others),
         ]
 
     def _constructor(self, root_setup: Callable[[], str] | None) -> list[str]:
@@ -118,7 +120,8 @@ class ClassPrinter:
         else:
             initial = self._given(field.name, field.initial)
         mask = [f"mask={literal(field.mask)}"] if field.mask else []
-        items = [literal(field.shape), initial, *_dtype_keyword(field.dtype), *mask]
+        dtype = self._program.dtype_of(self._layer, field.name)
+        items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]
         return self._attribute(field.name, field.role, items)
 
     def _constant(self, name: str, array: NDArray[Any], dtype: str) -> list[str]:

@@ -41,6 +41,7 @@ class Dialect:
     snapshot: str = "field"  # a read that a later assignment must not change
     read_as_result: str = "field"  # so that the caller cannot change the field through it
     view_ops: frozenset[str] = frozenset()  # whose result can be written through to their operand
+    named_result: str = "result"  # a method's named tuple
     assign: str  # over `field` and `value`
     mode_is_argument: bool = False  # `training=`, rather than `self.training`
     stateful_decorator: str | None = None  # for a method that assigns in evaluation mode

@@ -65,8 +65,8 @@ class Expressions:
             return expression(self._dialect.float64_dtype)
         if dtype != dtypes.FLOAT:
             return expression(self._dialect.named_dtype.format(dtype))
-        if self._layer_scope and self._layer_scope.float_field:
-            return expression(f"{self._scope.float_field}.dtype")
+        if self._layer_scope and self._layer_scope.model_float:
+            return expression(self._layer_scope.model_float)
         for value in self._graph.inputs.values():
             if value.type.dtype == dtypes.FLOAT:
                 return ast.Attribute(self._any(value), "dtype")

@@ -44,6 +44,7 @@ def print_method(method: TracedMethod, file: FileScope, scope: LayerScope) -> li
         *_cases(method, file, scope, optional, frozenset(), _WIDTH),
     ]
     return [
+        *["@iso.overloaded"] * (method.name == "forward" and scope.has_overloads),
         *([decorator] if decorator and assigns else []),
         *_signature(method, file),
         *indented(body),
@@ -95,7 +96,7 @@ def _accept(method: TracedMethod, scope: LayerScope) -> list[str]:
     shares_sizes = max(names.values(), default=0) > 1
     sizes = next(n for n in ("sizes", "sizes_") if all(p.name != n for p in method.parameters))
     lines = [f"{sizes}: dict[str, object] = {{}}"] if shares_sizes else []
-    model_float = f"{scope.float_field}.dtype" if scope.float_field else "float"
+    model_float = scope.model_float or "float"
     for parameter in taken:
         is_optional = True in absences[parameter]
         lines += _accept_one(parameter, is_optional, model_float, [sizes] * shares_sizes)

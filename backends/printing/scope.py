@@ -21,8 +21,9 @@ class LayerScope:
         assigned: set[tuple[Layer, str]],
         class_of: Callable[[Layer], str],
     ) -> None:
-        self.layer, self.class_of = layer, class_of
+        self.layer, self.class_of, self._program = layer, class_of, program
         self.assigned = assigned  # the buffers that some method in the program assigns
+        self.has_overloads = any(each.is_overload for each in program.methods[layer].values())
         self._paths = first_paths(layer)
         self.constants: dict[str, tuple[NDArray[Any], str]] = {}
         self._names: dict[Any, str] = {}
@@ -50,14 +51,17 @@ class LayerScope:
         return code
 
     @functools.cached_property
-    def float_field(self) -> str | None:
-        """An array whose dtype is the model's float, however the framework has cast the model."""
-        for layer in self._paths:
-            for field in structure_of(layer).arrays.values():
-                if field.dtype == dtypes.FLOAT:
-                    return f"{self.access(layer)}.{field.name}"
+    def model_float(self) -> str | None:
+        """The dtype of an array in the model's float, however the framework has cast the model."""
+        for layer, path in self._paths.items():
+            for name in structure_of(layer).arrays:
+                if self._program.dtype_of(layer, name) != dtypes.FLOAT:
+                    continue
+                if path:
+                    return f"iso.dtype_of(self, {literal(path)}, {literal(name)})"
+                return f"self.{name}.dtype"
         floats = (name for name, (_, dtype) in self.constants.items() if dtype == dtypes.FLOAT)
-        return next((f"self.{name}" for name in floats), None)
+        return next((f"self.{name}.dtype" for name in floats), None)
 
 
 def _identity(node: Constant) -> Any:

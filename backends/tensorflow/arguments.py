@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
+from isolayer.backends.edits import check_containers, descendants_float
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.patterns import Entries
@@ -30,10 +31,19 @@ def model_dtype(layer: Any) -> tf.DType:
 
 
 @private.left_unconverted
+def dtype_of(layer: Any, owner: str, name: str) -> tf.DType:
+    """The model's float, by a descendant's field if that is still there."""
+    found = descendants_float(layer, owner, name)
+    return model_dtype(layer) if found is None else found
+
+
+@private.left_unconverted
 def accept(
     layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
 ) -> tf.Tensor:
     """Checks a tensor, or converts an array. `dtype` is TensorFlow's, or int, bool or any float."""
+    if layer._manifest.containers:
+        check_containers(layer)
     if isinstance(x, tf.Tensor):
         if x.dtype is not dtype:
             x = _in_dtype(layer, name, x, dtype)
@@ -69,6 +79,7 @@ def _in_dtype(layer: Any, name: str, x: tf.Tensor, dtype: Any) -> tf.Tensor:
 
 @unconverted
 def accept_size(layer: Any, name: str, size: Any) -> Any:
+    check_containers(layer)
     if tf.is_tensor(size) and size.dtype.is_integer and size.shape.rank == 0:
         return int(size) if tf.executing_eagerly() else tf.cast(size, tf.int64)
     return arguments.check_size(layer, name, size)

@@ -1,8 +1,11 @@
 """Runs a generated TensorFlow class on arrays that a wrapper lends it."""
 
+import functools
 from typing import Any
 
 from isolayer.backends.building import Manifest
+from isolayer.backends.describing import generated_members
+from isolayer.backends.models import modules
 
 
 def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
@@ -12,7 +15,16 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
 
 
 def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+    if len({*modes.values()}) > 1:  # a parent hands its own mode down
+        for path, module in modules(model).items():
+            for name, member in generated_members(type(module)).items():
+                if callable(member):
+                    vars(module)[name] = functools.partial(_in_mode, member, module, modes[path])
     return getattr(model, method)(*args, training=modes[""], **kwargs)
+
+
+def _in_mode(method: Any, module: Any, mode: bool, /, *args: Any, **kwargs: Any) -> Any:
+    return method(module, *args, **kwargs | {"training": mode})
 
 
 def was_assigned(before: Any, after: Any) -> bool:

@@ -5,10 +5,11 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing
+from isolayer.backends import building, describing, edits
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import places
-from isolayer.spec.errors import SpecError
+from isolayer.backends.models import Place, inventory
+from isolayer.backends.tensorflow.children import call_forward, keras_variables
+from isolayer.spec.errors import SpecError, warn_of_model
 
 
 def buffer(values: tf.Tensor, name: str) -> tf.Variable:
@@ -40,9 +41,26 @@ class Module(PicklesByRecipe, tf.Module):
         super().__init__(name=None if name.isascii() and name[0] != "_" else "module")
         self._manifest = setup.adopt(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        edits.check_assignment(self, name, value)
+        super().__setattr__(name, value)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward`. Pass `training=True` to train."""
-        return self.forward(*args, **kwargs)
+        return call_forward(self, args, kwargs)
+
+    @property
+    def variables(self) -> tuple[tf.Variable, ...]:
+        return (*super().variables, *keras_variables(self))
+
+    @property
+    def trainable_variables(self) -> tuple[tf.Variable, ...]:
+        return (*super().trainable_variables, *(x for x in keras_variables(self) if x.trainable))
+
+    @property
+    def non_trainable_variables(self) -> tuple[tf.Variable, ...]:
+        others = (x for x in keras_variables(self) if not x.trainable)
+        return (*super().non_trainable_variables, *others)
 
     def __repr__(self) -> str:
         return describing.tree(self)
@@ -57,13 +75,22 @@ def move(model: Module, device: Any) -> Module:
         if actual.make_merged_spec(wanted) != actual:
             names = ", ".join(known.name for known in tf.config.list_logical_devices())
             raise SpecError(f"TensorFlow has no device {device!r}. Use one of: {names}.")
-        moved = [(place, _copy(place.array, place.name)) for place in places(model).values()]
+        moved = [(place, _copy(place)) for place in inventory(model).places.values()]
     for place, array in moved:
         setattr(place.module, place.name, array)
     return model
 
 
-def _copy(array: Any, name: str) -> Any:
-    if isinstance(array, tf.Variable):
-        return like(array, tf.identity(array), name)
-    return tf.identity(array)
+def _copy(place: Place) -> Any:
+    array, copy = place.array, tf.identity(place.array)
+    if place.is_added:
+        return array if array.device == copy.device else left_as_it_is(place, "moved")
+    return like(array, copy, place.name) if isinstance(array, tf.Variable) else copy
+
+
+def left_as_it_is(place: Place, change: str) -> tf.Variable:
+    warn_of_model(
+        f"the variable {place.array.name} is not {change}, since no spec declares it and "
+        "TensorFlow cannot change one in place. Make its layer anew."
+    )
+    return place.array

@@ -39,7 +39,7 @@ def batch_norm(
 
     def updated(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         average = (1 - momentum) * wide(old) + momentum * tf.stop_gradient(new)
-        return tf.stop_gradient(tf.where(count == 0, old, tf.cast(average, x.dtype)))
+        return tf.stop_gradient(tf.where(count == 0, old, tf.cast(average, old.dtype)))
 
     y = tf.cast(tf.reshape(y, [*leading, channels]), x.dtype)
     return y, updated(mean, centre), updated(var, unbiased)

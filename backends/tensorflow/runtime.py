@@ -3,9 +3,14 @@
 from isolayer.backends.arguments import refuse
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN, Layers
+from isolayer.backends.edits import check_inlined
+from isolayer.backends.overloads import overload, overloaded
+from isolayer.backends.results import named_tuple
+from isolayer.backends.tensorflow.additions import additions
 from isolayer.backends.tensorflow.arguments import (
     accept,
     accept_size,
+    dtype_of,
     model_dtype,
     require,
     to_numpy,
@@ -50,6 +55,7 @@ __all__ = [
     "Setup",
     "accept",
     "accept_size",
+    "additions",
     "after_top_k",
     "argmax",
     "argmin",
@@ -58,9 +64,11 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "buffer",
+    "check_inlined",
     "conv",
     "conv_transpose",
     "dropout",
+    "dtype_of",
     "floor_divide",
     "gelu",
     "logaddexp",
@@ -71,8 +79,11 @@ __all__ = [
     "model_dtype",
     "move",
     "moveaxis",
+    "named_tuple",
     "nearest",
     "normal",
+    "overload",
+    "overloaded",
     "reduce_max",
     "reduce_min",
     "refuse",

@@ -8,7 +8,8 @@ from isolayer.backends.building import rounded
 from isolayer.backends.models import Place
 from isolayer.backends.storing import Blocks, gathered, replace_floats
 from isolayer.backends.tensorflow.arguments import adopted
-from isolayer.backends.tensorflow.module import Module, like
+from isolayer.backends.tensorflow.module import Module, left_as_it_is, like
+from isolayer.spec import dtypes
 
 
 def editable(model: Module) -> Module:
@@ -31,13 +32,15 @@ def cast(model: Module, dtype: str) -> Module:
     """A variable cannot change its dtype, so this makes new ones: cast before compiling."""
 
     def converted(place: Place) -> Any:
-        array = place.array
-        if array.dtype == tf.as_dtype(dtype):
+        array, wanted = place.array, dtypes.held_as(place.slot.dtype, dtype)
+        if array.dtype == tf.as_dtype(wanted):
             return array
+        if place.is_added:
+            return left_as_it_is(place, "cast")
         with tf.init_scope(), tf.device(array.device):
             if place.slot.role == "constant":
                 original = place.module._manifest.originals[place.name]
-                return tf.identity(tf.constant(rounded(original, dtype)))
-            return like(array, tf.cast(array, dtype), place.name)
+                return tf.identity(tf.constant(rounded(original, wanted)))
+            return like(array, tf.cast(array, wanted), place.name)
 
     return replace_floats(model, dtype, converted)

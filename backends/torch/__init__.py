@@ -42,6 +42,7 @@ BACKEND = Backend(
         snapshot="iso.snapshot(field)",
         read_as_result="field.clone()",
         view_ops=frozenset(_VIEW_OPS.split()),
+        named_result="iso.unless_exporting(result)",
         assign="field.copy_(value.detach())",
     ),
 )

@@ -9,12 +9,19 @@ from torch import Tensor
 from isolayer.backends import arguments
 from isolayer.backends.arguments import plainly_fits
 from isolayer.backends.building import dtype_name
+from isolayer.backends.edits import check_containers, descendants_float
 from isolayer.backends.torch.arrays import converted
 from isolayer.spec.patterns import Entries
 
 
 def model_dtype(layer: Any) -> torch.dtype:
     return layer._placement.dtype
+
+
+def dtype_of(layer: Any, owner: str, name: str) -> torch.dtype:
+    """The model's float, by a descendant's field if that is still there."""
+    found = descendants_float(layer, owner, name)
+    return model_dtype(layer) if found is None else found
 
 
 def model_device(layer: Any) -> torch.device:
@@ -25,6 +32,8 @@ def accept(
     layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
 ) -> torch.Tensor:
     """Checks a tensor, or converts an array. `dtype` is PyTorch's, or int, bool or any float."""
+    if layer._manifest.containers:
+        check_containers(layer)
     if not isinstance(x, Tensor):
         array = arguments.foreign_array(layer, name, x, dtype)
         wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
@@ -54,4 +63,5 @@ def _is_autocast(device: str) -> bool:
 
 
 def accept_size(layer: Any, name: str, size: Any) -> int:
+    check_containers(layer)
     return size if isinstance(size, torch.SymInt) else arguments.check_size(layer, name, size)  # type: ignore[return-value]

@@ -44,6 +44,10 @@ def converted(array: NDArray[Any], dtype: str) -> torch.Tensor:
     return from_numpy(rounded(array, dtype))
 
 
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def mapped_first(tensors: Sequence[Any], axes: Sequence[int | None], size: int) -> list[Any]:
     """For a vmap rule: each tensor with the mapped axis in front, even if it had none."""
     pairs = zip(tensors, axes, strict=False)

@@ -30,6 +30,11 @@ def _is_tracing_for_export() -> bool:
     return torch.compiler.is_exporting()
 
 
+def unless_exporting(named: tuple[Any, ...]) -> Any:
+    """A saved program could hold a named tuple only if whoever loads it had registered that."""
+    return tuple(named) if is_exporting() else named
+
+
 def _is_compiling() -> bool:
     return torch.compiler.is_compiling() and not _is_tracing_for_export()
 

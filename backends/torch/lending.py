@@ -25,7 +25,7 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
 
 def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
     for path, module in modules(model).items():
-        module.training = modes[path]
+        vars(module)["training"] = modes[path]
     return getattr(model, method)(*args, **kwargs)
 
 

@@ -7,12 +7,14 @@ from typing import Any, Self
 import torch
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing
+from isolayer.backends import building, describing, edits
+from isolayer.backends.arguments import subject
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import modules, places
-from isolayer.backends.torch import private
-from isolayer.backends.torch.arrays import converted, sharded_like, to_numpy
+from isolayer.backends.torch import private, state_dicts
+from isolayer.backends.torch.arrays import at_least_float32, converted, to_numpy
 from isolayer.spec import dtypes
+from isolayer.spec.errors import warn_of_model
 
 
 class Setup(building.Setup):
@@ -33,6 +35,10 @@ class Module(PicklesByRecipe, torch.nn.Module):
         # Follows `.to()`, so that even a layer with no arrays knows its device and dtype.
         self._placement = torch.empty(0, dtype=getattr(torch, self._manifest.dtype))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        edits.check_assignment(self, name, value, own=("training",))
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return "\n".join([*describing.own_lines(self), *describing.sharing_lines(self)])
 
@@ -41,11 +47,13 @@ class Module(PicklesByRecipe, torch.nn.Module):
         slots = self._manifest.slots
         fixed = [getattr(self, name) for name in slots if slots[name].dtype != dtypes.FLOAT]
         fixed += [field.grad for field in fixed if field.is_leaf]
+        wide = [getattr(self, name) for name in slots if slots[name].dtype == dtypes.WIDE]
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             new = fn(tensor)
             if new.dtype != tensor.dtype and any(tensor is field for field in fixed):
-                return tensor.to(new.device)
+                is_wide = any(tensor is field for field in wide) and new.is_floating_point()
+                return tensor.to(new.device, at_least_float32(new.dtype) if is_wide else None)
             return new
 
         unsaved = {name: getattr(self, name) for name in self._manifest.originals}
@@ -55,15 +63,19 @@ class Module(PicklesByRecipe, torch.nn.Module):
             _refill(self, name, before)
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        state_dicts.clear_masked(self)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
         """`load_state_dict` calls this on each module, parents first, whatever the root is."""
+        if self._manifest.shares_layers:
+            state_dicts.name_shared_twice(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
         is_assigning = private.is_assigning(local_metadata)
-        for name, slot in self._manifest.slots.items():
-            if slot.mask:
-                _zero_masked(self, name, getattr(self, slot.mask), is_assigning)
+        state_dicts.settle(self, state_dict, prefix, is_assigning)
         if is_assigning:
             _follow_assigned(self, state_dict, prefix)
 
@@ -90,18 +102,6 @@ def _refill(module: Module, name: str, before: torch.Tensor) -> None:
         dtype = building.dtype_name(after.dtype)
         dtype = dtype if dtype in dtypes.NAMED_FLOATS else slot.dtype
         after.copy_(converted(manifest.originals[name], dtype))
-
-
-def _zero_masked(module: Module, name: str, mask: torch.Tensor, is_assigning: bool) -> None:
-    weight = getattr(module, name)
-    if weight.is_meta or mask.is_meta:
-        return
-    values, absent = weight.detach(), sharded_like(mask.to(weight.device).logical_not(), weight)
-    if not is_assigning:
-        values.masked_fill_(absent, 0)
-    elif values.ne(0).logical_and(absent).any():  # its memory is the caller's, so leave that alone
-        zeroed = torch.nn.Parameter(values.masked_fill(absent, 0), weight.requires_grad)
-        setattr(module, name, zeroed)
 
 
 def _follow_assigned(root: Module, state_dict: Mapping[str, Any], prefix: str) -> None:
@@ -134,6 +134,15 @@ def _follow_assigned(root: Module, state_dict: Mapping[str, Any], prefix: str) -
             after = torch.empty_like(before, dtype=dtype if follows else None, device=device)
             setattr(module, name, after)
             _refill(module, name, before)
+
+
+def check_inlined(layer: Module, child: Any, made_as: type) -> None:
+    edits.check_inlined(layer, child, made_as)
+    if private.has_own_hooks(child):
+        warn_of_model(
+            f"{subject(layer)}: the code of its {made_as.__name__} is written out in its own, so "
+            "that child's hooks do not run. Give its method @shaped, or pass it only tensors."
+        )
 
 
 def move(model: Module, device: Any) -> Module:

@@ -24,19 +24,37 @@ def is_batched_gradient(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Its own, or those of every module."""
-    every = torch.nn.modules.module
+def has_own_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or every._global_forward_hooks
+    )
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of every module."""
+    every = torch.nn.modules.module
+    return has_own_hooks(module) or bool(
+        every._global_forward_hooks
         or every._global_forward_pre_hooks
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
     )
+
+
+def own_state(module: torch.nn.Module) -> dict[str, Any]:
+    """The entries of its `state_dict` that are not its children's."""
+    entries: dict[str, Any] = {}
+    kind = torch.nn.Module if hasattr(module, "_manifest") else type(module)  # ours also writes
+    kind._save_to_state_dict(module, entries, "", keep_vars=True)
+    return entries
+
+
+def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    """Under every name: `named_children` gives a shared one once."""
+    return module._modules
 
 
 def is_in_backward() -> bool:

@@ -3,12 +3,22 @@
 from isolayer.backends.arguments import refuse, require
 from isolayer.backends.array_files import ArrayFile
 from isolayer.backends.building import GIVEN, Layers
-from isolayer.backends.torch.arguments import accept, accept_size, model_device, model_dtype
+from isolayer.backends.edits import check_mode
+from isolayer.backends.overloads import overload, overloaded
+from isolayer.backends.results import named_tuple
+from isolayer.backends.torch.additions import additions
+from isolayer.backends.torch.arguments import (
+    accept,
+    accept_size,
+    dtype_of,
+    model_device,
+    model_dtype,
+)
 from isolayer.backends.torch.arrays import to_numpy
 from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import after_top_k, with_kernels
 from isolayer.backends.torch.control import scan, with_gradient
-from isolayer.backends.torch.fences import snapshot
+from isolayer.backends.torch.fences import snapshot, unless_exporting
 from isolayer.backends.torch.functions import (
     add_at,
     batch_norm,
@@ -22,7 +32,7 @@ from isolayer.backends.torch.functions import (
     wide,
     widened,
 )
-from isolayer.backends.torch.module import Module, Setup, move
+from isolayer.backends.torch.module import Module, Setup, check_inlined, move
 from isolayer.backends.torch.neighbors import nearest
 from isolayer.backends.torch.ordering import argsort, searchsorted, top_indices
 from isolayer.backends.torch.random import dropout, normal, uniform, unit
@@ -37,14 +47,18 @@ __all__ = [
     "accept",
     "accept_size",
     "add_at",
+    "additions",
     "after_top_k",
     "argsort",
     "attention",
     "avg_pool",
     "batch_norm",
+    "check_inlined",
+    "check_mode",
     "conv",
     "conv_transpose",
     "dropout",
+    "dtype_of",
     "floor_divide",
     "group_norm",
     "layer_norm",
@@ -53,8 +67,11 @@ __all__ = [
     "model_device",
     "model_dtype",
     "move",
+    "named_tuple",
     "nearest",
     "normal",
+    "overload",
+    "overloaded",
     "refuse",
     "require",
     "scan",
@@ -67,6 +84,7 @@ __all__ = [
     "top_indices",
     "uniform",
     "unit",
+    "unless_exporting",
     "wide",
     "widened",
     "with_gradient",

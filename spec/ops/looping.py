@@ -9,6 +9,7 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.ops.shaping import moveaxis
 from isolayer.spec.shapes import agree, agree_shapes
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tuples import tuple_like
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -24,8 +25,10 @@ def _flat(value: Any) -> list[Tensor]:
 
 
 def _like(model: Any, tensors: Sequence[Tensor]) -> Any:
-    handles = tuple(tensor.handle() for tensor in tensors)
-    return None if model is None else handles if isinstance(model, tuple) else handles[0]
+    handles = [tensor.handle() for tensor in tensors]
+    if isinstance(model, tuple):
+        return tuple_like(model, handles)
+    return None if model is None else handles[0]
 
 
 def scan(

@@ -155,7 +155,7 @@ def _batch_norm(
     standard = narrowed((rows - centre) * rsqrt(variance + eps), x)
 
     def updated(old: Tensor, new: Tensor) -> Tensor:
-        average = narrowed((1 - momentum) * widened(old) + momentum * new, x)
+        average = narrowed((1 - momentum) * widened(old) + momentum * new, old)
         return stop_gradient(where(as_tensor(count) == 0, old, average))
 
     y = reshape(_affine(standard, scale, shift), x.shape)
@@ -197,7 +197,7 @@ def _standardize(
 ) -> Tensor:
     centre, variance = stop_gradient(centre), stop_gradient(variance)
     factor = narrowed(rsqrt(widened(variance) + eps), x)
-    return _affine(x - centre, _affine(factor, scale, None), shift)
+    return _affine(narrowed(x - centre, x), _affine(factor, scale, None), shift)
 
 
 def standardize(

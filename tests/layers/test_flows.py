@@ -34,7 +34,7 @@ def drawn(spec, backend, **options):
     """With no trainable left at 0."""
     model, rng = lower(spec, backend, **options), np.random.default_rng(0)
     paths = [path for path in state(model) if path.endswith(("weight", "bias", "values"))]
-    return load(model, {p: rng.normal(0, 0.3, state(model)[p].shape) for p in paths}, strict=False)
+    return load(model, state(model) | {p: rng.normal(0, 0.3, state(model)[p].shape) for p in paths})
 
 
 def rows_for(name, count):

@@ -94,7 +94,7 @@ def model_of(name, backend, **options):
     rng = np.random.default_rng(options.get("seed", 0))
     floats = {path: x for path, x in state(model).items() if x.dtype.kind not in "bi"}
     shifted = {path: x + rng.uniform(0, 0.25, x.shape) for path, x in floats.items()}
-    return load(model, shifted, strict=False)
+    return load(model, state(model) | shifted)
 
 
 def input_of(name, batch=3, seed=0):

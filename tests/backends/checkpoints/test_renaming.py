@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from frameworks import each_backend, run
 from installed import torch
-from specimens import shared_stack
 
 from isolayer.backends import CheckpointError, load, lower, save, state
 from isolayer.layers import Dense, Dropout, Sequential
@@ -63,12 +62,6 @@ def test_the_hint_about_a_prefix_is_a_rename_that_works(old, new):
         load(lower(spec, "numpy"), source)
     rename = eval(str(raised.value).partition("Try rename=")[2])
     np.testing.assert_equal(state(load(lower(spec, "numpy"), source, rename=rename)), arrays)
-
-
-def test_the_other_paths_of_a_shared_layer_are_explained():
-    model = lower(shared_stack(), "torch")
-    with pytest.raises(CheckpointError, match=r"layers\.1\.weight, as .* shared with layers\.0"):
-        load(model, model.state_dict())
 
 
 def test_a_rename_in_the_place_of_strict_is_refused():

@@ -94,6 +94,9 @@ save(model, sys.argv[1])
     assert file.read_bytes() == before
     if action == "SIG_DFL":
         assert done.returncode == -signal.SIGXFSZ
+        assert len(list(file.parent.iterdir())) == 2
+        save(lower(Dense(2, 2), "numpy"), later := file.with_name("next step"))
+        assert {*file.parent.iterdir()} == {file, later}
     else:
         assert "CheckpointError: cannot save" in done.stderr
         assert list(file.parent.iterdir()) == [file]

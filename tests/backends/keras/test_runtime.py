@@ -167,3 +167,12 @@ def test_a_child_saved_without_its_parent(tmp_path):
     decoder = Sequential([Dense(4, 4, "tanh"), Dense(4, 4)])
     child = lower(Sequential([Dense(4, 4), decoder]), "keras", seed=1).layers[1]
     np.testing.assert_equal(state(reloaded(alone(child), tmp_path).layers[0]), state(child))
+
+
+def test_a_frozen_child_keeps_its_statistics_while_its_sibling_trains():
+    layer = lower(Sequential([BatchNorm(2), BatchNorm(2), Dropout(0.5)]), "keras")
+    layer.layers[0].trainable = layer.layers[2].trainable = False
+    y = keras.ops.convert_to_numpy(layer(np.arange(200.0).reshape(100, 2), training=True))
+    assert not state(layer)["layers.0.mean"].any()
+    np.testing.assert_allclose(state(layer)["layers.1.mean"], [9.9, 10], rtol=1e-4)
+    assert 0.3 < np.mean(y == 0) < 0.7

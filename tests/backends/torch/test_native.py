@@ -74,9 +74,10 @@ def test_a_cast(name, method, training):
     kinds = {key: x.dtype for key, x in model.state_dict().items()}
     dtype = getattr(torch, method)
     assert getattr(model, method)() is model
+    running = [key for key in kinds if key.rpartition(".")[2] in ("mean", "var", "level")]
     assert {key: x.dtype for key, x in model.state_dict().items()} == {
         key: dtype if kind.is_floating_point else kind for key, kind in kinds.items()
-    }
+    } | dict.fromkeys(running, torch.promote_types(dtype, torch.float32))
     x = tensor_for(name, dtype)
     y, gradients, _ = step(model, x)
     assert {y.dtype, *(g.dtype for g in gradients)} == {dtype}

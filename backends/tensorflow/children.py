@@ -1,0 +1,58 @@
+"""Gives a child that has replaced another its mode, and finds its variables if it is Keras's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import tensorflow as tf
+
+from isolayer.backends.edits import find
+from isolayer.backends.models import walk
+from isolayer.backends.tensorflow.additions import is_keras_layer
+from isolayer.backends.tensorflow.functions import unconverted
+
+_OUTER_MODE: ContextVar[Any] = ContextVar("training", default=None)
+
+
+def call_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Generated code passes `training` only where the spec reads it, so this hands it down too."""
+    if "training" not in kwargs:
+        outer = _OUTER_MODE.get()
+        if outer is not None and len(args) < _mode_position(type(module).forward):
+            kwargs["training"] = outer
+        return module.forward(*args, **kwargs)
+    is_outermost = _OUTER_MODE.get() is None
+    token = _OUTER_MODE.set(kwargs["training"])
+    try:
+        if is_outermost and kwargs["training"] is True and _keras_children(module):
+            return _with_keras_training(lambda: module.forward(*args, **kwargs))
+        return module.forward(*args, **kwargs)
+    finally:
+        _OUTER_MODE.reset(token)
+
+
+@unconverted
+@functools.cache
+def _mode_position(forward: Callable[..., Any]) -> int:
+    """Counted from `self`. A subclass may take no mode, and then it is 0."""
+    names = list(inspect.signature(forward).parameters)
+    return names.index("training") if "training" in names else 0
+
+
+@unconverted
+def _keras_children(model: Any) -> list[Any]:
+    modules = (module for _, module, _ in walk(model))
+    children = (find(each, path) for each in modules for path in each._manifest.children)
+    return [child for child in children if is_keras_layer(child)]
+
+
+def keras_variables(model: Any) -> list[Any]:
+    """Keras's own, which its optimisers and a tape both take. `tf.Module` does not find them."""
+    return [*{id(x): x for child in _keras_children(model) for x in child.weights}.values()]
+
+
+def _with_keras_training(call: Callable[[], Any]) -> Any:
+    """A Keras layer takes its mode from the Keras layer that it is called in."""
+    return tf.keras.layers.Lambda(lambda _: call(), autocast=False)(tf.zeros(()), training=True)

@@ -1,0 +1,72 @@
+"""What `state_dict` and `load_state_dict` do beyond PyTorch's own, for one module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from isolayer.backends.building import dtype_name
+from isolayer.backends.checkpoints.losses import warn_of_codes, warn_of_missing_mask
+from isolayer.backends.models import walk
+from isolayer.backends.torch.arrays import at_least_float32, sharded_like, to_numpy
+from isolayer.spec import dtypes
+
+
+def clear_masked(module: Any) -> None:
+    """An optimiser's momentum goes on moving a weight that has been pruned.
+
+    In place, since a `state_dict` is the model's own memory. No pending gradient reads these.
+    """
+    for name, slot in module._manifest.slots.items():
+        if not (slot.mask and isinstance(weight := getattr(module, name), torch.nn.Parameter)):
+            continue
+        mask = getattr(module, slot.mask)
+        if not (weight.is_meta or mask.is_meta) and weight.shape == mask.shape:
+            with torch.inference_mode(weight.is_inference()):
+                weight.data.masked_fill_(_absent(weight, mask), 0)
+
+
+def settle(module: Any, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:
+    """Brings what has just been loaded in line with the fields' masks and dtypes."""
+    for name, slot in module._manifest.slots.items():
+        given = state_dict.get(prefix + name)
+        if slot.role == "trainable" and isinstance(given, torch.Tensor):
+            warn_of_codes(prefix + name, dtype_name(given.dtype))
+        if slot.mask:
+            lacks_mask = given is not None and prefix + slot.mask not in state_dict
+            if _zero_masked(module, name, getattr(module, slot.mask), is_assigning) and lacks_mask:
+                warn_of_missing_mask(prefix + name)
+        if is_assigning and slot.dtype == dtypes.WIDE and slot.role == "buffer":
+            assigned = getattr(module, name)
+            setattr(module, name, assigned.to(at_least_float32(assigned.dtype)))
+
+
+def _absent(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return sharded_like(mask.to(weight.device).logical_not(), weight)
+
+
+def _zero_masked(module: Any, name: str, mask: torch.Tensor, is_assigning: bool) -> bool:
+    """Whether that changed anything."""
+    weight = getattr(module, name)
+    if weight.is_meta or mask.is_meta:
+        return False
+    values, absent = weight.detach(), _absent(weight, mask)
+    has_others = values.ne(0).logical_and(absent).any()
+    if not bool(to_numpy(has_others)):
+        return False
+    if is_assigning:  # its memory is the caller's, so leave that alone
+        zeroed = torch.nn.Parameter(values.masked_fill(absent, 0), weight.requires_grad)
+        setattr(module, name, zeroed)
+    else:
+        values.masked_fill_(absent, 0)
+    return True
+
+
+def name_shared_twice(root: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """PyTorch wants a shared layer under each of its paths, and a checkpoint has it under one."""
+    pairs = [
+        (f"{prefix}{path}.", f"{prefix}{first}.") for path, _, first in walk(root) if path != first
+    ]
+    for source, target in [*pairs[::-1], *(pair[::-1] for pair in pairs)]:
+        for key in [key for key in state_dict if key.startswith(source)]:
+            state_dict.setdefault(target + key.removeprefix(source), state_dict[key])
