@@ -18,6 +18,9 @@ from isolayer.spec.context import active_run
 from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, is_users
 
 
+_HIGHEST_DEGREE = 16
+
+
 @dataclass(frozen=True)
 class Axes:
     """The run of axes that `...` stands for: an argument's shape less some at each end."""
@@ -194,6 +197,8 @@ def _power(base: Any, exponent: Any) -> Any:
     if not all(isinstance(each, Size | Real | np.ndarray) for each in operands):
         return NotImplemented
     if all(isinstance(each, Size | Integral) for each in operands):
+        if isinstance(exponent, Integral) and 0 <= int(exponent) <= _HIGHEST_DEGREE:
+            return math.prod([base] * int(exponent))  # still a size, which cannot overflow
         is_natural = exponent >= 0
         if isinstance(is_natural, Condition) and isinstance(exponent <= 0, Condition):
             # One dtype would have to serve both signs.
@@ -201,7 +206,17 @@ def _power(base: Any, exponent: Any) -> Any:
             run.require(is_natural, fix)
         elif isinstance(is_natural, Condition) or not is_natural:
             operands = 1.0 * base, exponent
-    return operator.pow(*(run.size_as_tensor(x) if isinstance(x, Size) else x for x in operands))
+    power = operator.pow(*(run.size_as_tensor(x) if isinstance(x, Size) else x for x in operands))
+    if power.dtype == "int":  # which wraps, where Python's would not
+        power.in_float = power.value, lambda dtype: _float_power(operands, dtype)
+    return power
+
+
+def _float_power(operands: tuple[Any, Any], dtype: str) -> Any:
+    from isolayer.spec import ops  # they take sizes, so they import this module
+
+    base, exponent = (ops.astype(each, "wide" if dtype == "float" else dtype) for each in operands)
+    return ops.astype(base**exponent, dtype)
 
 
 def _compared_with_float(size: Size, relation: str, number: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -69,6 +69,8 @@ class Tensor:
         self.key = object()  # the same for every handle on this value
         self.below: Extent | None = None  # for ints that are known to lie in range(below)
         self.literal: Any = None  # the NumPy floats that it stands for, before any rounding
+        # For a whole power of sizes: its value, and what computes that in a float dtype.
+        self.in_float: tuple[Any, Callable[[str], Tensor]] | None = None
         self.field: tuple[Layer, str] | None = None
         self.is_part = False  # indexing made it, so NumPy would write through it
         self.history: writes.History | None = None

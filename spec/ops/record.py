@@ -178,6 +178,8 @@ def _operand(value: Any) -> Any:
             f"a {type(value).__name__} of {type(value).__module__.partition('.')[0]} belongs to "
             "one framework. Make it a NumPy array, or declare it as a buffer."
         )
+    if type(value) is int and abs(value) >= 2**63:  # no tensor holds it as an integer
+        return float(value)
     try:
         array = as_numpy(value)
     except (ValueError, TypeError):
@@ -212,6 +214,8 @@ def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
         if value.literal is not None and dtype in dtypes.NAMED_FLOATS:
             # Not by way of the model's float, which may be the narrower one.
             return value.run.constant(value.literal, TensorType(value.type.shape, dtype))
+        if value.in_float and value.in_float[0] is value.value and dtypes.is_float(dtype):
+            return value.in_float[1](dtype)
         return value if value.dtype == dtype else ASTYPE(value, dtype=dtype)
     if isinstance(value, bool) and dtype != dtypes.BOOL:
         value = int(value)

@@ -106,6 +106,12 @@ def test_powers_of_a_size(backend, size):
     assert_like_numpy(["n = x.shape[0]", f"return x * {size}"], backend)
 
 
+@each_backend
+@pytest.mark.parametrize("use", ["x * 2 ** n", "x / 2 ** n", "x * n ** 6", "x / n ** 6"])
+def test_powers_of_a_size_that_no_integer_holds(backend, use):
+    assert_like_numpy(["n = x.shape[0]", f"return {use}"], backend, np.ones((70, 3), np.float32))
+
+
 @each_framework
 def test_a_whole_power_whose_exponent_turns_negative_is_refused(backend):
     with pytest.raises(SpecError, match="Make the base a float"):
