@@ -4,6 +4,8 @@ A backend's `runtime.additions(module)` yields, by path from that module, each i
 each undeclared array that it holds. It does not look inside the former.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -57,6 +59,18 @@ def contained(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, list | tuple):
         return enumerate(node)
     return node.items() if isinstance(node, dict) else ()
+
+
+def captured(child: Any) -> list[Any]:
+    """What a plain function holds on to, where no framework looks for arrays."""
+    if isinstance(child, functools.partial):
+        return [child.func, *child.args, *child.keywords.values(), *captured(child.func)]
+    if inspect.ismethod(child):
+        return [child.__self__]
+    if not inspect.isfunction(child):
+        return []
+    found = inspect.getclosurevars(child)
+    return [*found.nonlocals.values(), *found.globals.values(), *(child.__defaults__ or ())]
 
 
 def keras_weights(layer: Any) -> Iterator[tuple[str, Any]]:

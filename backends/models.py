@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.additions import Added, Additions
+from isolayer.backends.additions import Added, Additions, captured
 from isolayer.backends.building import Manifest, Slot, float_name
+from isolayer.backends.edits import find
 from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.structure import join
@@ -172,12 +173,32 @@ def state(model: Any) -> dict[str, NDArray[Any]]:
     Those of a child that was replaced with one of the framework's own modules are among them.
     """
     found = inventory(model)
+    for path in _functions_with_layers(found):
+        warn_of_model(
+            f"{path} is a function that uses a layer from outside the model, which is neither "
+            "saved nor trained. Hold that layer in a module, or on JAX in a pytree."
+        )
     if found.unstorable:
         warn_of_model(
             f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
             "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
         )
     return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
+
+
+def _functions_with_layers(found: Inventory) -> list[str]:
+    known = {id(module) for module in found.modules.values()}
+
+    def is_outside(value: Any) -> bool:
+        is_layer = hasattr(value, "_manifest") or hasattr(type(value), "trainable_variables")
+        return is_layer and id(value) not in known
+
+    return [
+        join(path, name)
+        for path, module in found.modules.items()
+        for name in module._manifest.children
+        if any(map(is_outside, captured(find(module, name))))
+    ]
 
 
 def read(place: Place) -> NDArray[Any]:

@@ -17,7 +17,6 @@ import numpy as np
 from isolayer.spec.context import active_run
 from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, is_users
 
-
 _HIGHEST_DEGREE = 16
 
 

@@ -1,8 +1,8 @@
-"""Gives a child that has replaced another its mode, and finds its variables if it is Keras's."""
+"""Gives a child that has replaced another its mode, and finds its variables."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,7 +26,7 @@ def call_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_outermost = _OUTER_MODE.get() is None
     token = _OUTER_MODE.set(kwargs["training"])
     try:
-        if is_outermost and kwargs["training"] is True and _keras_children(module):
+        if is_outermost and kwargs["training"] is True and _has_keras_child(module):
             return _with_keras_training(lambda: module.forward(*args, **kwargs))
         return module.forward(*args, **kwargs)
     finally:
@@ -41,16 +41,27 @@ def _mode_position(forward: Callable[..., Any]) -> int:
     return names.index("training") if "training" in names else 0
 
 
-@unconverted
-def _keras_children(model: Any) -> list[Any]:
+def _other_children(model: Any) -> list[Any]:
     modules = (module for _, module, _ in walk(model))
     children = (find(each, path) for each in modules for path in each._manifest.children)
-    return [child for child in children if is_keras_layer(child)]
+    return [child for child in children if not isinstance(child, tf.Module)]
 
 
-def keras_variables(model: Any) -> list[Any]:
-    """Keras's own, which its optimisers and a tape both take. `tf.Module` does not find them."""
-    return [*{id(x): x for child in _keras_children(model) for x in child.weights}.values()]
+@unconverted
+def _has_keras_child(model: Any) -> bool:
+    return any(map(is_keras_layer, _other_children(model)))
+
+
+@unconverted
+def with_overlooked(model: Any, found: Sequence[Any], trainable: bool | None) -> tuple[Any, ...]:
+    """`tf.Module` finds no variable in a Keras layer, or in a child under `tf.function`."""
+    variables = {id(x): x for x in found}
+    for child in _other_children(model):
+        inner = getattr(child, "python_function", child)
+        for x in inner.variables if is_keras_layer(inner) or isinstance(inner, tf.Module) else ():
+            if trainable in (None, x.trainable):
+                variables[id(x)] = x
+    return tuple(variables.values())
 
 
 def _with_keras_training(call: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from isolayer.backends import building, describing, edits
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import Place, inventory
-from isolayer.backends.tensorflow.children import call_forward, keras_variables
+from isolayer.backends.tensorflow.children import call_forward, with_overlooked
 from isolayer.spec.errors import SpecError, warn_of_model
 
 
@@ -51,16 +51,15 @@ class Module(PicklesByRecipe, tf.Module):
 
     @property
     def variables(self) -> tuple[tf.Variable, ...]:
-        return (*super().variables, *keras_variables(self))
+        return with_overlooked(self, super().variables, None)
 
     @property
     def trainable_variables(self) -> tuple[tf.Variable, ...]:
-        return (*super().trainable_variables, *(x for x in keras_variables(self) if x.trainable))
+        return with_overlooked(self, super().trainable_variables, True)
 
     @property
     def non_trainable_variables(self) -> tuple[tf.Variable, ...]:
-        others = (x for x in keras_variables(self) if not x.trainable)
-        return (*super().non_trainable_variables, *others)
+        return with_overlooked(self, super().non_trainable_variables, False)
 
     def __repr__(self) -> str:
         return describing.tree(self)

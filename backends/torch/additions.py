@@ -10,6 +10,9 @@ from isolayer.backends.torch import private
 
 
 def additions(module: Any) -> Additions:
+    if "_manifest" not in vars(module):  # a wrapper that passes for it, as `torch.compile` makes
+        inner = (x for x in module.children() if getattr(x, "_manifest", None) is module._manifest)
+        return additions(next(inner))
     # PyTorch's pruning and weight norms compute a field from others, and that field is what counts.
     stored = dict(module.named_parameters(recurse=False, remove_duplicate=False))
     slots = module._manifest.slots.items()

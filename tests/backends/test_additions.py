@@ -146,3 +146,24 @@ def test_tensorflow_gives_a_new_child_its_mode(is_ours, is_traced):
     call, x = tf.function(model) if is_traced else model, np.tile(X, (50, 1))
     assert 0.3 < np.mean(call(x, training=True) == 0) < 0.7
     assert np.all(call(x) != 0)
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorflow"])
+def test_a_compiled_child_keeps_its_paths_and_is_trained(backend):
+    model = lower(SPEC, backend)
+    expected = state(model)
+    if backend == "torch":
+        model.layers[0] = torch.compile(model.layers[0], backend="eager")
+    else:
+        model.layers[0] = tf.function(model.layers[0])
+        assert len(model.trainable_variables) == 4
+    np.testing.assert_equal(state(load(model, expected)), expected)
+
+
+@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
+def test_a_function_that_hides_a_layer_is_pointed_out(backend):
+    model = lower(SPEC, backend)
+    inner = model.layers[0]
+    model.layers[0] = lambda x: 2 * inner(x)
+    with pytest.warns(ModelWarning, match=r"layers\.0 is a function that uses a layer"):
+        state(model)
