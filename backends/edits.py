@@ -1,7 +1,7 @@
 """Edits of a live model that its generated code would not follow. Each raises or warns."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolayer.backends.arguments import refuse, subject
@@ -100,7 +100,7 @@ def find(holder: Any, path: str) -> Any:
     return holder
 
 
-def check_containers(layer: Any) -> None:
+def check_containers(layer: Any, find: Callable[[Any, str], Any] = find) -> None:
     """The code calls each child by its place, so it would pass over a new one."""
     for path, size, inlined in layer._manifest.containers:
         holder = find(layer, path)
@@ -119,9 +119,8 @@ def check_containers(layer: Any) -> None:
                 )
 
 
-def descendants_float(layer: Any, owner: str, name: str) -> Any:
+def descendants_float(descendant: Any, name: str) -> Any:
     """The dtype of a descendant's field, or None if that layer has been replaced or wrapped."""
-    descendant = find(layer, owner)
     manifest = getattr(descendant, "_manifest", None)
     if manifest is None or name not in manifest.slots or manifest.slots[name].dtype != "float":
         return None

@@ -38,8 +38,15 @@ def additions(module: Any) -> Additions:
                 yield _path(name, keys), leaf
             elif isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
                 path = _path(name, keys)
-                is_child = any(f"{path}.".startswith(f"{each}.") for each in manifest.children)
-                yield path, _Leaf(module, name, index, leaf, is_child)
+                yield path, _Leaf(module, name, index, leaf, _is_in_child(module, path))
+
+
+def additions_to_children(module: Any) -> Additions:
+    return ((path, item) for path, item in additions(module) if _is_in_child(module, path))
+
+
+def _is_in_child(module: Any, path: str) -> bool:
+    return any(f"{path}.".startswith(f"{child}.") for child in module._manifest.children)
 
 
 def _path(name: str, keys: Any) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends import building, describing, edits
 from isolayer.backends.arguments import refuse
-from isolayer.backends.jax.additions import additions
+from isolayer.backends.jax.additions import additions_to_children
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.loading import PicklesByRecipe
@@ -86,27 +86,41 @@ class Module(PicklesByRecipe):
 
     def params(self) -> dict[str, jax.Array]:
         """The trainables by path: what `jax.grad` and an optimiser should see."""
-        found = inventory_by(additions, self).places.items()
-        return {path: place.array for path, place in found if place.slot.role == "trainable"}
+        found = walk(self)
+        own = [(path, module) for path, module, first in found if path == first]
+        if len(found) <= sum([len(module._manifest.children) for _, module in own]):
+            # A child has been replaced with a pytree of the user's own.
+            places = inventory_by(additions_to_children, self).places.items()
+            return {path: place.array for path, place in places if place.slot.role == "trainable"}
+        return {
+            f"{path}.{name}" if path else name: getattr(module, name)
+            for path, module in own
+            for name, slot in module._manifest.slots.items()
+            if slot.role == "trainable"
+        }
 
     def bind(self, params: Mapping[str, Any]) -> Self:
         """A model with these trainables, which may be only some of them."""
         model = copied(self)
         owners = modules(model)
-        everything = functools.cache(lambda: inventory_by(additions, model).places)
+        places: Mapping[str, Any] = {}
         for path, array in params.items():
             owner, _, name = str(path).rpartition(".")
             module = owners.get(owner)
             slot = None if module is None else module._manifest.slots.get(name)
             if slot is None:
-                module, name, slot = everything().get(path, (None, name, None))
+                places = places or inventory_by(additions_to_children, model).places
+                module, name, slot = places.get(path, (None, name, None))
             if slot is None or slot.role != "trainable":
                 refuse(self, f"{path!r} is not a trainable. Use the paths of model.params().")
             new, old = array.shape, getattr(module, name).shape
             # Leading axes are free, for a stack of models under vmap.
             if new != old and any(a != b for a, b in zip(new[::-1], old[::-1], strict=False)):
                 refuse(self, f"{path} has shape {show(old)}, not {show(new)}. Check the array.")
-            setattr(module, name, array)
+            if isinstance(module, Module):
+                vars(module)[name] = array
+            else:
+                setattr(module, name, array)
         return model
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
-from isolayer.backends.edits import check_containers, descendants_float
+from isolayer.backends.edits import check_containers, descendants_float, find
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.patterns import Entries
@@ -33,7 +33,7 @@ def model_dtype(layer: Any) -> tf.DType:
 @private.left_unconverted
 def dtype_of(layer: Any, owner: str, name: str) -> tf.DType:
     """The model's float, by a descendant's field if that is still there."""
-    found = descendants_float(layer, owner, name)
+    found = descendants_float(find(layer, owner), name)
     return model_dtype(layer) if found is None else found
 
 

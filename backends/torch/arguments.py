@@ -9,9 +9,15 @@ from torch import Tensor
 from isolayer.backends import arguments
 from isolayer.backends.arguments import plainly_fits
 from isolayer.backends.building import dtype_name
-from isolayer.backends.edits import check_containers, descendants_float
+from isolayer.backends.edits import check_containers, descendants_float, find
+from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import converted
 from isolayer.spec.patterns import Entries
+
+
+def _find(layer: Any, path: str) -> Any:
+    found = private.submodule(layer, path)
+    return find(layer, path) if found is None else found  # a wrapper lends it plain lists
 
 
 def model_dtype(layer: Any) -> torch.dtype:
@@ -20,7 +26,7 @@ def model_dtype(layer: Any) -> torch.dtype:
 
 def dtype_of(layer: Any, owner: str, name: str) -> torch.dtype:
     """The model's float, by a descendant's field if that is still there."""
-    found = descendants_float(layer, owner, name)
+    found = descendants_float(_find(layer, owner), name)
     return model_dtype(layer) if found is None else found
 
 
@@ -33,7 +39,7 @@ def accept(
 ) -> torch.Tensor:
     """Checks a tensor, or converts an array. `dtype` is PyTorch's, or int, bool or any float."""
     if layer._manifest.containers:
-        check_containers(layer)
+        check_containers(layer, _find)
     if not isinstance(x, Tensor):
         array = arguments.foreign_array(layer, name, x, dtype)
         wanted = dtype_name(model_dtype(layer) if dtype is float else dtype)
@@ -63,5 +69,5 @@ def _is_autocast(device: str) -> bool:
 
 
 def accept_size(layer: Any, name: str, size: Any) -> int:
-    check_containers(layer)
+    check_containers(layer, _find)
     return size if isinstance(size, torch.SymInt) else arguments.check_size(layer, name, size)  # type: ignore[return-value]

@@ -57,6 +57,15 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     return module._modules
 
 
+def submodule(module: Any, path: str) -> Any:
+    """As `get_submodule`, but fast enough for every call. None if there is none."""
+    for key in path.split("."):
+        module = module._modules.get(key)
+        if module is None:
+            break
+    return module
+
+
 def is_in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpoint repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1
