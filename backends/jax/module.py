@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing
+from isolayer.backends import building, describing, edits
 from isolayer.backends.arguments import refuse
+from isolayer.backends.jax.additions import additions_to_children
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import member, modules, reach, walk
+from isolayer.backends.models import inventory_by, member, modules, reach, walk
 from isolayer.spec.errors import SpecError
 from isolayer.spec.shapes import show
+
+_set = object.__setattr__  # with no check of the assignment
 
 
 class Setup(building.Setup):
@@ -50,6 +53,13 @@ class Module(PicklesByRecipe):
         unflatten = functools.partial(_unflatten, cls)
         jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, unflatten, _flatten)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        edits.check_assignment(self, name, value)
+        if self._is_scratch and name in self._manifest.slots:
+            kept = vars(self)[name].dtype  # the trainables may have been bound in another float
+            value = value if value.dtype == kept else value.astype(kept)
+        _set(self, name, value)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluates `forward`."""
         if "training" in kwargs:
@@ -68,7 +78,7 @@ class Module(PicklesByRecipe):
         members: list[Module] = []
         model = copied(self, members)
         for module in members:
-            module.training, module._is_scratch = training, True
+            vars(module).update(training=training, _is_scratch=True)
         result = getattr(model, method)(*args, **kwargs)
         for module in members:
             del module.training, module._is_scratch
@@ -76,10 +86,15 @@ class Module(PicklesByRecipe):
 
     def params(self) -> dict[str, jax.Array]:
         """The trainables by path: what `jax.grad` and an optimiser should see."""
+        found = walk(self)
+        own = [(path, module) for path, module, first in found if path == first]
+        if len(found) <= sum([len(module._manifest.children) for _, module in own]):
+            # A child has been replaced with a pytree of the user's own.
+            places = inventory_by(additions_to_children, self).places.items()
+            return {path: place.array for path, place in places if place.slot.role == "trainable"}
         return {
             f"{path}.{name}" if path else name: getattr(module, name)
-            for path, module, first in walk(self)
-            if path == first
+            for path, module in own
             for name, slot in module._manifest.slots.items()
             if slot.role == "trainable"
         }
@@ -88,17 +103,24 @@ class Module(PicklesByRecipe):
         """A model with these trainables, which may be only some of them."""
         model = copied(self)
         owners = modules(model)
+        places: Mapping[str, Any] = {}
         for path, array in params.items():
             owner, _, name = str(path).rpartition(".")
             module = owners.get(owner)
             slot = None if module is None else module._manifest.slots.get(name)
+            if slot is None:
+                places = places or inventory_by(additions_to_children, model).places
+                module, name, slot = places.get(path, (None, name, None))
             if slot is None or slot.role != "trainable":
                 refuse(self, f"{path!r} is not a trainable. Use the paths of model.params().")
             new, old = array.shape, getattr(module, name).shape
             # Leading axes are free, for a stack of models under vmap.
             if new != old and any(a != b for a, b in zip(new[::-1], old[::-1], strict=False)):
                 refuse(self, f"{path} has shape {show(old)}, not {show(new)}. Check the array.")
-            setattr(module, name, array)
+            if isinstance(module, Module):
+                vars(module)[name] = array
+            else:
+                setattr(module, name, array)
         return model
 
 
@@ -134,7 +156,8 @@ def _shallow_copy(holder: Any) -> Any:
     if not isinstance(holder, Module):
         return holder.copy()
     module = object.__new__(type(holder))
-    module._manifest, module.__dict__ = holder._manifest, holder.__dict__.copy()
+    _set(module, "_manifest", holder._manifest)
+    _set(module, "__dict__", holder.__dict__.copy())
     return module
 
 
@@ -158,8 +181,9 @@ def _flatten_with_keys(module: Module) -> tuple[Iterable[Any], Any]:
 
 def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Module:
     module = object.__new__(cls)
-    module._manifest, names, aliases = structure
-    module.__dict__ = dict(zip(names, members))  # noqa: B905 (a keyword doubles zip's cost)
+    manifest, names, aliases = structure
+    _set(module, "_manifest", manifest)
+    _set(module, "__dict__", dict(zip(names, members)))  # noqa: B905 (a keyword doubles its cost)
     for path, first in aliases:
         try:
             parent, _, key = path.rpartition(".")
@@ -179,7 +203,7 @@ def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
 
 def _put(holder: Any, key: str, value: Any) -> None:
     if isinstance(holder, Module):
-        setattr(holder, key, value)
+        _set(holder, key, value)
     else:
         holder[key if isinstance(holder, dict) else int(key)] = value
 

@@ -46,6 +46,7 @@ BACKEND = Backend(
         snapshot_once="iso.snapshot_once(layer, field)",
         read_as_result="field.clone()",
         view_ops=frozenset(_VIEW_OPS.split()),
+        named_result="iso.unless_exporting(result)",
         assign="iso.assign(field, value)",
         assign_once="iso.assign_once(layer, field, value)",
         autocast_ops=frozenset(_AUTOCAST_OPS.split()),
