@@ -1,5 +1,6 @@
 """Convolution in 1 to 3 dimensions. Images are channels-last, and windows are not flipped."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -44,22 +45,24 @@ def _convolved(
 
 
 def _by_group(x: Any, groups: int) -> Any:
-    return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    """[groups, rows, channels of one group], so that a product is one call of BLAS for each."""
+    return x.reshape(math.prod(x.shape[:-1]), groups, x.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _ungrouped(x: Any, rows: tuple[int, ...]) -> Any:
+    return x.swapaxes(0, 1).reshape(*rows, len(x) * x.shape[-1])
 
 
 def _mixed(x: Any, matrix: Any, groups: int) -> Any:
-    y = np.einsum("...gi,igo->...go", _by_group(x, groups), _by_group(matrix, groups))
-    return y.reshape(*x.shape[:-1], matrix.shape[-1])
+    return _ungrouped(_by_group(x, groups) @ _by_group(matrix, groups), x.shape[:-1])
 
 
 def _unmixed(g: Any, matrix: Any, groups: int) -> Any:
-    x = np.einsum("...go,igo->...gi", _by_group(g, groups), _by_group(matrix, groups))
-    return x.reshape(*g.shape[:-1], groups * len(matrix))
+    return _ungrouped(_by_group(g, groups) @ _by_group(matrix, groups).mT, g.shape[:-1])
 
 
 def _matrix_gradient(x: Any, g: Any, groups: int) -> Any:
-    x, g = (_by_group(a.reshape(np.prod(a.shape[:-1]), a.shape[-1]), groups) for a in (x, g))
-    return np.einsum("ngi,ngo->igo", x, g).reshape(x.shape[-1], -1)
+    return _ungrouped(_by_group(x, groups).mT @ _by_group(g, groups), (x.shape[-1] // groups,))
 
 
 def _slide(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> Any:

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def _left_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 def _right_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
     g, left, _ = _as_matrices(g, a, b)
+    if b.ndim <= 2:  # one sum over all rows, and not a matrix for each entry of the batch
+        g, left = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (g, left))
     return left.mT @ g if b.ndim > 1 else (left.mT @ g)[..., 0]
 
 
