@@ -3,7 +3,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 PARTS := spec layers kernels backends conformance cli
-BENCHMARKS ?= kernels limits training lowering loading flows neighbors keras_ops
+BENCHMARKS ?= kernels limits training lowering loading flows neighbors keras_ops checking
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko
 XLA_PLUGIN := jax-cuda13-plugin==0.10.1 jax-cuda13-pjrt==0.10.1

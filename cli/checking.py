@@ -4,13 +4,14 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
 from isolayer.conformance import exporting
@@ -134,7 +135,15 @@ def _variation(text: str) -> tuple[str, list[Any]]:
 def _with_progress(name: str, spec: Layer, settings: Settings, workers: Workers) -> Report:
     columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
     console = Console(stderr=True)
-    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bars = Progress(
+        *columns,
+        TimeRemainingColumn(),
+        "left",
+        console=console,
+        speed_estimate_period=math.inf,  # one step may take longer than the usual 30 s
+        transient=True,
+        disable=not console.is_terminal,
+    )
     with bars, contextlib.redirect_stdout(sys.stderr):
         tasks = {b: bars.add_task(f"{name} on {b}", total=1) for b in settings.backends}
         return run(name, spec, settings, workers, lambda b, share: bars.advance(tasks[b], share))

@@ -17,7 +17,8 @@ LAYOUTS = ("contiguous", "transposed", "gapped", "broadcast")
 class Case:
     """`arguments` go by name. Any field that `fields` lacks has its initial value.
 
-    `layout` gives arrays other strides, and `seed` draws the upstream gradients.
+    `layout` gives arrays other strides. `seed` draws the upstream gradients, and `loss_scale`
+    multiplies them; with 0, no gradient is judged.
     """
 
     arguments: Mapping[str, Any]
@@ -27,6 +28,7 @@ class Case:
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     layout: str = "contiguous"
     seed: int = 0
+    loss_scale: float = 1
 
     def __str__(self) -> str:
         shown = [
@@ -34,12 +36,18 @@ class Case:
             for name, x in self.arguments.items()
         ]
         strides = "" if self.layout == "contiguous" else f" with {self.layout} arrays"
-        return f"{self.method}({', '.join(shown + ['training=True'] * self.training)}){strides}"
+        scale = "" if self.loss_scale in (0, 1) else f" with the loss times {self.loss_scale:g}"
+        shown += ["training=True"] * self.training
+        return f"{self.method}({', '.join(shown)}){strides}{scale}"
 
 
 def is_empty(case: Case) -> bool:
     """Such a case can fail a check, but is no evidence that it passes."""
     return any(isinstance(x, np.ndarray) and not x.size for x in case.arguments.values())
+
+
+def shapes_of(case: Case) -> dict[str, Any]:
+    return {name: getattr(x, "shape", x) for name, x in case.arguments.items()}
 
 
 def laid_out(array: NDArray[Any], layout: str) -> NDArray[Any]:

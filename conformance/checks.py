@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from isolayer.backends import CheckpointError, driving, load, save
 from isolayer.backends.models import places
+from isolayer.conformance.cases import Case
 from isolayer.conformance.comparing import (
     Verdict,
     broken_zeros,
@@ -62,11 +64,16 @@ class Checks:
         self.is_port, self.partner = is_port, partner
         self.traits = worker.open()
         self.has_kernels = not is_port and bool(kernel_forms(subject.program))
-        self._baselines: dict[Any, tuple[Observation, dict[str, Any]]] = {}
+        # Weak, so that what shrinking tried and dropped is freed.
+        self._baselines = WeakKeyDictionary[Case, tuple[Observation, dict[str, Any]]]()
         self.suspects: dict[Any, str] = {}  # by case, the check that should explain a fault
 
+    def _manner(self, expected: Expectation) -> str:
+        """Of the plain run. What is quickest for small cases is not how users run large ones."""
+        return driving.EAGER if self._subject.is_large(expected.case) else self.traits.baseline
+
     def observe(self, expected: Expectation, **changes: Any) -> Observation:
-        usual = Experiment(expected.case, expected.upstream, self.traits.baseline, self._kernels)
+        usual = Experiment(expected.case, expected.upstream, self._manner(expected), self._kernels)
         return self._worker.observe(
             dataclasses.replace(usual, precision=expected.precision, **changes)
         )
@@ -79,7 +86,7 @@ class Checks:
             rungs: list[tuple[str, dict[str, Any]]] = []
             if self.has_kernels and self._kernels != "off":
                 rungs.append(("kernels", {"kernels": "off"}))
-            if self.traits.baseline != driving.EAGER:
+            if self._manner(expected) != driving.EAGER:
                 rungs.append(("compiled", {"manner": driving.EAGER}))
             for check, options in rungs if self._is_faulty(found[0], expected) else ():
                 # A port that cannot be compiled may still have the right numbers.
@@ -252,7 +259,7 @@ class Checks:
 
     def placement(self, expected: Expectation) -> Verdict:
         # The second device may have no kernel.
-        options = {"kernels": "auto", "manner": self.traits.baseline}
+        options = {"kernels": "auto", "manner": self._manner(expected)}
         options |= self.baseline(expected)[1]
         seen = self.observe(expected, moves=True, **options)
         verdict = Verdict() if seen.misplaced else self._beside_baseline(seen, expected)
@@ -340,22 +347,27 @@ class Checks:
         save(load(self._subject.reference(), self._subject.arrays(expected.case)), file)
         return "the reference"
 
-    def compiled(self, expected: Expectation, compiler: str) -> Verdict:
+    def compiled(self, expected: Expectation, compiler: str, infers: bool = False) -> Verdict:
+        """If it `infers`, no gradient is taken, and a compiler may fuse what one would need."""
         # A CPU kernel is beyond TensorFlow's XLA.
         options = {"kernels": "auto"} | self.baseline(expected)[1]
         usual = self.baseline(expected)[0]
-        is_eager = options.get("manner", self.traits.baseline) == driving.EAGER
+        is_eager = options.get("manner", self._manner(expected)) == driving.EAGER
         eager = usual if is_eager else self.observe(expected, **options | {"manner": driving.EAGER})
         if usual.error or usual.refusal:
             return self.without_baseline(expected)
         if (verdict := Verdict()).has_failed_to_run(eager):
             return verdict.prefixed("in eager mode")
+        if infers:
+            upstream = [None] * len(expected.upstream)
+            expected = dataclasses.replace(expected, upstream=upstream, gradients={})
         seen = self.observe(expected, warms_up=True, **options | {"manner": compiler})
         if not verdict.has_failed_to_run(seen):
             if expected.value_doubt:
                 return _unjudged(expected.value_doubt)
             verdict.results(seen, like(eager, expected))
-        return verdict.prefixed(f"under {compiler}, compared with eager mode")
+        manner = compiler + " with no gradient" * infers
+        return verdict.prefixed(f"under {manner}, compared with eager mode")
 
     def kernels(self, expected: Expectation, mode: str, moves: bool) -> Verdict:
         seen, verdict = self.observe(expected, kernels=mode, moves=moves), Verdict()
@@ -380,8 +392,8 @@ class Checks:
 
 
 def _is_due_to_change(expected: Expectation, path: str, before: Any) -> bool:
-    target = expected.gradients[Source(path, is_field=True)]
-    if expected.gradient_doubt:
+    target = expected.gradients.get(Source(path, is_field=True))
+    if target is None or expected.gradient_doubt:
         return False
     step = driving.LEARNING_RATE * (target.values + driving.WEIGHT_DECAY * before)
     return bool(

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.experiments import Observation
-from isolayer.conformance.oracle import Expectation, Target, centred_on
+from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.tape import Source
+from isolayer.conformance.targets import Target, centred_on
 from isolayer.spec import dtypes
 from isolayer.spec.shapes import show
 
@@ -56,12 +57,16 @@ class Verdict:
         """Also notes the error."""
         if problem := wrong_type(got, target):
             return problem
-        got, expected = got.astype(np.float64), target.values.astype(np.float64)
+        got, expected = got.astype(np.float64), np.asarray(target.values, np.float64)
         with np.errstate(all="ignore"):
+            shares = np.asarray(np.abs(got - expected) / target.tolerance)
+        if not np.isfinite(shares).all():
             is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-            shares = np.where(is_same, 0, np.abs(got - expected) / target.tolerance)
-        shares = np.where(np.isnan(shares), np.inf, shares)
-        self.error = max(self.error, float(shares.max(initial=0)))
+            is_same |= np.isinf(target.tolerance)
+            shares = np.where(is_same, 0, np.where(np.isnan(shares), np.inf, shares))
+        self.error = max(self.error, largest := float(shares.max(initial=0)))
+        if largest <= 1:
+            return None
         tolerance = target.tolerance[shares > 1].ravel()[:1].sum()
         within = f" to within {tolerance:.1e}" if tolerance else ""
         return first_of(shares > 1, got, expected, within)
@@ -151,6 +156,8 @@ def zero_faults(got: NDArray[Any], target: Target) -> tuple[NDArray[Any], NDArra
 
 
 def inequality(got: NDArray[Any], expected: NDArray[Any], where: Any = True) -> str | None:
+    if got.dtype == expected.dtype and np.array_equal(got, expected):
+        return None
     a, b = got.astype(np.float64), expected.astype(np.float64)
     return first_of((a != b) & ~(np.isnan(a) & np.isnan(b)) & where, a, b)
 

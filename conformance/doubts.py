@@ -13,6 +13,7 @@ from isolayer.spec.ops.record import OPS, SCALAR
 from isolayer.spec.ops.reductions import SUM
 
 _STEEPEST = 8  # a kink's slopes, as opposed to a jump
+_CROWD, _RARE = 10_000, 1e-3  # choices in a case, and the share of them that flips
 
 
 def flips(runs: Sequence[Replay], reached: Container[Slot]) -> tuple[bool, bool]:
@@ -27,6 +28,19 @@ def flips(runs: Sequence[Replay], reached: Container[Slot]) -> tuple[bool, bool]
                 return True, True
             bends |= shaped.result in reached
     return bends, False
+
+
+def flips_by_chance(exact: Replay, noisy: Replay) -> bool:
+    """Whether the case makes so many choices that a few are bound to be near ties, and no more are.
+
+    Every large case would be undecided otherwise. Such flips are far apart, so each shows in the
+    tolerance of just the entries that it reaches.
+    """
+    steps = [step for step in exact.tape.steps if exact.choices(step) is not None]
+    if (count := sum(np.size(exact.choices(step)) for step in steps)) < _CROWD:
+        return False
+    changes = (np.not_equal(exact.choices(step), noisy.choices(step)) for step in steps)
+    return sum(map(np.count_nonzero, changes)) <= _RARE * count
 
 
 def flipped(runs: Sequence[Replay]) -> Iterator[tuple[Step, Replay]]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from isolayer.conformance import styles
 from isolayer.conformance.cases import Case
-from isolayer.conformance.shapes import Shapes, admissible, size_names
+from isolayer.conformance.costs import Cost, cost_of
+from isolayer.conformance.shapes import Shapes, admissible, has_no_entries, size_names
 from isolayer.conformance.styles import Domain, Style
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.spec import SpecError, dtypes
@@ -74,8 +75,10 @@ class Drawer:
     variant: Variant
     domains: Mapping[str, Domain]
     deep: bool = False
+    recipes: Sequence[Recipe] = ()  # of the usual cases, by turn
 
     def __post_init__(self) -> None:
+        self.graph, self.turns = self.method.graphs[self.variant], len(self.recipes)
         self.shapes = admissible(
             self.method, self.variant, self.subject.seed, self.domains, self.deep
         )
@@ -95,10 +98,22 @@ class Drawer:
         order = [0, 1, 0, 1, *range(2, len(self.shapes))]
         if turn < len(order):
             return order[turn] % len(self.shapes)
-        filled = [at for at, shapes in enumerate(self.shapes) if not _is_empty(shapes)] or [0]
+        filled = [at for at, shapes in enumerate(self.shapes) if not has_no_entries(shapes)] or [0]
         return filled[turn % len(filled)]
 
-    def case(self, turn: int, recipe: Recipe, training: bool) -> Case:
+    def mode_at(self, index: int) -> bool:
+        """A port may have modes where the spec has none. Each shape keeps to one of them, so that
+        it is compiled once."""
+        return self.variant.training if self.method.reads_training else bool(index % 2)
+
+    def cost(self, shapes: Shapes) -> Cost:
+        return cost_of(self.graph, shapes)
+
+    def usual_case(self, turn: int) -> Case:
+        training = self.mode_at(self.shape_at(turn) if self.shapes[1:] else turn)
+        return self.case(turn, self.recipes[turn], training)
+
+    def case(self, turn: int, recipe: Recipe, training: bool, shapes: Shapes | None = None) -> Case:
         """The turn sees to it that each shape, style and layout occurs. Chance does the rest."""
         rng = np.random.default_rng([self.subject.seed, turn, recipe.entropy])
         picks, layout = itertools.cycle(recipe.picks), _LAYOUTS.get(turn % _ROUND, "contiguous")
@@ -110,7 +125,7 @@ class Drawer:
             x = np.array(style(rng, like), like.dtype)
             return styles.within(self.domains[name], x, rng) if name in self.domains else x
 
-        arguments = dict(self.shapes[self.shape_at(turn)])
+        arguments = dict(shapes or self.shapes[self.shape_at(turn)])
         led: set[str] = set()  # the first argument of each dtype takes the styles in turn
         for parameter in self.method.parameters:
             name, shape = parameter.name, arguments[parameter.name]
@@ -136,14 +151,17 @@ class Drawer:
         return Case(arguments, self.method.name, training, fields, layout, seed)
 
 
-def _is_empty(shapes: Shapes) -> bool:
-    return any(isinstance(shape, tuple) and 0 in shape for shape in shapes.values())
-
-
 def draw_cases(
     subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
 ) -> Iterator[Case]:
-    """So many cases for each public method, in each mode and form that has code of its own.
+    for drawer in drawers(subject, examples, domains, deep):
+        yield from map(drawer.usual_case, range(drawer.turns))
+
+
+def drawers(
+    subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
+) -> Iterator[Drawer]:
+    """Of so many cases for each public method, in each mode and form that has code of its own.
 
     More than two sets of optional arguments get half as many each, unless the run is deep.
     """
@@ -153,16 +171,8 @@ def draw_cases(
         has_many_forms = len({variant.absent for variant in method.graphs}) > 2
         own = drawn[: math.ceil(examples / 2)] if has_many_forms and not deep else drawn
         for variant in method.graphs:
-            if variant.training and not method.reads_training:
-                continue
-            drawer = Drawer(subject, method, variant, domains, deep)
-            for turn, recipe in enumerate(own):
-                # A port may have modes where the spec has none. Each shape keeps to one mode, so
-                # that it is compiled once.
-                is_odd = bool((drawer.shape_at(turn) if drawer.shapes[1:] else turn) % 2)
-                yield drawer.case(
-                    turn, recipe, variant.training if method.reads_training else is_odd
-                )
+            if method.reads_training or not variant.training:
+                yield Drawer(subject, method, variant, domains, deep, own)
 
 
 @functools.lru_cache(64)

@@ -44,6 +44,7 @@ def as_json(reports: Sequence[Report]) -> str:
             "ok": report.ok,
             "results": [*map(dataclasses.asdict, report.results)],
             "failures": [*map(_failure, report.failures)],
+            "left_out": report.left_out,
         }
         for report in reports
     ]

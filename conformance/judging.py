@@ -1,15 +1,18 @@
 """Runs the checks on one backend, and turns wrong verdicts into failures to act on."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
 
 from isolayer.backends import driving
 from isolayer.conformance import pictures
-from isolayer.conformance.agenda import Agenda
+from isolayer.conformance.agenda import GIVEN, LARGE, SPECIAL, Agenda
 from isolayer.conformance.cases import Case, is_empty
 from isolayer.conformance.checks import Checks
 from isolayer.conformance.comparing import Problem, Verdict
+from isolayer.conformance.costs import BULKY
 from isolayer.conformance.experiments import TIMEOUT, Observation
 from isolayer.conformance.locating import first_diverging_op
 from isolayer.conformance.noise import CLOSER, Look
@@ -22,9 +25,11 @@ from isolayer.conformance.shrinking import shrunk
 from isolayer.conformance.ties import kept_every_tie
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
-from isolayer.spec.lost_gradients import advice
+from isolayer.spec.lost_gradients import Cut, advice
 
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
+_MOST_RECORDED = 20_000_000  # entries; finding the op holds several copies of each
+_MOST_SCRIPTED = 1 << 20  # a drawn case with more entries is drawn again by its script
 _MAY_BE_FUSED = " (or an op that the port does in the same call)"
 _CANNOT_FOLLOW = (
     "a port cannot repeat the reference's random draws, so cases that draw are not judged: "
@@ -52,28 +57,30 @@ class Judge:
         )
         self.unfinished = set(settings.checks)
         self._small_cases: list[Case] = []
-        self._shrinks: Counter[str] = Counter()
+        self._scripts: dict[Any, str] = {}  # a large model may fail at many fields in one case
 
     def run(self, advance: Callable[[float], None]) -> None:
-        """`advance` gets each share of the work as it is done."""
+        """`advance` gets the effort of each part as it is done."""
         chosen, cases = self._settings.checks, self._agenda.cases
         sampled = [check for check in chosen if check not in ON_EVERY_CASE]
-        for case in cases:
+        for case, planned in cases.items():
             for check in chosen:
                 if check in ON_EVERY_CASE:
                     self._record(Task(check, getattr(self.checks, check), case))
-            advance(1 / (1 + len(sampled)) / len(cases))
-        for path, cut in self._agenda.unreached().items() if "gradients" in chosen else ():
-            place = f" (at {cut.line.quoted()})" if cut.line else ""
-            text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
-            self._fail("gradients", Problem(path, text), None, None)
+            advance(planned.effort)
         self.unfinished = set(sampled)
         sampler = Sampler(self._agenda, self.checks, self._settings, self._tallies)
         for check in sampled:
             for task in sampler.tasks(check):
                 self._record(task)
             self.unfinished.remove(check)
-            advance(1 / (1 + len(sampled)))
+            advance(sum(planned.sample_effort for planned in cases.values()))
+
+    def report_unreached(self, cuts: Mapping[str, Cut]) -> None:
+        for path, cut in cuts.items():
+            place = f" (at {cut.line.quoted()})" if cut.line else ""
+            text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
+            self._fail("gradients", Problem(path, text), None, None)
 
     def compare_with(self, other: "Judge") -> None:
         for check in ("values", "gradients"):
@@ -99,7 +106,8 @@ class Judge:
             expected, verdict = self._closer_look(task, task.case, expected)
         tally.notes.update(verdict.notes)
         if task.is_counted and not is_empty(task.case):
-            form = self._variation, self._agenda.form(task.case)
+            is_extreme = task.case in self._agenda.of_kind(SPECIAL, LARGE)
+            form = None if is_extreme else (self._variation, self._agenda.form(task.case))
             tally.count(form, verdict.is_judged, verdict.doubt, verdict.error)
         pictures.collect(tally.pictures, {} if is_empty(task.case) else verdict.patterns)
         if self._new(task.check, verdict):
@@ -121,6 +129,7 @@ class Judge:
         expecting = functools.partial(expect, self._subject, rounded, task.precision, like.slopes)
         verdict = task.probe(expected := expecting(look))
         can_record = task.check in (*ON_EVERY_CASE, "kernels")
+        can_record &= self._subject.cost(case).work <= BULKY
         if verdict.problems or expected.gradient_doubt is None or not can_record:
             return expected, verdict
         # A tie is excused only if the backend's own rounding may have broken it.
@@ -143,18 +152,21 @@ class Judge:
         return None if seen.error or seen.refusal else seen
 
     def _report(self, task: Task, expected: Expectation, verdict: Verdict) -> None:
-        found = [(task.case, expected, verdict)]
-        is_worth_it = self._settings.shrinks and self._shrinks[task.check] < _MOST_SHRUNK
+        found, tally = [(task.case, expected, verdict)], self._tallies[task.check]
+        is_bulky = sum(x.size for x in self._subject.initial.values()) > BULKY
+        is_worth_it = self._settings.shrinks and tally.shrinks < (1 if is_bulky else _MOST_SHRUNK)
         try:
             if is_worth_it and not verdict.has_crashed:
-                self._shrinks[task.check] += 1
+                tally.shrinks += 1
                 small = self._shrunk(task, expected, self._new(task.check, verdict)[0])
                 found.insert(0, (small, *self._closer_look(task, small, expected)))
         finally:  # a crash on the way must not lose the failure
             for case, expected, verdict in found:
                 for problem in self._new(task.check, verdict):
                     op = self._op(task, expected, problem) if is_worth_it else None
-                    self._fail(task.check, problem, case, op, task.rival)
+                    is_worth_it &= not is_bulky  # each costs several runs
+                    is_drawn = task.case not in self._agenda.of_kind(GIVEN)
+                    self._fail(task.check, problem, case, op, task.rival, is_drawn)
 
     def _shrunk(self, task: Task, expected: Expectation, problem: Problem) -> Case:
         def fails(case: Case) -> bool:
@@ -176,6 +188,8 @@ class Judge:
     def _op(self, task: Task, expected: Expectation, problem: Problem) -> str | None:
         if problem.locus is None or task.check not in ("values", "gradients", "sparsity", "dtype"):
             return None
+        if self._subject.cost(expected.case).entries > _MOST_RECORDED:
+            return None
         if not (seen := self._recorded(task, expected)):
             return None
         op = first_diverging_op(self._subject, expected, problem.locus, seen.intermediates)
@@ -188,26 +202,32 @@ class Judge:
         case: Case | None,
         op: str | None,
         rival: str | None = None,
+        is_drawn: bool = True,
     ) -> None:
         if any(failure.field == problem.field for failure in self._tallies[check].failures):
             return
-        settings = self._settings
-        options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
-        options |= {"deep": True} if settings.deep else {}
-        options |= {"timeout": settings.timeout} if settings.timeout != TIMEOUT else {}
-        backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
-        message = problem.text + (f", in {case}" if case else "") + self._variation
-        options |= {} if case else {"examples": settings.examples or 1}
-        source = script(self._subject.spec, backends, case, options, settings.domains)
+        arrays = [*case.arguments.values(), *case.fields.values()] if case else []
+        is_redrawn = is_drawn and sum(map(np.size, arrays)) > _MOST_SCRIPTED
+        if (key := (check, None if is_redrawn else case, rival)) not in self._scripts:
+            self._scripts[key] = self._script(*key)
         failure = Failure(
             check,
             self.backend,
             problem.field,
-            message,
-            source,
+            problem.text + (f", in {case}" if case else "") + self._variation,
+            self._scripts[key],
             op,
             case,
             problem.got,
             problem.expected,
         )
         self._tallies[check].failures.append(failure)
+
+    def _script(self, check: str, case: Case | None, rival: str | None) -> str:
+        settings = self._settings
+        options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
+        options |= {"deep": True} if settings.deep else {}
+        options |= {"timeout": settings.timeout} if settings.timeout != TIMEOUT else {}
+        options |= {} if case or settings.scales else {"examples": settings.examples or 1}
+        backends = {name: settings.ports.get(name) for name in (self.backend, rival) if name}
+        return script(self._subject.spec, backends, case, options, settings.domains)

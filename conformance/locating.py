@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.noise import Look, Rounding, noises
-from isolayer.conformance.oracle import Expectation, target_of
+from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.replaying import Backward, Replay
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Slot, Source, Step, Tape
+from isolayer.conformance.targets import target_of
 from isolayer.spec import Tensor, ops
 from isolayer.spec.errors import current_line, is_users
 from isolayer.spec.ops.record import Op
@@ -52,17 +53,20 @@ class _Located(Tape):
 def first_diverging_op(
     subject: Subject, expected: Expectation, locus: int | Source, computed: Iterable[NDArray[Any]]
 ) -> str | None:
-    case, rounding = expected.case, Rounding(expected.precision, _LOOK)
-    tape = _Located(subject, case)
-    runs = [Replay(tape, noise) for noise in (None, *noises(expected.precision, case.seed, _LOOK))]
+    case, look = expected.case, _LOOK.for_work(subject.cost(expected.case).work)
+    tape, rounding = _Located(subject, case), Rounding(expected.precision, look)
+    runs = [Replay(tape, noise) for noise in (None, *noises(expected.precision, case.seed, look))]
     by_size = defaultdict(list)
     for array in computed:
-        by_size[array.size].append(array.astype(np.float64))
+        by_size[array.size].append(array)
 
     def is_computed(values: Sequence[Any], dtype: str) -> bool:
-        target = target_of(values, dtype, rounding)
+        target = target_of(
+            values, dtype, rounding, case.loss_scale if isinstance(locus, Source) else 1
+        )
         wanted = target.values.astype(np.float64)
-        return any(_matches(x, wanted, target.tolerance) for x in by_size[wanted.size])
+        alike = (x.astype(np.float64) for x in by_size[wanted.size])
+        return any(_matches(x, wanted, target.tolerance) for x in alike)
 
     if isinstance(locus, Source):
         step = _in_backward(

@@ -1,6 +1,7 @@
 """Rounding errors for the reference to suffer, so that it shows how much they matter."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.conformance.costs import BULKY
 from isolayer.conformance.subject import stored_as
 from isolayer.spec import dtypes
 
@@ -22,6 +24,10 @@ class Look(NamedTuple):
     # A library may give equal entries unequal results, from its vector loop and its last few.
     trusts_libraries: bool = True
     holds_ties: bool = False  # those that are exact in the reference
+
+    def for_work(self, work: int) -> "Look":
+        """A bulky case has so many entries that a few runs show what noise can do to it."""
+        return self._replace(pairs=math.ceil(self.pairs / 4)) if work > BULKY else self
 
 
 USUAL = Look(pairs=3, strength=1)
@@ -67,6 +73,10 @@ class Rounding:
         """What every zero that arithmetic gives becomes, if anything: its sign is not defined."""
         return None
 
+    def anything(self, like: NDArray[Any]) -> NDArray[Any] | None:
+        """What stands for entries that are not defined, if they are not the reference's."""
+        return None
+
     def is_short(self, x: Any, dtype: str) -> NDArray[Any]:
         """Which entries have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
@@ -95,10 +105,13 @@ class Noise(Rounding):
     ) -> NDArray[Any]:
         x, held = np.asarray(x, np.float64), _format(dtype, self.precision)
         error = self._sign * self.error(dtype)
-        draws = error * (self._by_value(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape))
-        is_in_range = not x.size or np.abs(np.frexp(x)[1]).max() < held.exponents
+        draws = np.asarray(self._by_value(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape))
+        draws *= error
+        exponents = np.frexp(x)[1]
+        is_in_range = not x.size or max(exponents.max(), -exponents.min()) < held.exponents
         if is_in_range and not (isinstance(floor, np.ndarray) or floor):
-            return np.asarray(x * (1 + draws))  # most calls, and most of a run's time
+            draws += 1  # most calls, and most of a run's time
+            return np.multiply(draws, x, out=draws)
         sizes = np.abs(x)
         scale = np.copysign(np.maximum(sizes, np.maximum(floor, held.least)), x)
         noisy = np.where((x != 0) & np.isfinite(x), x + draws * scale, x)
@@ -115,6 +128,12 @@ class Noise(Rounding):
 
     def zero(self) -> float | None:
         return None if self.look.trusts_libraries else self._sign * 0.0
+
+    def anything(self, like: NDArray[Any]) -> NDArray[Any] | None:
+        if self.look.trusts_libraries:
+            return None
+        choices = (0, 1, 2**30) + (np.inf, np.nan) * (like.dtype.kind == "f")
+        return self._sign * self._rng.choice(choices, like.shape)
 
     def _by_value(self, x: NDArray[Any]) -> NDArray[Any]:
         """From -1 to 1, and equal for entries of equal size: a multiplicative hash."""

@@ -1,9 +1,8 @@
 """What a backend should give for a case, and how near it must come."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,26 +14,11 @@ from isolayer.conformance.noise import USUAL, Look, Rounding, noises
 from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Tape
+from isolayer.conformance.targets import Spread, Target
 from isolayer.spec import SpecError, dtypes
 from isolayer.spec.retraces import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"
-_MARGIN = 4  # on the largest change that the noise made
-_ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly
-_STEADY = 16  # times the noise, of an array's largest entry
-
-
-@dataclass(frozen=True)
-class Target:
-    values: NDArray[Any]
-    dtype: np.dtype[Any]
-    tolerance: NDArray[Any]  # for each entry
-    zeros: NDArray[Any]  # entries that are 0 by structure: no noise moves them
-    is_steady: bool  # no noise moves any entry by more than rounding would
-
-    @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.values).all() and np.isfinite(self.tolerance).all())
 
 
 @dataclass(frozen=True)
@@ -55,6 +39,8 @@ class Expectation:
 
 def gradient_sources(subject: Subject, case: Case) -> dict[Source, tuple[Any, str]]:
     """The shape and dtype of each array that has a gradient."""
+    if not case.loss_scale:
+        return {}
     trainables = {p: f for p, f in subject.fields.items() if f.role == "trainable"}
     return {
         Source(path, True): (field.shape, field.dtype) for path, field in trainables.items()
@@ -73,118 +59,141 @@ def expect(
     look: Look = USUAL,
 ) -> Expectation:
     """`probed` get a finite difference."""
-    tape = Tape(subject, case)
-    if not look.trusts_libraries:  # a backend is about to be blamed
-        again = zip(tape.outputs, Tape(subject, case).outputs, strict=True)
-        if not all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again):
-            raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
-    return _expected(subject, case, tape, Rounding(precision, look), probed)
-
-
-def _expected(
-    subject: Subject, case: Case, tape: Tape, rounding: Rounding, probed: Collection[Source]
-) -> Expectation:
-    precision, look = rounding.precision, rounding.look
-    runs = [Replay(tape, noise) for noise in (None, *noises(precision, case.seed, look))]
+    tape, look = Tape(subject, case), look.for_work(subject.cost(case).work)
+    if not (look.trusts_libraries or _is_repeatable(subject, case, tape)):
+        raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
     upstream = _upstream(tape, case, precision)
-    backwards = [run.backward(upstream) for run in runs]
-    outputs = [target_of([run.value(y) for run in runs], y.dtype, rounding) for y in tape.outputs]
-    buffers = {
-        path: target_of(
-            [run.value(tape.stored[path]) for run in runs]
-            if path in tape.stored
-            else [tape.arrays[path]],
-            field.dtype,
-            rounding,
-        )
-        for path, field in subject.fields.items()
-        if field.role == "buffer"
-    }
-    gradients = {
-        source: target_of(
-            [b.gradients.get(source, np.zeros(shape)) for b in backwards], dtype, rounding
-        )
-        for source, (shape, dtype) in gradient_sources(subject, case).items()
-    }
-    with np.errstate(all="ignore"):
-        bends, jumps = doubts.flips(runs, backwards[0].totals)
-    # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
-    jumps = jumps and not all(target.is_steady for target in [*outputs, *buffers.values()])
-    bends = bends and not all(target.is_steady for target in gradients.values())
-    if (bends or jumps) and look.trusts_libraries and not look.holds_ties:
+    exact = _Exact(subject, case, tape, upstream, probed)
+    found = _with_noise(exact, Rounding(precision, look))
+    if (found.bends or found.jumps) and look.trusts_libraries and not look.holds_ties:
         # A backend is held to an exact tie. Only if it breaks one does a closer look excuse that.
-        held = Rounding(precision, look._replace(holds_ties=True))
-        return _expected(subject, case, tape, held, probed)
-    if not look.trusts_libraries:
-        bends |= tape.fuses_infinity
-        jumps |= tape.fuses_nan or doubts.normalizes_noise(runs)
-    is_stable = all(np.isfinite(target.tolerance).all() for target in [*outputs, *buffers.values()])
-    value_doubt = UNDECIDED if jumps or not is_stable else None
-    gradient_doubt = value_doubt or (UNDECIDED if bends else None)
-    is_plain = all(np.isfinite(y.values).all() for y in outputs) or doubts.only_chooses_infinities(
-        tape
-    )
-    if not (is_plain and all(np.isfinite(g.values).all() for g in gradients.values())):
-        gradient_doubt = UNDEFINED
-    elif doubts.is_huge(backwards[0]) or not all(target.is_finite for target in gradients.values()):
-        gradient_doubt = UNDECIDED
-    slopes = {
-        source: None
-        if gradient_doubt
-        else slope_along(runs[0], backwards[0], upstream, source, case.seed)
-        for source in probed
-        if source in gradients
-    }
-    draws = any(step.op.draws for step in tape.steps)
+        del found  # before the next takes as much memory
+        found = _with_noise(exact, Rounding(precision, look._replace(holds_ties=True)))
+    value_doubt, gradient_doubt = _doubts(exact, found, look)
     return Expectation(
         case,
         precision,
         upstream,
-        outputs,
-        buffers,
-        gradients,
-        slopes,
-        draws,
+        found.outputs,
+        found.buffers,
+        found.gradients,
+        dict.fromkeys(exact.slopes) if gradient_doubt else exact.slopes,
+        any(step.op.draws for step in tape.steps),
         value_doubt,
         gradient_doubt,
     )
 
 
+def _is_repeatable(subject: Subject, case: Case, tape: Tape) -> bool:
+    again = zip(tape.outputs, Tape(subject, case).outputs, strict=True)
+    return all(np.array_equal(a.value, b.value, equal_nan=True) for a, b in again)
+
+
+class _Exact:
+    """The run with no noise. Of its backward pass it keeps only what the others are held to."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        case: Case,
+        tape: Tape,
+        upstream: Sequence[NDArray[Any] | None],
+        probed: Collection[Source],
+    ) -> None:
+        self.subject, self.case, self.tape, self.run = subject, case, tape, Replay(tape)
+        self.sources = gradient_sources(subject, case)
+        self.upstream = upstream if self.sources else [None] * len(upstream)
+        backward = self.run.backward(self.upstream)
+        self.gradients, self.reached = backward.gradients, set(backward.totals)
+        self.is_huge = doubts.is_huge(backward)
+        self.slopes = {
+            source: slope_along(self.run, backward, upstream, source, case.seed)
+            for source in probed
+            if source in self.sources
+        }
+
+
+class _Noisy(NamedTuple):
+    outputs: Sequence[Target]
+    buffers: Mapping[str, Target]
+    gradients: Mapping[Source, Target]
+    bends: bool  # a flipped choice shows in a gradient
+    jumps: bool  # or in a value
+    normalizes_noise: bool
+    is_stable: bool  # no run left the dtype's range
+
+
+def _with_noise(exact: _Exact, rounding: Rounding) -> _Noisy:
+    """One run at a time, so that memory does not grow with their number."""
+    tape, case, look = exact.tape, exact.case, rounding.look
+    outputs = [Spread(y.value, y.dtype) for y in tape.outputs]
+    buffers = {
+        path: Spread(tape.stored[path].value if path in tape.stored else tape.arrays[path], f.dtype)
+        for path, f in exact.subject.fields.items()
+        if f.role == "buffer"
+    }
+    gradients = {
+        source: Spread(exact.gradients.get(source, np.zeros(shape)), dtype, case.loss_scale)
+        for source, (shape, dtype) in exact.sources.items()
+    }
+    bends = jumps = normalizes_noise = by_entry = False
+    for noise in noises(rounding.precision, case.seed, look):
+        run = Replay(tape, noise)
+        for y, spread in zip(tape.outputs, outputs, strict=True):
+            spread.add(run.value(y))
+        for path, y in tape.stored.items():
+            buffers[path].add(run.value(y))
+        for source, gradient in run.backward(exact.upstream, keeps=False).gradients.items():
+            if source in gradients:
+                gradients[source].add(gradient)
+        with np.errstate(all="ignore"):
+            if tape.has_special_input or doubts.flips_by_chance(exact.run, run):
+                by_entry = True
+            elif not jumps:
+                bend, jumps = doubts.flips([exact.run, run], exact.reached)
+                bends |= bend
+            normalizes_noise |= not look.trusts_libraries and doubts.normalizes_noise(
+                [exact.run, run]
+            )
+        del run
+    results = [spread.target(rounding, by_entry) for spread in outputs]
+    stored = {path: spread.target(rounding, by_entry) for path, spread in buffers.items()}
+    slopes = {source: gradients.pop(source).target(rounding) for source in exact.sources}
+    values = [*results, *stored.values()]
+    if tape.has_special_input:  # which leaves only some entries open
+        is_stable = not all(t.values.size and np.isinf(t.tolerance).all() for t in results)
+    else:
+        is_stable = all(
+            np.isfinite(t.tolerance).all() for t in values if t.values.dtype.kind == "f"
+        )
+    # A flip that shows in no result, such as one among saturated entries, leaves nothing open.
+    jumps = jumps and not all(target.is_steady for target in values)
+    bends = bends and not all(target.is_steady for target in slopes.values())
+    return _Noisy(results, stored, slopes, bends, jumps, normalizes_noise, is_stable)
+
+
+def _doubts(exact: _Exact, found: _Noisy, look: Look) -> tuple[str | None, str | None]:
+    """Of the values, and of the gradients."""
+    tape, bends, jumps, gradients = exact.tape, found.bends, found.jumps, found.gradients.values()
+    if not look.trusts_libraries:
+        bends |= tape.fuses_infinity
+        jumps |= tape.fuses_nan or found.normalizes_noise
+    value_doubt = UNDECIDED if jumps or not found.is_stable else None
+    if not exact.case.loss_scale:
+        return value_doubt, value_doubt
+    is_plain = all(np.isfinite(y.values).all() for y in found.outputs)
+    is_plain = is_plain or doubts.only_chooses_infinities(tape)
+    if not (is_plain and all(np.isfinite(g.values).all() for g in gradients)):
+        return value_doubt, UNDEFINED
+    is_open = bends or exact.is_huge or not all(target.is_finite for target in gradients)
+    return value_doubt, UNDECIDED if is_open else value_doubt
+
+
 def _upstream(tape: Tape, case: Case, precision: str) -> list[NDArray[Any] | None]:
     rng, drawn = np.random.default_rng(case.seed), []
     for y in tape.outputs:
-        g = np.asarray(rng.normal(size=y.value.shape))
+        g = np.asarray(case.loss_scale * rng.normal(size=y.value.shape))
         if case.layout == "broadcast" and g.ndim:  # as the gradient of a sum is
             g = np.repeat(g[:1], len(g), 0)
         drawn.append(g.astype(stored_as(y.dtype, precision)) if y.is_float else None)
     return drawn
-
-
-def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding) -> Target:
-    """From the exact run, followed by the noisy ones."""
-    exact, stored = np.asarray(runs[0]), stored_as(dtype, rounding.precision)
-    if not dtypes.is_float(dtype):
-        is_steady = all(np.array_equal(run, exact) for run in runs)
-        return Target(exact, stored, np.zeros(exact.shape), np.zeros(exact.shape, bool), is_steady)
-    exact, spread = exact.astype(np.float64), np.zeros(exact.shape)
-    for run in runs[1:]:
-        with np.errstate(invalid="ignore"):
-            is_same = (run == exact) | (np.isnan(run) & np.isnan(exact))
-            spread = np.maximum(spread, np.where(is_same, 0, np.abs(run - exact)))
-    sizes, error = np.where(np.isfinite(exact), np.abs(exact), 0), rounding.error(dtype)
-    largest = sizes.max(initial=0)
-    whole = _MARGIN * spread.max(initial=0) + error * largest
-    # One huge entry, such as a masked logit, must not excuse all the others.
-    own = _ENTRY_MARGIN * (spread + error * np.maximum(sizes, min(largest, 1)))
-    zeros = np.asarray((exact == 0) & (spread == 0))
-    tolerance = np.asarray(np.minimum(whole, own) + rounding.least(dtype))
-    is_steady = bool(np.all(spread <= _STEADY * error * np.maximum(sizes, min(largest, 1))))
-    return Target(exact, stored, tolerance, zeros, is_steady)
-
-
-def centred_on(target: Target, values: NDArray[Any] | None) -> Target:
-    """For comparing two results with each other, as closely as either with the reference."""
-    if values is None or values.shape != target.values.shape:
-        return target
-    zeros = target.zeros & (values == 0)
-    return dataclasses.replace(target, values=values, dtype=values.dtype, zeros=zeros)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.conformance.comparing import zero_faults
-from isolayer.conformance.oracle import Target
+from isolayer.conformance.targets import Target
 
 KINDS = ZERO, KEPT, LEAKED, VANISHED = range(4)
 _ROWS, _COLUMNS, _MOST = 32, 64, 6

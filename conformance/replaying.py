@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.noise import Rounding
 from isolayer.conformance.tape import Slot, Source, Step, Tape, is_float
+from isolayer.conformance.undefined import undefined_entries
 from isolayer.spec.ops.logic import WHERE
 from isolayer.spec.ops.record import OPS
 from isolayer.spec.reference import in_reference_dtype
 
 MEAN, SQUARE, SUBTRACT = OPS["mean"], OPS["square"], OPS["subtract"]
+_TINY = 2.0**-12
 
 
 class Backward(NamedTuple):
@@ -28,6 +30,7 @@ class Replay:
         self._changed: dict[Slot, NDArray[Any]] = {}
         self._rounded: set[Slot] = set()  # in a closer look, changed by more than a zero's sign
         self.operands: dict[Step, list[Any]] = {}  # as each step used them
+        self._choices: dict[Step, Any] = {}
         with np.errstate(all="ignore"):
             for step in tape.steps:
                 values = self.operands[step] = [*map(self.value, step.operands)]
@@ -45,6 +48,9 @@ class Replay:
         if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:
             y = result.value if y is None else y
             y = np.where(y == 0, zero, y)
+        if self.tape.has_special_input and (other := noise.anything(result.value)) is not None:
+            is_open = undefined_entries(step, values)
+            y = np.where(is_open, other, result.value if y is None else y) if np.any(is_open) else y
         if y is not None:
             self._changed[result] = in_reference_dtype(y, result.dtype)
 
@@ -52,7 +58,9 @@ class Replay:
         return self._changed.get(operand, operand.value) if isinstance(operand, Slot) else operand
 
     def choices(self, step: Step) -> Any:
-        return step.choices(self.operands[step], self.value(step.result))
+        if step not in self._choices:
+            self._choices[step] = step.choices(self.operands[step], self.value(step.result))
+        return self._choices[step]
 
     def _suffered(self, noise: Rounding, step: Step, values: list[Any]) -> Any:
         """None if the result is the exact one. It leaves in `values` the operands that it used."""
@@ -86,7 +94,8 @@ class Replay:
         ]
         return np.where(is_spared, y, noisy)
 
-    def backward(self, upstream: Sequence[NDArray[Any] | None]) -> Backward:
+    def backward(self, upstream: Sequence[NDArray[Any] | None], keeps: bool = True) -> Backward:
+        """Unless it `keeps` them, totals and shares are freed once they have been passed on."""
         found = Backward({}, {}, {})
         # False where only untaken branches of `where` lead to an entry.
         taken: dict[Slot, Any] = {}
@@ -121,10 +130,15 @@ class Replay:
                         # A function that errs near zero has a slope that does.
                         is_rough = step.op.elementwise and step.op.rounding == "absolute"
                         floor = np.abs(g) if is_rough else 0
-                        found.shares[step, at] = add(operand, sent, is_taken, floor)
+                        share = add(operand, sent, is_taken, floor)
+                        if keeps or step.op is SQUARE:  # for `_left_out`
+                            found.shares[step, at] = share
+                if not (keeps or result in self.tape.sources):
+                    found.totals.pop(result, None)
         for slot, source in self.tape.sources.items():
             if slot in found.totals:
-                found.gradients[source] = found.gradients.get(source, 0) + found.totals[slot]
+                earlier, total = found.gradients.get(source), found.totals[slot]
+                found.gradients[source] = total if earlier is None else earlier + total
         return found
 
     def _left_out(self, mean: Step, found: Backward) -> Any:
@@ -164,8 +178,16 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
     if not step.result.is_float or (op.choices is op.numpy and noise.is_short(y, dtype).all()):
         return y  # a result that is itself a choice is wrong or exact
     scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
-    floor = np.maximum(scale, 1) if op.rounding == "absolute" else scale
+    floor = np.maximum(scale, _unit(step)) if op.rounding == "absolute" else scale
     return noise(y, dtype, floor, keeps_ties)
+
+
+def _unit(step: Step) -> float:
+    """What an error near 0 is a share of. On tiny inputs, our ops are held to a relative one."""
+    if step.op.is_users or not step.operands or not is_float(x := step.operands[0]):
+        return 1
+    largest = float(np.abs(x.value).max(initial=0))
+    return largest if 0 < largest < _TINY else 1
 
 
 def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -82,11 +82,13 @@ class Tally:
     lacks: set[str] = field(default_factory=set)  # packages that a part of the check needs
     obstacle: str | None = None  # why the check could not run
     has_left_out: bool = False  # cases that the model cannot be held to
+    shrinks: int = 0
     pictures: dict[str, Picture] = field(default_factory=dict)
 
     def count(self, form: Any, is_judged: bool, doubt: str | None, error: float) -> None:
+        """A case with no `form` is an extreme one, whose doubt says little about the others."""
         self.counts[doubt] += 1
-        if is_judged or doubt:
+        if form and (is_judged or doubt):
             self.forms.setdefault(form, []).append(is_judged)
         self.errors += [error] * is_judged
 
@@ -123,8 +125,16 @@ def cell(result: Result) -> str:
 class Report:
     """The result of `check`. Printing it gives a table of checks by backend."""
 
-    def __init__(self, name: str, seed: int, tallies: Mapping[str, Mapping[str, Tally]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        seed: int,
+        tallies: Mapping[str, Mapping[str, Tally]],
+        left_out: Iterable[str] = (),
+    ) -> None:
         self.name, self.seed, self._tallies = name, seed, tallies
+        self.left_out = list(dict.fromkeys(left_out))
+        """What was not tried, because it would take too much time or memory."""
         each = [(c, b, tally) for b, by_check in tallies.items() for c, tally in by_check.items()]
         self.results = [tally.result(check, backend) for check, backend, tally in each]
         self.failures = [failure for *_, tally in each for failure in tally.failures]
@@ -179,7 +189,7 @@ class Report:
                 lines.append(f"{heading}: {', '.join(shown)}")
         if any(r.status == TOO_FEW and (r.undecided or r.undefined) for r in self.results):
             lines.append("To have more cases judged, narrow the inputs with domains= or --domain.")
-        return lines
+        return lines + [f"Left out: {what}." for what in self.left_out]
 
     def __str__(self) -> str:
         console = Console(file=io.StringIO(), width=100, color_system=None)

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from isolayer.conformance.agenda import Agenda
 from isolayer.conformance.cases import Case
@@ -13,7 +13,9 @@ from isolayer.conformance.checks import Checks
 from isolayer.conformance.experiments import TIMEOUT, Job
 from isolayer.conformance.judging import Judge
 from isolayer.conformance.ports import Port, homes
+from isolayer.conformance.reaching import Reach
 from isolayer.conformance.report import Report, Tally
+from isolayer.conformance.sampling import ON_EVERY_CASE
 from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.styles import Domain
 from isolayer.conformance.subject import Subject
@@ -22,6 +24,9 @@ from isolayer.conformance.varying import variations
 from isolayer.conformance.worker import UnavailableError, Workers
 from isolayer.spec import Layer
 from isolayer.spec.kernel_forms import KernelForm, kernel_forms
+
+if TYPE_CHECKING:
+    from isolayer.conformance.planning import Plan
 
 Progress: TypeAlias = Callable[[str, float], None]  # a backend, and a share of its work just done
 
@@ -44,9 +49,10 @@ def check(
     """Compares each backend, by default each installed one, with the reference.
 
     `against` has, by backend, a function that builds a hand-written model to check instead.
-    `examples` cases are drawn for each method and mode: 25, or with `deep` 100. The same seed draws
-    the same cases, and `cases` adds your own. `domains` narrows arguments, fields and run-time
-    sizes, by name. `vary` lists values for static fields, by path, and each combination is checked.
+    `examples` cases are drawn for each method and mode: 25, or with `deep` 100, or fewer for a
+    costly model. From 25 up, special values and large sizes are tried too. The same seed draws the
+    same cases, and `cases` adds your own. `domains` narrows arguments, fields and run-time sizes,
+    by name. `vary` lists values for static fields, by path, and each combination is checked.
     A backend that spends more than `timeout` seconds on one case is stopped, and fails it.
     """
     settings = settings_of(
@@ -67,37 +73,63 @@ def run(
     tallies = {
         backend: {check: Tally() for check in settings.checks} for backend in settings.backends
     }
-    weights = [len(own.checks) for _, own, _ in parts]
+    efforts = {
+        backend: sum(_effort(plan, own) for plan, own, _ in parts if backend in own.backends)
+        for backend in settings.backends
+    }
 
-    for (agenda, own, variation), weight in zip(parts, weights, strict=True):
+    def advance(backend: str, effort: float) -> None:
+        if progress and effort:
+            progress(backend, effort / efforts[backend])
 
-        def advance(backend: str, share: float, weight: int = weight) -> None:
-            if progress:
-                progress(backend, share * weight / sum(weights))
+    for plan, own, variation in parts:
+        _assign(plan.subject, own, workers)
+        reach, rounds = Reach(plan.subject), plan.rounds()
+        for planned in rounds:
+            agenda = Agenda(plan.subject, planned, "gradients" in own.checks)
+            judges = _judge(agenda, own, variation, workers, tallies, advance)
+            if judges and "gradients" in own.checks:
+                reach.add(agenda)
+                for judge in judges if planned is rounds[-1] else ():
+                    judge.report_unreached(reach.unreached())
+            del agenda, judges  # before the next round is drawn
+    return Report(name, settings.seed, tallies, [x for plan, *_ in parts for x in plan.left_out])
 
-        _judge(agenda, own, variation, workers, tallies, advance)
-    return Report(name, settings.seed, tallies)
+
+def _effort(plan: "Plan", settings: Settings) -> float:
+    sampled = sum(check not in ON_EVERY_CASE for check in settings.checks)
+    return sum(
+        each.effort + sampled * each.sample_effort for part in plan.rounds() for each in part
+    )
 
 
-def _parts(spec: Layer, settings: Settings) -> Iterator[tuple[Agenda, Settings, str]]:
-    from isolayer.conformance.drawing import draw_cases  # Hypothesis is an extra
+def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, str]]:
+    from isolayer.conformance.planning import Plan  # Hypothesis is an extra
 
     forms: dict[KernelForm, None] = {}
     for varied, variation in variations(spec, settings.vary):
         subject = Subject(varied, settings.seed)
         for port in settings.ports.values():
             homes(port, subject.fields)  # refuses a bad mapping at once
-        given = [subject.checked(case) for case in settings.cases]
-        drawn = list(draw_cases(subject, settings.examples, settings.domains, settings.deep))
-        yield Agenda(subject, given, drawn, "gradients" in settings.checks), settings, variation
+        yield Plan(subject, settings), settings, variation
         forms |= dict.fromkeys(kernel_forms(subject.program))
     generated = [backend for backend in settings.backends if backend not in settings.ports]
     alone = dataclasses.replace(settings, backends=generated, checks=["kernels"], domains={})
     if generated and settings.examples and "kernels" in settings.checks:
         for form in forms:
             for layer, case in kernel_trials(form):
-                agenda = Agenda(Subject(layer, settings.seed), [case], [], False)
-                yield agenda, alone, f" of the {form.op.name} kernel alone"
+                given = dataclasses.replace(alone, examples=0, cases=[case])
+                plan = Plan(Subject(layer, settings.seed), given)
+                yield plan, given, f" of the {form.op.name} kernel alone"
+
+
+def _assign(subject: Subject, settings: Settings, workers: Workers) -> None:
+    from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
+
+    for backend in settings.backends:
+        port = settings.ports.get(backend)
+        job = Job(subject.spec, settings.seed, port, settings.maker, settings.timeout)
+        workers[backend].assign(dumps(job, subject.spec, port and port.make, settings.maker))
 
 
 def _judge(
@@ -107,14 +139,9 @@ def _judge(
     workers: Workers,
     tallies: Mapping[str, dict[str, Tally]],
     advance: Progress,
-) -> None:
-    from isolayer.conformance.shipping import dumps  # cloudpickle is an extra
-
-    spec, backends = agenda.subject.spec, settings.backends
-    for backend in backends:
-        port = settings.ports.get(backend)
-        job = Job(spec, settings.seed, port, settings.maker, settings.timeout)
-        workers[backend].assign(dumps(job, spec, port and port.make, settings.maker))
+) -> list[Judge]:
+    """Gives the judges whose backends could go on."""
+    backends = settings.backends
     savers = [backend for backend in backends if backend not in settings.ports]
     partners = {b: savers[at - 1] for at, b in enumerate(savers) if len(savers) > 1}
 
@@ -127,7 +154,7 @@ def _judge(
                 backend in settings.ports, partner,
             )  # fmt: skip
             made = Judge(agenda, backend, checks, settings, tallies[backend], variation)
-            made.run(lambda share: advance(backend, share))
+            made.run(lambda effort: advance(backend, effort))
         except UnavailableError as error:
             for check in made.unfinished if made else settings.checks:
                 tallies[backend][check].obstacle = str(error)
@@ -143,3 +170,4 @@ def _judge(
     for own, other in itertools.permutations(judges, 2):
         with contextlib.suppress(UnavailableError):
             own.compare_with(other)
+    return judges

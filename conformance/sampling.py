@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from isolayer.backends.fast_ops import has_cpu_kernel, missing_compiler
-from isolayer.conformance.agenda import Agenda
+from isolayer.conformance.agenda import GIVEN, LARGE, SPECIAL, Agenda
 from isolayer.conformance.cases import Case
 from isolayer.conformance.checks import Checks
 from isolayer.conformance.comparing import Verdict
@@ -20,6 +20,8 @@ from isolayer.spec.kernel_forms import kernel_forms
 ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
 _SAMPLE, _DEEP_SAMPLE = 2, 5
 _PRECISIONS = ("bfloat16", "float16", "float64")
+_LONG = 2_000  # ops that loops run
+_LONG_LOOPS = "large cases with long loops were left out, since compiling may unroll them"
 
 
 class Task(NamedTuple):
@@ -47,10 +49,29 @@ class Sampler:
         cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
         cases += self._in_the_other_mode if self._checks.is_port else []
         yield from self._tasks(check, cases)
+        if check in ("compiled", "kernels"):
+            extremes = [case for case in self._agenda.of_kind(SPECIAL, LARGE) if case not in cases]
+            yield from self._extreme_tasks(check, extremes)
         # The first few may have been excused. The rest are no fair sample, so they are not counted.
         for task in self._tasks(check, [case for case in suspects if case not in cases]):
             if not self._tallies[check].failures:
                 yield task._replace(is_counted=False)
+
+    def _extreme_tasks(self, check: str, cases: Sequence[Case]) -> Iterator[Task]:
+        traits, large = self._checks.traits, self._agenda.of_kind(LARGE)
+        if check == "kernels":  # a large case takes the kernels in its plain run
+            tasks = self._tasks(check, [case for case in cases if case not in large])
+            yield from (task for task in tasks if task.kernels == "require")
+            return
+        # A port may write any loop in Python.
+        unrolls = traits.unrolls_loops or self._checks.is_port
+        long = [case for case in large if unrolls and self._subject.cost(case).repeats > _LONG]
+        self._tallies[check].notes.update([_LONG_LOOPS] if long else [])
+        yield from self._tasks(check, [case for case in cases if case not in long])
+        probe = functools.partial(self._checks.compiled, compiler=traits.compilers[-1], infers=True)
+        for case in [*self._agenda.of_kind(GIVEN), *large]:
+            if case not in long:
+                yield Task(check, probe, case)
 
     def _tasks(self, check: str, cases: Sequence[Case]) -> Iterator[Task]:
         checks, traits, deep = self._checks, self._checks.traits, self._settings.deep
@@ -83,6 +104,8 @@ class Sampler:
             loads_theirs = check == "state" and not each["is_own_format"]
             rival = checks.partner[0] if loads_theirs and checks.partner else None
             for case in cases:
+                if each.get("mode") == "interpret" and case in self._agenda.of_kind(LARGE):
+                    continue  # the interpreter would take hours
                 yield Task(check, probe, case, rival=rival, kernels=each.get("mode"))
         if check == "kernels" and checks.has_kernels and self._uses_gpu_kernels:
             for dtype, case in itertools.product(_PRECISIONS, cases[:1]):

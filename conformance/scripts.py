@@ -1,7 +1,6 @@
 """Writes a script that runs into a failure again, with a small case in plain sight."""
 
 import base64
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,7 +49,7 @@ def script(
         keywords += ["examples=0", "cases=[case]"]
         plain = (
             f"{name}={literal(getattr(case, name))}"
-            for name in ("method", "training", "layout", "seed")
+            for name in ("method", "training", "layout", "seed", "loss_scale")
         )
         parts = entries(case.arguments), f"fields={entries(case.fields)}", *plain
         lines += ["case = Case(", *(f"    {part}," for part in parts), ")"]
@@ -63,7 +62,7 @@ def script(
             "import base64\nimport pickle\n\nfrom isolayer.conformance import Case, check\n",
             "# A copy from when it failed. To try a fix, import your own spec and ports instead.",
             'spec, ports, others = pickle.loads(base64.b64decode("""',
-            *textwrap.wrap(base64.b64encode(shipped).decode(), 96),
+            base64.encodebytes(shipped).decode().rstrip(),
             '"""))',
             *lines,
             f"report = check(spec, [{', '.join(map(literal, backends))}], {', '.join(keywords)})",

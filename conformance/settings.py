@@ -33,6 +33,8 @@ class Settings:
     cases: Sequence[Case] = ()
     vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     timeout: float = TIMEOUT
+    scales: bool = True  # the number of examples may fall with the cost of a case
+    enlarges: bool = True
     maker: Maker = model_maker
     shrinks: bool = True
 
@@ -57,6 +59,7 @@ def settings_of(
             raise SpecError(f"{option}= got a {type(given).__name__}. Give a dict, by name.")
     ports = {name: as_port(port) for name, port in (against or {}).items()}
     cases = [cases] if isinstance(cases, Case) else list(cases)
+    scales = examples is None
     examples = (DEEP_EXAMPLES if deep else EXAMPLES) if examples is None else examples
     for option, value, least in (("seed", seed, 0), ("examples", examples, 0 if cases else 1)):
         if not isinstance(value, Integral) or value < least:
@@ -89,6 +92,7 @@ def settings_of(
         cases,
         {name: list(values) for name, values in (vary or {}).items()},
         min(float(timeout), _FOREVER),
+        scales,
         **private,
     )
 

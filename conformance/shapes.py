@@ -12,6 +12,7 @@ from isolayer.spec.shapes import Arguments
 from isolayer.spec.sizes import terms_of
 
 Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
+Label = tuple[str, int]  # of a run-time size: its name, and its place if that is `...`
 
 
 class _Wish(NamedTuple):
@@ -38,7 +39,7 @@ def admissible(
     """Different choices that meet every limit, and each size's domain. Ordinary ones come first."""
     graph, draw, domains = method.graphs[variant], random.Random(seed), domains or {}
     # A limit such as k <= n tells which sizes are worth a try.
-    hinted = sorted({size for n in _numbers(graph) for size in (n, n + 1, 2 * n + 1)})
+    hinted = sorted({size for n in limit_numbers(graph) for size in (n, n + 1, 2 * n + 1)})
     found: list[Shapes] = []
     for wish in _WISHES + _DEEP_WISHES * deep:
         refused = []
@@ -104,7 +105,29 @@ def entries(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes.values() if isinstance(shape, tuple))
 
 
-def _numbers(graph: Graph) -> Iterator[int]:
+def has_no_entries(shapes: Shapes) -> bool:
+    return any(isinstance(shape, tuple) and 0 in shape for shape in shapes.values())
+
+
+def run_time_axes(method: TracedMethod, shapes: Shapes) -> dict[Label, dict[str, list[int]]]:
+    """For each run-time size, the axes of each argument that have it."""
+    found: dict[Label, dict[str, list[int]]] = {}
+    for parameter in method.parameters:
+        if parameter.pattern is None or (shape := shapes[parameter.name]) is None:
+            continue
+        extra = len(shape) - len(parameter.pattern.entries)
+        labels = [
+            (entry, place)
+            for entry in parameter.pattern.entries
+            for place in range(extra + 1 if is_group(entry) else 1)
+        ]
+        for axis, (entry, place) in enumerate(labels):
+            if isinstance(entry, str):
+                found.setdefault((entry, place), {}).setdefault(parameter.name, []).append(axis)
+    return found
+
+
+def limit_numbers(graph: Graph) -> Iterator[int]:
     for condition, _ in graph.requirements:
         for side in (condition.left, condition.right):
             yield from (abs(factor) for _, factor in terms_of(side))
@@ -112,4 +135,4 @@ def _numbers(graph: Graph) -> Iterator[int]:
         if isinstance(node, Call):
             patterns = (p.pattern for p in node.method.parameters if p.pattern)
             yield from (e for pattern in patterns for e in pattern.entries if isinstance(e, int))
-            yield from _numbers(node.graph)
+            yield from limit_numbers(node.graph)

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.conformance.cases import Case
+from isolayer.conformance.cases import Case, shapes_of
 from isolayer.conformance.subject import Subject
 from isolayer.spec.limits import broken_limit
 from isolayer.spec.patterns import is_group
 from isolayer.spec.shapes import Arguments
 
 _MOST_TRIES = 48  # each new shape may cost a compilation
+_MOST_WORK = 60_000_000
 
 
 def shrunk(
     subject: Subject, case: Case, fails: Callable[[Case], bool], fixed: Collection[str]
 ) -> Case:
     """Arguments, fields and sizes named in `fixed` have a domain, which a change might leave."""
-    tries = 0
+    tries = work = 0
     for simpler in (_plainer, _smaller, _plainer, _rounder):
         refused: set[Any] = set()
         has_shrunk = True
@@ -28,8 +29,9 @@ def shrunk(
             for key, candidate in simpler(subject, case, fixed):
                 if key in refused or not _meets_limits(subject, candidate):
                     continue
-                if (tries := tries + 1) > _MOST_TRIES:
+                if (tries := tries + 1) > _MOST_TRIES or work > _MOST_WORK:
                     return case
+                work += subject.cost(candidate).work
                 if has_shrunk := fails(candidate):
                     case = candidate
                     break
@@ -38,38 +40,20 @@ def shrunk(
 
 
 def _meets_limits(subject: Subject, case: Case) -> bool:
-    shapes = {name: getattr(x, "shape", x) for name, x in case.arguments.items()}
-    return not broken_limit(subject.graph(case), Arguments(shapes))
+    return not broken_limit(subject.graph(case), Arguments(shapes_of(case)))
 
 
 def _plainer(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
     if case.layout != "contiguous":
         yield "layout", dataclasses.replace(case, layout="contiguous")
+    if case.loss_scale not in (0, 1):
+        yield "scale", dataclasses.replace(case, loss_scale=1)
     if case.training:
         yield "mode", dataclasses.replace(case, training=False)
     free = [path for path in case.fields if path not in fixed]
     for dropped in (free, *([path] for path in free[:8])) if free else ():
         fields = {path: x for path, x in case.fields.items() if path not in dropped}
         yield tuple(dropped), dataclasses.replace(case, fields=fields)
-
-
-def _axes(subject: Subject, case: Case) -> dict[Any, dict[str, list[int]]]:
-    """For each run-time size, the axes of each argument that have it."""
-    found: dict[Any, dict[str, list[int]]] = {}
-    for parameter in subject.methods[case.method].parameters:
-        x = case.arguments[parameter.name]
-        if parameter.pattern is None or x is None:
-            continue
-        extra = x.ndim - len(parameter.pattern.entries)
-        labels = [
-            (entry, place)
-            for entry in parameter.pattern.entries
-            for place in range(extra + 1 if is_group(entry) else 1)
-        ]
-        for axis, label in enumerate(labels):
-            if isinstance(label[0], str):
-                found.setdefault(label, {}).setdefault(parameter.name, []).append(axis)
-    return found
 
 
 def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
@@ -88,7 +72,7 @@ def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[t
         for size in (1, given // 2) if isinstance(given, int) and name not in fixed else ():
             if 0 < size < given:
                 yield (name, given, size), changed({name: size})
-    for label, axes in _axes(subject, case).items():
+    for label, axes in subject.run_time_axes(case).items():
         (name, [axis, *_]), *_ = axes.items()
         size, half = case.arguments[name].shape[axis], (case.arguments[name].shape[axis] + 1) // 2
         # A domain's function may tie a row together, as a simplex does.

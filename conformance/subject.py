@@ -1,8 +1,9 @@
 """`Subject`: a spec under test, with what every part of the suite needs to know about it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ from numpy.typing import NDArray
 
 from isolayer.backends import state
 from isolayer.backends.lowering import model_maker
-from isolayer.conformance.cases import LAYOUTS, Case
+from isolayer.conformance.cases import LAYOUTS, Case, shapes_of
+from isolayer.conformance.costs import Cost, cost_of
+from isolayer.conformance.shapes import Label, run_time_axes
 from isolayer.spec import Layer, SpecError, dtypes, streams
 from isolayer.spec.fields import checked_initial
 from isolayer.spec.graph import Apply, Graph, TracedMethod, Variant
 from isolayer.spec.structure import array_fields, join
 from isolayer.spec.tracer import trace
+
+_LARGE = 256
 
 
 def stored_as(dtype: str, precision: str = "float32") -> np.dtype[Any]:
@@ -55,6 +60,19 @@ class Subject:
     def graph(self, case: Case) -> Graph:
         return self.methods[case.method].graphs[self.variant(case)]
 
+    def cost(self, case: Case) -> Cost:
+        return cost_of(self.graph(case), shapes_of(case))
+
+    def run_time_axes(self, case: Case) -> dict[Label, dict[str, list[int]]]:
+        return run_time_axes(self.methods[case.method], shapes_of(case))
+
+    def is_large(self, case: Case) -> bool:
+        """Whether a run-time size is far above the usual ones."""
+        sizes = [x for x in case.arguments.values() if isinstance(x, int)]
+        for places in self.run_time_axes(case).values():
+            sizes += [case.arguments[name].shape[axes[0]] for name, axes in places.items()]
+        return max(sizes, default=0) > _LARGE
+
     def arrays(self, case: Case) -> dict[str, NDArray[Any]]:
         return {**self.initial, **case.fields}
 
@@ -72,6 +90,10 @@ class Subject:
             raise SpecError(f"layout={case.layout!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
         if not isinstance(case.seed, Integral) or case.seed < 0:
             raise SpecError(f"a case has seed={case.seed!r}. Give a whole number from 0 up.")
+        if not (isinstance(case.loss_scale, Real) and 0 <= float(case.loss_scale) < math.inf):
+            raise SpecError(
+                f"a case has loss_scale={case.loss_scale!r}. Give a finite number from 0 up."
+            )
         parameters = self.method(case.method).parameters
         arguments = getattr(type(self.spec), case.method).bind(**case.arguments)
         # The reference says what is wrong with an argument.
@@ -88,7 +110,8 @@ class Subject:
             except SpecError as error:
                 raise SpecError(f"the case's field {path!r}: {error}") from None
             fields[path] = np.array(values, stored_as(field.dtype))
-        return dataclasses.replace(case, arguments=arguments, fields=fields)
+        scale = float(case.loss_scale)
+        return dataclasses.replace(case, arguments=arguments, fields=fields, loss_scale=scale)
 
     def rounded(self, case: Case, precision: str) -> Case:
         """With numbers that a model of this precision holds exactly."""

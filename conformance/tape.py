@@ -20,6 +20,8 @@ from isolayer.spec.run import Flat
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import join
 
+_PLAIN_FUSIONS = ("linear", "conv_with_bias", "take_or_fill")  # which define their infinities
+
 
 class Source(NamedTuple):
     """What can have a gradient."""
@@ -66,6 +68,8 @@ class Tape(Reference):
         self.stored: dict[str, Slot] = {}
         # Whether a fused op met an infinity, and made NaN of it. Each has its own way with those.
         self.fuses_infinity = self.fuses_nan = False
+        arrays_given = (x for x in case.arguments.values() if isinstance(x, np.ndarray))
+        self.has_special_input = not all(np.isfinite(x).all() for x in arrays_given)
         result = self.run(case.method, case.arguments)
         self.outputs = [*map(self._slot, result if isinstance(result, tuple) else (result,))]
         needed, live = {*self.outputs, *self.stored.values()}, []
@@ -112,7 +116,10 @@ class Tape(Reference):
 
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
         found = super().fuse(op, arguments)
-        if any(isinstance(x, Tensor) and np.isinf(x.value).any() for x in arguments.values()):
+        is_infinite = (
+            isinstance(x, Tensor) and np.isinf(x.value).any() for x in arguments.values()
+        )
+        if not (self.has_special_input and op.name in _PLAIN_FUSIONS) and any(is_infinite):
             results = found if isinstance(found, tuple) else (found,)
             self.fuses_infinity = True
             self.fuses_nan |= any(np.isnan(y.value).any() for y in results)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.doubts import flipped
 from isolayer.conformance.noise import CLOSER, Rounding, noises
-from isolayer.conformance.oracle import Expectation, Target, target_of
+from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Step, Tape, is_float
+from isolayer.conformance.targets import Target, target_of
 
 
 def kept_every_tie(

@@ -35,6 +35,7 @@ class Traits(NamedTuple):
     baseline: str
     compilers: tuple[str, ...]
     deep_compilers: tuple[str, ...]
+    unrolls_loops: bool
 
 
 class UnavailableError(Exception):

@@ -18,6 +18,7 @@ _MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would stop compiling
 
 class Driver(driving.Driver):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
+    unrolls_loops = True
     wanted = "a torch.nn.Module"
     _last_compiled: ClassVar[type | None] = None
     _gpu: ClassVar[torch.device | None] = None
@@ -92,7 +93,8 @@ class Driver(driving.Driver):
         self.model.train(call.training)
         self.model.zero_grad()
         args, kwargs = call.split(tensors)
-        outputs = driving.as_outputs(self._method(call.method, manner)(*args, **kwargs))
+        with torch.set_grad_enabled(any(g is not None for g in call.upstream)):
+            outputs = driving.as_outputs(self._method(call.method, manner)(*args, **kwargs))
         pairs = [
             (y, g) for y, g in driving.with_upstream(outputs, call.upstream) if y.requires_grad
         ]
