@@ -1,5 +1,6 @@
 """Finds shapes that a method accepts, with one run-time size as large as in real use."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from isolayer.spec.shapes import Arguments
 # Primes, so that no block divides them. Libraries change their algorithms at 1,024 and 32,768.
 _BATCHES, _SIZES = (40_009, 4_099, 1_031, 257), (1_031, 257)
 _ORDINARY = 33  # which the usual cases reach
-_CHEAP = 1 << 22  # work, up to which the other sizes are 2 and not 1
+_CHEAP = 1 << 22  # work, up to which a long sequence comes in a batch of 2
 
 
 class Enlargement(NamedTuple):
@@ -22,6 +23,13 @@ class Enlargement(NamedTuple):
     size: int
     shapes: Shapes | None  # None if no size above the ordinary ones is affordable
     is_cut: bool  # the method takes a larger one, which costs too much
+
+
+class _Choice(NamedTuple):
+    shapes: Shapes
+    size: int
+    cost: Cost
+    is_thin: bool  # the other sizes are 1, which hides some faults
 
 
 def enlargements(
@@ -34,19 +42,25 @@ def enlargements(
     """One for each size that is free to grow. The batch is the first, or the one of that name."""
     by_ranks = {tuple(len(x) for x in s.values() if isinstance(x, tuple)): s for s in usual[::-1]}
     bases = [_Base(method, graph, shapes, domains) for shapes in by_ranks.values()]
+    labels = list(
+        dict.fromkeys(x for b in sorted(bases, key=lambda b: -len(b.sizes)) for x in b.sizes)
+    )
     limits = {n for number in limit_numbers(graph) for n in (number - 1, number)}
-    for label in dict.fromkeys(label for base in bases[::-1] for label in base.sizes):
+    for label in labels:
         own = [base for base in bases if label in base.sizes]
-        wanted = _BATCHES if label in (next(iter(own[0].sizes)), ("batch", 0)) else _SIZES
+        if label[1] > 1 and len(own) < len(bases):  # only one more axis, which it does not need
+            continue
+        wanted = _BATCHES if label in (labels[0], ("batch", 0)) else _SIZES
         ends = (*limits, domains.get(_name(label), (0, 0))[1])
-        lower = {int(n) for n in ends if _ORDINARY < n < wanted[0]}
-        name = f"axis {label[1]} of ..." if is_group(label[0]) else label[0]
-        found = Enlargement(name, _ORDINARY, None, False)
-        for size in sorted({*wanted, *lower}, reverse=True):
-            choices = [(cost_of(graph, s), s, n) for b in own for s, n in b.grown(label, size)]
-            if affordable := [choice for choice in choices if is_affordable(choice[0])]:
-                _, shapes, size = min(affordable, key=lambda choice: choice[0].work)
-                found = found._replace(size=size, shapes=shapes)
+        name = f"axis {label[1]} of `...`" if is_group(label[0]) else label[0]
+        found = Enlargement(name, 0, None, False)
+        for size in sorted({*wanted, *(int(n) for n in ends if _ORDINARY < n < wanted[0])})[::-1]:
+            if size not in wanted and found.is_cut:  # no limit is in the way
+                continue
+            choices = [choice for base in own for choice in base.grown(label, size)]
+            if affordable := [choice for choice in choices if is_affordable(choice.cost)]:
+                best = min(affordable, key=lambda choice: (choice.is_thin, choice.cost.work))
+                found = found._replace(size=best.size, shapes=best.shapes)
                 break
             found = found._replace(is_cut=found.is_cut or bool(choices))
         if found.shapes or found.is_cut:
@@ -71,24 +85,27 @@ class _Base:
             for name, axes in places.items()
         } | {(name, 0): size for name, size in shapes.items() if isinstance(size, int)}
 
-    def grown(self, label: Label, wanted: int) -> Iterator[tuple[Shapes, int]]:
-        """At most one choice, with a size from `wanted` up and the others as small as they go."""
+    def grown(self, label: Label, wanted: int) -> Iterator[_Choice]:
+        """With a size from `wanted` up, and the others as small as they go."""
         old = self.sizes[label]
         # A limit may ask for a multiple, or tie two sizes together.
         sizes = dict.fromkeys(step * math.ceil(wanted / step) for step in (1, old, 32))
         groups = [label], [other for other, size in self.sizes.items() if size == old]
-        for size, group in ((size, group) for size in sizes for group in groups):
-            if self._is_valid(found := self.sizes | dict.fromkeys(group, size)):
-                found = self._reduced(found, group, 2)
-                if cost_of(self._graph, self._as_shapes(found)).work > _CHEAP:
-                    found = self._reduced(found, group, 1)
-                yield self._as_shapes(found), size
-                return
+        for size, group in itertools.product(sizes, groups):
+            if not self._is_valid(found := self.sizes | dict.fromkeys(group, size)):
+                continue
+            others = [other for other in self.sizes if other not in group]
+            found = self._reduced(found, others, 2)
+            if cost_of(self._graph, self._as_shapes(found)).work > _CHEAP:
+                found = self._reduced(found, [x for x in list(self.sizes)[:1] if x in others], 1)
+            for is_thin, each in ((False, found), (True, self._reduced(found, others, 1))):
+                shapes = self._as_shapes(each)
+                yield _Choice(shapes, size, cost_of(self._graph, shapes), is_thin)
+            return
 
-    def _reduced(self, sizes: dict[Label, int], kept: list[Label], least: int) -> dict[Label, int]:
-        for label in sizes:
-            if label not in kept and self._is_valid(smaller := sizes | {label: least}):
-                sizes = smaller
+    def _reduced(self, sizes: dict[Label, int], labels: list[Label], size: int) -> dict[Label, int]:
+        for label in labels:
+            sizes = smaller if self._is_valid(smaller := sizes | {label: size}) else sizes
         return sizes
 
     def _is_valid(self, sizes: Mapping[Label, int]) -> bool:
@@ -99,7 +116,9 @@ class _Base:
         return not broken_limit(self._graph, Arguments(self._as_shapes(sizes)))
 
     def _as_shapes(self, sizes: Mapping[Label, int]) -> Shapes:
-        shapes = {k: sizes[k, 0] if isinstance(x, int) else x for k, x in self._shapes.items()}
+        shapes: Shapes = {
+            k: sizes[k, 0] if isinstance(x, int) else x for k, x in self._shapes.items()
+        }
         for label, places in self._axes.items():
             for name, axes in places.items():
                 shapes[name] = tuple(

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from isolayer.conformance.agenda import GIVEN, LARGE, SPECIAL, USUAL, Planned
-from isolayer.conformance.costs import BULKY, Cost, cost_of
+from isolayer.conformance.costs import BULKY, Cost
 from isolayer.conformance.drawing import Drawer, drawers
 from isolayer.conformance.enlarging import Enlargement, enlargements
 from isolayer.conformance.extremes import large_case, special_cases
@@ -132,13 +132,14 @@ class Plan:
             drawer, each = min(choices, key=lambda c: (names[c[1].name], forms[id(c[0])]))
             choices = [choice for choice in choices if choice[1] is not each]
             subject = f"{each.name} in {drawer.method.name}"
-            if each.is_cut:
-                self.left_out.append(f"{subject} past {each.size:,}, for lack of memory or time")
-            if each.shapes is None:
-                continue
-            cost = cost_of(drawer.graph, each.shapes)
-            if cost.work + cost.compilation > left and names:
+            cost = drawer.cost(each.shapes) if each.shapes else Cost()
+            if each.shapes and names and cost.work + cost.compilation > left:
                 skipped.append(subject)
+                continue
+            if each.is_cut:
+                sizes = f"sizes past {each.size:,}" if each.size else "large sizes"
+                self.left_out.append(f"{sizes} for {subject}, to save memory and time")
+            if each.shapes is None:
                 continue
             left -= cost.work + cost.compilation
             names[each.name] += 1
@@ -147,4 +148,5 @@ class Plan:
         if skipped:
             count = f"{len(skipped)} of {len(skipped) + names.total()}"
             which = ", ".join(dict.fromkeys(skipped))
-            self.left_out.append(f"{count} large cases, to save time ({which}); --deep runs more")
+            more = "" if self._settings.deep else "; deep=True or --deep runs more"
+            self.left_out.append(f"{count} large cases, to save time ({which}){more}")
