@@ -25,6 +25,7 @@ class Planned(NamedTuple):
     turn: int = 0
     turns: int = 1  # the usual cases of its form
     most_probes: float = math.inf
+    is_cast: bool = True  # if it is in the sample
 
     @property
     def leads_sample(self) -> bool:

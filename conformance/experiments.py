@@ -18,6 +18,7 @@ from isolayer.backends.models import places
 from isolayer.backends.registry import find_backend
 from isolayer.conformance import ports
 from isolayer.conformance.cases import Case, laid_out
+from isolayer.conformance.costs import BULKY
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
 from isolayer.conformance.warming import warm_twin
@@ -89,6 +90,7 @@ class Bench:
     def __init__(self, backend: str, job: Job) -> None:
         self._job, self._driver = job, find_backend(backend).driver
         self._subject = Subject(job.spec, job.seed)
+        self.is_bulky = self._subject.weights > BULKY
         self._homes = ports.homes(job.port, self._subject.fields)
         self._make = None if job.port else job.maker(self._subject.program, backend)
         driver = self._new_driver("off")
@@ -170,7 +172,7 @@ class Bench:
             for path, home in self._homes.items():
                 if (gradient := by_path[path]) is not None:
                     seen.gradients[Source(path, True)] = home.field_in(driver.to_numpy(gradient))
-            seen.after_call = self._read(driver)
+            seen.after_call = self._read(driver, seen.before)
             if experiment.moves:
                 gradients = {**by_path, **outcome.input_gradients}
                 seen.misplaced = [
@@ -193,8 +195,10 @@ class Bench:
             return driver
         driver, arrays = self._new_driver(experiment.kernels), subject.arrays(case)
         if experiment.warms_up:
-            if not self._job.port:  # which may hold state that no case overwrites
-                driver = warm_twin(driver, case, experiment.kernels, experiment.manner)
+            # A port may hold state that no case overwrites.
+            if not (self._job.port or self.is_bulky):
+                infers = all(g is None for g in experiment.upstream)
+                driver = warm_twin(driver, case, experiment.kernels, experiment.manner, infers)
             others = {
                 name: np.array(np.flip(x)) if isinstance(x, np.ndarray) else x
                 for name, x in case.arguments.items()
@@ -221,11 +225,15 @@ class Bench:
     def _write(self, driver: driving.Driver, arrays: Mapping[str, NDArray[Any]]) -> None:
         driver.write(ports.stored(self._homes, arrays))
 
-    def _read(self, driver: driving.Driver) -> Arrays:
-        return {
-            path: home.field_in(driver.to_numpy(driver.array(home.path)))
-            for path, home in self._homes.items()
-        }
+    def _read(self, driver: driving.Driver, earlier: Arrays | None = None) -> Arrays:
+        """An array that equals its `earlier` one is that one, and so is sent only once."""
+        found = {}
+        for path, home in self._homes.items():
+            x = home.field_in(driver.to_numpy(driver.array(home.path)))
+            old = earlier[path] if earlier else None
+            is_same = old is not None and old.dtype == x.dtype and np.array_equal(old, x)
+            found[path] = old if old is not None and is_same else x
+        return found
 
     def _invocation(self, experiment: Experiment) -> driving.Invocation:
         case, arguments, open_shapes = experiment.case, {}, {}

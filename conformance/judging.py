@@ -153,7 +153,7 @@ class Judge:
 
     def _report(self, task: Task, expected: Expectation, verdict: Verdict) -> None:
         found, tally = [(task.case, expected, verdict)], self._tallies[task.check]
-        is_bulky = sum(x.size for x in self._subject.initial.values()) > BULKY
+        is_bulky = self._subject.weights > BULKY
         is_worth_it = self._settings.shrinks and tally.shrinks < (1 if is_bulky else _MOST_SHRUNK)
         try:
             if is_worth_it and not verdict.has_crashed:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.conformance import doubts
+from isolayer.conformance import doubts, memory
 from isolayer.conformance.cases import Case
+from isolayer.conformance.costs import BULKY
 from isolayer.conformance.differences import Slope, slope_along
 from isolayer.conformance.noise import USUAL, Look, Rounding, noises
 from isolayer.conformance.replaying import Replay
@@ -59,13 +60,17 @@ def expect(
     look: Look = USUAL,
 ) -> Expectation:
     """`probed` get a finite difference."""
-    tape, look = Tape(subject, case), look.for_work(subject.cost(case).work)
+    if (work := subject.cost(case).work) > 8 * BULKY:
+        memory.release()
+    tape, look = Tape(subject, case), look.for_work(work)
     if not (look.trusts_libraries or _is_repeatable(subject, case, tape)):
         raise SpecError(f"{type(subject.spec).__name__}, in {case.method}: {NOT_REPEATABLE}")
     upstream = _upstream(tape, case, precision)
     exact = _Exact(subject, case, tape, upstream, probed)
     found = _with_noise(exact, Rounding(precision, look))
-    if (found.bends or found.jumps) and look.trusts_libraries and not look.holds_ties:
+    # In 16 bits a bulky case is full of near ties, so holding the exact ones would settle nothing.
+    may_hold = look.trusts_libraries and (work <= BULKY or precision == "float32")
+    if (found.bends or found.jumps) and may_hold and not look.holds_ties:
         # A backend is held to an exact tie. Only if it breaks one does a closer look excuse that.
         del found  # before the next takes as much memory
         found = _with_noise(exact, Rounding(precision, look._replace(holds_ties=True)))

@@ -16,7 +16,7 @@ from isolayer.conformance.shapes import has_no_entries
 from isolayer.conformance.subject import Subject
 
 # In the units of `Cost.work`, for each kind of case. A deep run has several times as much.
-_BUDGETS, _DEEPER = {USUAL: 90_000_000, SPECIAL: 45_000_000, LARGE: 100_000_000}, 4
+_BUDGETS, _DEEPER = {USUAL: 80_000_000, SPECIAL: 75_000_000, LARGE: 100_000_000}, 4
 _MOST_ENTRIES = 1 << 24  # of one case beside the fields, which is about 0.7 GB at the peak
 _MOST_WORK = 40_000_000  # of one large case
 _MOST_OPAQUE = 1 << 13  # the square of which must still fit in memory
@@ -30,7 +30,6 @@ class Plan:
         self.subject, self.left_out = subject, list[str]()
         self._settings = settings
         self._budgets = {k: n * (_DEEPER if settings.deep else 1) for k, n in _BUDGETS.items()}
-        self._weights = sum(x.size for x in subject.initial.values())
         given = [subject.checked(case) for case in settings.cases]
         self._planned = [
             Planned(functools.partial(dataclasses.replace, case), subject.cost(case), GIVEN)
@@ -51,7 +50,7 @@ class Plan:
         rounds: list[list[Planned]] = [[]]
         held = 0
         for planned in self._planned:
-            size = self._weights + max(planned.cost.entries - self._weights, 0) // 8
+            size = self.subject.weights + max(planned.cost.entries - self.subject.weights, 0) // 8
             if rounds[-1] and held + size > _MOST_HELD:
                 rounds, held = [*rounds, []], 0
             rounds[-1].append(planned)
@@ -59,7 +58,7 @@ class Plan:
         return rounds
 
     def _fits(self, cost: Cost) -> bool:
-        return cost.entries - self._weights <= _MOST_ENTRIES
+        return cost.entries - self.subject.weights <= _MOST_ENTRIES
 
     def _drop_costly_shapes(self, drawer: Drawer) -> None:
         filled = [shapes for shapes in drawer.shapes if not has_no_entries(shapes)]
@@ -85,32 +84,34 @@ class Plan:
                 f"all but {turns} of the {most} usual cases of each method and mode, to save time; "
                 "examples= or --examples sets their number"
             )
+        is_bulky = self.subject.weights > BULKY
+        # The last form of a method is in training, with the most code.
+        cast = {d.method.name: d for d in found}.values() if is_bulky else found
         for drawer, own in zip(found, costs, strict=True):
-            count = min(turns, len(own))
+            count, is_cast = min(turns, len(own)), any(drawer is other for other in cast)
             for turn, cost in enumerate(own[:count]):
-                probes = _MOST_PROBES if cost.work > BULKY else math.inf
                 draw = functools.partial(drawer.usual_case, turn)
-                yield Planned(draw, cost, USUAL, turn, count, probes)
+                probes = _MOST_PROBES if is_bulky else math.inf
+                yield Planned(draw, cost, USUAL, turn, count, probes, is_cast)
         trained = sum(field.role == "trainable" for field in self.subject.fields.values())
-        is_bulky = any(cost.work > BULKY for own in costs for cost in own[:1])
-        if is_bulky and trained > turns * _MOST_PROBES and "gradients" in self._settings.checks:
+        if is_bulky and trained > turns * _MOST_PROBES > 0 and "gradients" in self._settings.checks:
             self.left_out.append(f"finite differences of all but {turns * _MOST_PROBES} arrays")
+        if len(cast) < len(found) and "dtype" in self._settings.checks:
+            self.left_out.append("casts in all but one mode and form of each method, to save time")
 
     def _special(self, found: Sequence[Drawer]) -> Iterator[Planned]:
         # Each kind comes once before any comes again in another form.
-        ranked = [
-            (order, rank, drawer.cost(special.shapes), special)
-            for order, drawer in enumerate(found)
-            for rank, special in enumerate(special_cases(drawer))
-        ]
+        ranked = [(d.cost(each.shapes), each) for d in found for each in special_cases(d)]
         left, dropped, taken = self._budgets[SPECIAL], Counter[str](), Counter[str]()
-        for _, _, cost, special in ranked:
+        for cost, special in ranked:
             if cost.work <= left or not taken:
                 left -= cost.work
                 taken[special.what] += 1
                 yield Planned(special.draw, cost, SPECIAL)
             else:
                 dropped[special.what] += 1
+        if self.subject.weights > BULKY and {"compiled", "kernels"} & {*self._settings.checks}:
+            self.left_out.append("compilers and kernels on special values, to save time")
         if dropped:
             kinds = (f"{what} ({n} of {n + taken[what]} cases)" for what, n in dropped.items())
             self.left_out.append(f"{', '.join(kinds)}, to save time")

@@ -12,6 +12,7 @@ from isolayer.conformance.agenda import GIVEN, LARGE, SPECIAL, Agenda
 from isolayer.conformance.cases import Case
 from isolayer.conformance.checks import Checks
 from isolayer.conformance.comparing import Verdict
+from isolayer.conformance.costs import BULKY
 from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.report import Tally
 from isolayer.conformance.settings import Settings
@@ -50,7 +51,9 @@ class Sampler:
         cases += self._in_the_other_mode if self._checks.is_port else []
         yield from self._tasks(check, cases)
         if check in ("compiled", "kernels"):
-            extremes = [case for case in self._agenda.of_kind(SPECIAL, LARGE) if case not in cases]
+            # No compiled model of that size is kept for another case.
+            kinds = [LARGE] if self._subject.weights > BULKY else [SPECIAL, LARGE]
+            extremes = [case for case in self._agenda.of_kind(*kinds) if case not in cases]
             yield from self._extreme_tasks(check, extremes)
         # The first few may have been excused. The rest are no fair sample, so they are not counted.
         for task in self._tasks(check, [case for case in suspects if case not in cases]):
@@ -81,6 +84,8 @@ class Sampler:
             is_sound = not any(
                 f.check in ON_EVERY_CASE and f.expected is not None for f in failures
             )
+            planned = self._agenda.cases
+            cases = [case for case in cases if case not in planned or planned[case].is_cast]
             for dtype, case in itertools.product(_PRECISIONS, cases):
                 seen, sound = checks.baseline(self._agenda.expected(case))
                 probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)

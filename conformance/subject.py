@@ -38,6 +38,7 @@ class Subject:
             path: array.astype(stored_as(self.fields[path].dtype))
             for path, array in state(self.reference()).items()
         }
+        self.weights = sum(x.size for x in self.initial.values())
         paths = [self.program.paths[layer] for layer in self.program.drawing]
         self.streams = {join(p, streams.STREAM): streams.first_position(seed, p) for p in paths}
         own = self.program.methods[spec].items()

@@ -12,7 +12,7 @@ from isolayer.conformance.cases import Case
 _KEPT: dict[type, dict[Any, Driver]] = {}
 
 
-def warm_twin(driver: Driver, case: Case, *options: str) -> Driver:
+def warm_twin(driver: Driver, case: Case, *options: object) -> Driver:
     """An earlier model that differs only in its fields and streams, or else this one."""
     if (kind := type(driver.model)) not in _KEPT:
         _KEPT.clear()

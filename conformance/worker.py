@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from isolayer.backends.registry import find_backend
+from isolayer.conformance import memory
 from isolayer.conformance.experiments import Bench, Experiment, Job, Observation, described
 from isolayer.spec import SpecError
 
@@ -221,6 +222,9 @@ def _serve(backend: str) -> None:
                 reply = bench.observe(request)
         pickle.dump(reply, replies)
         replies.flush()
+        if isinstance(reply, Observation) and bench.is_bulky:
+            request = reply = None
+            memory.release()
 
 
 if __name__ == "__main__":
