@@ -62,9 +62,19 @@ def widened(function: Callable[..., tf.Tensor], *operands: Any, **options: Any) 
 @unconverted
 def floor_divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """Agrees with `%`, where `//` floors a quotient that has been rounded: 1 // 0.1 is 9."""
-    quotient = a / b
-    whole = tf.where(tf.math.is_finite(quotient), tf.round((a - a % b) / b), quotient)
+    quotient, rest = a / b, a % b
+    has_rest = tf.math.is_finite(quotient) | (tf.math.is_inf(a) & (b != 0))  # which is NaN then
+    whole = tf.where(has_rest, tf.round((a - rest) / b), quotient)
+    # Only an infinite divisor of the other sign leaves that much.
+    whole = tf.where(tf.math.is_inf(rest), -tf.ones_like(whole), whole)
     return tf.where(False, a, tf.where(False, b, tf.stop_gradient(whole)))
+
+
+@unconverted
+def elu(x: tf.Tensor, alpha: float) -> tf.Tensor:
+    """`tf.nn.elu` takes `exp(x) - 1`, which is 0 for a tiny `x`."""
+    rest = tf.where(is_positive := x > 0, tf.zeros_like(x), x)
+    return tf.where(is_positive, x, alpha * tf.math.expm1(rest))
 
 
 @unconverted

@@ -14,6 +14,7 @@ from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
 from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
+    elu,
     floor_divide,
     gelu,
     logaddexp,
@@ -61,6 +62,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "dropout",
+    "elu",
     "floor_divide",
     "gelu",
     "logaddexp",

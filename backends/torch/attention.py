@@ -19,6 +19,8 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> torch.Tensor:
+    if mask is None and query.is_cpu and _is_short(key.shape[-2]):
+        mask = torch.ones((1, key.shape[-2]), dtype=torch.bool, device=query.device)
     if causal and mask is not None:  # PyTorch takes only one of the two
         shape = query.shape[-2], key.shape[-2]
         earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
@@ -33,6 +35,13 @@ def attention(
             return attend(query, key, value, mask)
     y = attend(query, key, value, mask)
     return _SecondOrder.apply(y, attend, query, key, value, mask) if y.requires_grad else y
+
+
+def _is_short(keys: Any) -> bool:
+    """With no mask and fewer keys than a SIMD register holds, a row of NaN scores gives 0."""
+    if torch.compiler.is_compiling():  # a size that may change must get no guard
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(keys < 16)
+    return keys < 16
 
 
 class _SecondOrder(torch.autograd.Function):

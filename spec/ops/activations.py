@@ -75,9 +75,7 @@ ELU = elementwise(
     choices=lambda x, alpha: x > 0,
     torch="nn.functional.elu(x, alpha)",
     jax="jax.nn.elu(x, alpha)",
-    tensorflow=lambda x, alpha: (
-        "tf.nn.elu(x)" if alpha == 1 else "tf.where(x > 0, x, alpha * tf.nn.elu(x))"
-    ),
+    tensorflow="iso.elu(x, alpha)",
     trials=(trial(lambda x: (elu(x), elu(x, 0.5), selu(x)), "... n"),),
 )
 

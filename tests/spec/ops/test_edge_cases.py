@@ -191,6 +191,9 @@ DTYPES = {
     "int %": Case(ops.remainder, [[-7, 7], [2, -2]], [1, -1], dtype="int"),
     "int //": Case(ops.floor_divide, [[-7, 7], [2, -2]], [-4, -4], dtype="int"),
     "float %": Case(ops.remainder, [[-7.0, 7.0], [2.0, -2.0]], [1, -1]),
+    "an infinity //": Case(
+        ops.floor_divide, [[inf, inf, -1.0, 1.0], [2.0, 0.0, inf, inf]], [nan, inf, -1, 0]
+    ),
     "float //": Case(ops.floor_divide, [[-7.0, 7.0, 1.0], [2.0, -2.0, 0.1]], [-4, -4, 9]),
 }
 EMPTY = {
@@ -205,6 +208,7 @@ EMPTY = {
 }
 DEFAULTS = {
     "leaky_relu": Case(ops.leaky_relu, [[-1.0]], [-0.01]),
+    "a tiny elu": Case(ops.elu, [[-1e-9, 1e-9]], [-1e-9, 1e-9], [[1, 1]]),
     "gelu": Case(ops.gelu, [[-1.0, 2.0]], [-0.1586553, 1.9545]),
     "var": Case(ops.var, [[1.0, 2.0, 3.0, 4.0]], 1.25),
     "std": Case(ops.std, [[1.0, 2.0, 3.0, 4.0]], 1.118034),
@@ -247,6 +251,11 @@ DEFAULTS = {
     ),
     "padding by a number": Case(
         lambda x: conv(x, 3, stride=2, padding=1), [[1.0, 2, 3, 4]], [3, 9]
+    ),
+    "attention of a NaN query": Case(
+        lambda q, k: ops.attention(q[None, None], *[k[None, None]] * 2)[0, 0],
+        [[[nan], [0.0]], [[1.0], [3.0]]],
+        [[nan], [2]],
     ),
     "causal attention with scale 0": Case(
         lambda x: ops.attention(*[x[None, None]] * 3, causal=True, scale=0)[0, 0],
