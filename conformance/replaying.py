@@ -49,7 +49,7 @@ class Replay:
             y = result.value if y is None else y
             y = np.where(y == 0, zero, y)
         if self.tape.has_special_input and (other := noise.anything(result.value)) is not None:
-            is_open = undefined_entries(step, values)
+            is_open = undefined_entries(step, values) | self.tape.undefined.get(result, False)
             y = np.where(is_open, other, result.value if y is None else y) if np.any(is_open) else y
         if y is not None:
             self._changed[result] = in_reference_dtype(y, result.dtype)

@@ -20,7 +20,7 @@ from isolayer.spec.run import Flat
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import join
 
-_PLAIN_FUSIONS = ("linear", "conv_with_bias", "take_or_fill")  # which define their infinities
+_NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "standardize", "attention")
 
 
 class Source(NamedTuple):
@@ -68,6 +68,7 @@ class Tape(Reference):
         self.stored: dict[str, Slot] = {}
         # Whether a fused op met an infinity, and made NaN of it. Each has its own way with those.
         self.fuses_infinity = self.fuses_nan = False
+        self.undefined: dict[Slot, NDArray[Any]] = {}  # entries of the results of fused ops
         arrays_given = (x for x in case.arguments.values() if isinstance(x, np.ndarray))
         self.has_special_input = not all(np.isfinite(x).all() for x in arrays_given)
         result = self.run(case.method, case.arguments)
@@ -116,12 +117,17 @@ class Tape(Reference):
 
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
         found = super().fuse(op, arguments)
-        is_infinite = (
-            isinstance(x, Tensor) and np.isinf(x.value).any() for x in arguments.values()
-        )
-        if not (self.has_special_input and op.name in _PLAIN_FUSIONS) and any(is_infinite):
+        arrays = {name: x.value for name, x in arguments.items() if isinstance(x, Tensor)}
+        if op.name == "attention" and ("mask" in arrays or arguments["causal"]):
+            # A fused kernel masks a score by adding -inf to it, which does not hide a NaN.
+            self.undefined[self._slot(found)] = np.isnan(arrays["key"]).any((-2, -1), keepdims=True)
+        if not (infinite := {name for name, x in arrays.items() if np.isinf(x).any()}):
+            return found
+        self.fuses_infinity = True
+        if self.has_special_input:  # whose NaN is no sign of trouble. A mask may hold -inf.
+            self.fuses_nan |= op.name in _NORMS and infinite != {"mask"}
+        else:
             results = found if isinstance(found, tuple) else (found,)
-            self.fuses_infinity = True
             self.fuses_nan |= any(np.isnan(y.value).any() for y in results)
         return found
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from isolayer.backends import lower
 from isolayer.backends.driving import as_outputs
-from isolayer.conformance.drawing import draw_cases
+from isolayer.conformance.drawing import drawers
+from isolayer.conformance.extremes import special_cases
 from isolayer.conformance.shapes import admissible
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
@@ -161,7 +162,7 @@ class _Builder:
 
 
 def random_program(number):
-    """A spec of 3 to 10 ops, and a fifth of the cases that `check` would draw for one shape."""
+    """A spec of 3 to 10 ops; and in one shape, a fifth of its usual cases and two special ones."""
     draw, focus = random.Random(number), _results()[number % len(_results())]
     for attempt in range(1000):
         builder = _Builder(draw, draw.choice(_alone(focus[0])[2]))
@@ -181,8 +182,10 @@ def random_program(number):
             spec = Program(sizes, tuple(builder.steps), builder.fields)
             domains = {name: (n, n) for name, n in zip(sizes, shape, strict=True) if name != n}
             try:
-                cases = list(draw_cases(Subject(spec, number % 4), 25, domains))[number % 5 :: 5]
+                [drawer] = drawers(Subject(spec, number % 4), 25, domains)
             except SpecError:  # for example, a run-time size of 1 does not broadcast
                 continue
+            cases = [*map(drawer.usual_case, range(number % 5, 25, 5))]
+            cases += [special.draw() for special in special_cases(drawer)][number % 3 :: 3]
             return spec, [dataclasses.replace(case, training=False) for case in cases]
     raise AssertionError(f"no program fits around {focus}")
