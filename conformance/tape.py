@@ -120,7 +120,9 @@ class Tape(Reference):
         arrays = {name: x.value for name, x in arguments.items() if isinstance(x, Tensor)}
         if op.name == "attention" and ("mask" in arrays or arguments["causal"]):
             # A fused kernel masks a score by adding -inf to it, which does not hide a NaN.
-            self.undefined[self._slot(found)] = np.isnan(arrays["key"]).any((-2, -1), keepdims=True)
+            has_nan = np.isnan(arrays["key"]).any((-2, -1), keepdims=True)
+            has_nan = has_nan | np.isnan(arrays["query"]).any(-1, keepdims=True)
+            self.undefined[self._slot(found)] = has_nan & ~np.isnan(found.value)
         if not (infinite := {name for name, x in arrays.items() if np.isinf(x).any()}):
             return found
         self.fuses_infinity = True

@@ -28,6 +28,8 @@ def undefined_entries(step: Step, values: Sequence[Any]) -> Any:
         return ~np.isfinite(values[0]) & is_dropped
     if name in ("softmax", "log_softmax"):
         return np.isposinf(values[0]).any(step.attributes["axis"], keepdims=True)
+    if name == "signbit":
+        return np.isnan(values[0])
     if name == "astype" and step.result.dtype == "int":
         return ~np.isfinite(values[0])
     return False

@@ -19,6 +19,12 @@ from isolayer.spec.patterns import Entries
 from isolayer.spec.shapes import TensorType, sliced
 from isolayer.spec.tensor import Tensor
 
+
+def _larger_half(x: Tensor) -> Tensor:
+    """As in the plain form, no NaN reaches `LARGEST`."""
+    return LARGEST(logic.where(logic.isnan(x), math.inf, x), x.shape[-1] // 2)
+
+
 # The plain form needs these two, which are not public and have no gradient. Frameworks disagree
 # on how NaN ranks and on which tie wins, but not on the least of the k largest numbers.
 LARGEST: Op = Op(
@@ -33,7 +39,7 @@ LARGEST: Op = Op(
         "tensorflow": "tf.math.top_k(tf.stop_gradient(x), k, sorted=False).values",
     },
     rounding="exact",
-    trials=(trial(lambda x: reductions.sum(LARGEST(x, x.shape[-1] // 2), -1), "... n"),),
+    trials=(trial(lambda x: reductions.sum(_larger_half(x), -1), "... n"),),
 )
 
 LEAST: Op = Op(
@@ -48,7 +54,7 @@ LEAST: Op = Op(
         "tensorflow": "tf.reduce_min(x, axis=-1, keepdims=True)",
     },
     rounding="exact",
-    trials=(trial(lambda x: LEAST(LARGEST(x, x.shape[-1] // 2)), "... n"),),
+    trials=(trial(lambda x: LEAST(_larger_half(x)), "... n"),),
 )
 
 
