@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -49,6 +50,16 @@ def test_exit_codes(name, extra, code, printed, tmp_path, capsys):
     out = capsys.readouterr().out
     assert printed in out
     assert "roles" in out
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_the_time_left(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    (tmp_path / "models.py").write_text(SPEC.format(name="scale", extra=0))
+    flags = ["--backend", "jax", "--check", "values", "--examples", "3"]
+    assert main(["check", str(tmp_path / "models.py"), *flags]) == 0
+    assert re.search(r"\d:\d\d:\d\d\S* left", capsys.readouterr().err)
 
 
 PORT = """

@@ -26,7 +26,9 @@ def test_twenty_seeds_raise_no_alarm(name, counts):
     # Processes of its own, which keep what they compile from seed to seed and then free it.
     with Workers() as workers:
         for seed in range(20):
-            report = run(name, CHECKED[name], settings_of(seed=seed), workers)
+            # The large cases cost as much as all the others.
+            settings = settings_of(seed=seed, enlarges=seed % 10 == 0)
+            report = run(name, CHECKED[name], settings, workers)
             own += counts_in(report)
             if not report.ok:
                 alarms.append(seed)
@@ -46,7 +48,7 @@ def test_nor_do_stacks_of_its_layers(checked):
     own, alarms = Counter(), []
     for number in range(60):
         checks = ["values", "gradients", "roles", "sparsity"]
-        report = checked(random_stack(number), checks=checks, seed=number)
+        report = checked(random_stack(number), checks=checks, seed=number, enlarges=number < 20)
         own += counts_in(report)
         if not report.ok:
             alarms.append(number)

@@ -7,6 +7,8 @@ from faults import FAULTS
 
 from isolayer.conformance.report import CHECKS
 
+USUAL_ONLY = 24  # with no special or large case
+
 
 def failure_of(checked, name, **options):
     fault, backend = FAULTS[name], name.partition(":")[0]
@@ -27,7 +29,7 @@ def test_each_check_has_faults_on_several_backends():
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_its_own_check_catches_it(checked, name):
-    failure_of(checked, name, checks=[FAULTS[name].check], shrinks=False)
+    failure_of(checked, name, checks=[FAULTS[name].check], examples=USUAL_ONLY, shrinks=False)
 
 
 @pytest.mark.slow
@@ -50,7 +52,7 @@ def test_default_settings_catch_it_and_name_its_op(checked, name):
     ],
 )
 def test_a_failure_is_small_and_names_its_op_and_line(checked, name, line):
-    failure, _ = failure_of(checked, name, checks=[FAULTS[name].check])
+    failure, _ = failure_of(checked, name, checks=[FAULTS[name].check], examples=USUAL_ONLY)
     assert failure.op.startswith(FAULTS[name].op)
     assert line in failure.op
     assert failure.case.arguments["x"].shape[:-1] == (1,)
