@@ -1,7 +1,9 @@
 """What a case costs, which cases a model gets, and what the report says of the others."""
 
 import json
+import runpy
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ from isolayer.conformance.tape import Tape
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import MLP, Conv, Dense, Embedding, Sequential
 from isolayer.spec import ops
+
+MODELS = Path(__file__).parents[2] / "benchmarks/checking/models.py"
 
 
 def plan_of(spec, **options):
@@ -140,7 +144,7 @@ def test_rounds_change_no_result_and_the_progress_adds_up(isolayer_workers, monk
     [("values", "1.01 * x"), ("gradients", "x + 0.25 * (x - x.detach())")],
 )
 def test_a_fault_in_one_deep_block_of_a_resnet_is_found(checked, check, fault):
-    from benchmarks.checking.models import resnet
+    resnet = runpy.run_path(str(MODELS))["resnet"]
 
     def maker(program, backend):
         make = with_edits({}, program, backend)
