@@ -65,8 +65,9 @@ def first_diverging_op(
             values, dtype, rounding, case.loss_scale if isinstance(locus, Source) else 1
         )
         wanted = target.values.astype(np.float64)
-        alike = (x.astype(np.float64) for x in by_size[wanted.size])
-        return any(_matches(x, wanted, target.tolerance) for x in alike)
+        with np.errstate(invalid="ignore"):  # an array that is not filled yet may hold anything
+            alike = (x.astype(np.float64) for x in by_size[wanted.size])
+            return any(_matches(x, wanted, target.tolerance) for x in alike)
 
     if isinstance(locus, Source):
         step = _in_backward(
@@ -80,8 +81,7 @@ def first_diverging_op(
 def _matches(x: NDArray[Any], wanted: NDArray[Any], tolerance: NDArray[Any]) -> bool:
     if x.shape != wanted.shape:  # a port may lay it out otherwise
         x, wanted, tolerance = np.sort(x, None), np.sort(wanted, None), tolerance.max(initial=0)
-    with np.errstate(invalid="ignore"):
-        is_near = (x == wanted) | (np.abs(x - wanted) <= tolerance)
+    is_near = (x == wanted) | (np.abs(x - wanted) <= tolerance)
     return bool(np.all(is_near | (np.isnan(x) & np.isnan(wanted))))
 
 

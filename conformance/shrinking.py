@@ -13,7 +13,7 @@ from isolayer.spec.patterns import is_group
 from isolayer.spec.shapes import Arguments
 
 _MOST_TRIES = 48  # each new shape may cost a compilation
-_MOST_WORK = 60_000_000
+_MOST_WORK = 40_000_000
 
 
 def shrunk(

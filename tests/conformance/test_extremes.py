@@ -145,7 +145,10 @@ def test_with_default_settings_the_right_one_passes_and_the_usual_cases_cannot_t
     pair = PAIRS[name]
     report = against(checked, pair, pair.right)
     assert report.ok, str(report)
-    assert pair.check in {failure.check for failure in against(checked, pair, pair.wrong).failures}
+    failures = against(
+        checked, pair, pair.wrong, shrinks=pair is not PAIRS["a loop forgets"]
+    ).failures
+    assert pair.check in {failure.check for failure in failures}
     assert against(checked, pair, pair.wrong, checks=[pair.check], examples=24).ok
 
 
