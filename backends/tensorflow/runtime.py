@@ -19,6 +19,7 @@ from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
 from isolayer.backends.tensorflow.control import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
+    elu,
     floor_divide,
     gelu,
     logaddexp,
@@ -71,6 +72,7 @@ __all__ = [
     "conv_transpose",
     "dropout",
     "dtype_of",
+    "elu",
     "floor_divide",
     "gelu",
     "logaddexp",
