@@ -67,6 +67,8 @@ def captured(child: Any) -> list[Any]:
         return [child.func, *child.args, *child.keywords.values(), *captured(child.func)]
     if inspect.ismethod(child):
         return [child.__self__]
+    if not hasattr(child, "_manifest") and hasattr(child, "__wrapped__"):  # as by `jax.checkpoint`
+        return [child.__wrapped__, *captured(child.__wrapped__)]
     if not inspect.isfunction(child):
         return []
     found = inspect.getclosurevars(child)

@@ -173,17 +173,21 @@ def state(model: Any) -> dict[str, NDArray[Any]]:
     Those of a child that was replaced with one of the framework's own modules are among them.
     """
     found = inventory(model)
-    for path in _functions_with_layers(found):
-        warn_of_model(
-            f"{path} is a function that uses a layer from outside the model, which is neither "
-            "saved nor trained. Hold that layer in a module, or on JAX in a pytree."
-        )
+    warn_of_hidden_layers(found)
     if found.unstorable:
         warn_of_model(
             f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
             "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
         )
     return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
+
+
+def warn_of_hidden_layers(found: Inventory) -> None:
+    for path in _functions_with_layers(found):
+        warn_of_model(
+            f"{path} is a function that uses a layer from outside the model, which is neither "
+            "saved nor trained. Hold that layer in a module, or on JAX in a pytree."
+        )
 
 
 def _functions_with_layers(found: Inventory) -> list[str]:

@@ -17,7 +17,14 @@ from isolayer.backends.jax.additions import additions_to_children
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import inventory_by, member, modules, reach, walk
+from isolayer.backends.models import (
+    inventory_by,
+    member,
+    modules,
+    reach,
+    walk,
+    warn_of_hidden_layers,
+)
 from isolayer.spec.errors import SpecError
 from isolayer.spec.shapes import show
 
@@ -90,7 +97,9 @@ class Module(PicklesByRecipe):
         own = [(path, module) for path, module, first in found if path == first]
         if len(found) <= sum([len(module._manifest.children) for _, module in own]):
             # A child has been replaced with a pytree of the user's own.
-            places = inventory_by(additions_to_children, self).places.items()
+            held = inventory_by(additions_to_children, self)
+            warn_of_hidden_layers(held)
+            places = held.places.items()
             return {path: place.array for path, place in places if place.slot.role == "trainable"}
         return {
             f"{path}.{name}" if path else name: getattr(module, name)

@@ -167,3 +167,12 @@ def test_a_function_that_hides_a_layer_is_pointed_out(backend):
     model.layers[0] = lambda x: 2 * inner(x)
     with pytest.warns(ModelWarning, match=r"layers\.0 is a function that uses a layer"):
         state(model)
+
+
+@pytest.mark.parametrize("transform", ["checkpoint", "jit", "vmap"])
+def test_a_jax_transform_that_hides_a_layer_is_pointed_out(transform):
+    model = lower(SPEC, "jax")
+    model.layers[0] = getattr(jax, transform)(model.layers[0])
+    for read in (state, type(model).params):
+        with pytest.warns(ModelWarning, match=r"layers\.0 is a function that uses a layer"):
+            read(model)
