@@ -2,35 +2,43 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 
+from isolayer.backends.additions import captured, contained
 from isolayer.backends.edits import find
 from isolayer.backends.models import walk
 from isolayer.backends.tensorflow.additions import is_keras_layer
 from isolayer.backends.tensorflow.functions import unconverted
 
-_OUTER_MODE: ContextVar[Any] = ContextVar("training", default=None)
+# The mode of the call that is running, and the ids of what it is handed down to.
+_OUTER: ContextVar[tuple[Any, Collection[int]]] = ContextVar("training", default=(None, ()))
 
 
 def call_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Generated code passes `training` only where the spec reads it, so this hands it down too."""
+    """Generated code passes `training` only where the spec reads it, so this hands it down too.
+
+    Only to children: another model that a subclass calls, such as a teacher, still evaluates.
+    """
+    outer, heirs = _OUTER.get()
+    is_heir = id(module) in heirs
     if "training" not in kwargs:
-        outer = _OUTER_MODE.get()
-        if outer is not None and len(args) < _mode_position(type(module).forward):
+        if is_heir and len(args) < _mode_position(type(module).forward):
             kwargs["training"] = outer
         return module.forward(*args, **kwargs)
-    is_outermost = _OUTER_MODE.get() is None
-    token = _OUTER_MODE.set(kwargs["training"])
+    mode, has_keras_child = kwargs["training"], False
+    if not is_heir and mode is not False:
+        heirs, has_keras_child = _heirs(module)
+    token = _OUTER.set((mode, heirs))
     try:
-        if is_outermost and kwargs["training"] is True and _has_keras_child(module):
+        if mode is True and has_keras_child:
             return _with_keras_training(lambda: module.forward(*args, **kwargs))
         return module.forward(*args, **kwargs)
     finally:
-        _OUTER_MODE.reset(token)
+        _OUTER.reset(token)
 
 
 @unconverted
@@ -47,9 +55,33 @@ def _other_children(model: Any) -> list[Any]:
     return [child for child in children if not isinstance(child, tf.Module)]
 
 
+def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
+    """By id, whatever stands in a child's place at any depth, and what a wrapper there holds."""
+    found, waiting = {}, [model]
+    for node in waiting:  # it grows
+        if id(node) in found:
+            continue
+        found[id(node)] = node
+        if hasattr(type(node), "python_function"):
+            waiting.append(node.python_function)
+        elif hasattr(node, "_manifest"):
+            waiting += [find(node, path) for path in node._manifest.children]
+        elif isinstance(node, tf.Module) or is_keras_layer(node):
+            skipped = "_self_" if isinstance(node, tf.Module) else "_"
+            waiting += [x for name, x in vars(node).items() if not name.startswith(skipped)]
+        else:
+            waiting += [x for _, x in contained(node)]
+            # Not the functions that a function uses, which would lead through whole libraries.
+            held = captured(node) if enters_functions else ()
+            waiting += [x for x in held if not inspect.isfunction(x)]
+    return found
+
+
 @unconverted
-def _has_keras_child(model: Any) -> bool:
-    return any(map(is_keras_layer, _other_children(model)))
+def _heirs(model: Any) -> tuple[Collection[int], bool]:
+    """And whether a Keras layer is among them."""
+    found = _inside(model, enters_functions=True)
+    return found, any(map(is_keras_layer, found.values()))
 
 
 @unconverted

@@ -176,3 +176,18 @@ def test_a_jax_transform_that_hides_a_layer_is_pointed_out(transform):
     for read in (state, type(model).params):
         with pytest.warns(ModelWarning, match=r"layers\.0 is a function that uses a layer"):
             read(model)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_tensorflow_hands_its_mode_to_children_and_to_no_other_model(is_traced):
+    teacher = lower(BatchNorm(3), "tensorflow")
+
+    class Student(type(lower(SPEC, "tensorflow"))):
+        def forward(self, x, training=False):
+            return super().forward(x, training=training) - teacher(x)
+
+    model, inner = Student(), lower(BatchNorm(3), "tensorflow")
+    model.layers[0] = scaling("tensorflow", inner, 2)
+    (tf.function(model) if is_traced else model)(X + 5, training=True)
+    assert state(inner)["mean"].all()
+    assert not state(teacher)["mean"].any()
