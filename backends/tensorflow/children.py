@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from isolayer.backends.additions import captured, contained
 from isolayer.backends.edits import find
-from isolayer.backends.models import walk
 from isolayer.backends.tensorflow.additions import is_keras_layer
 from isolayer.backends.tensorflow.functions import unconverted
 
@@ -49,12 +48,6 @@ def _mode_position(forward: Callable[..., Any]) -> int:
     return names.index("training") if "training" in names else 0
 
 
-def _other_children(model: Any) -> list[Any]:
-    modules = (module for _, module, _ in walk(model))
-    children = (find(each, path) for each in modules for path in each._manifest.children)
-    return [child for child in children if not isinstance(child, tf.Module)]
-
-
 def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
     """By id, whatever stands in a child's place at any depth, and what a wrapper there holds."""
     found, waiting = {}, [model]
@@ -88,9 +81,10 @@ def _heirs(model: Any) -> tuple[Collection[int], bool]:
 def with_overlooked(model: Any, found: Sequence[Any], trainable: bool | None) -> tuple[Any, ...]:
     """`tf.Module` finds no variable in a Keras layer, or in a child under `tf.function`."""
     variables = {id(x): x for x in found}
-    for child in _other_children(model):
-        inner = getattr(child, "python_function", child)
-        for x in inner.variables if is_keras_layer(inner) or isinstance(inner, tf.Module) else ():
+    for node in _inside(model, enters_functions=False).values():
+        inner = getattr(node, "python_function", node)
+        is_traced = inner is not node and isinstance(inner, tf.Module)
+        for x in inner.variables if is_traced or is_keras_layer(node) else ():
             if trainable in (None, x.trainable):
                 variables[id(x)] = x
     return tuple(variables.values())

@@ -191,3 +191,12 @@ def test_tensorflow_hands_its_mode_to_children_and_to_no_other_model(is_traced):
     (tf.function(model) if is_traced else model)(X + 5, training=True)
     assert state(inner)["mean"].all()
     assert not state(teacher)["mean"].any()
+
+
+def test_tensorflow_trains_a_keras_layer_inside_a_wrapper():
+    needs("keras")
+    model = lower(SPEC, "tensorflow")
+    inner = tf.keras.Sequential([tf.keras.layers.Dense(3), tf.keras.layers.Dropout(0.5)])
+    model.layers[1] = scaling("tensorflow", inner, 2)
+    assert 0.3 < np.mean(model(np.tile(X + 2, (50, 1)), training=True) == 0) < 0.7
+    assert len(model.trainable_variables) == 5
