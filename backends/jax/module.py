@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends import building, describing, edits
-from isolayer.backends.arguments import refuse
+from isolayer.backends.arguments import refuse, subject
 from isolayer.backends.jax.additions import additions_to_children
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
@@ -25,7 +25,8 @@ from isolayer.backends.models import (
     walk,
     warn_of_hidden_layers,
 )
-from isolayer.spec.errors import SpecError
+from isolayer.spec import dtypes
+from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.shapes import show
 
 _set = object.__setattr__  # with no check of the assignment
@@ -64,6 +65,12 @@ class Module(PicklesByRecipe):
         edits.check_assignment(self, name, value)
         if self._is_scratch and name in self._manifest.slots:
             kept = vars(self)[name].dtype  # the trainables may have been bound in another float
+            if kept.itemsize == 2 and self._manifest.slots[name].dtype == dtypes.WIDE:
+                warn_of_model(
+                    f"{subject(self)}: the running statistic {name!r} has been made {kept.name}, "
+                    "in which small updates round to nothing. Convert the model with "
+                    "isolayer.backends.cast, which keeps it in float32."
+                )
             value = value if value.dtype == kept else value.astype(kept)
         _set(self, name, value)
 

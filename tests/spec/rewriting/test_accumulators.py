@@ -3,7 +3,7 @@ import pytest
 from frameworks import each_framework, run, run_training
 from installed import jax, torch
 
-from isolayer.backends import cast, load, lower, state
+from isolayer.backends import ModelWarning, cast, load, lower, state
 from isolayer.layers import BatchNorm
 from isolayer.spec import Buffer, Layer, buffer, init, ops, shaped, static
 from isolayer.spec.tracer import trace
@@ -105,3 +105,9 @@ def test_a_sum_may_pass_the_largest_float16(backend):
     centred, scaled, is_many = run(lower(Averages(), backend, dtype="float16"), X)
     np.testing.assert_allclose([centred, scaled], [X - 2, X / 100], rtol=2e-3)
     assert is_many
+
+
+def test_a_statistic_that_a_tree_map_has_narrowed_is_pointed_out():
+    model = jax.tree.map(lambda x: x.astype("bfloat16"), lower(BatchNorm(1), "jax"))
+    with pytest.warns(ModelWarning, match="running statistic '(mean|var)' has been made bfloat16"):
+        model.apply(X, training=True)
