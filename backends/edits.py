@@ -1,6 +1,8 @@
 """Edits of a live model that its generated code would not follow. Each raises or warns."""
 
 import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,9 +57,19 @@ def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = 
     if name in statics or name in getattr(generated, "_other_statics", ()):
         check_static(module, name, value, statics)
     elif name == "trainable" and value is False:
-        refuse(module, _NO_FREEZING)
+        if not _is_in_own_method(module):
+            refuse(module, _NO_FREEZING)
+        warn_of_model(f"{subject(module)}: {_NO_FREEZING}")
     elif _is_new_container(manifest, name) and not _has_users_code(module):
         manifest.containers += tuple(_containers(name, value))
+
+
+def _is_in_own_method(module: Any) -> bool:
+    """A subclass may keep a flag under this name, and act on it."""
+    return any(
+        frame.f_code.co_name != "__setattr__" and frame.f_locals.get("self") is module
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def check_static(module: Any, name: str, value: Any, statics: dict[str, Any]) -> None:

@@ -36,7 +36,9 @@ class Module(PicklesByRecipe, torch.nn.Module):
         self._placement = torch.empty(0, dtype=getattr(torch, self._manifest.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        edits.check_assignment(self, name, value, own=("training",))
+        is_flag = name == "trainable" and value is False and not hasattr(type(self), name)
+        if not (is_flag and {x.requires_grad for x in self.parameters()} == {False}):
+            edits.check_assignment(self, name, value, own=("training",))
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:

@@ -185,3 +185,17 @@ def test_a_child_that_only_works_inlined_still_does():
 
     model = lower(Parent(lambda parts, x: sum(parts(x)), Parts()), "numpy")
     np.testing.assert_allclose(model(X), 3 * X)
+
+
+def test_a_flag_named_trainable_may_record_a_real_freeze():
+    class Frozen(native(Dense, "torch")):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.trainable = False
+            self.requires_grad_(self.trainable)
+
+    with pytest.warns(ModelWarning, match="would freeze nothing"):
+        assert not Frozen().weight.requires_grad
+    model = lower(Dense(3, 3), "torch").requires_grad_(False)
+    model.trainable = False
+    assert model.trainable is False
