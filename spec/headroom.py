@@ -30,16 +30,19 @@ _CARRIERS = _names(
 )
 _SHRINKERS = _names("divide log log10 log1p log2 rsqrt sqrt")
 _EXPONENTIALS = _names("exp log_softmax logaddexp logsumexp sigmoid softmax")
+_LOGARITHMIC = _names("log_softmax logsumexp")  # a masked entry is still near -1e9
 _COMPARISONS = _names("equal greater greater_equal less less_equal not_equal")
 _KNOWN = _CARRIERS | _SHRINKERS | _EXPONENTIALS | _COMPARISONS
 _SMALL_FACTOR = 1 / 16
+_LEAST_RADICAND = 65504.0**-2  # whose `rsqrt` float16 holds
 
 
 def with_headroom(nodes: Sequence[Node]) -> Sequence[Node]:
     """The same values. Each cast back is a node of its own, which is dead if nothing needs it."""
     known = [node for node in nodes if isinstance(node, Apply) and _is_known(node)]
     chosen = {
-        *_following(known, _has_huge_number, _CARRIERS),
+        *_following(known, _has_huge_number, _CARRIERS | _LOGARITHMIC),
+        *_scaled_by_huge_roots(known),
         *_before_shrinking(known, _following(known, _adds_tiny_number, _CARRIERS)),
         *_before_shrinking(known, _following(known, _is_total, _CARRIERS - {"sqrt"})),
     }
@@ -53,7 +56,11 @@ def with_headroom(nodes: Sequence[Node]) -> Sequence[Node]:
 def _is_known(node: Apply) -> bool:
     if node.op is ASTYPE:
         return node.inputs[0].type.dtype == dtypes.INT
-    return node.op.name in _KNOWN and not node.op.is_users
+    return (node.op.name in _KNOWN or _exponent(node) < 1) and not node.op.is_users
+
+
+def _exponent(node: Apply) -> float:
+    return node.attributes.get("exponent", 1) if node.op.name == "pow" else 1
 
 
 def _is_narrow(x: Any) -> bool:
@@ -99,12 +106,25 @@ def _following(
     return found
 
 
+def _scaled_by_huge_roots(nodes: Sequence[Apply]) -> list[Apply]:
+    """The products in `x * rsqrt(total + 1e-12)`, where a row of zeros would meet an infinity."""
+
+    def is_source(node: Apply) -> bool:
+        tiny = filter(underflows_half, _numbers(node))
+        return _adds_tiny_number(node) and any(abs(x) < _LEAST_RADICAND for x in tiny)
+
+    reached = _following(nodes, is_source, _CARRIERS)
+    roots = {node.outputs[0] for node in reached if node.op.name == "rsqrt"}
+    return [node for node in nodes if node.op.name == "multiply" and roots & _values(node)]
+
+
 def _before_shrinking(nodes: Sequence[Apply], among: Sequence[Apply]) -> list[Apply]:
     """Those that bring a value back into range, and those that lead to them."""
     reciprocals = {
         node.outputs[0]
         for node in nodes
-        if node.op.name == "divide" and not isinstance(node.inputs[0], Value)
+        if (node.op.name == "divide" and not isinstance(node.inputs[0], Value))
+        or _exponent(node) < 0
     }
 
     def is_small(x: Any) -> bool:
@@ -116,7 +136,8 @@ def _before_shrinking(nodes: Sequence[Apply], among: Sequence[Apply]) -> list[Ap
     needed: set[Value] = set()
     for node in reversed(among):
         is_scaled = node.op.name == "multiply" and any(map(is_small, node.inputs))
-        if node.op.name in _SHRINKERS or is_scaled or node.outputs[0] in needed:
+        shrinks = node.op.name in _SHRINKERS or _exponent(node) < 1
+        if shrinks or is_scaled or node.outputs[0] in needed:
             found.append(node)
             needed |= _values(node)
     return found

@@ -30,9 +30,11 @@ MASKED = {
     "by hand": lambda x, keep: by_hand(ops.where(keep, x, -1e9)),
     "pooled": lambda x, keep: ops.max(ops.where(keep, x, -1e9), -1) * ops.any(keep, -1),
     "clipped": lambda x, keep: ops.maximum(ops.clip(x, -1e9, 1e9), -1e9),
-    # The slopes of these two are themselves out of range.
+    "cross-entropy": lambda x, keep: ops.sum(keep * ops.log_softmax(ops.where(keep, x, -1e9))),
+    # The slopes of these are themselves out of range.
     "a tiny floor": lambda x, keep: ops.log(ops.clip(ops.stop_gradient(x), 1e-9)) + x,
     "a tiny term": lambda x, keep: x + ops.stop_gradient(x / ops.sqrt(x * x + 1e-12)),
+    "a huge root": lambda x, keep: x + ops.stop_gradient(x * ops.rsqrt(x * x + 1e-12)),
 }
 AVERAGED = {
     "sum by size": lambda x: ops.sum(x) / x.size,
@@ -42,6 +44,8 @@ AVERAGED = {
     "sum by a count": lambda x: ops.sum(x) / ops.maximum(ops.sum(x > 0), 1),
     "sum by a sum": lambda x: ops.sum(x * x, -1) / (ops.sum(x, -1) + 1e-6),
     "root of a sum": lambda x: ops.sqrt(ops.sum(x * x)),
+    "sum times a power": lambda x: ops.sum(x) * x.size**-1,
+    "cube root of a sum": lambda x: ops.sum(x) ** (1 / 3),
     "entry by size": lambda x: x[:, 0] * 1000 / x.size,
 }
 CASES = {
