@@ -66,8 +66,9 @@ class Module(PicklesByRecipe, torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state_dicts.clear_masked(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            state_dicts.hide_masked(self, destination, prefix)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any

@@ -47,8 +47,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def own_state(module: torch.nn.Module) -> dict[str, Any]:
     """The entries of its `state_dict` that are not its children's."""
     entries: dict[str, Any] = {}
-    kind = torch.nn.Module if hasattr(module, "_manifest") else type(module)  # ours also writes
-    kind._save_to_state_dict(module, entries, "", keep_vars=True)
+    module._save_to_state_dict(entries, "", keep_vars=True)
     return entries
 
 

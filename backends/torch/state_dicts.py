@@ -12,18 +12,21 @@ from isolayer.backends.torch.arrays import at_least_float32, sharded_like, to_nu
 from isolayer.spec import dtypes
 
 
-def clear_masked(module: Any) -> None:
+def hide_masked(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
     """An optimiser's momentum goes on moving a weight that has been pruned.
 
-    In place, since a `state_dict` is the model's own memory. No pending gradient reads these.
+    Only such an entry is a copy: the others stay the model's own memory, as PyTorch's are.
     """
     for name, slot in module._manifest.slots.items():
-        if not (slot.mask and isinstance(weight := getattr(module, name), torch.nn.Parameter)):
+        if not slot.mask or (weight := state_dict.get(prefix + name)) is None:
             continue
         mask = getattr(module, slot.mask)
-        if not (weight.is_meta or mask.is_meta) and weight.shape == mask.shape:
-            with torch.inference_mode(weight.is_inference()):
-                weight.data.masked_fill_(_absent(weight, mask), 0)
+        if weight.is_meta or mask.is_meta or weight.shape != mask.shape:
+            continue
+        absent = _absent(weight, mask)
+        # Looking into a sharded or traced tensor would wait for other processes, or fail.
+        if type(weight) is not torch.Tensor or weight.ne(0).logical_and(absent).any():
+            state_dict[prefix + name] = weight.masked_fill(absent, 0)
 
 
 def settle(module: Any, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:

@@ -46,12 +46,14 @@ def test_momentum_leaves_no_pruned_weight_in_a_state_dict():
     optimizer = torch.optim.Adam(model.parameters())
     for step in range(2):
         optimizer.zero_grad()
-        loss = model(torch.ones(4)).sum()
-        model.state_dict()  # between the two passes too
-        loss.backward()
+        model(torch.ones(4)).sum().backward()
         optimizer.step()
         if not step:
             prune(model, 0.5)
-    assert model.weight.count_nonzero() == 16
     assert model.state_dict()["weight"].count_nonzero() == 8
+    assert model.weight.count_nonzero() == 16
+
+
+def test_a_state_dict_is_otherwise_the_models_own_memory():
+    model = lower(SPEC, "torch")
     assert model.state_dict()["weight"].data_ptr() == model.weight.data_ptr()
