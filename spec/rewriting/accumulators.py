@@ -19,7 +19,7 @@ from isolayer.spec.rewriting.matching import graphs_of
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.tensor import Tensor
 
-_SUMS = ("add", "subtract", "scatter_add", "logaddexp", "batch_norm")
+_SUMS = ("add", "subtract", "sum", "mean", "scatter_add", "logaddexp", "batch_norm")
 # The arguments of these fused ops that may be wider than the rest.
 _STATISTICS = {"batch_norm": ("running_mean", "running_var"), "standardize": ("centre", "variance")}
 

@@ -28,6 +28,7 @@ UPDATES = {
     "average": lambda old, new, count: 0.999 * old + 0.001 * new,
     "step": lambda old, new, count: old + (new - old) / (4 * count),
     "guarded": lambda old, new, count: ops.where(new > 0, ops.stop_gradient(old + 0.002), old),
+    "stacked": lambda old, new, count: ops.sum(ops.stack([old, new / 5120]), 0),
     "named": lambda old, new, count: ops.astype(old, "float32") + 0.002,
     "scattered": lambda old, new, count: ops.scatter_add(old, np.array([0]), new / 5120),
     "norm": lambda old, new, count: ops.batch_norm(ops.stack([new, new]), old, old, momentum=1e-3)[
