@@ -51,6 +51,12 @@ def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Ar
     return _extreme(x, "min", axis, keepdims) if is_float else x.min(axis, keepdims=keepdims)
 
 
+def floor_divide(a: Any, b: Any) -> jax.Array:
+    """Of floats. By 0 it gives an infinity, as NumPy does, where `//` gives NaN."""
+    a, b = jax.lax.stop_gradient((a, b))
+    return jnp.where(b == 0, jnp.divide(a, b), jnp.floor_divide(a, b))
+
+
 def take(x: jax.Array, indices: jax.Array, axis: int, **options: Any) -> jax.Array:
     axis %= x.ndim
     shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]

@@ -13,6 +13,7 @@ from isolayer.backends.jax.bridge import with_kernels
 from isolayer.backends.jax.control import scan, with_gradient
 from isolayer.backends.jax.functions import (
     batch_norm,
+    floor_divide,
     reduce_max,
     reduce_min,
     searchsorted,
@@ -49,6 +50,7 @@ __all__ = [
     "dropout",
     "dtype_of",
     "float64",
+    "floor_divide",
     "frozen",
     "max_pool",
     "model_dtype",

@@ -196,7 +196,7 @@ FLOOR_DIVIDE = elementwise(
     flat=always,
     trials=_DIVISIONS,
     torch=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
-    jax="a // b",
+    jax=_floor_divide("a // b", "iso.floor_divide(a, b)"),
     tensorflow=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
 )
 

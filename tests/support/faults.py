@@ -138,12 +138,16 @@ FAULTS = {
     ),
     "torch: a biased running variance": Fault(
         BatchNorm(3),
-        {"copy_(var.detach())": "lerp_(x.detach().reshape(-1, 3).var(0, correction=0), 0.1)"},
+        {
+            "iso.assign(self.var, var)": (
+                "self.var.lerp_(x.detach().reshape(-1, 3).var(0, correction=0), 0.1)"
+            )
+        },
         "roles",
         "var",
     ),
     "tensorflow: a buffer is never assigned": Fault(
-        BatchNorm(3), {"self.mean.assign(": "tf.identity("}, "roles", "mean"
+        BatchNorm(3), {"iso.assign(self.mean, ": "tf.identity("}, "roles", "mean"
     ),
     "torch: the mask is left behind": Fault(
         MASKED, {f"nn.Buffer({BOOL_MASK})": BOOL_MASK}, "placement", "mask"
