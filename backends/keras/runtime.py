@@ -11,7 +11,7 @@ from isolayer.backends import edits, lower, wrap
 from isolayer.backends.additions import Added, Additions, contained, keras_weights, searched
 from isolayer.backends.building import Slot, dtype_name, supplied_spec
 from isolayer.backends.keras import configs
-from isolayer.backends.models import modules
+from isolayer.backends.models import Place, modules, read
 from isolayer.backends.registry import find_backend
 from isolayer.backends.wrapping import Wrapper
 from isolayer.spec import SpecError
@@ -74,7 +74,7 @@ class Module(Wrapper, keras.layers.Layer):
         """By name, since which streams exist depends on Keras's backend."""
         for name, slot in self._manifest.slots.items():
             if slot.mask:
-                store[name] = keras.ops.where(getattr(self, slot.mask), getattr(self, name), 0)
+                store[name] = read(Place(self, name, slot))
             elif slot.role != "constant":
                 store[name] = getattr(self, name)
 
