@@ -83,7 +83,10 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     repeated("--vary", "PATH=A,B", "check each of these values of a static field")
     check.add_argument("--seed", type=int, default=0, help="the same seed draws the same cases")
     check.add_argument(
-        "--examples", type=int, metavar="N", help="cases for each method and mode (default: 25)"
+        "--examples",
+        type=int,
+        metavar="N",
+        help="cases for each method and mode (default: 25, or fewer for a costly model)",
     )
     check.add_argument("--deep", action="store_true", help="100 cases, more shapes, and Inductor")
     check.add_argument(

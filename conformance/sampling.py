@@ -99,6 +99,8 @@ class Sampler:
                 {"is_own_format": own} for own in (True, False)[: 1 if checks.is_port else 2]
             ]
         elif check == "compiled":
+            slow = [] if deep else traits.deep_compilers
+            self._tallies[check].notes.update(f"{name} runs only under --deep" for name in slow)
             options = [
                 {"compiler": name} for name in traits.compilers + traits.deep_compilers * deep
             ]

@@ -102,6 +102,8 @@ class Subject:
         for parameter in parameters:
             if parameter.pattern and (given := arguments[parameter.name]) is not None:
                 arguments[parameter.name] = np.array(given, stored_as(parameter.pattern.dtype))
+            elif arguments[parameter.name] is not None:
+                arguments[parameter.name] = int(arguments[parameter.name])
         fields = {}
         for path, given in case.fields.items():
             if (field := self.fields.get(path)) is None:

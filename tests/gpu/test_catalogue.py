@@ -12,7 +12,7 @@ _PAIRS = itertools.zip_longest(HARD, (name for name in CHECKED if name not in HA
 
 @pytest.mark.parametrize("name", [name for pair in _PAIRS for name in pair if name])
 def test_every_check_passes(name, checked, isolayer_workers):
-    report = checked(CHECKED[name], shrinks=False)
+    report = checked(CHECKED[name], shrinks=False, enlarges=False)
     assert report.ok, str(report)
     for backend in {result.backend for result in report.results}:
         assert bool(isolayer_workers[backend].open().gpus) == (card.MODE == "real")

@@ -30,7 +30,7 @@ def test_every_backend_agrees_with_the_reference(checked, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPECS)
 def test_every_check_passes(checked, name):
-    report = checked(SPECS[name])
+    report = checked(SPECS[name], enlarges=False)
     assert report.ok, str(report)
 
 
