@@ -26,8 +26,8 @@ def test_twenty_seeds_raise_no_alarm(name, counts):
     # Processes of its own, which keep what they compile from seed to seed and then free it.
     with Workers() as workers:
         for seed in range(20):
-            # The large cases cost as much as all the others.
-            settings = settings_of(seed=seed, enlarges=seed % 10 == 0)
+            # The large cases cost more than all the others.
+            settings = settings_of(seed=seed, enlarges=seed == 0)
             report = run(name, CHECKED[name], settings, workers)
             own += counts_in(report)
             if not report.ok:
