@@ -56,6 +56,7 @@ class Judge:
             variation,
         )
         self.unfinished = set(settings.checks)
+        self._last_look: dict[Any, Expectation] = {}  # several checks in a row may want it
         self._small_cases: list[Case] = []
         self._scripts: dict[Any, str] = {}  # a large model may fail at many fields in one case
 
@@ -127,7 +128,10 @@ class Judge:
     ) -> tuple[Expectation, Verdict]:
         rounded = like.case if case is task.case else self._subject.rounded(case, task.precision)
         expecting = functools.partial(expect, self._subject, rounded, task.precision, like.slopes)
-        verdict = task.probe(expected := expecting(look))
+        if (key := (case, task.precision, look)) not in self._last_look:
+            self._last_look.clear()
+            self._last_look[key] = expecting(look)
+        verdict = task.probe(expected := self._last_look[key])
         can_record = task.check in (*ON_EVERY_CASE, "kernels")
         can_record &= self._subject.cost(case).work <= BULKY
         if verdict.problems or expected.gradient_doubt is None or not can_record:

@@ -67,8 +67,18 @@ def run(
     name: str, spec: Layer, settings: Settings, workers: Workers, progress: Progress | None = None
 ) -> Report:
     """Workers outlive a run, so that many specs cost one start of each framework."""
+    from threadpoolctl import threadpool_limits  # an extra
+
     for backend in settings.backends:
         workers[backend]  # it starts while the cases are drawn
+    # BLAS's threads spin as they wait for each other, which on busy cores takes ten times as long.
+    with threadpool_limits(1, "blas"):
+        return _run(name, spec, settings, workers, progress)
+
+
+def _run(
+    name: str, spec: Layer, settings: Settings, workers: Workers, progress: Progress | None
+) -> Report:
     parts = list(_parts(spec, settings))
     tallies = {
         backend: {check: Tally() for check in settings.checks} for backend in settings.backends

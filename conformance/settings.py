@@ -74,7 +74,7 @@ def settings_of(
     if not chosen or not set(chosen) <= set(CHECKS):
         raise SpecError(f"checks={chosen!r} is not valid. Choose among: {', '.join(CHECKS)}.")
     names = _backends(backends, ports)
-    for package in ("hypothesis", "cloudpickle"):
+    for package in ("hypothesis", "cloudpickle", "threadpoolctl"):
         if importlib.util.find_spec(package) is None:
             raise SpecError(f"checking needs {package}. Run: {install_command('check')}")
     for name, values in (vary or {}).items():

@@ -53,5 +53,6 @@ def _copies(target: Target, computed: Sequence[NDArray[Any]]) -> Iterator[NDArra
     for array in computed:
         if array.size == exact.size and array.dtype == target.dtype:
             own = np.sort(array.astype(np.float64), None)
-            if np.allclose(own, exact, 0, target.tolerance.max(initial=0)):
+            limit = target.tolerance.max(initial=0, where=np.isfinite(target.tolerance))
+            if np.allclose(own, exact, 0, limit):
                 yield own
