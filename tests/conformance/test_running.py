@@ -4,6 +4,7 @@ import sys
 import pytest
 import specimens
 from faults import SPARSE, with_edits
+from frameworks import INSTALLED
 
 from isolayer.conformance import Case
 from isolayer.conformance.noise import CLOSER
@@ -39,7 +40,8 @@ def test_and_passes_every_check(checked, name):
 
 def test_all_nine_checks_judge_a_sparse_network(checked):
     report = checked(SPARSE, examples=2)
-    assert [result.status for result in report.results] == ["passed"] * 27, str(report)
+    statuses = [result.status for result in report.results]
+    assert statuses == ["passed"] * 9 * len(INSTALLED), str(report)
 
 
 class TwoFaced(Layer):

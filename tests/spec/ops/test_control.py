@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.special
+from frameworks import INSTALLED
 from installed import jax, tf, torch
 from modes import MODES, run_all
 
@@ -151,7 +152,8 @@ def test_conformance_judges_them_and_finds_a_wrong_spelling(checked):
     *right, wrong = (checked(s, checks=["values", "gradients"], examples=2) for s in specs.values())
     assert all(report.ok for report in right), right
     found = {(failure.backend, failure.check) for failure in wrong.failures}
-    assert {("jax", "gradients"), ("tensorflow", "values")} <= found
+    planted = {("jax", "gradients"), ("tensorflow", "values")}
+    assert {pair for pair in planted if pair[0] in INSTALLED} <= found
     assert not {pair for pair in found if pair[0] == "torch" or pair == ("jax", "values")}
 
 
