@@ -238,7 +238,7 @@ FAULTS = {
     ),
     "jax: it branches on a value": Fault(
         DENSE,
-        {"(x @": "((x if jnp.isfinite(x).all() else 0 * x) @"},
+        {"(x @": "((x if jnp.isfinite(x).all() else 1 * x) @"},
         "compiled",
         None,
     ),
