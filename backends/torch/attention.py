@@ -29,7 +29,9 @@ def attention(
         query, scale = query * scale, 1.0
     attend = functools.partial(scaled_dot_product_attention, is_causal=causal, scale=scale)
     if torch.compiler.is_compiling():
-        return attend(query, key, value, mask)
+        y = attend(query, key, value, mask)
+        is_long = torch.fx.experimental.symbolic_shapes.statically_known_true(key.shape[-2] >= 16)
+        return _with_nan_rows(y, query, key) if mask is None and query.is_cpu and not is_long else y
     if is_transforming():
         with sdpa_kernel(SDPBackend.MATH):
             return attend(query, key, value, mask)
@@ -42,6 +44,15 @@ def _is_short(keys: Any) -> bool:
     if torch.compiler.is_compiling():  # a size that may change must get no guard
         return torch.fx.experimental.symbolic_shapes.statically_known_true(keys < 16)
     return keys < 16
+
+
+def _with_nan_rows(y: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """For a length that may be short or long, where a mask could take too much memory.
+
+    Every query sees the first key, so a row of only NaN scores has a NaN there or in its query.
+    """
+    is_nan = query.isnan().any(-1, keepdim=True) | key[..., :1, :].isnan().any(-1, keepdim=True)
+    return y.masked_fill(is_nan, math.nan)
 
 
 class _SecondOrder(torch.autograd.Function):
