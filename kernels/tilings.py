@@ -11,10 +11,9 @@ class Tiling(NamedTuple):
 # The card that was swept. With none, the tilings are guesses that do not spill.
 MEASURED_ON: str | None = None
 TILINGS = {
-    "keep_top_k short": Tiling(2048, 8),
-    "keep_top_k wide": Tiling(4096, 8),
+    "keep_top_k short": Tiling(512, 1),
+    "keep_top_k wide": Tiling(4096, 4),
     "keep_top_k long": Tiling(4096, 8),
-    "keep_top_k few": Tiling(4096, 8),
     "masked_product": Tiling(64, 8),
     "masked_product backward": Tiling(32, 8),
     "nearest_indices": Tiling(64, 8),

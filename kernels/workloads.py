@@ -22,8 +22,7 @@ _BACK = {"backward": True}
 WORKLOADS = {
     "keep_top_k short": Workload([(None, 64)], [8], _TOP_K, 100_352),
     "keep_top_k wide": Workload([(None, 4096)], [32], _TOP_K, 2048),
-    "keep_top_k long": Workload([(None, 100_352)], [10_035], _TOP_K, 256),
-    "keep_top_k few": Workload([(32, None)], [10_035], _TOP_K, 100_352),
+    "keep_top_k long": Workload([(32, None)], [10_035], _TOP_K, 100_352),
     "masked_product": Workload(
         [(None, 1024), (1024, 1024), (1024,), (1024, 1024)], [], _MASKED, 64, {3: "bool"}
     ),

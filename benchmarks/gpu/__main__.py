@@ -25,7 +25,7 @@ _SECONDS, _SECONDS_TO_STOP = 570, 5
 _MOST_PROCESSES = 16
 _SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _ALWAYS_NEEDED = ("numpy", "ml_dtypes", "safetensors", "rich", "triton")
-_FOR_TESTS = ("pytest", "hypothesis", "cloudpickle")
+_FOR_TESTS = ("pytest", "hypothesis", "cloudpickle", "threadpoolctl")
 _NAMING_GPUS = """
 import sys
 from isolayer.backends.registry import find_backend

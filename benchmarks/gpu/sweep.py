@@ -24,10 +24,9 @@ from isolayer.kernels.tilings import TILINGS, Tiling
 from isolayer.kernels.workloads import WORKLOADS, kernel_of, launch_of
 
 BLOCKS = {
-    "keep_top_k short": (512, 1024, 2048, 4096),
-    "keep_top_k wide": (4096, 8192),
+    "keep_top_k short": (256, 512, 1024, 2048),
+    "keep_top_k wide": (4096,),
     "keep_top_k long": (1024, 2048, 4096),
-    "keep_top_k few": (1024, 2048, 4096),
     "masked_product": (16, 32, 64),
     "masked_product backward": (16, 32, 64),
     "nearest_indices": (32, 64, 128),
@@ -36,8 +35,9 @@ BLOCKS = {
     "top_k_product": (1024, 2048, 4096),
     "top_k_product backward": (512, 1024, 2048),
 }
-WARPS = (2, 4, 8, 16)
+WARPS = (1, 2, 4, 8, 16)
 _MOST_SHARED_MEMORY = 48 * 1024  # which every card gives
+_MOST_FOR_A_WARP = 1024  # more would spill, and take long to compile
 _NOISE = 0.03  # a rival must win by more than this share
 # The interpreter is slow, so a rehearsal takes few rows of few kernels.
 _REHEARSED, _REHEARSED_ROWS = ("keep_top_k short", "spline backward"), 70
@@ -87,7 +87,12 @@ class Rehearsal(Card):
 
 
 def candidates(name: str) -> list[Tiling]:
-    others = (Tiling(block, warps) for block in BLOCKS[name] for warps in WARPS)
+    others = (
+        Tiling(block, warps)
+        for block in BLOCKS[name]
+        for warps in WARPS
+        if block <= _MOST_FOR_A_WARP * warps
+    )
     return [*dict.fromkeys([TILINGS[name], *others])]
 
 

@@ -1,7 +1,7 @@
 """Top-k in Triton: bisection in registers for short rows, and radix selection for long ones.
 
-A long row has one program, unless the rows are too few to fill a GPU. Then each is split into
-parts, and there is a launch for each byte of the threshold.
+A long row is split into as many parts as fill a GPU, and there is a launch for each byte of the
+threshold.
 """
 
 import math
@@ -14,9 +14,9 @@ from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.kernel import Launch, Layout, power_of_two
 from isolayer.kernels.tilings import TILINGS
 
-_LONGEST_SHORT, _LONGEST_IN_REGISTERS = 1024, 4096
-_PROGRAMS = 256  # enough to fill a GPU
-_FEWEST_PARTS, _MOST_PARTS = 4, 128
+_LONGEST_SHORT, _BITS_IN_REGISTERS = 1024, 16_384 * 32
+_PROGRAMS = 512  # enough to fill a GPU
+_MOST_PARTS, _MOST_WARPS = 128, 16
 
 
 @triton.jit
@@ -48,9 +48,40 @@ def _store(result, kept, offsets, inside, bits, keep):
 
 
 @triton.jit
-def _short_rows(
+def _count(flags):
+    return tl.sum(flags.to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def _middle(low, high):
+    return (low >> 1) + (high >> 1) + (low & high & 1)
+
+
+@triton.jit
+def _largest(keys, inside, k, GROUPS: tl.constexpr, BITS: tl.constexpr):
+    """Flags the k largest keys of each row, by bisection. There are at least k groups."""
+    ROWS: tl.constexpr = keys.shape[0]
+    BLOCK: tl.constexpr = keys.shape[1]
+    keys = tl.where(inside, keys, tl.full((1, 1), -(2 ** (BITS - 1)), keys.dtype))
+    # Each group's best reaches the least of them, so k keys do; and none reaches `high`.
+    best = tl.max(tl.reshape(keys, (ROWS, BLOCK // GROUPS, GROUPS)), 1)
+    low, high = tl.min(best, 1, keep_dims=True), tl.max(best, 1, keep_dims=True) + 1
+    reach, middle = _count(keys >= low), _middle(low, high)
+    while tl.max(((reach > k) & (middle > low)).to(tl.int32)) > 0:
+        count = _count(keys >= middle)
+        low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle)
+        reach, middle = tl.where(count >= k, count, reach), _middle(low, high)
+    keep = keys >= low
+    if tl.max(reach) > k:
+        above, tied = keys > low, keys == low
+        keep = above | (tied & (tl.cumsum(tied.to(tl.int32), 1) <= k - _count(above)))
+    return keep & inside
+
+
+@triton.jit
+def short_rows(
     x, result, kept, rows, k,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr,
     BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -58,22 +89,26 @@ def _short_rows(
     offsets = row * WIDTH + column
     inside = (row < rows) & (column < WIDTH)
     bits, keys = load_keys(x + offsets, inside, BITS, INFINITY, MAGNITUDE)
-    lowest = tl.full((ROWS, 1), -(2 ** (BITS - 1)), keys.dtype)
-    keys = tl.where(inside, keys, lowest)
+    _store(result, kept, offsets, inside, bits, _largest(keys, inside, k, GROUPS, BITS))
 
-    # Builds the largest threshold that k keys reach, from its sign down to its last bit.
-    reach = tl.sum((keys >= 0).to(tl.int32), 1, keep_dims=True)
-    threshold = tl.where(reach >= k, tl.zeros_like(lowest), lowest)
-    bit = tl.full((ROWS, 1), 2 ** (BITS - 2), keys.dtype)
-    for _ in range(BITS - 1):
-        reach = tl.sum((keys >= threshold + bit).to(tl.int32), 1, keep_dims=True)
-        threshold = tl.where(reach >= k, threshold + bit, threshold)
-        bit = bit >> 1
 
-    above, tied = keys > threshold, keys == threshold
-    room = k - tl.sum(above.to(tl.int32), 1, keep_dims=True)
-    keep = above | (tied & (tl.cumsum(tied.to(tl.int32), 1) <= room))
-    _store(result, kept, offsets, inside, bits, keep)
+@triton.jit
+def _histogram(digits, counted):
+    """Triton's costs as much for an entry that is left out, so a few are first picked out."""
+    DEPTH: tl.constexpr = 16
+    LANES: tl.constexpr = digits.shape[0] // DEPTH
+    counts, left = tl.zeros((256,), tl.int32), tl.sum(counted.to(tl.int32), 0)
+    if left > LANES:
+        counts = tl.histogram(digits, 256, mask=counted)
+    else:
+        tagged = tl.where(counted, tl.arange(0, DEPTH * LANES) * 256 + digits, -1)
+        tagged = tl.reshape(tagged, (LANES, DEPTH), can_reorder=True)
+        while left > 0:
+            picked = tl.max(tagged, 1)
+            counts += tl.histogram(picked & 255, 256, mask=picked >= 0)
+            tagged = tl.where(tagged == picked[:, None], -1, tagged)
+            left -= tl.sum((picked >= 0).to(tl.int32), 0)
+    return counts
 
 
 @triton.jit
@@ -88,11 +123,10 @@ def _count_bytes(
         inside = column < length
         _bits, keys = load_keys(x + column, inside, BITS, INFINITY, MAGNITUDE)
         if SHIFT == BITS - 8:
-            digit = (keys >> SHIFT) + 128
+            counts += tl.histogram(((keys >> SHIFT) + 128).to(tl.int32), 256, mask=inside)
         else:
-            digit = (keys >> SHIFT) & 255
-            inside &= (keys >> (SHIFT + 8)) == threshold
-        counts += tl.histogram(digit.to(tl.int32), 256, mask=inside).to(tl.int64)
+            matches = inside & ((keys >> (SHIFT + 8)) == threshold)
+            counts += _histogram(((keys >> SHIFT) & 255).to(tl.int32), matches)
         column += BLOCK
     return counts
 
@@ -141,22 +175,6 @@ def _keep_run(
 
 
 @triton.jit
-def keep_top_k(
-    x, result, kept, rows, k,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    BITS: tl.constexpr, INFINITY: tl.constexpr, MAGNITUDE: tl.constexpr,
-):  # fmt: skip
-    if WIDTH <= BLOCK:
-        _short_rows(x, result, kept, rows, k, WIDTH, ROWS, BLOCK, BITS, INFINITY, MAGNITUDE)
-    else:
-        first = tl.program_id(0).to(tl.int64) * WIDTH
-        threshold, room = radix_threshold(x, first, k, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE)
-        _keep_run(
-            x, result, kept, first, WIDTH, threshold, room, WIDTH, BLOCK, BITS, INFINITY, MAGNITUDE
-        )
-
-
-@triton.jit
 def _search_so_far(tally, row, PARTS: tl.constexpr):
     """A row's tally has 256 counts for each part, and then its threshold and room as int64."""
     return (tally + (row * (PARTS + 1) + PARTS) * 256).to(tl.pointer_type(tl.int64))
@@ -166,7 +184,7 @@ def _search_so_far(tally, row, PARTS: tl.constexpr):
 def _resume(tally, row, part, PARTS: tl.constexpr, BITS: tl.constexpr, IS_FIRST: tl.constexpr):
     """Fixes the byte that was counted last. It also gives the ties in the parts before `part`."""
     counts, before = tl.zeros((256,), tl.int64), tl.zeros((256,), tl.int64)
-    for each in range(PARTS):
+    for each in tl.range(PARTS, loop_unroll_factor=8):
         own = tl.load(tally + (row * (PARTS + 1) + each) * 256 + tl.arange(0, 256))
         counts += own
         before += tl.where(each < part, own, 0)
@@ -231,21 +249,16 @@ def launch(x: Layout, k: int, by: str) -> Launch:
     outputs = x, Layout(x.shape, "bool")
     constants = {"WIDTH": width, "BITS": bits}
     constants |= {"INFINITY": INFINITY_BITS[x.dtype], "MAGNITUDE": by == "magnitude"}
-    parts = min(_PROGRAMS // rows, width // _LONGEST_IN_REGISTERS, _MOST_PARTS)
-    if parts < _FEWEST_PARTS:
-        if width <= _LONGEST_IN_REGISTERS:
-            tile, warps = TILINGS[
-                "keep_top_k short" if width <= _LONGEST_SHORT else "keep_top_k wide"
-            ]
-            block = power_of_two(width)
-            rows_each = max(tile // block, 1)
-        else:
-            (block, warps), rows_each = TILINGS["keep_top_k long"], 1
-        constants |= {"BLOCK": block, "ROWS": rows_each}
+    if width * max(bits, 32) <= _BITS_IN_REGISTERS:
+        tile, warps = TILINGS["keep_top_k short" if width <= _LONGEST_SHORT else "keep_top_k wide"]
+        block = power_of_two(width)
+        rows_each, warps = max(tile // block, 1), min(warps * max(block // tile, 1), _MOST_WARPS)
+        constants |= {"BLOCK": block, "ROWS": rows_each, "GROUPS": min(power_of_two(k), block)}
         grid = -(-rows // rows_each), 1, 1
-        return Launch(keep_top_k, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps)
+        return Launch(short_rows, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps)
 
-    block, warps = TILINGS["keep_top_k few"]
+    block, warps = TILINGS["keep_top_k long"]
+    parts = min(-(-_PROGRAMS // rows), _MOST_PARTS)
     part = -(-width // (parts * block)) * block
     parts = -(-width // part)
     constants |= {"BLOCK": block, "PART": part, "PARTS": parts}

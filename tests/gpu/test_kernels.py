@@ -101,12 +101,12 @@ CASES = {
     "keep_top_k": {
         "short": top_k(37, 50, 9, "magnitude"),
         "wide": top_k(3, 3001, 1),
-        "long": top_k(3, 9001, 9000),
-        "few": top_k(2, 16_411, 5000),
+        "widest": top_k(3, 9001, 9000),
+        "long": top_k(2, 16_411, 5000),
         "short, large": top_k(100_352, 64, 8, is_large=True),
         "wide, large": top_k(2048, 4096, 32, is_large=True),
-        "long, large": top_k(129, 100_352, 10_035, is_large=True),
-        "few, large": top_k(32, 100_352, 10_035, is_large=True),
+        "many long, large": top_k(513, 20_011, 35, is_large=True),
+        "long, large": top_k(32, 100_352, 10_035, is_large=True),
     },
     "masked_product": {
         "bare": masked(1, 33, 1),

@@ -81,7 +81,7 @@ def test_each_workload_has_its_own_tiling(monkeypatch):
 @pytest.mark.slow
 @each_launch
 def test_past_two_billion_entries_its_grid_is_legal_and_its_rows_have_64_bit_offsets(name):
-    for launch in launch_of(name, rows=2**32 if "few" in name else 2**27).chain():
+    for launch in launch_of(name, rows=2**32 if "long" in name else 2**27).chain():
         assert math.prod(launch.inputs[1 if "spline" in name else 0].shape) >= 2**31
         assert all(1 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True))
         code = compile_launch(launch, 90).asm["ttir"]
