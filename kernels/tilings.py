@@ -13,7 +13,7 @@ MEASURED_ON: str | None = None
 TILINGS = {
     "keep_top_k short": Tiling(512, 1),
     "keep_top_k wide": Tiling(4096, 4),
-    "keep_top_k long": Tiling(4096, 8),
+    "keep_top_k long": Tiling(2048, 8),
     "masked_product": Tiling(64, 8),
     "masked_product backward": Tiling(32, 8),
     "nearest_indices": Tiling(64, 8),
