@@ -97,6 +97,8 @@ class Manifest:
     # because on JAX those are leaves, in which like pytrees may differ.
     originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
     containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
+    # Children that the code calls with no `training=`, where a framework passes that.
+    modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))

@@ -64,6 +64,17 @@ def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = 
         manifest.containers += tuple(_containers(name, value))
 
 
+def check_added_child(module: Any, name: str) -> None:
+    """`nn.Sequential` would call it, and a layer that is only a list of children looks like one."""
+    manifest = module._manifest
+    holders = {path.rpartition(".")[0] for path in manifest.children}
+    if len(holders) == 1 and "" not in holders and not _has_users_code(module):
+        warn_of_model(
+            f"{subject(module)}: its code will not call the new child {name!r}. Put this model "
+            "and the new layer in a module of your own, or change the spec."
+        )
+
+
 def _is_in_own_method(module: Any) -> bool:
     """A subclass may keep a flag under this name, and act on it."""
     return any(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -15,7 +16,14 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, is_users
+from isolayer.spec.errors import (
+    INSTEAD_OF_A_LOOP,
+    NotConcreteError,
+    SpecError,
+    is_users,
+    line_of,
+    warn_at,
+)
 
 _HIGHEST_DEGREE = 16
 
@@ -206,16 +214,32 @@ def _power(base: Any, exponent: Any) -> Any:
         elif isinstance(is_natural, Condition) or not is_natural:
             operands = 1.0 * base, exponent
     power = operator.pow(*(run.size_as_tensor(x) if isinstance(x, Size) else x for x in operands))
-    if power.dtype == "int":  # which wraps, where Python's would not
-        power.in_float = power.value, lambda dtype: _float_power(operands, dtype)
+    keep_exact(power, operator.pow, operands)
     return power
 
 
-def _float_power(operands: tuple[Any, Any], dtype: str) -> Any:
-    from isolayer.spec import ops  # they take sizes, so they import this module
+def keep_exact(result: Any, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
+    """An int tensor wraps where Python's would not, so a float of it is computed in floats."""
+    if result.dtype != "int":
+        return
+    exact = [*map(_in_float, operands)]
 
-    base, exponent = (ops.astype(each, "wide" if dtype == "float" else dtype) for each in operands)
-    return ops.astype(base**exponent, dtype)
+    def in_float(dtype: str) -> Any:
+        from isolayer.spec import ops  # they take sizes, so they import this module
+
+        wide = "wide" if dtype == "float" else dtype
+        pairs = zip(exact, operands, strict=True)
+        return ops.astype(
+            function(*(f(wide) if f else ops.astype(x, wide) for f, x in pairs)), dtype
+        )
+
+    if all(f or isinstance(x, Size | Integral) for f, x in zip(exact, operands, strict=True)):
+        result.in_float = result.value, in_float
+
+
+def _in_float(x: Any) -> Callable[[str], Any] | None:
+    found = getattr(x, "in_float", None)
+    return found[1] if found and found[0] is x.value else None
 
 
 def _compared_with_float(size: Size, relation: str, number: Any) -> Any:
@@ -253,6 +277,15 @@ class Size:
     @classmethod
     def of(cls, atom: Atom) -> Size:
         return cls((((atom,), 1),))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this before it says no, but does not say what it looks for."""
+        line = line_of(sys._getframe(1))
+        if line and re.search(r"isinstance\(.*\bint\b", line.quoted()):
+            problem = "it is known only at run time, so it is no int. Test for a tuple or a tensor."
+            warn_at(line, f"the size {self}", problem)
+        return Size
 
     @property
     def atom(self) -> Atom | None:

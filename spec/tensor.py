@@ -10,8 +10,9 @@ import numpy as np
 
 from isolayer.spec import dtypes, writes
 from isolayer.spec.context import active_run
-from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, line_of
+from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, line_of, warn_at
 from isolayer.spec.shapes import TensorType, as_public, rank, show, volume
+from isolayer.spec.sizes import Axes, keep_exact
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
@@ -45,16 +46,22 @@ def _op(name: str) -> Any:
 
 def _operator(name: str, *, mirrored: bool = False) -> Any:
     def method(self: Tensor, *others: Any) -> Tensor:
-        return _op(name)(*others, self) if mirrored else _op(name)(self, *others)
+        operands = (*others, self) if mirrored else (self, *others)
+        result = _op(name)(*operands)
+        if name in ("add", "subtract", "multiply", "negative"):
+            keep_exact(result, _op(name), operands)
+        return result
 
     return method
 
 
 def _in_place(name: str) -> Any:
+    compute = _operator(name)
+
     def method(self: Tensor, other: Any) -> Tensor:
         if line := line_of(sys._getframe(1)):
-            return writes.rebound(self, line, lambda: _op(name)(self, other))
-        return _op(name)(self, other)
+            return writes.rebound(self, line, lambda: compute(self, other))
+        return compute(self, other)
 
     return method
 
@@ -69,7 +76,7 @@ class Tensor:
         self.key = object()  # the same for every handle on this value
         self.below: Extent | None = None  # for ints that are known to lie in range(below)
         self.literal: Any = None  # the NumPy floats that it stands for, before any rounding
-        # For a whole power of sizes: its value, and what computes that in a float dtype.
+        # For arithmetic on whole powers of sizes: its value, and what computes that in a float.
         self.in_float: tuple[Any, Callable[[str], Tensor]] | None = None
         self.field: tuple[Layer, str] | None = None
         self.is_part = False  # indexing made it, so NumPy would write through it
@@ -102,9 +109,15 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return _op("matrix_transpose")(self)
+        has_more = sum(not isinstance(size, Axes) for size in self.type.shape) > 2
+        if has_more and (line := line_of(sys._getframe(1))):
+            problem = "it swaps the last two axes, where NumPy reverses all. Write .mT for that."
+            warn_at(line, f".T of a {self.type}", problem)
+        return self.mT
 
-    mT = T
+    @property
+    def mT(self) -> Tensor:
+        return _op("matrix_transpose")(self)
 
     def assign(self, value: Any) -> None:
         """Gives a buffer a new value, which carries no gradient: `self.count.assign(new)`."""

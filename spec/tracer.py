@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+from collections.abc import Set
 from typing import Any
 
 from isolayer.spec import dtypes, ops
@@ -18,7 +19,7 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.patterns import Pattern, could_fit, is_group, mismatch
 from isolayer.spec.recorder import Recorder
 from isolayer.spec.retraces import fingerprint, verified
-from isolayer.spec.rewriting.accumulators import widen_accumulators
+from isolayer.spec.rewriting.accumulators import summing_methods, widen_accumulators
 from isolayer.spec.rewriting.masks import fuse_masks
 from isolayer.spec.rewriting.top_k import fuse_top_k
 from isolayer.spec.run import blamed
@@ -44,12 +45,9 @@ def trace(root: Layer, for_kernels: bool = True) -> Program:
     if not isinstance(root, Layer):
         raise SpecError(f"{root!r} is not a spec. Give an instance of a subclass of Layer.")
     refuse_shared_defaults(root)
-    tracer = _Tracer(root)
-    for layer in tracer.program.paths:
-        for method in methods_of(layer).values():
-            # Further down, a method without @shaped exists only if some caller gives it shapes.
-            if layer is root or method.shapes is not None:
-                tracer.method(layer, method)
+    tracer = _with_every_method(_Tracer(root))
+    while summing := summing_methods(tracer.program) - tracer.inlined:
+        tracer = _with_every_method(_Tracer(root, tracer.inlined | summing))
     if not tracer.program.methods[root]:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
     if "forward" in tracer.program.methods[root] and type(root).__call__ is not Layer.__call__:
@@ -59,6 +57,15 @@ def trace(root: Layer, for_kernels: bool = True) -> Program:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
     return tracer.program
+
+
+def _with_every_method(tracer: _Tracer) -> _Tracer:
+    for layer in tracer.program.paths:
+        for method in methods_of(layer).values():
+            # Further down, a method without @shaped exists only if some caller gives it shapes.
+            if layer is tracer.program.root or method.shapes is not None:
+                tracer.method(layer, method)
+    return tracer
 
 
 class _LearnedShapes(BaseException):
@@ -75,8 +82,8 @@ class _LearnedShapes(BaseException):
 
 
 class _Tracer:
-    def __init__(self, root: Layer) -> None:
-        paths = first_paths(root)
+    def __init__(self, root: Layer, inlined: Set[tuple[Layer, str]] = frozenset()) -> None:
+        paths, self.inlined = first_paths(root), inlined
         self.program = Program(root, paths, {layer: {} for layer in paths})
         self.callers: dict[tuple[Layer, str], tuple[Parameter, ...] | None] = {}
         self._open: set[tuple[Layer, str]] = set()
@@ -226,14 +233,13 @@ class _MethodRecorder(Recorder):
         return self.training
 
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
+        written = arguments
         if method.shapes is not None:
             traced = self._tracer.method(layer, method)
         elif found := self._tracer.for_call(layer, method, arguments):
             traced, arguments = found, {p.name: arguments[p.name] for p in found.parameters}
         else:
-            if layer is not self._layer:
-                self.graph.inlined[layer] = None
-            return super().call(layer, method, arguments)
+            return self._inline(layer, method, arguments)
         self._learn_shapes(traced, arguments)
         subject = label(layer, self._tracer.program.paths[layer])
         if refusal := traced.refusal(arguments):
@@ -248,12 +254,19 @@ class _MethodRecorder(Recorder):
         )
         if problem := broken_limit(graph, given):
             raise SpecError(f"calling {subject}: {problem}")
+        if (layer, traced.name) in self._tracer.inlined:
+            return self._inline(layer, method, written | passed)
         self.graph.reads_training |= traced.reads_training
         types = [TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results]
         results = self.add(Call, [*passed.values()], types, layer, traced, graph, tuple(passed))
         if graph.named_tuple:
             return graph.named_tuple._make(results)
         return tuple(results) if graph.returns_tuple else results[0]
+
+    def _inline(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
+        if layer is not self._layer:
+            self.graph.inlined[layer] = None
+        return super().call(layer, method, arguments)
 
     def _learn_shapes(self, callee: TracedMethod, arguments: dict[str, Any]) -> None:
         learned = {}

@@ -1,5 +1,6 @@
 """Gives a child that has replaced another its mode, and finds its variables."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -9,9 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from isolayer.backends.additions import captured, contained
+from isolayer.backends.arguments import subject
 from isolayer.backends.edits import find
 from isolayer.backends.tensorflow.additions import is_keras_layer
 from isolayer.backends.tensorflow.functions import unconverted
+from isolayer.spec.errors import warn_of_model
 
 # The mode of the call that is running, and the ids of what it is handed down to.
 _OUTER: ContextVar[tuple[Any, Collection[int]]] = ContextVar("training", default=(None, ()))
@@ -48,6 +51,25 @@ def _mode_position(forward: Callable[..., Any]) -> int:
     return names.index("training") if "training" in names else 0
 
 
+@functools.cache
+def reads_mode(generated: type) -> bool:
+    methods = filter(inspect.isfunction, vars(generated).values())
+    steps = (step for method in methods for step in dis.get_instructions(inspect.unwrap(method)))
+    return any("training" in step.argrepr for step in steps)
+
+
+def _warn_of_lost_modes(layer: Any) -> None:
+    for path in layer._manifest.modeless:
+        child = find(layer, path)
+        is_users = isinstance(child, tf.Module) and callable(child)
+        is_users &= not hasattr(child, "_manifest") and not is_keras_layer(child)
+        if is_users and "training" in inspect.signature(child.__call__).parameters:
+            warn_of_model(
+                f"{subject(layer)}: its {type(child).__name__} at {path} gets no training=, since "
+                "the spec's layer there reads no mode. Make it a Keras layer, which gets one."
+            )
+
+
 def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
     """By id, whatever stands in a child's place at any depth, and what a wrapper there holds."""
     found, waiting = {}, [model]
@@ -74,6 +96,9 @@ def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
 def _heirs(model: Any) -> tuple[Collection[int], bool]:
     """And whether a Keras layer is among them."""
     found = _inside(model, enters_functions=True)
+    for node in found.values():
+        if isinstance(node, tf.Module) and hasattr(node, "_manifest"):
+            _warn_of_lost_modes(node)
     return found, any(map(is_keras_layer, found.values()))
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from isolayer.backends import building, describing, edits
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import Place, inventory
-from isolayer.backends.tensorflow.children import call_forward, with_overlooked
+from isolayer.backends.tensorflow.children import call_forward, reads_mode, with_overlooked
 from isolayer.spec.errors import SpecError, warn_of_model
 
 
@@ -26,6 +26,12 @@ def like(variable: tf.Variable, values: tf.Tensor, name: str) -> tf.Variable:
 class Setup(building.Setup):
     backend = "tensorflow"
     has_generator = True
+
+    def adopt(self, module: Any) -> building.Manifest:
+        if len(self._lineage) > 1 and not reads_mode(module.__class__):
+            parent = self._lineage[-2]
+            parent.modeless += (parent.children[-1],)
+        return super().adopt(module)
 
     def convert(self, array: NDArray[Any], dtype: str) -> tf.Tensor:
         with tf.init_scope():  # a constant must outlive a tf.function that makes the model

@@ -41,6 +41,11 @@ class Module(PicklesByRecipe, torch.nn.Module):
             edits.check_assignment(self, name, value, own=("training",))
         super().__setattr__(name, value)
 
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        if not hasattr(self, name):
+            edits.check_added_child(self, name)
+        super().add_module(name, module)
+
     def extra_repr(self) -> str:
         return "\n".join([*describing.own_lines(self), *describing.sharing_lines(self)])
 

@@ -26,7 +26,7 @@ from isolayer.spec.tensor import Tensor
 
 def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Any:
     """The weights, and which queries may look at any key if that is in doubt."""
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.T
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     allowed: Any = mask
     if mask is not None and mask.dtype != dtypes.BOOL:
         allowed = mask > -math.inf
@@ -83,7 +83,7 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`softmax(query @ key.T * scale) @ value`, for [..., time, depth] and [..., source, depth].
+    """`softmax(query @ key.mT * scale) @ value`, for [..., time, depth] and [..., source, depth].
 
     `scale` is by default `depth ** -0.5`. `mask` broadcasts to [..., time, source]: a bool says
     where a query may look, and a float is added to the scores. With `causal`, query i looks at

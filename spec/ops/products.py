@@ -75,7 +75,7 @@ MATMUL = Op(
     trials=(
         trial(lambda a, b: a @ b, "... k", "k n"),
         trial(lambda a, b: a @ b, "... m k", "... k n"),
-        trial(lambda a, b: (a @ b, b @ b, b @ a.T), "batch m k", "k"),
+        trial(lambda a, b: (a @ b, b @ b, b @ a.mT), "batch m k", "k"),
     ),
 )
 

@@ -136,7 +136,7 @@ MOVEAXIS = Op(
     },
     rounding="exact",
     rearranges=True,
-    trials=(trial(lambda x: (moveaxis(x, 0, -1), moveaxis(x, -1, 1), x.T), "l m ... n"),),
+    trials=(trial(lambda x: (moveaxis(x, 0, -1), moveaxis(x, -1, 1), x.mT), "l m ... n"),),
 )
 
 
@@ -150,7 +150,7 @@ def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
 
 
 def matrix_transpose(x: Operand) -> Tensor:
-    """Swaps the last two axes, as `x.T` does."""
+    """Swaps the last two axes, as `x.mT` does."""
     return moveaxis(x, -1, -2)
 
 

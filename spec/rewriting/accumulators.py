@@ -6,11 +6,12 @@ it has met the method's other values.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from isolayer.spec import dtypes
 from isolayer.spec.context import entered
-from isolayer.spec.graph import Apply, Fused, Graph, Load, Node, Program, Store, Value
+from isolayer.spec.graph import Apply, Call, Fused, Graph, Load, Node, Program, Scan, Store, Value
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.record import ASTYPE
 from isolayer.spec.passes import drop_dead_nodes
@@ -19,25 +20,28 @@ from isolayer.spec.rewriting.matching import graphs_of
 from isolayer.spec.shapes import TensorType
 from isolayer.spec.tensor import Tensor
 
+_Steps: TypeAlias = set[Node | tuple[Scan, int]]  # nodes, and the carries of loops
 _SUMS = ("add", "subtract", "sum", "mean", "scatter_add", "logaddexp", "batch_norm")
 # The arguments of these fused ops that may be wider than the rest.
 _STATISTICS = {"batch_norm": ("running_mean", "running_var"), "standardize": ("centre", "variance")}
 
 
+def summing_methods(program: Program) -> set[tuple[Layer, str]]:
+    """Those that a running sum passes through. They take the model's float, so must be inlined."""
+    steps = (step for _, steps in _sums(program) for step in steps)
+    return {(step.layer, step.method.name) for step in steps if isinstance(step, Call)}
+
+
 def widen_accumulators(program: Program) -> None:
-    graphs = [graph for _, graph in graphs_of(program)]
-    updates: set[Node] = set()
-    for graph in graphs:
-        for store in [node for node in graph.nodes if isinstance(node, Store)]:
-            steps = _steps(graph, store)
-            if any(_name(step) in _SUMS for step in steps):
-                program.accumulators.add((store.layer, store.field))
-                updates |= steps
-    for graph in graphs if program.accumulators else ():
+    updates: _Steps = set()
+    for store, steps in _sums(program):
+        program.accumulators.add((store.layer, store.field))
+        updates |= steps
+    for _, graph in graphs_of(program) if program.accumulators else ():
         _Widening(program.accumulators, updates).rewrite(graph)
 
 
-def _name(node: Node) -> str | None:
+def _name(node: Any) -> str | None:
     return node.op.name if isinstance(node, Apply | Fused) else None
 
 
@@ -56,29 +60,52 @@ def _carried(node: Node) -> tuple[set[Value], set[Value]]:
     return set(), set()
 
 
-def _steps(graph: Graph, store: Store) -> set[Node]:
-    """The ops by which a buffer's old value reaches its new one."""
-    if store.inputs[0].type.dtype != dtypes.FLOAT:
-        return set()
-    before = graph.nodes[: graph.nodes.index(store)]
-    old: set[Value] = set()
-    for node in before:
-        inputs, outputs = _carried(node)
-        if isinstance(node, Load) and (node.layer, node.field) == (store.layer, store.field):
-            old.update(node.outputs)
-        elif inputs & old:
+def _routes(node: Node, old: set[Value]) -> Iterator[tuple[set[Value], set[Value], _Steps]]:
+    """Each way through a node from some of these values: its start, its end and its inner steps."""
+    if isinstance(node, Scan):
+        inputs, results = [*node.step.inputs.values()], node.step.results
+        for at in (at for at in range(node.carries) if _values([node.inputs[at]]) & old):
+            if steps := _between(node.step.nodes, {inputs[at]}, {results[at]}):
+                yield {node.inputs[at]}, {node.outputs[at]}, steps | {(node, at)}
+    elif isinstance(node, Call):
+        for name, x in zip(node.passed, node.inputs, strict=True):
+            for result, y in zip(node.graph.results, node.outputs, strict=True):
+                start = {node.graph.inputs[name]} if _values([x]) & old else set()
+                if start and (steps := _between(node.graph.nodes, start, {result})):
+                    yield {x}, {y}, steps
+    elif (carried := _carried(node))[0] & old:
+        yield carried[0] & old, carried[1], set()
+
+
+def _between(nodes: Sequence[Node], start: set[Value], end: set[Value]) -> _Steps:
+    old, routes = set(start), []
+    for node in nodes:
+        for inputs, outputs, inner in [*_routes(node, old)]:
+            routes.append((inputs, outputs, inner | {node}))
             old |= outputs
-    needed, steps = old & _values(store.inputs), set()
-    for node in reversed(before):
-        inputs, outputs = _carried(node)
+    needed, steps = old & end, set()
+    for inputs, outputs, own in reversed(routes):
         if outputs & needed:
-            steps.add(node)
-            needed |= inputs & old
+            steps |= own
+            needed |= inputs
     return steps
 
 
+def _sums(program: Program) -> Iterator[tuple[Store, _Steps]]:
+    """Each assignment that adds to a buffer, and the steps by which the old value reaches it."""
+    for _, graph in graphs_of(program):
+        for at, store in enumerate(graph.nodes):
+            if not isinstance(store, Store) or store.inputs[0].type.dtype != dtypes.FLOAT:
+                continue
+            before, place = graph.nodes[:at], (store.layer, store.field)
+            loads = [n for n in before if isinstance(n, Load) and (n.layer, n.field) == place]
+            steps = _between(before, {load.outputs[0] for load in loads}, {*store.inputs})
+            if any(_name(step) in _SUMS for step in steps):
+                yield store, steps
+
+
 class _Widening:
-    def __init__(self, accumulators: set[tuple[Layer, str]], updates: set[Node]) -> None:
+    def __init__(self, accumulators: set[tuple[Layer, str]], updates: _Steps) -> None:
         self._accumulators, self._updates = accumulators, updates
         self._nodes: list[Node] = []
         self._wide: dict[Value, Value] = {}
@@ -94,6 +121,8 @@ class _Widening:
             self._add_widened(node)
         elif isinstance(node, Fused) and node.op.name in _STATISTICS:
             self._add_norm(node)
+        elif isinstance(node, Scan) and node in self._updates:
+            self._add_loop(node)
         elif isinstance(node, Apply) and (node in self._updates or self._reads_wide(node)):
             self._add_step(node)
         else:
@@ -117,7 +146,7 @@ class _Widening:
 
     def _add_widened(self, node: Node) -> None:
         inputs = tuple(self._widened(x, node) for x in node.inputs)
-        outputs = [Value(TensorType(y.type.shape, dtypes.WIDE)) for y in node.outputs]
+        outputs = [*map(_twin, node.outputs)]
         self._nodes.append(dataclasses.replace(node, inputs=inputs, outputs=tuple(outputs)))
         for narrow, wide in zip(node.outputs, outputs, strict=True):
             self._narrow(wide, narrow, node)
@@ -136,6 +165,25 @@ class _Widening:
                 self._narrow(result, old, node)
         _rename(new, new.outputs[0], node.outputs[0])
 
+    def _add_loop(self, node: Scan) -> None:
+        step, inner = node.step, _Widening(self._accumulators, self._updates)
+        carries = [at for at in range(node.carries) if (node, at) in self._updates]
+        inputs, outputs, results = [*node.inputs], [*node.outputs], [*step.results]
+        for at in carries:
+            narrow = step.inputs[str(at)]
+            step.inputs[str(at)] = _twin(narrow, narrow.name)
+            inner._narrow(step.inputs[str(at)], narrow, node)
+        for each in step.nodes:
+            inner._node(each)
+        for at in carries:
+            inputs[at], outputs[at] = self._widened(inputs[at], node), _twin(outputs[at])
+            results[at] = inner._widened(results[at], node)
+        step.nodes, step.results = inner._nodes, tuple(results)
+        drop_dead_nodes(step)
+        self._nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
+        for at in carries:
+            self._narrow(outputs[at], node.outputs[at], node)
+
     def _narrow(self, wide: Value, narrow: Value, node: Node) -> None:
         """For whatever else reads it. It is dropped if nothing does."""
         self._wide[narrow] = wide
@@ -146,9 +194,13 @@ class _Widening:
             return self._wide[x]
         if not isinstance(x, Value) or x.type.dtype != dtypes.FLOAT:
             return x
-        wide = Value(TensorType(x.type.shape, dtypes.WIDE))
+        wide = _twin(x)
         self._nodes.append(Apply((x,), (wide,), node.line, ASTYPE, {"dtype": dtypes.WIDE}))
         return wide
+
+
+def _twin(narrow: Value, name: str | None = None) -> Value:
+    return Value(TensorType(narrow.type.shape, dtypes.WIDE), name)
 
 
 def _fused_again(node: Fused, arguments: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from frameworks import each_framework, run
-from installed import jax, needs, nn, torch
+from installed import jax, needs, nn, tf, torch
 
 from isolayer.backends import ModelWarning, lower, native
 from isolayer.layers import Dense, Dropout, Sequential
@@ -199,3 +199,24 @@ def test_a_flag_named_trainable_may_record_a_real_freeze():
     model = lower(Dense(3, 3), "torch").requires_grad_(False)
     model.trainable = False
     assert model.trainable is False
+
+
+def test_a_child_that_a_sequence_would_not_call_is_pointed_out():
+    with pytest.warns(ModelWarning, match="will not call the new child 'head'"):
+        lower(Sequential([Dense(3, 3)]), "torch").add_module("head", nn.ReLU())
+    with warnings.catch_warnings(action="error"):
+        lower(Dense(3, 3), "torch").add_module("head", nn.ReLU())
+
+
+def test_a_tf_module_that_gets_no_mode_is_pointed_out():
+    class Doubles(tf.Module):
+        def __call__(self, x, training=False):
+            return x * (1 + training)
+
+    model = lower(Sequential([Dropout(0.5), Sequential([Dense(3, 3)])]), "tensorflow")
+    model.layers[0] = Doubles()
+    with warnings.catch_warnings(action="error", category=ModelWarning):
+        np.testing.assert_allclose(model(X, training=True), model(2 * X), 1e-6)
+    model.layers[1].layers[0] = Doubles()
+    with pytest.warns(ModelWarning, match=r"at layers\.1: its Doubles at layers\.0 gets no train"):
+        model(X, training=True)

@@ -107,7 +107,17 @@ def test_powers_of_a_size(backend, size):
 
 
 @each_backend
-@pytest.mark.parametrize("use", ["x * 2 ** n", "x / 2 ** n", "x * n ** 6", "x / n ** 6"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "x * 2 ** n",
+        "x / 2 ** n",
+        "x * n ** 6",
+        "x / n ** 6",
+        "x * (2 ** n - 1)",
+        "x / -(n * 2 ** n + 2 ** n)",
+    ],
+)
 def test_powers_of_a_size_that_no_integer_holds(backend, use):
     assert_like_numpy(["n = x.shape[0]", f"return {use}"], backend, np.ones((70, 3), np.float32))
 
@@ -284,3 +294,23 @@ def test_drawn_programs_give_numpys_result_or_a_warning(count):
     compare()
     assert outcomes.count((False, True)) > count / 3
     assert count < 1000 or (True, False) in outcomes
+
+
+def test_a_transpose_that_numpy_would_take_further_is_pointed_out():
+    with pytest.warns(MethodWarning, match=r"NumPy reverses all\. Write \.mT"):
+        found, _ = both_results(["return x.T"], "numpy", CUBE, "a b c")
+    np.testing.assert_array_equal(found, CUBE.swapaxes(1, 2))
+    assert_like_numpy(["return x.T"], "numpy")
+
+
+def test_asking_whether_a_run_time_size_is_an_int_is_pointed_out():
+    def for_tuple(x):
+        return x * isinstance(x.shape[0], tuple)
+
+    def for_int(x):
+        return x * isinstance(x.shape[0], int)
+
+    trace(as_layer(for_tuple, "batch 3"))
+    trace(as_layer(for_int, "2 3"))
+    with pytest.warns(MethodWarning, match=r"the size a?.*shape\[0\]: .* it is no int"):
+        trace(as_layer(for_int, "batch 3"))

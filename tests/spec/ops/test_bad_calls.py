@@ -46,7 +46,7 @@ BAD_CALLS = [
     (lambda x: ops.conv(x, ops.ones((3, 3, 6, 2))), "the channels last"),
     (lambda x: ops.conv(x, ops.ones((3, 6, 2)), padding="SAME"), 'Use "valid", "same"'),
     (lambda x: ops.max_pool(x, 2, padding=2), "only padding"),
-    (lambda x: ops.attention(x, x.T, x), "[..., source, depth]"),
+    (lambda x: ops.attention(x, x.mT, x), "[..., source, depth]"),
     (lambda x: ops.attention(x, x, x, ops.ones((4, 4), int)), "Make it bool"),
     (lambda x: ops.layer_norm(x, ops.ones(4)), "scale has shape [4], but should have [6]"),
     (lambda x: ops.group_norm(x, 4), "Give a divisor"),

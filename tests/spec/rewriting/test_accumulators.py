@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from frameworks import each_framework, run, run_training
@@ -24,6 +26,36 @@ class Tracker(Layer):
         return x - self.level
 
 
+class Mixer(Layer):
+    @shaped("1", "1")
+    def forward(self, old, new):
+        return self.blend(old, new)
+
+    @shaped("n", "n")
+    def blend(self, old, new):
+        return 0.999 * old + 0.001 * new
+
+
+class Delegating(Tracker):
+    mixer: Layer = dataclasses.field(default_factory=Mixer)
+
+    @shaped("batch 1")
+    def forward(self, x):
+        if self.training:
+            self.count.assign(self.count + 1)
+            self.level.assign(self.mixer(self.level, ops.mean(x, 0)))
+        return x - self.level
+
+
+def in_a_loop(old, new, count):
+    def step(carry, x):
+        level, last = carry
+        return (level + (x - level) / 1000, x), level - last
+
+    (level, _), gaps = ops.scan(step, (old, new), ops.stack([new, new + 1]))
+    return level + 0 * gaps[0]
+
+
 UPDATES = {
     "average": lambda old, new, count: 0.999 * old + 0.001 * new,
     "step": lambda old, new, count: old + (new - old) / (4 * count),
@@ -31,6 +63,8 @@ UPDATES = {
     "stacked": lambda old, new, count: ops.sum(ops.stack([old, new / 5120]), 0),
     "named": lambda old, new, count: ops.astype(old, "float32") + 0.002,
     "scattered": lambda old, new, count: ops.scatter_add(old, np.array([0]), new / 5120),
+    "loop": in_a_loop,
+    "in another method": None,
     "norm": lambda old, new, count: ops.batch_norm(ops.stack([new, new]), old, old, momentum=1e-3)[
         1
     ],
@@ -41,7 +75,8 @@ UPDATES = {
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", UPDATES)
 def test_small_steps_add_up_in_a_16_bit_model(backend, name, dtype):
-    model, reference = (lower(Tracker(UPDATES[name]), b, dtype=dtype) for b in (backend, "numpy"))
+    spec = (Tracker if UPDATES[name] else Delegating)(UPDATES[name])
+    model, reference = (lower(spec, b, dtype=dtype) for b in (backend, "numpy"))
     for _ in range(5):
         (y, model), _ = run_training(model, X), reference(X, training=True)
     assert (y.dtype.name, run(model, X).dtype.name) == (dtype, dtype)
