@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.building import dtype_name
-from isolayer.spec import dtypes
 from isolayer.spec.errors import located
 from isolayer.spec.fields import as_numpy, is_array
-from isolayer.spec.patterns import Entries, fits, mismatch
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.patterns import Entries, fits, mismatch
+from isolayer.spec.ir.shapes import show
 
 
 def subject(layer: Any) -> str:

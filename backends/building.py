@@ -15,9 +15,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import dtypes, streams
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
+from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.structure import join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")

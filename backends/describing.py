@@ -10,7 +10,7 @@ from isolayer.backends.building import dtype_name
 from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import reach, walk
 from isolayer.backends.printing.syntax import is_literal
-from isolayer.spec.shapes import show
+from isolayer.spec.ir.shapes import show
 from isolayer.spec.structure import join
 
 Heading: TypeAlias = tuple[str, dict[str, Any]]  # a layer's name and statics

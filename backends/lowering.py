@@ -12,10 +12,10 @@ from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.wrapping import class_around
 from isolayer.spec import GradientWarning, Layer, SpecError
-from isolayer.spec.graph import Program
-from isolayer.spec.lost_gradients import warnings_of
+from isolayer.spec.ir.graph import Program
+from isolayer.spec.passes.lost_gradients import warnings_of
 from isolayer.spec.structure import structure_of
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 
 def lower(

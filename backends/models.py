@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from isolayer.backends.additions import Added, Additions, captured
 from isolayer.backends.building import Manifest, Slot, float_name
 from isolayer.backends.edits import find
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError, warn_of_model
+from isolayer.spec.ir import dtypes
 from isolayer.spec.structure import join
 
 _Model = TypeVar("_Model")

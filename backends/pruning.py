@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from isolayer.backends.checkpoints.restoring import load
 from isolayer.backends.models import inventory, read, storage_of
 from isolayer.spec import SpecError
-from isolayer.spec.shapes import show
+from isolayer.spec.ir.shapes import show
 from isolayer.spec.structure import join
 
 _Model = TypeVar("_Model")

@@ -18,7 +18,7 @@ from isolayer.backends.building import dtype_name
 from isolayer.backends.models import Place, inventory
 from isolayer.kernels.kernel import Layout
 from isolayer.kernels.memory import aligned_empty
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 Rows: TypeAlias = slice | EllipsisType  # a run of the first axis, or everything
 Blocks: TypeAlias = Iterable[tuple[Rows, NDArray[Any]]]

@@ -18,7 +18,7 @@ from isolayer.backends.loading import from_recipe, recipe_of, set_recipe
 from isolayer.backends.models import manifest_of, modules, places
 from isolayer.backends.registry import all_backends, find_backend
 from isolayer.spec import SpecError
-from isolayer.spec.streams import STREAM
+from isolayer.spec.ir.streams import STREAM
 
 
 class Wrapper:

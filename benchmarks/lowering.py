@@ -10,7 +10,7 @@ from benchmarks.timing import milliseconds, with_spread
 from examples.gpt2 import BACKENDS, GPT2
 from isolayer.backends import loading
 from isolayer.backends.lowering import model_maker
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 DEPTHS = [6, 12, 120]
 

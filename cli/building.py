@@ -10,8 +10,8 @@ from isolayer.backends.printing.files import HEADER, Arrays, print_file
 from isolayer.backends.registry import find_generated_backend, generated_backends
 from isolayer.cli.spec_files import load_specs, module_stem, own_imports
 from isolayer.spec import SpecError
-from isolayer.spec.lost_gradients import warnings_of
-from isolayer.spec.tracer import trace
+from isolayer.spec.passes.lost_gradients import warnings_of
+from isolayer.spec.tracing.tracer import trace
 
 
 @own_imports()

@@ -18,12 +18,12 @@ from isolayer.cli.building import generate
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import Layer
 from isolayer.spec.fields import ArrayField
-from isolayer.spec.graph import Program
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.kernel_forms import KernelForm, kernel_choices
-from isolayer.spec.shapes import show
+from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.shapes import show
+from isolayer.spec.passes.kernel_forms import KernelForm, kernel_choices
 from isolayer.spec.structure import array_fields, describe, join, structure_of
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 _INDENT = "  "
 

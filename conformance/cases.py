@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec.shapes import show
+from isolayer.spec.ir.shapes import show
 
 LAYOUTS = ("contiguous", "transposed", "gapped", "broadcast")
 

@@ -28,8 +28,8 @@ from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source
 from isolayer.conformance.worker import UnavailableError, Worker
-from isolayer.spec import dtypes
-from isolayer.spec.kernel_forms import kernel_forms
+from isolayer.spec.ir import dtypes
+from isolayer.spec.passes.kernel_forms import kernel_forms
 from isolayer.spec.structure import join
 
 # A tolerance is for float32, and the reference rounds this much less.

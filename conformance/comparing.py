@@ -12,8 +12,8 @@ from isolayer.conformance.experiments import Observation
 from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.tape import Source
 from isolayer.conformance.targets import Target, centred_on
-from isolayer.spec import dtypes
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import show
 
 _NAN_HINT = (
     "; ops.where hides a NaN from gradients only if the expression feeds that one branch, "

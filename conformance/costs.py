@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from isolayer.conformance.shapes import Shapes, entries
-from isolayer.spec.graph import Apply, Call, Graph, Node, Scan, Value
-from isolayer.spec.shapes import Arguments
+from isolayer.spec.ir.graph import Apply, Call, Graph, Node, Scan, Value
+from isolayer.spec.ir.shapes import Arguments
 
 # In units of work. One is what the reference spends on an entry of an array: about 0.2 µs.
 _PRODUCTS_PER_UNIT, _EINSUM_SLOWNESS = 100, 20

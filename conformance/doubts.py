@@ -7,10 +7,10 @@ import numpy as np
 
 from isolayer.conformance.replaying import Backward, Replay
 from isolayer.conformance.tape import Slot, Step, Tape, is_float
-from isolayer.spec.ops.arithmetic import ADD
-from isolayer.spec.ops.logic import WHERE
+from isolayer.spec.ops.elementwise.arithmetic import ADD
+from isolayer.spec.ops.elementwise.logic import WHERE
 from isolayer.spec.ops.record import OPS, SCALAR
-from isolayer.spec.ops.reductions import SUM
+from isolayer.spec.ops.statistical import SUM
 
 _STEEPEST = 8  # a kink's slopes, as opposed to a jump
 _CROWD, _RARE = 10_000, 1e-3  # choices in a case, and the share of them that flips

@@ -18,8 +18,9 @@ from isolayer.conformance.costs import Cost, cost_of
 from isolayer.conformance.shapes import Shapes, admissible, has_no_entries, size_names
 from isolayer.conformance.styles import Domain, Style
 from isolayer.conformance.subject import Subject, stored_as
-from isolayer.spec import SpecError, dtypes
-from isolayer.spec.graph import TracedMethod, Variant
+from isolayer.spec import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import TracedMethod, Variant
 from isolayer.spec.structure import label
 
 _LAYOUTS = {5: "transposed", 9: "gapped", 12: "broadcast", 15: "transposed", 19: "gapped"}

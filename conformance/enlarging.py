@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from isolayer.conformance.costs import Cost, cost_of
 from isolayer.conformance.shapes import Label, Shapes, limit_numbers, run_time_axes
-from isolayer.spec.graph import Graph, TracedMethod
-from isolayer.spec.limits import broken_limit
-from isolayer.spec.patterns import is_group
-from isolayer.spec.shapes import Arguments
+from isolayer.spec.ir.graph import Graph, TracedMethod
+from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.passes.requirements import broken_limit
 
 # Primes, so that no block divides them. Libraries change their algorithms at 1,024 and 32,768.
 _BATCHES, _SIZES = (40_009, 4_099, 1_031, 257), (1_031, 257)

@@ -22,11 +22,12 @@ from isolayer.conformance.costs import BULKY
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
 from isolayer.conformance.warming import warm_twin
-from isolayer.spec import Layer, SpecError, dtypes
+from isolayer.spec import Layer, SpecError
 from isolayer.spec.errors import failing_line
-from isolayer.spec.graph import Program
-from isolayer.spec.patterns import is_group
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.shapes import show
 
 TIMEOUT = 300.0  # seconds for one experiment
 Arrays: TypeAlias = dict[str, NDArray[Any]]

@@ -14,7 +14,7 @@ from isolayer.conformance.cases import Case
 from isolayer.conformance.drawing import Drawer, Recipe
 from isolayer.conformance.integers import with_wide_integers
 from isolayer.conformance.shapes import Shapes, entries
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 # Powers of two, which change no rounding. Beside 1, float32 keeps 8 bits of the first scale and
 # none of the second; the fourth power of either is still in its range.

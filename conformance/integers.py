@@ -13,7 +13,7 @@ from isolayer.conformance.cases import Case
 from isolayer.conformance.styles import Domain
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Slot, Source, Tape
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 # An index is compared with the length of its axis, so these ops show that length too.
 _BOUNDING = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}

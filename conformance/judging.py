@@ -25,7 +25,7 @@ from isolayer.conformance.shrinking import shrunk
 from isolayer.conformance.ties import kept_every_tie
 from isolayer.conformance.worker import UnavailableError
 from isolayer.spec import SpecError
-from isolayer.spec.lost_gradients import Cut, advice
+from isolayer.spec.passes.lost_gradients import Cut, advice
 
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _MOST_RECORDED = 20_000_000  # entries; finding the op holds several copies of each

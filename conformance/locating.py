@@ -22,8 +22,8 @@ from isolayer.conformance.tape import Slot, Source, Step, Tape
 from isolayer.conformance.targets import target_of
 from isolayer.spec import Tensor, ops
 from isolayer.spec.errors import current_line, is_users
+from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ops.record import Op
-from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import label
 
 _LOOK = Look(pairs=3, strength=2)

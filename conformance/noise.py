@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.costs import BULKY
 from isolayer.conformance.subject import stored_as
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 # Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
 # leave no digit. In float64, libraries approximate their functions less well.

@@ -16,8 +16,9 @@ from isolayer.conformance.replaying import Replay
 from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source, Tape
 from isolayer.conformance.targets import Spread, Target
-from isolayer.spec import SpecError, dtypes
-from isolayer.spec.retraces import NOT_REPEATABLE
+from isolayer.spec import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.tracing.retraces import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"
 

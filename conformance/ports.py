@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import ArrayField
-from isolayer.spec.shapes import show
+from isolayer.spec.ir.shapes import show
 
 Name: TypeAlias = str | tuple[str, Callable[..., Any]]
 

@@ -4,7 +4,7 @@ from isolayer.conformance.agenda import USUAL, Agenda
 from isolayer.conformance.cases import is_empty
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.tape import Source
-from isolayer.spec.lost_gradients import Cut, expecting_gradients, lost_gradients
+from isolayer.spec.passes.lost_gradients import Cut, expecting_gradients, lost_gradients
 
 _FEWEST_CASES_FOR_ZERO = 8
 

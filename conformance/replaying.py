@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from isolayer.conformance.noise import Rounding
 from isolayer.conformance.tape import Slot, Source, Step, Tape, is_float
 from isolayer.conformance.undefined import undefined_entries
-from isolayer.spec.ops.logic import WHERE
+from isolayer.spec.ops.elementwise.logic import WHERE
 from isolayer.spec.ops.record import OPS
-from isolayer.spec.reference import in_reference_dtype
+from isolayer.spec.tracing.reference import in_reference_dtype
 
 MEAN, SQUARE, SUBTRACT = OPS["mean"], OPS["square"], OPS["subtract"]
 _TINY = 2.0**-12

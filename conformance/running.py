@@ -23,7 +23,7 @@ from isolayer.conformance.trials import kernel_trials
 from isolayer.conformance.varying import variations
 from isolayer.conformance.worker import UnavailableError, Workers
 from isolayer.spec import Layer
-from isolayer.spec.kernel_forms import KernelForm, kernel_forms
+from isolayer.spec.passes.kernel_forms import KernelForm, kernel_forms
 
 if TYPE_CHECKING:
     from isolayer.conformance.planning import Plan

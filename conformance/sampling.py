@@ -16,7 +16,7 @@ from isolayer.conformance.costs import BULKY
 from isolayer.conformance.oracle import Expectation
 from isolayer.conformance.report import Tally
 from isolayer.conformance.settings import Settings
-from isolayer.spec.kernel_forms import kernel_forms
+from isolayer.spec.passes.kernel_forms import kernel_forms
 
 ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
 _SAMPLE, _DEEP_SAMPLE = 2, 5

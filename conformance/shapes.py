@@ -5,11 +5,11 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from isolayer.spec.graph import Call, Graph, TracedMethod, Variant
-from isolayer.spec.limits import broken_limit
-from isolayer.spec.patterns import is_group
-from isolayer.spec.shapes import Arguments
-from isolayer.spec.sizes import terms_of
+from isolayer.spec.ir.graph import Call, Graph, TracedMethod, Variant
+from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.ir.sizes import terms_of
+from isolayer.spec.passes.requirements import broken_limit
 
 Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
 Label = tuple[str, int]  # of a run-time size: its name, and its place if that is `...`

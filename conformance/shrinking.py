@@ -8,9 +8,9 @@ import numpy as np
 
 from isolayer.conformance.cases import Case, shapes_of
 from isolayer.conformance.subject import Subject
-from isolayer.spec.limits import broken_limit
-from isolayer.spec.patterns import is_group
-from isolayer.spec.shapes import Arguments
+from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.passes.requirements import broken_limit
 
 _MOST_TRIES = 48  # each new shape may cost a compilation
 _MOST_WORK = 40_000_000

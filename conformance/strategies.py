@@ -12,7 +12,8 @@ from isolayer.conformance import drawing, styles
 from isolayer.conformance.cases import Case
 from isolayer.conformance.styles import Domain
 from isolayer.conformance.subject import Subject, stored_as
-from isolayer.spec import Layer, dtypes
+from isolayer.spec import Layer
+from isolayer.spec.ir import dtypes
 
 __all__ = ["arrays", "cases", "shapes"]
 

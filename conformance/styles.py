@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import SpecError, dtypes
+from isolayer.spec import SpecError
 from isolayer.spec.fields import ArrayField
+from isolayer.spec.ir import dtypes
 
 Style: TypeAlias = Callable[[np.random.Generator, NDArray[Any]], Any]
 # The least and the greatest value, or a function that takes any array into the domain.

@@ -14,11 +14,12 @@ from isolayer.backends.lowering import model_maker
 from isolayer.conformance.cases import LAYOUTS, Case, shapes_of
 from isolayer.conformance.costs import Cost, cost_of
 from isolayer.conformance.shapes import Label, run_time_axes
-from isolayer.spec import Layer, SpecError, dtypes, streams
+from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import checked_initial
-from isolayer.spec.graph import Apply, Graph, TracedMethod, Variant
+from isolayer.spec.ir import dtypes, streams
+from isolayer.spec.ir.graph import Apply, Graph, TracedMethod, Variant
 from isolayer.spec.structure import array_fields, join
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 _LARGE = 256
 

@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.cases import Case
 from isolayer.conformance.subject import Subject
-from isolayer.spec import Layer, Tensor, dtypes
-from isolayer.spec.ops.fusing import FusedOp
-from isolayer.spec.ops.logic import STOP_GRADIENT
+from isolayer.spec import Layer, Tensor
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
+from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op
-from isolayer.spec.reference import Reference
-from isolayer.spec.run import Flat
-from isolayer.spec.shapes import TensorType
 from isolayer.spec.structure import join
+from isolayer.spec.tracing.reference import Reference
+from isolayer.spec.tracing.run import Flat
 
 _NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "standardize", "attention")
 

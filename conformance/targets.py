@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from isolayer.conformance.noise import Rounding
 from isolayer.conformance.subject import stored_as
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly

@@ -9,7 +9,7 @@ import numpy as np
 from isolayer.backends.fast_ops import edge_cases
 from isolayer.conformance.cases import Case
 from isolayer.spec import Layer, shaped
-from isolayer.spec.kernel_forms import KernelForm
+from isolayer.spec.passes.kernel_forms import KernelForm
 
 
 def as_layer(function: Callable[..., Any], *shapes: str) -> Layer:

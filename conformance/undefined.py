@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.conformance.tape import Step, is_float
-from isolayer.spec import windows
+from isolayer.spec.ir import windows
 
 
 def undefined_entries(step: Step, values: Sequence[Any]) -> Any:

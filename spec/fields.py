@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import dtypes
-from isolayer.spec.context import running
 from isolayer.spec.errors import SpecError
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.context import running
+from isolayer.spec.ir.shapes import show
 
 if TYPE_CHECKING:
     from isolayer.spec.tensor import Tensor

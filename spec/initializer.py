@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
 
 
 class _Stream:

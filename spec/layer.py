@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
-from isolayer.spec.context import active_run, entered
 from isolayer.spec.errors import ConstructorError, SpecError, current_line, located
 from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
+from isolayer.spec.ir.context import active_run, entered
 from isolayer.spec.methods import Method
 from isolayer.spec.structure import (
     STRUCTURE,

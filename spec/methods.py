@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from isolayer.spec.context import active_run
 from isolayer.spec.errors import SpecError
-from isolayer.spec.patterns import Pattern, Statics, argument_pattern
+from isolayer.spec.ir.context import active_run
+from isolayer.spec.ir.patterns import Pattern, Statics, argument_pattern
 from isolayer.spec.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

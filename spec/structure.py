@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from isolayer.spec import dtypes
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
-from isolayer.spec.context import entered
 from isolayer.spec.errors import Line, SpecError, located
 from isolayer.spec.fields import (
     ArrayField,
@@ -26,9 +24,11 @@ from isolayer.spec.fields import (
     is_array,
     tag_of,
 )
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.patterns import Statics, field_shape
+from isolayer.spec.ir.shapes import show
 from isolayer.spec.methods import Method
-from isolayer.spec.patterns import Statics, field_shape
-from isolayer.spec.shapes import show
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer

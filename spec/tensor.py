@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from isolayer.spec import dtypes, writes
-from isolayer.spec.context import active_run
+from isolayer.spec import writes
 from isolayer.spec.errors import INSTEAD_OF_A_LOOP, NotConcreteError, SpecError, line_of, warn_at
-from isolayer.spec.shapes import TensorType, as_public, rank, show, volume
-from isolayer.spec.sizes import Axes, keep_exact
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.context import active_run
+from isolayer.spec.ir.shapes import TensorType, as_public, rank, show, volume
+from isolayer.spec.ir.sizes import Axes, keep_exact
 
 if TYPE_CHECKING:
+    from isolayer.spec.ir.sizes import Extent
     from isolayer.spec.layer import Layer
-    from isolayer.spec.run import Run
-    from isolayer.spec.sizes import Extent
+    from isolayer.spec.tracing.run import Run
 
 USE_OPS = "Use the function from isolayer.spec.ops instead: those work on every backend."
 
@@ -172,7 +173,7 @@ class Tensor:
     __array__ = __float__ = __int__ = __index__ = numpy = item = tolist = _refuse_escape
 
     def __getitem__(self, key: Any) -> Tensor:
-        from isolayer.spec.ops.indexing import read
+        from isolayer.spec.ops.subscripts import read
 
         part = read(self, key).handle()
         if writes.is_basic(key):
@@ -182,7 +183,7 @@ class Tensor:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Points this handle at a changed copy, so gradients reach both old and new entries."""
-        from isolayer.spec.ops.indexing import written
+        from isolayer.spec.ops.subscripts import written
 
         if self.field:
             raise SpecError(

@@ -23,7 +23,7 @@ from isolayer.backends.models import Place, inventory, runtime_of, storage_of
 from isolayer.backends.storing import row_runs
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.fields import as_numpy
-from isolayer.spec.streams import STREAM
+from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.structure import join
 
 _Model = TypeVar("_Model")

@@ -12,8 +12,8 @@ from isolayer.backends.checkpoints.errors import Problems
 from isolayer.backends.checkpoints.files import Stored
 from isolayer.backends.models import Place, reach, runtime_of
 from isolayer.backends.storing import Blocks, Rows, numpy_dtype, row_runs
-from isolayer.spec import dtypes
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import show
 
 Values: TypeAlias = NDArray[Any] | Stored
 

@@ -11,7 +11,7 @@ from isolayer.backends import arguments
 from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.edits import check_containers, descendants_float, find
 from isolayer.spec.errors import SpecError
-from isolayer.spec.patterns import Entries
+from isolayer.spec.ir.patterns import Entries
 
 
 def from_numpy(array: NDArray[Any], dtype: str, what: str) -> jax.Array:

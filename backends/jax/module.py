@@ -25,9 +25,9 @@ from isolayer.backends.models import (
     walk,
     warn_of_hidden_layers,
 )
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError, warn_of_model
-from isolayer.spec.shapes import show
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import show
 
 _set = object.__setattr__  # with no check of the assignment
 

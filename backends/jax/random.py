@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from isolayer.spec import streams
+from isolayer.spec.ir import streams
 
 _WORDS = streams.Words(wrap=lambda x: x)  # they are uint32
 

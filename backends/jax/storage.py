@@ -11,7 +11,7 @@ from isolayer.backends.jax.arguments import float64
 from isolayer.backends.jax.module import Module, copied
 from isolayer.backends.models import Place, inventory
 from isolayer.backends.storing import Blocks, gathered, replace_floats
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 
 def editable(model: Module) -> Module:

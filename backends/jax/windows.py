@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from isolayer.backends.jax.functions import widened
 from isolayer.backends.jax.sharding import by_batch
-from isolayer.spec.windows import Padding, Steps, for_each_axis, padding_cells, spans
+from isolayer.spec.ir.windows import Padding, Steps, for_each_axis, padding_cells, spans
 
 
 def _convolved(

@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from isolayer.backends import arguments, building, describing, edits
 from isolayer.backends.loading import PicklesByRecipe, set_recipe
 from isolayer.backends.models import modules, places, reach
-from isolayer.spec import Layer, SpecError, dtypes
-from isolayer.spec.graph import Program
+from isolayer.spec import Layer, SpecError
 from isolayer.spec.initializer import Initializer
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.tuples import tuple_like
 from isolayer.spec.methods import Parameter
-from isolayer.spec.reference import Reference, in_reference_dtype
 from isolayer.spec.structure import array_fields, join, structure_of
-from isolayer.spec.tracer import trace
-from isolayer.spec.tuples import tuple_like
+from isolayer.spec.tracing.reference import Reference, in_reference_dtype
+from isolayer.spec.tracing.tracer import trace
 
 __all__ = ["Module", "model_class", "move", "to_numpy"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from isolayer.spec.graph import Apply, Call, CustomGradient, Fused, Graph, Node, Scan, Value
+from isolayer.spec.ir.graph import Apply, Call, CustomGradient, Fused, Graph, Node, Scan, Value
 
 
 def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value]:

@@ -11,9 +11,9 @@ from isolayer.backends.printing.aliases import aliases_in
 from isolayer.backends.printing.expressions import Expressions
 from isolayer.backends.printing.statements import Function, Statement, Variable, render
 from isolayer.backends.printing.syntax import Binding, expression, fill, literal, unparse
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.graph import (
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import (
     AfterTopK,
     Apply,
     Call,
@@ -29,17 +29,17 @@ from isolayer.spec.graph import (
     Store,
     Value,
 )
-from isolayer.spec.headroom import with_headroom
-from isolayer.spec.kernel_forms import KernelForm, kernel_form, operands_of
-from isolayer.spec.ops.record import Spelling, overflows_half
-from isolayer.spec.passes import live_nodes
-from isolayer.spec.repeats import unrepeatable
-from isolayer.spec.sizes import (
+from isolayer.spec.ir.sizes import (
     Atom,
     Extent,
     Size,
     evaluate,
 )
+from isolayer.spec.ops.record import Spelling, overflows_half
+from isolayer.spec.passes.headroom import with_headroom
+from isolayer.spec.passes.kernel_forms import KernelForm, kernel_form, operands_of
+from isolayer.spec.passes.recomputation import unrepeatable
+from isolayer.spec.passes.simplification import live_nodes
 from isolayer.spec.structure import structure_of
 
 if TYPE_CHECKING:

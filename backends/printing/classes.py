@@ -23,12 +23,13 @@ from isolayer.backends.printing.syntax import (
     literal,
     wrapped,
 )
-from isolayer.spec import Layer, dtypes
+from isolayer.spec import Layer
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import ArrayField
-from isolayer.spec.graph import Program
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.streams import STREAM
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.structure import join, structure_of
 
 if TYPE_CHECKING:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from isolayer.backends.printing.statements import Statement, Variable
 from isolayer.backends.printing.syntax import Binding, expression, fill, literal
-from isolayer.spec import dtypes
-from isolayer.spec.graph import (
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import (
     Graph,
     Value,
 )
-from isolayer.spec.ops.slicing import Index
-from isolayer.spec.shapes import Dims, fold, same_shape
-from isolayer.spec.sizes import (
+from isolayer.spec.ir.shapes import Dims, fold, same_shape
+from isolayer.spec.ir.sizes import (
     Atom,
     Axes,
     Dim,
@@ -28,6 +27,7 @@ from isolayer.spec.sizes import (
     from_terms,
     terms_of,
 )
+from isolayer.spec.ops.slices import Index
 
 if TYPE_CHECKING:
     from isolayer.backends.printing.files import FileScope

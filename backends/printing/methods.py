@@ -16,9 +16,9 @@ from isolayer.backends.printing.syntax import (
     indented,
     literal,
 )
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.graph import TracedMethod, Variant
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import TracedMethod, Variant
 from isolayer.spec.methods import Parameter
 
 if TYPE_CHECKING:

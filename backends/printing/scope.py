@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.printing.syntax import literal
-from isolayer.spec import Layer, dtypes
-from isolayer.spec.graph import Constant, Program
+from isolayer.spec import Layer
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Constant, Program
 from isolayer.spec.structure import first_paths, structure_of
 
 

@@ -11,7 +11,7 @@ from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.edits import check_containers, descendants_float, find
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
-from isolayer.spec.patterns import Entries
+from isolayer.spec.ir.patterns import Entries
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

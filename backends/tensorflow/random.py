@@ -9,7 +9,7 @@ import tensorflow as tf
 from isolayer.backends.tensorflow import functions
 from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
 from isolayer.backends.tensorflow.recomputing import assign, repeatable_seed, snapshot
-from isolayer.spec import streams
+from isolayer.spec.ir import streams
 
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)
 _DIGITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}

@@ -9,7 +9,7 @@ from isolayer.backends.models import Place
 from isolayer.backends.storing import Blocks, gathered, replace_floats
 from isolayer.backends.tensorflow.arguments import adopted
 from isolayer.backends.tensorflow.module import Module, left_as_it_is, like
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 
 def editable(model: Module) -> Module:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from isolayer.backends.tensorflow.functions import shape, unconverted, widened
-from isolayer.spec.windows import Padding, Steps, for_each_axis, spans
+from isolayer.spec.ir.windows import Padding, Steps, for_each_axis, spans
 
 # Named each time, since the eager gradients of the 3D ops fail on the default.
 _LAYOUTS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}

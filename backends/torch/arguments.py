@@ -13,7 +13,7 @@ from isolayer.backends.edits import check_containers, descendants_float, find
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import converted
 from isolayer.backends.torch.autocast import is_autocast
-from isolayer.spec.patterns import Entries
+from isolayer.spec.ir.patterns import Entries
 
 
 def _find(layer: Any, path: str) -> Any:

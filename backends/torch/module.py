@@ -13,8 +13,8 @@ from isolayer.backends.loading import PicklesByRecipe
 from isolayer.backends.models import modules, places
 from isolayer.backends.torch import private, state_dicts
 from isolayer.backends.torch.arrays import at_least_float32, converted, to_numpy
-from isolayer.spec import dtypes
 from isolayer.spec.errors import warn_of_model
+from isolayer.spec.ir import dtypes
 
 
 class Setup(building.Setup):

@@ -8,7 +8,7 @@ import torch
 
 from isolayer.backends.torch.arguments import model_device
 from isolayer.backends.torch.buffers import assign_once, snapshot_once
-from isolayer.spec import streams
+from isolayer.spec.ir import streams
 
 _WORDS = streams.Words()
 _CANNOT_REPEAT = (

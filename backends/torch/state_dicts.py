@@ -9,7 +9,7 @@ from isolayer.backends.building import dtype_name
 from isolayer.backends.checkpoints.losses import warn_of_codes, warn_of_missing_mask
 from isolayer.backends.models import walk
 from isolayer.backends.torch.arrays import at_least_float32, sharded_like, to_numpy
-from isolayer.spec import dtypes
+from isolayer.spec.ir import dtypes
 
 
 def hide_masked(module: Any, state_dict: dict[str, Any], prefix: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from isolayer.backends.torch.fences import gathered_from
-from isolayer.spec.windows import Padding, Steps, padding_cells, spans
+from isolayer.spec.ir.windows import Padding, Steps, padding_cells, spans
 
 _CONV = (functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (

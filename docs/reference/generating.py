@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec import Layer, ops
-from isolayer.spec.ops.fusing import FUSED_OPS
+from isolayer.spec.ops.fused_ops import FUSED_OPS
 from isolayer.spec.ops.record import OPS, Op
 from isolayer.spec.structure import methods_of
 

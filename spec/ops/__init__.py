@@ -1,46 +1,19 @@
 """The functions that a layer's methods compute with. Each means the same on every backend."""
 
 from isolayer.spec.ops import random
-from isolayer.spec.ops.activations import (
-    elu,
-    gelu,
-    leaky_relu,
-    log_sigmoid,
-    mish,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
+from isolayer.spec.ops.concatenation import (
+    concat,
+    concatenate,
+    pad,
+    repeat,
+    roll,
+    split,
+    stack,
+    tile,
+    unstack,
 )
-from isolayer.spec.ops.arithmetic import (
-    add,
-    astype,
-    divide,
-    floor_divide,
-    multiply,
-    negative,
-    positive,
-    pow,
-    reciprocal,
-    remainder,
-    rsqrt,
-    sqrt,
-    square,
-    subtract,
-)
-from isolayer.spec.ops.attending import attention
-from isolayer.spec.ops.bitwise import (
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-)
-from isolayer.spec.ops.contraction import einsum, tensordot, vecdot
-from isolayer.spec.ops.convolution import conv, conv_transpose
+from isolayer.spec.ops.contractions import einsum, tensordot, vecdot
+from isolayer.spec.ops.control_flow import scan
 from isolayer.spec.ops.creation import (
     arange,
     asarray,
@@ -60,20 +33,32 @@ from isolayer.spec.ops.creation import (
     zeros_like,
 )
 from isolayer.spec.ops.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
-from isolayer.spec.ops.gathering import take, take_along_axis
-from isolayer.spec.ops.gradients import custom_gradient
-from isolayer.spec.ops.joining import (
-    concat,
-    concatenate,
-    pad,
-    repeat,
-    roll,
-    split,
-    stack,
-    tile,
-    unstack,
+from isolayer.spec.ops.custom_gradients import custom_gradient
+from isolayer.spec.ops.elementwise.arithmetic import (
+    add,
+    astype,
+    divide,
+    floor_divide,
+    multiply,
+    negative,
+    positive,
+    pow,
+    reciprocal,
+    remainder,
+    rsqrt,
+    sqrt,
+    square,
+    subtract,
 )
-from isolayer.spec.ops.logic import (
+from isolayer.spec.ops.elementwise.bitwise import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+)
+from isolayer.spec.ops.elementwise.logic import (
     equal,
     greater,
     greater_equal,
@@ -91,17 +76,7 @@ from isolayer.spec.ops.logic import (
     stop_gradient,
     where,
 )
-from isolayer.spec.ops.looping import scan
-from isolayer.spec.ops.neighbors import nearest
-from isolayer.spec.ops.normalization import (
-    batch_norm,
-    group_norm,
-    layer_norm,
-    rms_norm,
-    standardize,
-)
-from isolayer.spec.ops.ordering import argmax, argmin, argsort, searchsorted, sort, top_k
-from isolayer.spec.ops.piecewise import (
+from isolayer.spec.ops.elementwise.piecewise import (
     abs,
     ceil,
     clip,
@@ -113,39 +88,7 @@ from isolayer.spec.ops.piecewise import (
     sign,
     trunc,
 )
-from isolayer.spec.ops.pooling import avg_pool, max_pool
-from isolayer.spec.ops.primitives import primitive
-from isolayer.spec.ops.probabilities import log_softmax, one_hot, softmax
-from isolayer.spec.ops.products import linear, matmul
-from isolayer.spec.ops.random import dropout
-from isolayer.spec.ops.reductions import (
-    all,
-    any,
-    count_nonzero,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    sum,
-)
-from isolayer.spec.ops.scattering import add_along_axis, put_along_axis, scatter, scatter_add
-from isolayer.spec.ops.shaping import (
-    broadcast_arrays,
-    broadcast_to,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    require,
-    reshape,
-    swapaxes,
-    transpose,
-)
-from isolayer.spec.ops.slicing import expand_dims, flip, squeeze
-from isolayer.spec.ops.sparse import keep_top_k
-from isolayer.spec.ops.splines import spline
-from isolayer.spec.ops.statistics import norm, std, var
-from isolayer.spec.ops.transcendental import (
+from isolayer.spec.ops.elementwise.transcendental import (
     acos,
     acosh,
     asin,
@@ -168,6 +111,63 @@ from isolayer.spec.ops.transcendental import (
     sinh,
     tan,
     tanh,
+)
+from isolayer.spec.ops.indexing import take, take_along_axis
+from isolayer.spec.ops.linalg import linear, matmul
+from isolayer.spec.ops.manipulation import (
+    broadcast_arrays,
+    broadcast_to,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    require,
+    reshape,
+    swapaxes,
+    transpose,
+)
+from isolayer.spec.ops.nn.activations import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+)
+from isolayer.spec.ops.nn.attention import attention
+from isolayer.spec.ops.nn.convolution import conv, conv_transpose
+from isolayer.spec.ops.nn.neighbors import nearest
+from isolayer.spec.ops.nn.normalization import (
+    batch_norm,
+    group_norm,
+    layer_norm,
+    rms_norm,
+    standardize,
+)
+from isolayer.spec.ops.nn.pooling import avg_pool, max_pool
+from isolayer.spec.ops.nn.probabilities import log_softmax, one_hot, softmax
+from isolayer.spec.ops.nn.sparse import keep_top_k
+from isolayer.spec.ops.nn.splines import spline
+from isolayer.spec.ops.primitives import primitive
+from isolayer.spec.ops.random import dropout
+from isolayer.spec.ops.scatters import add_along_axis, put_along_axis, scatter, scatter_add
+from isolayer.spec.ops.slices import expand_dims, flip, squeeze
+from isolayer.spec.ops.sorting import argmax, argmin, argsort, searchsorted, sort, top_k
+from isolayer.spec.ops.spreads import norm, std, var
+from isolayer.spec.ops.statistical import (
+    all,
+    any,
+    count_nonzero,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    sum,
 )
 
 __all__ = [

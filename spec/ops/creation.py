@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.arithmetic import astype
-from isolayer.spec.ops.logic import where
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import Dims, TensorType, demand, size_at
+from isolayer.spec.ir.sizes import Size
+from isolayer.spec.ops.elementwise.arithmetic import astype
+from isolayer.spec.ops.elementwise.logic import where
+from isolayer.spec.ops.manipulation import broadcast_arrays, broadcast_to, new_shape, reshape
 from isolayer.spec.ops.record import (
     Op,
     Operand,
@@ -19,9 +22,6 @@ from isolayer.spec.ops.record import (
     trial,
     widened,
 )
-from isolayer.spec.ops.shaping import broadcast_arrays, broadcast_to, new_shape, reshape
-from isolayer.spec.shapes import Dims, TensorType, demand, size_at
-from isolayer.spec.sizes import Size
 from isolayer.spec.tensor import Tensor
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.joining import pad
+from isolayer.spec.ir.shapes import TensorType, expose_axes
+from isolayer.spec.ops.concatenation import pad
+from isolayer.spec.ops.manipulation import reshape
 from isolayer.spec.ops.record import Op, Operand, accumulating, as_tensor, checked_axes, trial
-from isolayer.spec.ops.shaping import reshape
-from isolayer.spec.ops.slicing import along
-from isolayer.spec.shapes import TensorType, expose_axes
+from isolayer.spec.ops.slices import along
 from isolayer.spec.tensor import Tensor
 
 

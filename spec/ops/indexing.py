@@ -1,143 +1,211 @@
-"""`x[key]` and `x[key] = value`, with NumPy's rules."""
+"""Reads entries at indices that are data.
 
-import functools
+The primitives take only indices in range. The public functions guard them, unless the indices
+come from an op that keeps them in range.
+"""
+
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.gathering import as_indices, guarded, is_in_range, take
-from isolayer.spec.ops.joining import concat
-from isolayer.spec.ops.logic import where
-from isolayer.spec.ops.record import as_tensor
-from isolayer.spec.ops.scattering import as_entries_of, positions_of, scatter, write_flat
-from isolayer.spec.ops.shaping import broadcast_to, moveaxis, reshape
-from isolayer.spec.ops.slicing import (
-    EVERYTHING,
-    along,
-    axes_of,
-    basic,
-    bounds_in,
-    is_everything,
-    position_in,
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import (
+    Dims,
+    TensorType,
+    around,
+    broadcast,
+    demand,
+    group_index,
+    one_group,
+    show,
+    size_at,
+    volume,
 )
-from isolayer.spec.shapes import agree_shapes, demand, expose_axes, group_index, show, size_at
+from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ops.elementwise.logic import where
+from isolayer.spec.ops.fused_ops import fused
+from isolayer.spec.ops.manipulation import broadcast_to, reshape
+from isolayer.spec.ops.record import (
+    Op,
+    Operand,
+    as_tensor,
+    checked_number,
+    named,
+    trial,
+)
 from isolayer.spec.tensor import Tensor
 
 
-def _entries(x: Tensor, key: Any) -> list[Any]:
-    """Arrays become tensors, and a fixed mask becomes the indices of its true entries."""
-    entries: list[Any] = []
-    masked_sizes: dict[int, int] = {}
-    for entry in key if isinstance(key, tuple) else (key,):
-        if not isinstance(entry, Tensor | list | tuple | range | np.ndarray):
-            entries.append(entry)
-        elif isinstance(entry, Tensor) and entry.dtype == dtypes.BOOL:
-            raise SpecError(
-                "a mask that is a tensor would give a size that depends on its values. Keep the "
-                "shape with ops.where(mask, x, 0), or write x[mask] = value with the mask alone."
-            )
-        elif not isinstance(entry, Tensor) and np.asarray(entry).dtype == bool:
-            masked_sizes.update(enumerate(np.shape(entry), len(entries)))
-            entries += map(as_indices, np.asarray(entry).nonzero())
-        else:
-            entries.append(as_indices(entry))
-    for at, size in masked_sizes.items():
-        own = size_at(x.type.shape, axes_of(entries)[at] or 0)
-        demand(own == size, f"a mask has size {size} where {show(x.shape)} has {own}.")
-    return entries
+def as_indices(indices: Any) -> Tensor:
+    is_fixed = isinstance(indices, list | tuple | range | np.ndarray | int | np.integer)
+    is_empty = is_fixed and not np.size(indices)
+    tensor = as_tensor(np.asarray(indices, int) if is_empty else indices)
+    if tensor.dtype != dtypes.INT:
+        raise SpecError(f"the indices are {tensor.type}. Give ints, or convert with ops.astype.")
+    if is_fixed and np.min(indices, initial=0) >= 0:
+        tensor.below = int(np.max(indices, initial=0)) + 1
+    return tensor
 
 
-def read(x: Tensor, key: Any) -> Tensor:
-    x = as_tensor(x)
-    return _read(x, _entries(x, key), fill=None)
+def is_in_range(indices: Tensor, size: Extent) -> bool:
+    return indices.below is not None and (indices.below <= size) is True
 
 
-def _read(x: Tensor, entries: list[Any], fill: Any) -> Tensor:
-    indices = [entry for entry in entries if isinstance(entry, Tensor)]
-    x = basic(x, [EVERYTHING if isinstance(entry, Tensor) else entry for entry in entries])
-    if not indices:
-        return x
-    # The axes that are left: one for each array, slice and None.
-    left = [e for e in entries if e is None or e is ... or isinstance(e, Tensor | slice)]
-    found = axes_of([EVERYTHING if e is None else e for e in left])
-    axes = [axis or 0 for e, axis in zip(left, found, strict=True) if isinstance(e, Tensor)]
-    # Beside an array, an int counts as one. If they do not all stand together, they go first.
-    picks = [
-        i for i, e in enumerate(entries) if not (e is None or e is ... or isinstance(e, slice))
-    ]
-    if picks[-1] - picks[0] >= len(picks):
-        for destination, axis in enumerate(axes):
-            x = moveaxis(x, axis, destination)
-        axes = list(range(len(axes)))
-    if len(axes) == 1:
-        return take(x, indices[0], axes[0], fill)
-    shape, positions = expose_axes(x.type.shape, axes)
-    sizes = [shape[position] for position in positions]
-    merged = reshape(x, (*shape[: positions[0]], math.prod(sizes), *shape[positions[-1] + 1 :]))
-    return take(merged, _merged(indices, sizes), axes[0] if axes[0] >= 0 else axes[-1], fill)
+def guarded(indices: Tensor, size: Extent) -> tuple[Tensor, Tensor]:
+    """Indices counted from the front, with 0 for those out of range; and which were in range."""
+    is_valid = (indices >= -size) & (indices < size)
+    return where(is_valid, where(indices < 0, indices + size, indices), 0), is_valid
 
 
-def _merged(indices: list[Tensor], sizes: list[Any]) -> Tensor:
-    """One index into several axes that were flattened. It is out of range if any part is."""
-    total: Any = None
-    checks = []
-    for part, size in zip(indices, sizes, strict=True):
-        if not is_in_range(part, size):
-            part, in_range = guarded(part, size)
-            checks.append(in_range)
-        total = part if total is None else total * size + part
-    if checks:
-        return where(functools.reduce(operator.and_, checks), total, math.prod(sizes))
-    total.below = math.prod(sizes)
+def demand_reachable(size: Extent, indices: Tensor) -> None:
+    if (size >= 1) is not True:
+        count = indices.size
+        demand(size * count >= count, "indices point into an empty axis. Give it an entry.")
+
+
+def _fill_for(x: Tensor, fill: Any) -> Any:
+    if fill is None:
+        return {dtypes.BOOL: False, dtypes.INT: 0}.get(x.dtype, math.nan)
+    return {dtypes.BOOL: bool, dtypes.INT: int}.get(x.dtype, float)(checked_number("fill", fill))
+
+
+def where_along(flags: Tensor, a: Tensor, b: Any, lead: Dims, after: Dims) -> Tensor:
+    """`where`, with flags for the axes that have those of `after` behind them."""
+    if group_index(after) is None:
+        return where(flags[(..., *[None] * len(after))], a, b)
+    flat = (*lead, volume(after))
+    b = reshape(b, flat) if isinstance(b, Tensor) else b
+    return reshape(where(flags[..., None], reshape(a, flat), b), (*lead, *after))
+
+
+def _gathered(x: TensorType, indices: TensorType, axis: int) -> TensorType:
+    before, _, after = around(x.shape, axis)
+    return TensorType(one_group((*before, *indices.shape, *after)), x.dtype)
+
+
+def _at(indices: Any, axis: int, rank: int) -> tuple[Any, ...]:
+    return (*[slice(None)] * (axis % rank), indices)
+
+
+def added_at(x: Any, key: Any, values: Any) -> Any:
+    total = np.array(x)
+    np.add.at(total, key, values)
     return total
 
 
-def written(x: Tensor, key: Any, value: Any) -> Tensor:
-    x = as_tensor(x)
-    value = as_entries_of(x, value)
-    if isinstance(key, Tensor) and key.dtype == dtypes.BOOL:
-        return _written_by_mask(x, key, value)
-    entries = _entries(x, key)
-    if any(
-        isinstance(e, Tensor) or (isinstance(e, slice) and e.step not in (None, 1)) for e in entries
-    ):
-        return write_flat(scatter, x, _read(positions_of(x), entries, fill=-1), value)
-    value = broadcast_to(value, basic(x, entries).shape)
-    cuts = {}
-    for entry, axis in zip(entries, axes_of(entries), strict=True):
-        if axis is not None and not is_everything(entry):
-            size = size_at(x.type.shape, axis)
-            is_slice = isinstance(entry, slice)
-            cuts[axis] = (
-                bounds_in(entry, size) if is_slice else (at := position_in(entry, size), at + 1)
-            )
-    return _spliced(x, cuts, value)
+_TAKES = (
+    trial(
+        lambda x, i: (take(x, i, 0, fill=2), take(x, i[0], -1, fill=0), take(x, [0, 0], -1)),
+        "m ... n",
+        "int[2 k]",
+    ),
+    trial(lambda x, i: (take(x, i), take(i, i), take(x > 0, i)), "n", "int[k]"),
+)
 
 
-def _spliced(x: Tensor, cuts: dict[int, tuple[Any, Any]], value: Tensor) -> Tensor:
-    """Cuts a block out of `x`, one axis after another, and puts `value` in its place."""
-    if not cuts:
-        return reshape(value, x.shape)
-    (axis, (start, stop)), *others = cuts.items()
-    middle = _spliced(along(x, axis, slice(start, stop)), dict(others), value)
-    before = [] if (start == 0) is True else [along(x, axis, slice(None, start))]
-    ends = (stop == size_at(x.type.shape, axis)) is True
-    return concat([*before, middle, *([] if ends else [along(x, axis, slice(stop, None))])], axis)
+GATHER = Op(
+    "take",
+    {"x": "any", "indices": "int"},
+    _gathered,
+    np.take,
+    (
+        lambda g, y, x, indices, axis: added_at(np.zeros(x.shape), _at(indices, axis, x.ndim), g),
+        None,
+    ),
+    {
+        "torch": "iso.take(x, indices, axis)",
+        "jax": 'iso.take(x, indices, axis, mode="clip")',
+        "tensorflow": "iso.take(x, indices, axis)",
+    },
+    rounding="exact",
+    rearranges=True,
+    trials=_TAKES,
+)
 
 
-def _written_by_mask(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    message = f"the mask's shape {show(mask.shape)} is not how {show(x.shape)} begins."
-    extra = x.ndim - mask.ndim
-    if not isinstance(extra, int) or extra < 0:
-        raise SpecError(f"{message} Choose with ops.where(mask, value, x).")
-    if group_index(value.type.shape) is not None or value.ndim > extra:
-        raise SpecError(
-            f"x[mask] = value takes one value for all, not {value.type}: the number of true "
-            "entries is known only at run time. Choose with ops.where(mask, values, x)."
+def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: Any) -> str:
+    value = "False" if fill is False else "fill"
+    return f"iso.take(x, indices, axis, fill_value={value})"
+
+
+@fused(*_TAKES, jax=_jax_take_or_fill)
+def _take_or_fill(x: Tensor, indices: Tensor, *, axis: int, fill: Any) -> Tensor:
+    before, size, after = around(x.type.shape, axis)
+    safe, in_range = guarded(indices, size)
+    return where_along(in_range, GATHER(x, safe, axis=axis), fill, (*before, *safe.shape), after)
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None, fill: Any = None) -> Tensor:
+    """The entries at `indices` along `axis`, which the indices' own axes replace.
+
+    A negative index counts from the end. One out of range reads `fill` (by default NaN for
+    floats, and 0 otherwise) and has no gradient.
+    """
+    with named("take"):
+        x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
+        indices, size = as_indices(indices), size_at(x.type.shape, axis)
+        if is_in_range(indices, size):
+            return GATHER(x, indices, axis=axis)
+        demand_reachable(size, indices)
+        return _take_or_fill(x, indices, axis=axis, fill=_fill_for(x, fill))
+
+
+def _along_pullback(g: Any, y: Any, x: Any, indices: Any, axis: int) -> Any:
+    key = list(np.indices(indices.shape, sparse=True))
+    key[axis] = indices
+    return added_at(np.zeros(x.shape), tuple(key), g)
+
+
+GATHER_ALONG = Op(
+    "take_along_axis",
+    {"x": "any", "indices": "int"},
+    lambda x, indices, axis: TensorType(indices.shape, x.dtype),
+    np.take_along_axis,
+    (_along_pullback, None),
+    {
+        "torch": "iso.take_along_axis(x, indices, axis)",
+        "jax": 'jnp.take_along_axis(x, indices, axis, mode="clip")',
+        "tensorflow": "iso.take_along_axis(x, indices, axis)",
+    },
+    rounding="exact",
+    rearranges=True,
+    trials=(
+        trial(
+            lambda x, i: (take_along_axis(x, i, fill=0), take_along_axis(x[..., :1], i, 0, fill=1)),
+            "m ... n",
+            "int[m ... k]",
+        ),
+    ),
+)
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1, fill: Any = None) -> Tensor:
+    """For each entry of `indices`, the entry of `x` that has it as its index along `axis`.
+
+    The other axes broadcast. Indices are read as in `take`.
+    """
+    with named("take_along_axis"):
+        x, indices = as_tensor(x), as_indices(indices)
+        demand(
+            x.ndim == indices.ndim,
+            f"the shapes {show(x.shape)} and {show(indices.shape)} differ in their number of "
+            "axes. Add axes to the indices, as in indices[..., None].",
         )
-    agree_shapes(tuple(x.shape[: -extra or None]), mask.type.shape, message)
-    return broadcast_to(where(mask[(..., *[None] * extra)], value, x), x.shape)
+        (size, count), others = zip(
+            *(_apart(t.type.shape, axis) for t in (x, indices)), strict=True
+        )
+        before, _, after = around(broadcast(*others), axis)
+        x = broadcast_to(x, (*before, size, *after))
+        indices = broadcast_to(indices, (*before, count, *after))
+        if is_in_range(indices, size):
+            return GATHER_ALONG(x, indices, axis=axis)
+        demand_reachable(size, indices)
+        safe, in_range = guarded(indices, size)
+        return where(in_range, GATHER_ALONG(x, safe, axis=axis), _fill_for(x, fill))
+
+
+def _apart(shape: Dims, axis: int) -> tuple[Any, Dims]:
+    before, size, after = around(shape, axis)
+    return size, (*before, 1, *after)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.spec import dtypes
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import TensorType, as_public, broadcast
 from isolayer.spec.ops.record import Kind, Op, always, checked_shape, named, promoted
-from isolayer.spec.shapes import TensorType, as_public, broadcast
 from isolayer.spec.tensor import Tensor
 
 _MODULES = {"torch": ("torch", "nn"), "jax": ("jax", "jnp"), "tensorflow": ("tf",)}

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.spec import dtypes, streams
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ops.arithmetic import astype
+from isolayer.spec.ir import dtypes, streams
+from isolayer.spec.ir.shapes import TensorType, demand
+from isolayer.spec.ops.elementwise.arithmetic import astype
+from isolayer.spec.ops.manipulation import broadcast_to, new_shape
 from isolayer.spec.ops.record import (
     Op,
     Operand,
@@ -18,8 +20,6 @@ from isolayer.spec.ops.record import (
     promoted,
     trial,
 )
-from isolayer.spec.ops.shaping import broadcast_to, new_shape
-from isolayer.spec.shapes import TensorType, demand
 from isolayer.spec.tensor import Tensor
 
 __all__ = ["bernoulli", "integers", "normal", "uniform"]

@@ -1,7 +1,7 @@
 import itertools
 
 from isolayer.backends.arguments import plainly_fits
-from isolayer.spec.patterns import fits
+from isolayer.spec.ir.patterns import fits
 
 
 def tuples(items):

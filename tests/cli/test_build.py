@@ -15,7 +15,7 @@ from isolayer.backends.registry import find_backend
 from isolayer.cli import main
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import SpecError
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = [[1.0, 2.0], [-3.0, 0.5]]

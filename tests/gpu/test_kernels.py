@@ -20,8 +20,8 @@ from isolayer.kernels.spline import LEAST_SIZE
 from isolayer.kernels.workloads import WORKLOADS
 from isolayer.layers import TopK
 from isolayer.spec import ops
-from isolayer.spec.kernel_forms import kernel_forms
-from isolayer.spec.tracer import trace
+from isolayer.spec.passes.kernel_forms import kernel_forms
+from isolayer.spec.tracing.tracer import trace
 
 BOUND = 3
 

@@ -21,7 +21,7 @@ from isolayer.backends import lower
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Sequential
 from isolayer.spec import Layer, MethodWarning, SpecError, ops, shaped, static
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 pytestmark = pytest.mark.filterwarnings("error::isolayer.spec.MethodWarning")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

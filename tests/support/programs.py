@@ -14,23 +14,13 @@ from isolayer.conformance.extremes import special_cases
 from isolayer.conformance.shapes import admissible
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
-from isolayer.spec import (
-    Buffer,
-    Layer,
-    SpecError,
-    Trainable,
-    buffer,
-    dtypes,
-    init,
-    ops,
-    shaped,
-    trainable,
-)
-from isolayer.spec.graph import Apply, Fused
-from isolayer.spec.ops.fusing import FUSED_OPS
+from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, ops, shaped, trainable
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Apply, Fused
+from isolayer.spec.ir.patterns import fits, is_group
+from isolayer.spec.ops.fused_ops import FUSED_OPS
 from isolayer.spec.ops.record import OPS
-from isolayer.spec.patterns import fits, is_group
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 RECORDS = [*OPS.values(), *FUSED_OPS.values()]
 # Several records may share a trial.

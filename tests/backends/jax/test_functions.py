@@ -8,7 +8,7 @@ from rows import awkward
 from isolayer.backends import lower
 from isolayer.backends.jax import functions, neighbors
 from isolayer.layers import BatchNorm, Dropout, Sequential
-from isolayer.spec.ops.ordering import TOP_INDICES
+from isolayer.spec.ops.sorting import TOP_INDICES
 
 
 def test_a_gpu_ranks_integers():

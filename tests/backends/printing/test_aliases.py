@@ -7,7 +7,7 @@ from isolayer.backends.printing.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.layers import Dense, Embedding, Flatten
 from isolayer.spec import Layer, buffer, child, init, ops, shaped, static, trainable
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 # Most of these leave some trainable unused.
 pytestmark = pytest.mark.filterwarnings("ignore::isolayer.spec.GradientWarning")

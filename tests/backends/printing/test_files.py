@@ -14,7 +14,7 @@ from isolayer.backends.registry import find_backend
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import Buffer, Layer, SpecError, buffer, ops, shaped
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 
 def source(spec, backend="torch"):

@@ -18,7 +18,7 @@ from isolayer.backends.standalone.bundling import bundle
 from isolayer.cli import main
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import SpecError
-from isolayer.spec.tracer import trace
+from isolayer.spec.tracing.tracer import trace
 
 NEVER_GENERATED = {"after_top_k", "with_kernels", "move", "to_numpy", "trainable_filter"}
 

@@ -4,7 +4,7 @@ import torch
 from rows import awkward
 
 from isolayer.backends.torch import ordering, private
-from isolayer.spec.ops.ordering import ARGSORT
+from isolayer.spec.ops.sorting import ARGSORT
 
 
 def test_any_device_but_the_cpu_sorts_integers():

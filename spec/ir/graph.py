@@ -1,0 +1,239 @@
+"""The typed graph of one method, and the program that holds every method of a tree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from isolayer.spec.errors import Line
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.sizes import Atom, Condition
+from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Parameter
+from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.record import Op
+from isolayer.spec.structure import structure_of
+
+
+@dataclass(eq=False)
+class Value:
+    type: TensorType
+    name: str | None = None  # the variable that held it in the spec
+
+
+@dataclass(eq=False)
+class Node:
+    inputs: tuple[Any, ...]  # Values, Python numbers and Sizes
+    outputs: tuple[Value, ...]
+    line: Line | None
+
+    @property
+    def has_effect(self) -> bool:
+        return False
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """Graphs inside this node. The outer values that they use are among its inputs."""
+        return ()
+
+
+@dataclass(eq=False)
+class Apply(Node):
+    op: Op
+    attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Draw(Apply):
+    """A random op, which moves its layer's stream on."""
+
+    layer: Layer
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Fused(Node):
+    """Several ops that a framework may have one call for. Its outputs are its body's results."""
+
+    op: FusedOp
+    arguments: Mapping[str, Any]  # Values and attributes
+    body: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Scan(Node):
+    """A loop. Its inputs are the first carries, then the sequences, then what the step uses."""
+
+    step: Graph
+    carries: int
+    reverse: bool
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.step,)
+
+
+@dataclass(eq=False)
+class CustomGradient(Node):
+    """`backward` takes the upstream gradient, the result and the inputs of `forward`.
+
+    It gives a gradient for each float operand; those stand first.
+    """
+
+    name: str
+    forward: Graph
+    backward: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.forward, self.backward
+
+
+@dataclass(eq=False)
+class Constant(Node):
+    array: NDArray[Any]
+
+
+@dataclass(eq=False)
+class Load(Node):
+    layer: Layer
+    field: str
+
+
+@dataclass(eq=False)
+class Store(Node):
+    layer: Layer
+    field: str
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Call(Node):
+    """A call of a method that has a graph of its own, with an input for each name in `passed`."""
+
+    layer: Layer
+    method: TracedMethod
+    graph: Graph
+    passed: tuple[str, ...]
+
+    @property
+    def has_effect(self) -> bool:
+        return self.graph.has_effect
+
+
+@dataclass(eq=False)
+class AfterTopK(Node):
+    """Two calls in a row, for both of which the second layer's method `fused` can stand."""
+
+    calls: Graph
+    fused: str
+    rank: int | None  # if that holds for only one number of axes
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.calls,)
+
+
+class Requirement(NamedTuple):
+    condition: Condition
+    message: str
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+    returns_tuple: bool = False
+    named_tuple: Any = None  # the class of its results, if they have names
+    requirements: list[Requirement] = field(default_factory=list)
+    size_names: dict[Atom, str] = field(default_factory=dict)
+    reads_training: bool = False
+    has_effect: bool = False
+    # Descendants with code that is written out here: a whole call, or a read of their mode.
+    inlined: dict[Layer, None] = field(default_factory=dict)
+    borrowed_modes: dict[Layer, None] = field(default_factory=dict)
+    ops_run: int = 0  # by one call, as traced: its own, and those of the methods that it calls
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
+    def own_values(self) -> set[Value]:
+        return {*self.inputs.values(), *(value for node in self.nodes for value in node.outputs)}
+
+    def outer_values(self) -> list[Value]:
+        """What a body uses from the graph around it."""
+        own = self.own_values()
+        used = [*(x for node in self.nodes for x in node.inputs), *self.results]
+        return list(dict.fromkeys(x for x in used if isinstance(x, Value) and x not in own))
+
+
+class Variant(NamedTuple):
+    """What a method may branch on: the mode, and which optional arguments are None."""
+
+    training: bool
+    absent: frozenset[str]
+
+
+@dataclass(eq=False)
+class TracedMethod:
+    name: str
+    doc: str | None
+    parameters: tuple[Parameter, ...]
+    graphs: dict[Variant, Graph]
+    # For each set of absent arguments that has no graph, why such a call is wrong.
+    refusals: dict[frozenset[str], str]
+    is_overload: bool = False  # a further version of `forward`, for other shapes
+
+    def refusal(self, arguments: Mapping[str, Any]) -> str | None:
+        absent = (p.name for p in self.parameters if p.optional and arguments.get(p.name) is None)
+        return self.refusals.get(frozenset(absent))
+
+    @property
+    def reads_training(self) -> bool:
+        return any(graph.reads_training for graph in self.graphs.values())
+
+
+@dataclass(eq=False)
+class Program:
+    root: Layer
+    paths: dict[Layer, str]
+    methods: dict[Layer, dict[str, TracedMethod]]
+    # By layer and op, why a rewrite that would have given it a kernel was not made.
+    unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
+    # Buffers that hold a running sum or average, by layer and name.
+    accumulators: set[tuple[Layer, str]] = field(default_factory=set)
+
+    def dtype_of(self, layer: Layer, name: str) -> str:
+        """What a field is stored in."""
+        is_wide = (layer, name) in self.accumulators
+        return dtypes.WIDE if is_wide else structure_of(layer).arrays[name].dtype
+
+    def nodes(self, layer: Layer) -> Iterator[Node]:
+        for method in self.methods[layer].values():
+            for graph in dict.fromkeys(method.graphs.values()):
+                yield from graph.all_nodes()
+
+    @functools.cached_property
+    def drawing(self) -> set[Layer]:
+        """The layers that need a random stream."""
+        nodes = (node for layer in self.paths for node in self.nodes(layer))
+        return {node.layer for node in nodes if isinstance(node, Draw)}

@@ -1,0 +1,249 @@
+"""Joins tensors, splits them, and repeats or pads their entries."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
+from isolayer.spec.ir.sizes import Size
+from isolayer.spec.ops.creation import full
+from isolayer.spec.ops.fused_ops import fused
+from isolayer.spec.ops.manipulation import broadcast_to, reshape
+from isolayer.spec.ops.record import (
+    Op,
+    Operand,
+    as_tensor,
+    checked_axes,
+    checked_shape,
+    checked_size,
+    named,
+    promoted,
+    trial,
+)
+from isolayer.spec.ops.slices import along, expand_dims
+from isolayer.spec.tensor import Tensor
+from isolayer.spec.writes import gives_views
+
+
+def _joined(*types: TensorType, axis: int) -> TensorType:
+    message = (
+        f"the shapes {' and '.join(dict.fromkeys(show(x.shape) for x in types))} cannot be joined. "
+        "Make them equal on every other axis."
+    )
+    parts = [around(x.shape, axis) for x in types]
+    others = [(*before, 1, *after) for before, _, after in parts]
+    common = functools.reduce(lambda a, b: agree_shapes(a, b, message), others)
+    before, _, after = around(common, axis)
+    return TensorType((*before, sum(size for _, size, _ in parts), *after), types[0].dtype)
+
+
+@functools.cache
+def _concat(count: int) -> Op:
+    def pullback(position: int, g: Any, y: Any, *arrays: Any, axis: int) -> Any:
+        start = sum(x.shape[axis] for x in arrays[:position])
+        return g.take(np.arange(start, start + arrays[position].shape[axis]), axis)
+
+    names = [f"x{position}" for position in range(count)]
+    listed = f"[{', '.join(names)}]"
+    return Op(
+        "concat",
+        dict.fromkeys(names, "any"),
+        _joined,
+        lambda *arrays, axis: np.concatenate(arrays, axis),
+        tuple(functools.partial(pullback, position) for position in range(count)),
+        {
+            "torch": f"torch.cat({listed}, dim=axis)",
+            "jax": f"iso.concatenate({listed}, axis=axis)",
+            "tensorflow": f"tf.concat({listed}, axis=axis)",
+        },
+        rounding="exact",
+        trials=(
+            trial(
+                lambda a, b: (concat([a, b], -1), stack([a, a > 0, a], 1), pad(b, {0: (1, 2)}, 5)),
+                "l ... m",
+                "l ... n",
+            ),
+        ),
+        is_listed=count == 2,
+    )
+
+
+CONCAT = _concat(2)
+
+
+def _listed(arrays: Sequence[Operand]) -> list[Tensor]:
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise SpecError(f"it takes a list of one or more tensors, not {arrays!r}.")
+    return promoted(*arrays)
+
+
+def concat(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
+    """Joins tensors along an axis that they have."""
+    with named("concat"):
+        tensors = _listed(arrays)
+        if axis is None:
+            tensors, axis = [reshape(x, -1) for x in tensors], 0
+        if len(tensors) == 1:
+            return tensors[0]
+        return _concat(len(tensors))(*tensors, axis=checked_axes(axis))
+
+
+concatenate = concat
+
+
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Joins tensors along a new axis."""
+    with named("stack"):
+        tensors = _listed(arrays)
+        for x in tensors:
+            shapes = tensors[0].type.shape, x.type.shape
+            agree_shapes(*shapes, "the shapes {} and {} differ.".format(*map(show, shapes)))
+        return concat([expand_dims(x, axis) for x in tensors], axis)
+
+
+@gives_views
+def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
+    with named("unstack"):
+        x = as_tensor(x)
+        count = size_at(x.type.shape, axis)
+        if isinstance(count, Size):
+            raise SpecError("the axis has a run-time size. Loop over it with ops.scan.")
+        return tuple(along(x, axis, index) for index in range(count))
+
+
+def _pieces(x: Tensor, cuts: Sequence[Any], axis: int) -> tuple[Tensor, ...]:
+    return tuple(along(x, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None]))
+
+
+# A framework's split has one gradient for the whole, where slices would each make their own.
+@fused(
+    trial(lambda x: (*split(x, 3, -1), *split(x, [1], 0)), "m ... 6"),
+    torch="x.split(size, dim=axis)",
+    jax="jnp.split(x, count, axis=axis)",
+    tensorflow="tf.split(x, count, axis=axis)",
+)
+def _split_evenly(x: Tensor, *, count: int, size: int, axis: int) -> tuple[Tensor, ...]:
+    return _pieces(x, range(size, count * size, size), axis)
+
+
+@gives_views
+def split(x: Operand, sections: int | Sequence[Any], axis: int = 0) -> tuple[Tensor, ...]:
+    """Cuts an axis into so many equal parts, or at each of the given positions."""
+    with named("split"):
+        x = as_tensor(x)
+        if not isinstance(sections, int | np.integer):
+            return _pieces(x, list(sections), axis)
+        count, whole = int(sections), size_at(x.type.shape, axis)
+        message = f"an axis of size {whole} cannot be split into {count} equal parts."
+        demand(count >= 1, message)
+        demand(whole % count == 0, message)
+        size = whole // count
+        if isinstance(size, int) and size > 0 and count > 1:
+            return _split_evenly(x, count=count, size=size, axis=axis)
+        return _pieces(x, [size * part for part in range(1, count)], axis)
+
+
+def _spread(x: Tensor, axis: int, count: Any, each_in_turn: bool) -> Tensor:
+    before, size, after = around(x.type.shape, axis)
+    single, several = ((size, 1), (size, count)) if each_in_turn else ((1, size), (count, size))
+    copies = broadcast_to(reshape(x, (*before, *single, *after)), (*before, *several, *after))
+    return reshape(copies, (*before, size * count, *after))
+
+
+def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
+    """Repeats each entry along `axis` the same number of times."""
+    with named("repeat"):
+        x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
+        return _spread(x, axis, checked_size("repeats", repeats), each_in_turn=True)
+
+
+def tile(x: Operand, repetitions: Any) -> Tensor:
+    """Repeats the whole tensor along each of its last axes."""
+    with named("tile"):
+        x, counts = as_tensor(x), checked_shape(repetitions)
+        while (x.ndim < len(counts)) is True:
+            x = expand_dims(x, 0)
+        for axis, count in enumerate(counts, -len(counts)):
+            x = x if (count == 1) is True else _spread(x, axis, count, each_in_turn=False)
+        return x
+
+
+def _rolled(x: TensorType, shift: Any, axis: int) -> TensorType:
+    around(x.shape, axis)
+    return x
+
+
+ROLL = Op(
+    "roll",
+    {"x": "any", "shift": "size"},
+    _rolled,
+    np.roll,
+    (lambda g, y, x, shift, axis: np.roll(g, -shift, axis), None),
+    {
+        "torch": "x.roll(shift, axis)",
+        "jax": "jnp.roll(x, shift, axis)",
+        "tensorflow": "tf.roll(x, shift, axis)",
+    },
+    rounding="exact",
+    rearranges=True,
+    trials=(trial(lambda x: (roll(x, 3), roll(x, (-1, x.shape[0] // 2), (-1, 0))), "m ... n"),),
+)
+
+
+def roll(x: Operand, shift: Any, axis: int | Sequence[int] | None = None) -> Tensor:
+    """Moves entries along `axis`; those that leave at the end come in at the start."""
+    x, axis = as_tensor(x), checked_axes(axis)
+    if axis is None:
+        return reshape(ROLL(reshape(x, -1), shift, axis=0), x.shape)
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    shifts = shift if isinstance(shift, list | tuple) else [shift] * len(axes)
+    if len(shifts) != len(axes):
+        raise SpecError(f"ops.roll got {len(shifts)} shifts for {len(axes)} axes. Give one each.")
+    for one_shift, one_axis in zip(shifts, axes, strict=True):
+        x = ROLL(x, one_shift, axis=one_axis)
+    return x
+
+
+def pad(x: Operand, pad_width: Any, constant_values: Operand = 0) -> Tensor:
+    """Adds entries at both ends of each axis.
+
+    `pad_width` is a number, a pair (before, after), a pair for each axis, or a dict by axis.
+    """
+    with named("pad"):
+        x = as_tensor(x)
+        if isinstance(constant_values, str):
+            raise SpecError(
+                f"there is no mode {constant_values!r}: it pads with a constant. For other edges, "
+                "join slices with ops.concat, as in [x[:, 1:2], x, x[:, -2:-1]]."
+            )
+        for axis, widths in _widths_by_axis(x, pad_width).items():
+            pair = widths if isinstance(widths, list | tuple) else (widths, widths)
+            if len(pair) != 2:
+                raise SpecError(
+                    f"the widths {pair} are not a pair (before, after). "
+                    "Give them by axis, as in {1: (1, 1), 2: (1, 1)}."
+                )
+            low, high = pair
+            before, _, after = around(x.type.shape, axis)
+            first, last = (
+                [] if (n == 0) is True else [full((*before, n, *after), constant_values, x.dtype)]
+                for n in (low, high)
+            )
+            x = concat([*first, x, *last], axis)
+        return x
+
+
+def _widths_by_axis(x: Tensor, widths: Any) -> Mapping[int, Any]:
+    if isinstance(widths, Mapping):
+        return widths
+    if isinstance(x.ndim, Size):
+        raise SpecError("the shape has `...`. Give the widths by axis, as in {-1: (1, 0)}.")
+    if not isinstance(widths, list | tuple) or not any(isinstance(w, list | tuple) for w in widths):
+        return dict.fromkeys(range(x.ndim), widths)
+    if len(widths) != x.ndim:
+        raise SpecError(f"it got {len(widths)} pairs of widths for {x.type}. Give one each.")
+    return dict(enumerate(widths))

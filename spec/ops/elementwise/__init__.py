@@ -1,0 +1,1 @@
+"""Ops that compute each entry of their result from the same entry of their operands."""

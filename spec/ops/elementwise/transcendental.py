@@ -1,0 +1,150 @@
+"""Exponentials, logarithms and trigonometry."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.ops.elementwise.arithmetic import sqrt, square
+from isolayer.spec.ops.elementwise.logic import isinf, stop_gradient, where
+from isolayer.spec.ops.elementwise.piecewise import abs, maximum
+from isolayer.spec.ops.record import Operand, always, elementwise, promoted, trial, unary
+from isolayer.spec.tensor import Tensor
+
+
+def _positive(x: Tensor) -> Tensor:
+    return x * x + 0.25
+
+
+def _within_one(x: Tensor) -> Tensor:
+    return 0.9 * tanh(x)
+
+
+def _widened(name: str) -> dict[str, Any]:
+    """For a function whose slope squares its argument, which would overflow float16."""
+    modules = {"torch": "torch", "jax": "jnp", "tensorflow": "tf.math"}
+    return {backend: f"iso.widened({module}.{name}, x)" for backend, module in modules.items()}
+
+
+exp = unary("exp", np.exp, lambda x, y: y, "`e ** x`.", tensorflow="tf.exp(x)")
+expm1 = unary("expm1", np.expm1, lambda x, y: y + 1, "`exp(x) - 1`, precise near 0.")
+log = unary("log", np.log, lambda x, y: 1 / x, "The natural logarithm.", domain=_positive)
+log1p = unary(
+    "log1p", np.log1p, lambda x, y: 1 / (1 + x), "`log(1 + x)`, precise near 0.", domain=_within_one
+)
+log2 = unary(
+    "log2",
+    np.log2,
+    lambda x, y: 1 / (x * math.log(2)),
+    "The logarithm to base 2.",
+    domain=_positive,
+    tensorflow="tf.math.log(x) / math.log(2)",
+)
+log10 = unary(
+    "log10",
+    np.log10,
+    lambda x, y: 1 / (x * math.log(10)),
+    "The logarithm to base 10.",
+    domain=_positive,
+    tensorflow="tf.math.log(x) / math.log(10)",
+)
+erf = unary(
+    "erf",
+    lambda x: np.vectorize(math.erf, otypes=[float])(x),
+    lambda x, y: 2 / math.sqrt(math.pi) * np.exp(-x * x),
+    "The error function.",
+    jax="jax.lax.erf(x)",
+)
+
+sin = unary("sin", np.sin, lambda x, y: np.cos(x), "The sine.")
+cos = unary("cos", np.cos, lambda x, y: -np.sin(x), "The cosine.")
+tan = unary("tan", np.tan, lambda x, y: 1 + y * y, "The tangent.", domain=_within_one)
+asin = unary(
+    "asin", np.arcsin, lambda x, y: (1 - x * x) ** -0.5, "The inverse sine.", domain=_within_one
+)
+acos = unary(
+    "acos",
+    np.arccos,
+    lambda x, y: -((1 - x * x) ** -0.5),
+    "The inverse cosine.",
+    domain=_within_one,
+)
+atan = unary("atan", np.arctan, lambda x, y: 1 / (1 + x * x), "The inverse tangent.")
+sinh = unary("sinh", np.sinh, lambda x, y: np.cosh(x), "The hyperbolic sine.")
+cosh = unary("cosh", np.cosh, lambda x, y: np.sinh(x), "The hyperbolic cosine.")
+tanh = unary(
+    "tanh", np.tanh, lambda x, y: 1 - y * y, "The hyperbolic tangent.", tensorflow="tf.tanh(x)"
+)
+asinh = unary(
+    "asinh",
+    np.arcsinh,
+    lambda x, y: 1 / np.cosh(y),
+    "The inverse hyperbolic sine.",
+    **_widened("asinh"),
+)
+acosh = unary(
+    "acosh",
+    np.arccosh,
+    lambda x, y: 1 / np.sinh(y),
+    "The inverse hyperbolic cosine.",
+    domain=lambda x: x * x + 1.25,
+    **_widened("acosh"),
+)
+atanh = unary(
+    "atanh",
+    np.arctanh,
+    lambda x, y: 1 / (1 - x * x),
+    "The inverse hyperbolic tangent.",
+    domain=_within_one,
+)
+
+ATAN2 = elementwise(
+    "atan2",
+    {"a": "float", "b": "float"},
+    np.arctan2,
+    lambda g, y, a, b: g * b / (a * a + b * b),
+    lambda g, y, a, b: -g * a / (a * a + b * b),
+    steep=always,
+    torch="torch.atan2(tensor(a), tensor(b))",
+    jax="jnp.arctan2(a, b)",
+    tensorflow="tf.math.atan2(tensor(a), tensor(b))",
+    trials=(trial(lambda a, b: (atan2(a, b), atan2(0.5, b), hypot(a, b)), "... n", "n"),),
+)
+
+
+def atan2(y: Operand, x: Operand) -> Tensor:
+    """The angle of the point (x, y). Its gradient at the origin is 0."""
+    a, b = promoted(y, x, kind="float")
+    is_origin = (a == 0) & (b == 0)
+    return ATAN2(*(where(is_origin, stop_gradient(side), side) for side in (a, b)))
+
+
+def hypot(a: Operand, b: Operand) -> Tensor:
+    """`sqrt(a**2 + b**2)`, without overflow. Its gradient at the origin is 0."""
+    a, b = promoted(a, b, kind="float")
+    longer = stop_gradient(maximum(abs(a), abs(b)))
+    length = where(longer == 0, 0, longer * sqrt(square(a / longer) + square(b / longer)))
+    return where(isinf(a) | isinf(b), math.inf, length)
+
+
+LOGADDEXP = elementwise(
+    "logaddexp",
+    {"a": "float", "b": "float"},
+    np.logaddexp,
+    lambda g, y, a, b: g * np.exp(a - y),
+    lambda g, y, a, b: g * np.exp(b - y),
+    steep=always,
+    rounding="absolute",
+    torch="torch.logaddexp(tensor(a), tensor(b))",
+    jax="jnp.logaddexp(a, b)",
+    tensorflow="iso.logaddexp(tensor(a), tensor(b))",
+    trials=(trial(lambda a, b: (logaddexp(a, b), logaddexp(0, 99 * b)), "... n", "n"),),
+)
+
+
+def logaddexp(a: Operand, b: Operand) -> Tensor:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    a, b = promoted(a, b, kind="float")
+    is_impossible = (a == -math.inf) & (b == -math.inf)  # there the gradient would be 0 / 0
+    total = LOGADDEXP(where(is_impossible, 0, a), where(is_impossible, 0, b))
+    return where(is_impossible, -math.inf, total)

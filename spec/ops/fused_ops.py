@@ -1,0 +1,52 @@
+"""`FusedOp`: a function of other ops, for which some frameworks have one faster call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from isolayer.spec.ir.context import active_run
+from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ops.record import Spelling, Trial, plain_attributes
+
+FUSED_OPS: dict[str, FusedOp] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class FusedOp:
+    name: str
+    # Its meaning, and what the backends with no spelling run. It takes tensors, which may be
+    # None, and then keyword-only attributes.
+    composed: Callable[..., Any]
+    spellings: Mapping[str, Spelling]
+    trials: tuple[Trial, ...]
+    is_finite: bool  # in every branch of each `where`, so that none needs a guard
+    # For one that has kernels: from its arguments' types, each operand's pattern (None for a
+    # size), or else why no kernel takes them. The other arguments are attributes.
+    kernel: Callable[..., Mapping[str, Entries | None] | str] | None
+    plain: Callable[..., Any] | None = None  # what runs in place of a kernel, if not the op itself
+    flags: tuple[str, ...] = ()  # the kernel's operands that are bool
+
+    def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        arguments = (
+            inspect.signature(self.composed)
+            .bind(*operands, **plain_attributes(attributes))
+            .arguments
+        )
+        return active_run(f"ops.{self.name}").fuse(self, arguments)
+
+
+def fused(
+    *trials: Trial,
+    is_finite: bool = False,
+    kernel: Callable[..., Any] | None = None,
+    **spellings: Spelling,
+) -> Callable[[Callable[..., Any]], FusedOp]:
+    def decorate(composed: Callable[..., Any]) -> FusedOp:
+        name = composed.__name__.lstrip("_")
+        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite, kernel)
+        return FUSED_OPS[name]
+
+    return decorate

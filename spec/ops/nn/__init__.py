@@ -1,0 +1,1 @@
+"""The ops of neural networks, which the array API standard does not have."""

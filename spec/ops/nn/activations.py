@@ -1,0 +1,170 @@
+"""Activations."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.ops.elementwise.arithmetic import negative
+from isolayer.spec.ops.elementwise.transcendental import tanh
+from isolayer.spec.ops.record import Operand, always, checked_number, elementwise, trial, unary
+from isolayer.spec.tensor import Tensor
+
+RELU = elementwise(
+    "relu",
+    {"x": "number"},
+    lambda x: np.maximum(x, 0),
+    lambda g, y, x: np.where(x > 0, g, 0),
+    rounding="exact",
+    choices=lambda x: x > 0,
+    torch="torch.relu(x)",
+    jax="jax.nn.relu(x)",
+    tensorflow="tf.nn.relu(x)",
+)
+
+
+def relu(x: Operand) -> Tensor:
+    """`max(x, 0)`. Its gradient at 0 is 0."""
+    return RELU(x)
+
+
+RELU6 = elementwise(
+    "relu6",
+    {"x": "float"},
+    lambda x: np.clip(x, 0, 6),
+    lambda g, y, x: np.where((x > 0) & (x < 6), g, 0),
+    rounding="exact",
+    choices=lambda x: (x > 0) & (x < 6),
+    torch="nn.functional.relu6(x)",
+    jax="jax.nn.relu6(x)",
+    tensorflow="tf.where(x >= 6, tf.cast(6, x.dtype), tf.nn.relu(x))",  # XLA loses its NaN
+    trials=(trial(lambda x: relu6(6 * x), "... n"),),
+)
+
+
+def relu6(x: Operand) -> Tensor:
+    """`min(max(x, 0), 6)`. Its gradient at 0 and at 6 is 0."""
+    return RELU6(x)
+
+
+LEAKY_RELU = elementwise(
+    "leaky_relu",
+    {"x": "float"},
+    lambda x, slope: np.where(x > 0, x, slope * x),
+    lambda g, y, x, slope: np.where(x > 0, g, slope * g),
+    choices=lambda x, slope: x > 0,
+    torch="nn.functional.leaky_relu(x, slope)",
+    jax="jnp.where(x > 0, x, slope * x)",  # jax.nn.leaky_relu has slope 1 at 0
+    tensorflow="tf.where(x > 0, x, slope * x)",  # its own takes the slope as a float32
+    trials=(trial(lambda x: (leaky_relu(x), leaky_relu(x, 1.5)), "... n"),),
+)
+
+
+def leaky_relu(x: Operand, slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `slope * x` elsewhere. Its gradient at 0 is `slope`."""
+    return LEAKY_RELU(x, slope=checked_number("ops.leaky_relu: slope", slope))
+
+
+ELU = elementwise(
+    "elu",
+    {"x": "float"},
+    lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
+    lambda g, y, x, alpha: np.where(x > 0, g, g * (y + alpha)),  # rounds as JAX's does
+    steep=always,
+    rounding="absolute",
+    choices=lambda x, alpha: x > 0,
+    torch="nn.functional.elu(x, alpha)",
+    jax="jax.nn.elu(x, alpha)",
+    tensorflow="iso.elu(x, alpha)",
+    trials=(trial(lambda x: (elu(x), elu(x, 0.5), selu(x)), "... n"),),
+)
+
+
+def elu(x: Operand, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * expm1(x)` elsewhere. Its gradient at 0 is `alpha`."""
+    return ELU(x, alpha=checked_number("ops.elu: alpha", alpha))
+
+
+def selu(x: Operand) -> Tensor:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def _sigmoid(x: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+sigmoid = unary(
+    "sigmoid",
+    _sigmoid,
+    lambda x, y: y * (1 - y),
+    "`1 / (1 + exp(-x))`.",
+    rounding="absolute",
+    jax="jax.nn.sigmoid(x)",
+    tensorflow="tf.sigmoid(x)",
+)
+silu = unary(
+    "silu",
+    lambda x: x * _sigmoid(x),
+    lambda x, y: _sigmoid(x) * (1 + x - y),
+    "`x * sigmoid(x)`.",
+    rounding="absolute",
+    torch="nn.functional.silu(x)",
+    jax="jax.nn.silu(x)",
+    tensorflow="x * tf.sigmoid(x)",  # a SavedModel loses the gradient of tf.nn.silu
+)
+softplus = unary(
+    "softplus",
+    lambda x: np.logaddexp(0, x),
+    lambda x, y: _sigmoid(x),
+    "`log(1 + exp(x))`.",
+    rounding="absolute",
+    torch="nn.functional.softplus(x, threshold=40)",  # the default, 20, shows in float64
+    jax="jax.nn.softplus(x)",
+)
+
+
+def log_sigmoid(x: Operand) -> Tensor:
+    return -softplus(negative(x))
+
+
+def mish(x: Operand) -> Tensor:
+    return tanh(softplus(x)) * x
+
+
+def _normal_cdf(x: Any) -> Any:
+    return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+
+
+def _tanh_gate(x: Any) -> Any:
+    return _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _gelu_slope(x: Any, approximate: bool) -> Any:
+    if not approximate:
+        return _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    gate = _tanh_gate(x)
+    return gate + x * gate * (1 - gate) * 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x)
+
+
+GELU = elementwise(
+    "gelu",
+    {"x": "float"},
+    lambda x, approximate: x * (_tanh_gate(x) if approximate else _normal_cdf(x)),
+    lambda g, y, x, approximate: g * _gelu_slope(x, approximate),
+    steep=always,
+    rounding="absolute",
+    torch=lambda x, approximate: (
+        'nn.functional.gelu(x, approximate="tanh")' if approximate else "nn.functional.gelu(x)"
+    ),
+    # The estimate's cube would overflow float16, and make the gradient NaN.
+    jax=lambda x, approximate: (
+        "iso.widened(jax.nn.gelu, x)" if approximate else "jax.nn.gelu(x, approximate=False)"
+    ),
+    tensorflow="iso.gelu(x, approximate=approximate)",
+    trials=(trial(lambda x: (gelu(x), gelu(x, approximate=True)), "... n"),),
+)
+
+
+def gelu(x: Operand, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function; with `approximate`, its tanh estimate."""
+    return GELU(x, approximate=bool(approximate))

@@ -1,0 +1,120 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import agree, broadcast, expose, show
+from isolayer.spec.ops import random, statistical
+from isolayer.spec.ops.creation import arange
+from isolayer.spec.ops.elementwise.logic import where
+from isolayer.spec.ops.fused_ops import fused
+from isolayer.spec.ops.manipulation import broadcast_to
+from isolayer.spec.ops.nn.probabilities import softmax
+from isolayer.spec.ops.record import (
+    Operand,
+    as_tensor,
+    checked_number,
+    named,
+    narrowed,
+    promoted,
+    trial,
+)
+from isolayer.spec.tensor import Tensor
+
+
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Any:
+    """The weights, and which queries may look at any key if that is in doubt."""
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    allowed: Any = mask
+    if mask is not None and mask.dtype != dtypes.BOOL:
+        allowed = mask > -math.inf
+        scores = scores + where(allowed, mask, 0)
+    if causal:
+        earlier = arange(key.shape[-2]) <= arange(query.shape[-2])[:, None]
+        allowed = earlier if allowed is None else allowed & earlier
+    if mask is None:
+        return softmax(scores if allowed is None else where(allowed, scores, -math.inf)), None
+    # A row of only -inf would be NaN, in the gradients too.
+    sees_any = statistical.any(allowed, -1, keepdims=True)
+    return softmax(where(allowed | ~sees_any, scores, -math.inf)), sees_any
+
+
+def _mixed(weights: Tensor, sees_any: Tensor | None, value: Tensor) -> Tensor:
+    return weights @ value if sees_any is None else where(sees_any, weights @ value, 0)
+
+
+@fused(
+    trial(
+        lambda q, k, mask: (
+            attention(q, k, 2 * k),
+            attention(q, k, k, causal=True, scale=0.7),
+            attention(q, k, k[..., :1], mask),
+            attention(q, k, k, mask, causal=True),
+            attention(q, k, k, where(mask, k[0, 0, :, 0], -math.inf)),
+        ),
+        "batch 2 time 4",
+        "batch 2 source 4",
+        "bool[time source]",
+    ),
+    trial(
+        lambda q, k, mask: attention(q, k, k, mask),
+        "... time depth",
+        "source depth",
+        "bool[source]",
+    ),
+    torch="iso.attention(query, key, value, mask=mask, causal=causal, scale=scale)",
+)
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, *, causal: bool, scale: Any
+) -> Tensor:
+    weights, sees_any = _weights(query, key, mask, causal, scale)
+    return _mixed(weights, sees_any, value)
+
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`, for [..., time, depth] and [..., source, depth].
+
+    `scale` is by default `depth ** -0.5`. `mask` broadcasts to [..., time, source]: a bool says
+    where a query may look, and a float is added to the scores. With `causal`, query i looks at
+    keys 0 to i. A query that may look nowhere gives 0. `dropout` is applied to the weights.
+    """
+    with named("attention"):
+        query, key, value = promoted(query, key, value, kind="float")
+        shapes = [expose(x.type.shape, back=2) for x in (query, key, value)]
+        message = (
+            "the query, key and value have the shapes {}, {} and {}. They should be ".format(
+                *map(show, shapes)
+            )
+            + "[..., time, depth], [..., source, depth] and [..., source, width]."
+        )
+        if min(map(len, shapes)) < 2:
+            raise SpecError(message)
+        agree(shapes[0][-1], shapes[1][-1], message)
+        source = agree(shapes[1][-2], shapes[2][-2], message)
+        if mask is not None:
+            mask = as_tensor(mask)
+            if mask.dtype == dtypes.INT:
+                raise SpecError("the mask holds ints. Make it bool, as in mask == 1.")
+            mask = mask if mask.dtype == dtypes.BOOL else narrowed(mask, query)
+            scores = (*broadcast(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], source)
+            broadcast_to(mask, scores)  # only to check it
+            mask = broadcast_to(mask, broadcast(mask.type.shape, (1, source)))
+        options: dict[str, Any] = {
+            "causal": bool(causal),
+            "scale": scale and checked_number("scale", scale),
+        }
+        if not dropout:
+            return _attention(query, key, value, mask, **options)
+        weights, sees_any = _weights(query, key, mask, **options)
+        return _mixed(random.dropout(weights, dropout), sees_any, value)

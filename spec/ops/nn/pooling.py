@@ -1,0 +1,138 @@
+"""Pooling in 1 to 3 dimensions, on channels-last images."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import windows
+from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ops.creation import ones
+from isolayer.spec.ops.nn.window_shapes import (
+    checked_padding,
+    checked_steps,
+    image_shape,
+    padded,
+    result_sizes,
+    runtime_call,
+)
+from isolayer.spec.ops.record import Op, Operand, everywhere, named, promoted, trial
+from isolayer.spec.tensor import Tensor
+
+
+def _pooled(x: TensorType, window: Any, stride: Any, padding: Any) -> TensorType:
+    batch, *sizes, channels = image_shape(x.shape, len(window))
+    return TensorType(
+        (batch, *result_sizes(tuple(sizes), window, stride, padding), channels), x.dtype
+    )
+
+
+def _cells(x: Any, fill: float, window: Any, stride: Any, padding: Any) -> Any:
+    """What each window holds, along a new first axis."""
+    wider, _, counts = padded(x, window, stride, padding, fill)
+    return np.stack([wider[cuts] for _, cuts in windows.taps(window, counts, stride)])
+
+
+def _returned(shares: Any, x: Any, window: Any, stride: Any, padding: Any) -> Any:
+    """The adjoint of `_cells`."""
+    gradient, inside, counts = padded(np.zeros(x.shape), window, stride, padding)
+    for share, (_, cuts) in zip(shares, windows.taps(window, counts, stride), strict=True):
+        gradient[cuts] += share
+    return gradient[inside]
+
+
+def _winners(x: Any, **options: Any) -> Any:
+    return _cells(x, -np.inf, **options).argmax(0)
+
+
+def _max_gradient(g: Any, y: Any, x: Any, **options: Any) -> Any:
+    winners, places = _winners(x, **options), range(math.prod(options["window"]))
+    return _returned([np.where(winners == place, g, 0) for place in places], x, **options)
+
+
+def _mean_gradient(g: Any, y: Any, x: Any, **options: Any) -> Any:
+    count = math.prod(options["window"])
+    return _returned([g / count] * count, x, **options)
+
+
+def _trials(name: str) -> Any:
+    def pool(*arguments: Any, **options: Any) -> Tensor:
+        return {"max": max_pool, "avg": avg_pool}[name](*arguments, **options)
+
+    return (
+        trial(
+            lambda x: (
+                pool(x, 2),
+                pool(x, (3, 2), stride=(2, 1), padding="same"),
+                pool(x[:, 0], 3, stride=1, padding=[(2, 0)]),
+                pool(x[:, None], (1, 2, 3), padding=(0, 1, 1)),
+            ),
+            "batch height width 2",
+        ),
+    )
+
+
+MAX_POOL = Op(
+    "max_pool",
+    {"x": "float"},
+    _pooled,
+    lambda x, **options: _cells(x, -np.inf, **options).max(0),
+    (_max_gradient,),
+    everywhere(runtime_call("iso.max_pool(x, window")),
+    rounding="exact",
+    choices=_winners,
+    trials=_trials("max"),
+)
+
+AVG_POOL = Op(
+    "avg_pool",
+    {"x": "float"},
+    _pooled,
+    lambda x, **options: _cells(x, 0, **options).mean(0),
+    (_mean_gradient,),
+    everywhere(runtime_call("iso.avg_pool(x, window")),
+    trials=_trials("avg"),
+)
+
+
+def _options(x: Tensor, window: Any, stride: Any, padding: Any) -> dict[str, Any]:
+    count = len(window) if isinstance(window, list | tuple) else x.ndim - 2
+    if not isinstance(count, int):
+        raise SpecError("the shape of x has `...`. Give the window a size for each of its axes.")
+    image_shape(x.type.shape, count)
+    window = windows.for_each_axis(checked_steps("window", window, count), count)
+    padding = checked_padding(padding, count)
+    if not isinstance(padding, str) and np.any(np.max(padding, 1) >= window):
+        raise SpecError("a window would hold only padding. Pad by less than its size.")
+    stride = checked_steps("stride", window if stride is None else stride, count)
+    return {"window": window, "stride": stride, "padding": padding}
+
+
+def max_pool(x: Operand, window: Any, *, stride: Any = None, padding: Any = "valid") -> Tensor:
+    """The largest entry of each window, or NaN if it has one. The first of a tie gets the gradient.
+
+    `stride` is by default the window, and `padding` is as in `conv`.
+    """
+    with named("max_pool"):
+        [x] = promoted(x, kind="float")
+        return MAX_POOL(x, **_options(x, window, stride, padding))
+
+
+def avg_pool(
+    x: Operand,
+    window: Any,
+    *,
+    stride: Any = None,
+    padding: Any = "valid",
+    count_padding: bool = True,
+) -> Tensor:
+    """The mean of each window. Padding counts as zeros, unless `count_padding` is false."""
+    with named("avg_pool"):
+        [x] = promoted(x, kind="float")
+        options = _options(x, window, stride, padding)
+        y = AVG_POOL(x, **options)
+        if count_padding or options["padding"] == "valid":
+            return y
+        sizes = image_shape(x.type.shape, len(options["window"]))[1:-1]
+        return y / AVG_POOL(ones((1, *sizes, 1), x.dtype), **options)

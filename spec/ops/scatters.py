@@ -1,0 +1,172 @@
+"""Writes entries at indices that are data."""
+
+from typing import Any
+
+import numpy as np
+
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import (
+    around,
+    one_group,
+)
+from isolayer.spec.ops.concatenation import pad
+from isolayer.spec.ops.creation import arange, zeros
+from isolayer.spec.ops.elementwise.arithmetic import astype
+from isolayer.spec.ops.elementwise.logic import where
+from isolayer.spec.ops.indexing import (
+    GATHER,
+    added_at,
+    as_indices,
+    demand_reachable,
+    guarded,
+    is_in_range,
+    take_along_axis,
+    where_along,
+)
+from isolayer.spec.ops.manipulation import broadcast_to, moveaxis, reshape
+from isolayer.spec.ops.record import (
+    Op,
+    Operand,
+    as_tensor,
+    named,
+    narrowed,
+    trial,
+    widened,
+)
+from isolayer.spec.tensor import Tensor
+
+_SCATTERS = (
+    trial(
+        lambda x, i, v: (scatter(x, i, v), scatter_add(x, i, v), scatter(x, i[:1], 2.5, -1)),
+        "m ... n",
+        "int[k]",
+        "k ... n",
+    ),
+    trial(
+        lambda x, i, v: (put_along_axis(x, i, v), add_along_axis(x, i, v), scatter_add(i, i, 1, 1)),
+        "m n",
+        "int[m k]",
+        "m k",
+    ),
+)
+
+# These two take a vector of indices into the first axis.
+ADD_AT = Op(
+    "scatter_add",
+    {"x": "number", "indices": "int", "values": "number"},
+    lambda x, indices, values: x,
+    added_at,
+    (lambda g, y, x, indices, values: g, None, lambda g, y, x, indices, values: g[indices]),
+    {
+        "torch": "iso.add_at(x, indices, values)",
+        "jax": "x.at[indices].add(values)",
+        "tensorflow": "x + tf.math.unsorted_segment_sum(values, indices, iso.shape(x)[0])",
+    },
+    rounding="exact_if_short",
+    trials=_SCATTERS,
+)
+
+
+def _maximum_at(x: Any, indices: Any, values: Any) -> Any:
+    largest = np.array(x)
+    np.maximum.at(largest, indices, values)
+    return largest
+
+
+MAXIMUM_AT = Op(
+    "scatter_max",
+    {"x": "int", "indices": "int", "values": "int"},
+    lambda x, indices, values: x,
+    _maximum_at,
+    (None, None, None),
+    {
+        "torch": "iso.maximum_at(x, indices, values)",
+        "jax": "x.at[indices].max(values)",
+        "tensorflow": (
+            "tf.maximum(x, tf.math.unsorted_segment_max(values, indices, iso.shape(x)[0]))"
+        ),
+    },
+    trials=_SCATTERS,
+)
+
+
+def as_entries_of(x: Tensor, values: Operand) -> Tensor:
+    values = as_tensor(values)
+    if not dtypes.is_float(x.dtype) and values.dtype not in (x.dtype, dtypes.BOOL):
+        raise SpecError(
+            f"{values.type} cannot be written into {x.type} without loss. "
+            "Convert one of them with ops.astype."
+        )
+    return astype(values, x.dtype)
+
+
+def _as_rows(
+    x: Tensor, indices: Operand, values: Operand, axis: int
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """`x` with `axis` first; a vector of safe indices; which were in range; a row for each."""
+    indices = as_indices(indices)
+    before, size, after = around(x.type.shape, axis)
+    values = broadcast_to(as_entries_of(x, values), one_group((*before, *indices.shape, *after)))
+    rows = moveaxis(reshape(values, (*before, indices.size, *after)), axis, 0)
+    indices, x = reshape(indices, (indices.size,)), moveaxis(x, axis, 0)
+    if is_in_range(indices, size):
+        return x, indices, None, rows
+    demand_reachable(size, indices)
+    return x, *guarded(indices, size), rows
+
+
+def scatter(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
+    """A copy of `x` with `values` where `take(x, indices, axis)` would read.
+
+    An index out of range is dropped. Of equal indices the last wins, and only it gets a gradient.
+    """
+    with named("scatter"):
+        x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
+        _, size, after = around(x.type.shape, 0)
+        # Frameworks write equal indices in any order, so each row asks for its last writer.
+        turns = arange(1, safe.size + 1)
+        turns = turns if in_range is None else where(in_range, turns, 0)
+        writers = MAXIMUM_AT(zeros(size, int), safe, turns)
+        written = GATHER(pad(rows, {0: (1, 0)}), writers, axis=0)
+        return moveaxis(where_along(writers > 0, written, x, (size,), after), 0, axis)
+
+
+def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
+    """As `scatter`, but adds to `x`, and values at equal indices add up."""
+    with named("scatter_add"):
+        x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
+        if in_range is not None:
+            rows = where_along(in_range, rows, 0, (safe.size,), around(x.type.shape, 0)[2])
+        if not dtypes.is_float(x.dtype):
+            return moveaxis(ADD_AT(x, safe, rows), 0, axis)
+        return moveaxis(narrowed(ADD_AT(widened(x), safe, widened(rows)), x), 0, axis)
+
+
+def positions_of(x: Tensor) -> Tensor:
+    """Each entry's index in the flattened tensor."""
+    return reshape(arange(x.size), x.shape)
+
+
+def _along(write: Any, x: Tensor, indices: Operand, values: Operand, axis: int) -> Tensor:
+    positions = take_along_axis(positions_of(x), indices, axis, fill=-1)
+    return write_flat(write, x, positions, values)
+
+
+def write_flat(write: Any, x: Tensor, positions: Tensor, values: Operand) -> Tensor:
+    """Scatters at positions in the flattened tensor, where -1 stands for none."""
+    if positions.below is None:
+        positions = where(positions < 0, x.size, positions)
+    return reshape(write(reshape(x, (x.size,)), positions, values), x.shape)
+
+
+def put_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Tensor:
+    """A copy of `x` with `values` where `take_along_axis` would read, written as by `scatter`."""
+    with named("put_along_axis"):
+        return _along(scatter, as_tensor(x), indices, values, axis)
+
+
+def add_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Tensor:
+    """As `put_along_axis`, but adds to `x`, and values at equal indices add up."""
+    with named("add_along_axis"):
+        return _along(scatter_add, as_tensor(x), indices, values, axis)

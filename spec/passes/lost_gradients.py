@@ -1,0 +1,184 @@
+"""Finds the trainables that no output depends on differentiably, and where each path is cut."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from isolayer.spec.errors import Line, located
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import (
+    AfterTopK,
+    Apply,
+    Call,
+    CustomGradient,
+    Fused,
+    Graph,
+    Load,
+    Node,
+    Program,
+    Scan,
+    Store,
+    Value,
+)
+from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
+from isolayer.spec.ops.record import ASTYPE
+from isolayer.spec.structure import first_paths, join, label, structure_of
+
+_OUTPUT = object()
+_MOST_NAMED = 6
+
+
+class Cut(NamedTuple):
+    cause: str
+    line: Line | None = None
+
+
+_UNUSED = Cut("it is never read, or nothing uses what is computed from it")
+
+
+class _Edge(NamedTuple):
+    """Its ends are fields' paths, `_OUTPUT`, or values with the calls that lead to them."""
+
+    source: Hashable
+    target: Hashable
+    cut: Cut | None = None
+
+
+def lost_gradients(program: Program) -> dict[str, Cut]:
+    """By path, apart from those that are meant to get no gradient."""
+    paths = expecting_gradients(program)
+    methods = [m for name, m in program.methods[program.root].items() if not name.startswith("_")]
+    edges: list[_Edge] = []
+    for graph in dict.fromkeys(graph for method in methods for graph in method.graphs.values()):
+        if not paths:
+            break
+        own = [*_edges(program, graph, ()), *(_Edge(((), y), _OUTPUT) for y in graph.results)]
+        trained = _reach([_OUTPUT], ((e.target, e.source) for e in own if not e.cut))
+        paths = [path for path in paths if path not in trained]
+        edges += reversed(own)
+    useful = _reach([_OUTPUT], ((e.target, e.source) for e in edges)) if paths else set()
+    whole = _neighbors((e.source, e.target) for e in edges if not e.cut) if paths else {}
+    # A cut on the way to an output is likelier to be the mistake than an assignment beside it,
+    # and a late one than an early one, which may be a comparison that the gradient passes by.
+    cuts = sorted((e for e in edges if e.cut), key=lambda e: e.target not in useful)
+    found = {}
+    for path in paths:
+        reached = _spread([path], whole)
+        found[path] = next((e.cut for e in cuts if e.cut and e.source in reached), _UNUSED)
+    return found
+
+
+def expecting_gradients(program: Program) -> list[str]:
+    """The trainables that no layer lists in `without_gradient`."""
+    excused = set()
+    for structure in map(structure_of, program.paths):
+        for name in structure.without_gradient:
+            excused.add(structure.arrays.get(name))
+            held = (
+                c for path, c in structure.children.items() if f"{path}.".startswith(f"{name}.")
+            )
+            for layer in (layer for child in held for layer in first_paths(child)):
+                excused.update(structure_of(layer).arrays.values())
+    return [
+        join(path, name)
+        for layer, path in program.paths.items()
+        for name, field in structure_of(layer).arrays.items()
+        if field.role == "trainable" and field not in excused
+    ]
+
+
+def advice(cut: Cut) -> str:
+    return (
+        f"{cut.cause}. Keep a differentiable path to an output, tag it buffer, or say that this is "
+        'meant with `without_gradient = ("name",)` in the class of the field or of its parent'
+    )
+
+
+def warnings_of(program: Program) -> list[str]:
+    """One for each place where gradients are lost."""
+    groups: dict[Cut, list[str]] = defaultdict(list)
+    for path, cut in lost_gradients(program).items():
+        groups[cut].append(path)
+    messages = []
+    for cut, paths in groups.items():
+        more = [f"{len(paths) - _MOST_NAMED} more"] * (len(paths) > _MOST_NAMED)
+        named = ", ".join([*map(repr, paths[:_MOST_NAMED]), *more])
+        problem = f"no gradient can reach the trainable{'s' * (len(paths) > 1)} {named}"
+        subject = label(program.root, "")
+        messages.append(str(located(subject, f"{problem}: {advice(cut)}.", ("at", cut.line))))
+    return messages
+
+
+def _neighbors(pairs: Iterable[tuple[Hashable, Hashable]]) -> dict[Hashable, list[Hashable]]:
+    found = defaultdict(list)
+    for start, end in pairs:
+        found[start].append(end)
+    return found
+
+
+def _spread(starts: list[Hashable], neighbors: dict[Hashable, list[Hashable]]) -> set[Hashable]:
+    reached, pending = set(starts), list(starts)
+    while pending:
+        new = set(neighbors.get(pending.pop(), ())) - reached
+        reached |= new
+        pending += new
+    return reached
+
+
+def _reach(starts: list[Hashable], pairs: Iterable[tuple[Hashable, Hashable]]) -> set[Hashable]:
+    return _spread(starts, _neighbors(pairs))
+
+
+def _edges(program: Program, graph: Graph, calls: tuple[Node, ...]) -> Iterator[_Edge]:
+    """Each call is followed by itself: a shared layer may pass gradients on in only one."""
+
+    def links(sources: Iterable[Any], targets: Iterable[Value], *ends: Any) -> Iterator[_Edge]:
+        start, end = ends or (calls, calls)
+        pairs = zip(sources, targets, strict=False)
+        return (_Edge((start, x), (end, y)) for x, y in pairs if isinstance(x, Value))
+
+    for node in graph.nodes:
+        if isinstance(node, Load):
+            yield _Edge(join(program.paths[node.layer], node.field), (calls, node.outputs[0]))
+        elif isinstance(node, Store):
+            cut = Cut(f"its path is cut by the `assign` to {node.field!r}", node.line)
+            yield _Edge((calls, node.inputs[0]), join(program.paths[node.layer], node.field), cut)
+        elif isinstance(node, Apply | CustomGradient):
+            for at, x in enumerate(node.inputs):
+                if isinstance(x, Value):
+                    yield _Edge((calls, x), (calls, node.outputs[0]), _cut(node, at))
+        elif isinstance(node, Fused | AfterTopK):
+            yield from _edges(program, node.bodies[0], calls)
+        elif isinstance(node, Scan):
+            step, inputs = node.step, list(node.step.inputs.values())
+            yield from links(node.inputs, inputs)
+            yield from links(step.results[: node.carries], inputs)
+            yield from links(step.results, node.outputs)
+            yield from _edges(program, step, calls)
+        elif isinstance(node, Call):
+            inner, callee = (*calls, node), node.graph
+            yield from links(node.inputs, map(callee.inputs.get, node.passed), calls, inner)  # type: ignore[arg-type]
+            yield from _edges(program, callee, inner)
+            yield from links(callee.results, node.outputs, inner, calls)
+
+
+def _cut(node: Apply | CustomGradient, at: int) -> Cut | None:
+    """What keeps a gradient from this operand, if anything does."""
+    if isinstance(node, CustomGradient):
+        given = node.backward.results[at : at + 1]
+        is_constant = any(not n.inputs for n in node.backward.nodes if n.outputs == given)
+        cause = f"the custom gradient of {node.name}" if is_constant or not given else None
+    elif not dtypes.is_float(dtype := node.outputs[0].type.dtype):
+        is_comparison = dtype == dtypes.BOOL and len(node.inputs) == 2
+        cause = f"ops.{node.op.name}, which gives {dtype}s"
+        cause = f"a comparison (ops.{node.op.name})" if is_comparison else cause
+        cause = f"a cast to {dtype}" if node.op is ASTYPE else cause
+    elif node.op.flat(**node.attributes):
+        cause = f"ops.{node.op.name}, whose gradient is 0"
+    elif node.op is STOP_GRADIENT:
+        cause = "ops.stop_gradient"
+    else:
+        cause = None if node.op.pullbacks[at] else f"ops.{node.op.name}, which has no gradient"
+    return Cut(f"its path is cut by {cause}", node.line) if cause else None

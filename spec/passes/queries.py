@@ -1,0 +1,32 @@
+"""Questions that each rewrite asks of a graph."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from isolayer.spec.ir.graph import Apply, Fused, Graph, Node, Program, Value
+from isolayer.spec.layer import Layer
+from isolayer.spec.ops.linalg import MATMUL
+
+
+def graphs_of(program: Program) -> Iterator[tuple[Layer, Graph]]:
+    for layer, methods in program.methods.items():
+        graphs = dict.fromkeys(g for method in methods.values() for g in method.graphs.values())
+        yield from ((layer, graph) for graph in graphs)
+
+
+def uses_in(graph: Graph) -> Counter[Value]:
+    used = [*(x for node in graph.nodes for x in node.inputs), *graph.results]
+    return Counter(x for x in used if isinstance(x, Value))
+
+
+def is_apply(node: Node | None, op: Any) -> bool:
+    return isinstance(node, Apply) and node.op is op
+
+
+def matrix_of(node: Node) -> Value | None:
+    """The matrix of fixed shape by which the node multiplies its first input, if it does."""
+    if not (is_apply(node, MATMUL) or (isinstance(node, Fused) and node.op.name == "linear")):
+        return None
+    shape = node.inputs[1].type.shape
+    return node.inputs[1] if len(shape) == 2 and all(isinstance(n, int) for n in shape) else None

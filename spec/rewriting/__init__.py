@@ -1,1 +1,0 @@
-"""Rewrites that put one op with a kernel in place of several."""

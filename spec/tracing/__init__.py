@@ -1,0 +1,1 @@
+"""Runs a layer's methods: on symbols, to record a graph; or on NumPy, as the reference."""

@@ -1,0 +1,147 @@
+"""The reference: a spec's own code, run directly on float64 NumPy and not through the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.spec import ops
+from isolayer.spec.ir import dtypes, streams
+from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.sizes import Condition
+from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Method
+from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.record import Op
+from isolayer.spec.structure import first_paths, join, statics_of
+from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracing.recorder import checked_results
+from isolayer.spec.tracing.run import Flat, Run, blamed
+from isolayer.spec.tracing.tracer import checked_arguments
+
+
+def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
+    return np.asarray(array, np.float64 if dtypes.is_float(dtype) else dtypes.as_numpy_dtype(dtype))
+
+
+class Reference(Run):
+    """Reads fields and streams from `arrays`, by path, and writes their new values back to it."""
+
+    def __init__(
+        self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
+    ) -> None:
+        super().__init__()
+        self.owner = root
+        self.paths = first_paths(root)
+        self.arrays = arrays
+        self._root = root
+        self._training = training
+
+    def run(self, method: str, arguments: Mapping[str, Any]) -> Any:
+        """Runs a method of the root on arrays, ints and Nones; returns a Tensor or a tuple."""
+        with entered(self), np.errstate(all="ignore"):
+            inputs = {
+                name: self.input(name, given).handle() if isinstance(given, np.ndarray) else given
+                for name, given in arguments.items()
+            }
+            return self.call(self._root, getattr(type(self._root), method), inputs)
+
+    def input(self, name: str, array: NDArray[Any]) -> Tensor:
+        return self.constant(array, TensorType(array.shape, str(dtypes.kind_of(array.dtype))))
+
+    @property
+    def training(self) -> bool:
+        return self._training
+
+    def apply(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        values = [x.value if isinstance(x, Tensor) else x for x in operands]
+        return self.constant(op.numpy(*values, **attributes), result)
+
+    def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        assert self.owner
+        path = join(self.paths[self.owner], streams.STREAM)
+        position = self.arrays[path]
+        self.arrays[path] = streams.Words().wrap(position + streams.ONE_DRAW)
+        uniform = functools.partial(streams.uniform, position)
+        return self.apply(op, operands, {**attributes, "uniform": uniform}, result)
+
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
+        return op.composed(**arguments)
+
+    def scan(
+        self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[Tensor]:
+        count, order = len(carries), -1 if reverse else 1
+        if not len(sequences[0]):  # one turn on zeros shows the shapes of the rows
+            blanks = [ops.zeros(x.shape[1:], x.dtype) for x in sequences]
+            rows = step(*carries, *blanks)[count:]
+            return [*carries, *(ops.zeros((0, *y.shape), y.dtype) for y in rows)]
+        turns = []
+        for index in range(len(sequences[0]))[::order]:
+            results = step(*carries, *(x[index].handle() for x in sequences))
+            carries = results[:count]
+            turns.append(results[count:])
+        return [*carries, *(ops.stack(rows[::order]) for rows in zip(*turns, strict=True))]
+
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        [result] = forward(*(x.handle() for x in operands))
+        types = [result.type, result.type, *(x.type for x in operands)]
+
+        def pullback(position: int, upstream: Any, y: Any, _: Any, *arrays: Any) -> Any:
+            run = Reference(self._root, self.arrays, training=self._training)
+            with entered(run):
+                return backward(*map(run.constant, (upstream, y, *arrays), types))[position].value
+
+        # An op that hands the result on, and sends its gradient to the operands by the rule.
+        rule = Op(
+            name,
+            dict.fromkeys(map(str, range(len(operands) + 1)), "any"),
+            lambda result, *operands: result,
+            lambda result, *arrays: result,
+            (None, *(functools.partial(pullback, i) for i in range(len(operands)))),
+            rounding="exact",
+            is_listed=False,
+        )
+        return self.apply(rule, [result, *operands], {}, result.type)
+
+    def constant(self, array: NDArray[Any], type: TensorType) -> Tensor:
+        value = in_reference_dtype(array, type.dtype)
+        assert value.shape == type.shape, f"a shape rule gave {type}, but NumPy {value.shape}"
+        return Tensor(self, type, value)
+
+    def require(self, condition: Condition, message: str) -> None:
+        raise AssertionError(f"the reference has only real sizes, but was asked about {condition}")
+
+    def knows(self, layer: Layer) -> bool:
+        return layer in self.paths
+
+    def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
+        caller, self.owner = self.owner, layer
+        with blamed(layer, self.paths[layer], method.name):
+            if method.shapes is not None:
+                parameters = method.parameters(statics_of(layer))
+                arguments = arguments | checked_arguments(parameters, arguments)
+            result = method.invoke(layer, arguments)
+            if method.shapes is not None or layer is self._root:
+                results = checked_results(result)
+                result = tuple_like(result, results) if isinstance(result, tuple) else results[0]
+        self.owner = caller
+        return result
+
+    def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
+        return self.constant(self.arrays[join(self.paths[layer], name)], type)
+
+    def store(self, layer: Layer, name: str, value: Tensor) -> None:
+        self.arrays[join(self.paths[layer], name)] = np.array(value.value)

@@ -1,0 +1,173 @@
+"""What the tracer and the reference share: the rules of fields, calls and errors in a method."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from isolayer.spec import ops
+from isolayer.spec.errors import FRAMEWORKS, Line, SpecError, failing_line, located, package_of
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.shapes import TensorType, same_shape, show
+from isolayer.spec.ir.sizes import Axes, Condition, Size
+from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Method
+from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.record import Op, as_tensor
+from isolayer.spec.structure import label, structure_of
+from isolayer.spec.tensor import USE_OPS, Tensor
+from isolayer.spec.writes import WriteLog
+
+_NUMPY_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+Flat: TypeAlias = Callable[..., Sequence[Tensor]]  # from tensors to tensors
+
+
+class Run(ABC):
+    """One execution of a spec's code."""
+
+    owner: Layer | None  # the layer whose method is running
+
+    def __init__(self) -> None:
+        self.writes = WriteLog()
+
+    @property
+    @abstractmethod
+    def training(self) -> bool: ...
+
+    @abstractmethod
+    def apply(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        """Applies a random op, at the position of the owner's stream."""
+
+    @abstractmethod
+    def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def scan(
+        self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
+    ) -> list[Tensor]:
+        """`step` takes the carries and a row of each sequence, and gives carries and rows."""
+
+    @abstractmethod
+    def with_gradient(
+        self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
+    ) -> Tensor:
+        """The functions are as in `graph.CustomGradient`."""
+
+    @abstractmethod
+    def constant(self, array: NDArray[Any], type: TensorType) -> Tensor: ...
+
+    @abstractmethod
+    def require(self, condition: Condition, message: str) -> None: ...
+
+    @abstractmethod
+    def knows(self, layer: Layer) -> bool:
+        """Whether this is the owner or one of its descendants."""
+
+    @abstractmethod
+    def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def load(self, layer: Layer, name: str, type: TensorType) -> Tensor: ...
+
+    @abstractmethod
+    def store(self, layer: Layer, name: str, value: Tensor) -> None: ...
+
+    def mode_of(self, layer: Layer) -> bool:
+        return self.training
+
+    def field(self, layer: Layer, name: str) -> Tensor:
+        if not self.knows(layer):
+            raise SpecError(
+                f"{type(layer).__name__}.{name} belongs to a layer that is not part of this one, "
+                "so it would be neither saved nor trained. Hold that layer in a field, or "
+                "derive it with @child."
+            )
+        field = structure_of(layer).arrays[name]
+        tensor = self.load(layer, name, TensorType(field.shape, field.dtype))
+        if field.mask:
+            tensor = self.masked(name, tensor, self.field(layer, field.mask))
+        tensor.field = layer, name
+        return tensor
+
+    def masked(self, name: str, weight: Tensor, mask: Tensor) -> Tensor:
+        return ops.where(mask, weight, 0)
+
+    def assign(self, layer: Layer, name: str, value: Any) -> None:
+        field = structure_of(layer).arrays[name]
+        subject = f"{type(layer).__name__}.{name}"
+        if field.role == "trainable":
+            raise SpecError(
+                f"{subject} cannot be assigned: it is trainable, so only the optimiser changes "
+                "it. Tag it buffer to assign to it."
+            )
+        if layer is not self.owner:
+            raise SpecError(f"{subject} can be assigned only by its own layer. Give that a method.")
+        tensor = as_tensor(value)
+        is_lossless = dtypes.is_float(field.dtype) or tensor.dtype in (dtypes.BOOL, field.dtype)
+        if not same_shape(tensor.type.shape, field.shape) or not is_lossless:
+            raise SpecError(
+                f"{subject} is {field.dtype}{show(field.shape)}, but is assigned {tensor.type}. "
+                "Reduce, reshape or convert the value first."
+            )
+        self.store(layer, name, ops.astype(tensor, field.dtype))
+
+    def unpacked(self, axes: Axes, line: Line) -> tuple[Any, ...]:
+        """The entries that a spec's code gets for `...` as it unpacks a shape."""
+        return (axes,)
+
+    def size_as_tensor(self, size: Size) -> Tensor:
+        return as_tensor(size)
+
+
+@contextmanager
+def blamed(layer: Layer, path: str, method: str) -> Iterator[None]:
+    """Turns whatever goes wrong in a method into an error that names the layer and the line."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SpecError) and error.located:
+            raise
+        places = ("at", failing_line(error)), ("made at", structure_of(layer).origin)
+        found = located(f"{label(layer, path)}, in {method}", _explain(error), *places)
+        raise found from None if isinstance(error, SpecError) else error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SpecError):
+        return str(error)
+    if isinstance(error.__cause__, SpecError):  # NumPy puts its own error around ours
+        return str(error.__cause__)
+    if isinstance(error, RecursionError):
+        return "its calls go too deep for Python. Give the recursion an end, or write a loop."
+    text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    packages = {package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if (packages.intersection(FRAMEWORKS) and "Tensor" in str(error)) or Tensor.__module__ in text:
+        return f"a framework's function was applied to a traced tensor. {USE_OPS} ({text})"
+    if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
+        fix = f"Write ops.{error.name}(x, ...)." if error.name in ops.__all__ else USE_OPS
+        return f"a tensor has no attribute {error.name!r}. {fix}"
+    if isinstance(error, AttributeError) and error.name == "assign":
+        return "only a buffer can be assigned, and this is a static value. Tag the field buffer."
+    if isinstance(error, AttributeError) and error.obj is ops:
+        near = difflib.get_close_matches(str(error.name), ops.__all__)
+        return (
+            f"there is no ops.{error.name}{f' (near: {chr(32).join(near)})' * bool(near)}. "
+            "Compose it from other ops, or add it with ops.primitive."
+        )
+    if isinstance(error, TypeError) and (keyword := re.search(r"argument '(dim|keepdim)'", text)):
+        return f"{text}. ops follows NumPy: write {_NUMPY_KEYWORDS[keyword[1]]}=."
+    return text
