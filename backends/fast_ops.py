@@ -11,9 +11,16 @@ from numpy.typing import NDArray
 from isolayer.backends.arguments import subject
 from isolayer.backends.first_use import Runs, compare_on_gpu, load_for_cpu
 from isolayer.backends.registry import install_command
-from isolayer.kernels.kernel import Example, Kernel, LaunchError, Layout, MachineError, find
-from isolayer.kernels.memory import ask_for_huge_pages
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.kernel import (
+    Example,
+    Kernel,
+    LaunchError,
+    Layout,
+    MachineError,
+    find,
+)
+from isolayer.kernels.machinery.memory import ask_for_huge_pages
+from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.errors import SpecError
 
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
@@ -220,6 +227,6 @@ def run_on_host(
     if route == "cpu":
         kernel.part("cpu").run(*inputs, *outputs, *sizes, **attributes, threads=threads)
     else:
-        from isolayer.kernels.interpreter import interpret
+        from isolayer.kernels.machinery.interpreter import interpret
 
         interpret(kernel.launch([*map(Layout.of, inputs)], sizes, **attributes), inputs, outputs)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.building import rounded
-from isolayer.kernels.kernel import Kernel, Layout
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.kernel import Kernel, Layout
+from isolayer.kernels.machinery.threads import Threads
 
 _Arrays: TypeAlias = Sequence[NDArray[Any]]
 

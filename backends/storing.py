@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from isolayer.backends.building import dtype_name
 from isolayer.backends.models import Place, inventory
-from isolayer.kernels.kernel import Layout
-from isolayer.kernels.memory import aligned_empty
+from isolayer.kernels.machinery.kernel import Layout
+from isolayer.kernels.machinery.memory import aligned_empty
 from isolayer.spec.ir import dtypes
 
 Rows: TypeAlias = slice | EllipsisType  # a run of the first axis, or everything

@@ -17,7 +17,7 @@ from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.conformance.trials import as_layer
 from isolayer.conformance.worker import UnavailableError, Workers
-from isolayer.kernels.machine import Cuda, driver_release
+from isolayer.kernels.machinery.machine import Cuda, driver_release
 from isolayer.layers import MaskedDense
 from isolayer.spec import Layer, init, ops
 

@@ -6,9 +6,9 @@ from rich.progress import track
 from rich.table import Table
 
 from isolayer.backends.fast_ops import missing_compiler
-from isolayer.kernels.architectures import find_architecture
-from isolayer.kernels.kernel import LaunchError, MachineError, as_launch_error
-from isolayer.kernels.workloads import WORKLOADS, kernel_of, launch_of
+from isolayer.kernels.machinery.architectures import find_architecture
+from isolayer.kernels.machinery.kernel import LaunchError, MachineError, as_launch_error
+from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of, launch_of
 from isolayer.spec import SpecError
 
 
@@ -20,7 +20,7 @@ def compile_for(card: str) -> bool:
         architecture = find_architecture(card)
     except MachineError as error:
         raise SpecError(f"{error}.") from None
-    from isolayer.kernels.ptx import resources_of
+    from isolayer.kernels.machinery.ptx import resources_of
 
     headings = "kernel", "dtype", "registers", "spills (bytes)", "shared memory (bytes)"
     table, failures = Table(*headings, box=box.SIMPLE_HEAD), []

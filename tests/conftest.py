@@ -11,7 +11,7 @@ from isolayer.backends import fast_ops
 from isolayer.backends.registry import Backend, all_backends
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
-from isolayer.kernels.kernel import Kernel
+from isolayer.kernels.machinery.kernel import Kernel
 
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
@@ -82,7 +82,7 @@ def first_use(monkeypatch):
 @pytest.fixture
 def routes(monkeypatch):
     """Lists the route of each kernel that really runs on the host."""
-    from isolayer.kernels import interpreter
+    from isolayer.kernels.machinery import interpreter
 
     taken, part = [], Kernel.part
 

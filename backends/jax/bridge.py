@@ -15,8 +15,8 @@ from isolayer.backends.first_use import Runs
 from isolayer.backends.jax import derivatives
 from isolayer.backends.jax.derivatives import Function
 from isolayer.backends.jax.sharding import on_each_shard, varying_like
-from isolayer.kernels.kernel import Launch, LaunchError, Layout
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
+from isolayer.kernels.machinery.threads import Threads
 
 _CALLBACK_COST = 1 / 4  # of the other frameworks', beside the time of their plain forms
 
@@ -52,7 +52,7 @@ def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Ar
 
 
 def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
-    from isolayer.kernels.ptx import xla_call
+    from isolayer.kernels.machinery.ptx import xla_call
 
     def run(launch: Launch, inputs: Sequence[jax.Array]) -> Any:
         call = xla_call(launch, architecture)

@@ -15,9 +15,9 @@ from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arguments import adopted
 from isolayer.backends.tensorflow.custom_gradients import Rule, custom_gradient
 from isolayer.backends.tensorflow.functions import unconverted
-from isolayer.kernels.kernel import Launch, LaunchError, Layout
-from isolayer.kernels.memory import aligned_empty
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
+from isolayer.kernels.machinery.memory import aligned_empty
+from isolayer.kernels.machinery.threads import Threads
 
 _Function = Callable[..., Any]
 _GPU = "GPU"  # TensorFlow's name for the kind of device
@@ -96,7 +96,7 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
 
 @functools.cache
 def _gpu_function(op: FastOp, layouts: Any, sizes: Any, backward: bool, architecture: int) -> Any:
-    from isolayer.kernels.ptx import xla_call
+    from isolayer.kernels.machinery.ptx import xla_call
 
     last = op.kernel.launch(layouts, sizes, **op.options(backward))
     # Compiled out here, where an error is still the compiler's own.

@@ -13,9 +13,9 @@ from isolayer.backends.first_use import Runs
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.fences import is_exporting
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
-from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error, find
-from isolayer.kernels.machine import launching_on
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error, find
+from isolayer.kernels.machinery.machine import launching_on
+from isolayer.kernels.machinery.threads import Threads
 
 _Function = Callable[..., Any]
 

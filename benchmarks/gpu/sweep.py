@@ -1,6 +1,6 @@
 """Times each Triton kernel with other block sizes and warps, and writes a table of the winners.
 
-The result, tilings.py, is to be copied over kernels/tilings.py. It launches through PyTorch, which
+The result, tilings.py, is to be copied over kernels/machinery/tilings.py. It launches through PyTorch, which
 Triton's timer needs.
 """
 
@@ -17,11 +17,11 @@ from unittest import mock
 
 import numpy as np
 
-from isolayer.kernels import tilings
-from isolayer.kernels.kernel import Launch, Layout
-from isolayer.kernels.ptx import resources_of
-from isolayer.kernels.tilings import TILINGS, Tiling
-from isolayer.kernels.workloads import WORKLOADS, kernel_of, launch_of
+from isolayer.kernels.machinery import tilings
+from isolayer.kernels.machinery.kernel import Launch, Layout
+from isolayer.kernels.machinery.ptx import resources_of
+from isolayer.kernels.machinery.tilings import TILINGS, Tiling
+from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of, launch_of
 
 BLOCKS = {
     "keep_top_k short": (256, 512, 1024, 2048),
@@ -75,7 +75,7 @@ class Rehearsal(Card):
         self.name, self.architecture, self.rows = "no GPU: a rehearsal", 90, _REHEARSED_ROWS
 
     def launcher(self, launch: Launch, arrays: list[np.ndarray]) -> Callable[[], Any]:
-        from isolayer.kernels.interpreter import _guarded_run
+        from isolayer.kernels.machinery.interpreter import _guarded_run
 
         return lambda: launch.through(_guarded_run, arrays)
 

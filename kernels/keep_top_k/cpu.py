@@ -11,9 +11,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.kernels.compiling import compiled, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.threads import Threads, for_rows
+from isolayer.kernels.machinery.numba_tools import compiled, read_only
+from isolayer.kernels.machinery.threads import Threads, for_rows
 
 SAMPLE = 1024
 _SAMPLED_FROM = 16 * SAMPLE  # narrower rows start from the threshold of the row before

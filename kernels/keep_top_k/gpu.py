@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.kernel import Launch, Layout, power_of_two
-from isolayer.kernels.tilings import TILINGS
+from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.tilings import TILINGS
 
 _LONGEST_SHORT, _BITS_IN_REGISTERS = 1024, 16_384 * 32
 _PROGRAMS = 512  # enough to fill a GPU

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.kernel import Example, Kernel, Layout
+from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
 
 # With more, `where` and the vendor's matmul are faster unless most blocks are empty.
 _MOST_ROWS = 64

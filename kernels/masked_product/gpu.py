@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from isolayer.kernels import masked_product
-from isolayer.kernels.kernel import Launch, Layout, power_of_two
-from isolayer.kernels.tiles import read, write
-from isolayer.kernels.tilings import TILINGS
+from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.tiles import read, write
+from isolayer.kernels.machinery.tilings import TILINGS
 
 INNER, COLUMNS = tl.constexpr(32), tl.constexpr(64)  # a block of the matrix
 _FEWEST_ROWS = 16

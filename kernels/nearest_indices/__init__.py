@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from isolayer.kernels.kernel import Example, Kernel, Layout
+from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
 
 INFINITY_BITS = 0x7F80_0000
 NO_KEY = 2**63 - 1

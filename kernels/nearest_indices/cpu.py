@@ -9,9 +9,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from isolayer.kernels.compiling import compiled, f32, i32, inlined, read_only
+from isolayer.kernels.machinery.numba_tools import compiled, f32, i32, inlined, read_only
+from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.kernels.nearest_indices import INFINITY_BITS, NO_KEY
-from isolayer.kernels.threads import Threads, for_rows
 
 _QUERIES, _LANES = 4, 16  # a tile, which fills eight registers of 256 bits
 _BLOCK = 64  # queries that share one pass over the other points

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from isolayer.kernels import nearest_indices
-from isolayer.kernels.kernel import Launch, Layout, power_of_two
-from isolayer.kernels.tilings import TILINGS
+from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.tilings import TILINGS
 
 _KEYS = 2048  # that a program keeps
 INFINITY, NO_KEY = tl.constexpr(nearest_indices.INFINITY_BITS), tl.constexpr(nearest_indices.NO_KEY)

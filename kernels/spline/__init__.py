@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.kernel import Example, Kernel, Layout
+from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
 
 # As in the op, which this package may not import.
 LEAST_SIZE, LEAST_SLOPE = 0.01, 1e-4

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.kernels.compiling import (
+from isolayer.kernels.machinery.numba_tools import (
     compiled,
     exp_of_negative,
     f32,
@@ -16,8 +16,8 @@ from isolayer.kernels.compiling import (
     read_only,
     transpose,
 )
+from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formulas
-from isolayer.kernels.threads import Threads, for_rows
 
 _BLOCK = 128
 # Rows of the scratch array, which holds one number of each point in each.

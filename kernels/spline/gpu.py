@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from isolayer.kernels import spline
-from isolayer.kernels.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.tiles import read, write
+from isolayer.kernels.machinery.tilings import TILINGS
 from isolayer.kernels.spline import formulas
-from isolayer.kernels.tiles import read, write
-from isolayer.kernels.tilings import TILINGS
 
 LEAST_SIZE, LEAST_SLOPE = tl.constexpr(spline.LEAST_SIZE), tl.constexpr(spline.LEAST_SLOPE)
 SLOPE_SHIFT = tl.constexpr(spline.SLOPE_SHIFT)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.kernel import Example, Kernel, Layout
+from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
 
 
 def outputs(

@@ -7,10 +7,10 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.kernels.compiling import compiled, inlined, read_only
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
-from isolayer.kernels.threads import Threads, for_rows
+from isolayer.kernels.machinery.numba_tools import compiled, inlined, read_only
+from isolayer.kernels.machinery.threads import Threads, for_rows
 
 _RUN = 64  # keys that are skipped together if none of them is kept
 

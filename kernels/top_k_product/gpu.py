@@ -9,9 +9,9 @@ import triton.language as tl
 from isolayer.kernels import top_k_product
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.gpu import load_keys, radix_threshold
-from isolayer.kernels.kernel import Launch, Layout, power_of_two
-from isolayer.kernels.tiles import read, write
-from isolayer.kernels.tilings import TILINGS
+from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.tiles import read, write
+from isolayer.kernels.machinery.tilings import TILINGS
 
 KEPT = tl.constexpr(16)  # rows of the matrix at a time
 _MOST_COLUMNS = 128

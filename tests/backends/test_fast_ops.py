@@ -13,7 +13,7 @@ from rows import awkward, kept
 from isolayer.backends import lower
 from isolayer.backends.fast_ops import FastOp, KernelWarning
 from isolayer.backends.first_use import Runs
-from isolayer.kernels.kernel import Kernel
+from isolayer.kernels.machinery.kernel import Kernel
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
 

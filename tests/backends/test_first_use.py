@@ -11,8 +11,8 @@ from pretend_gpu import claim_gpu, interpret_launches, trust_kernels
 from isolayer.backends import fast_ops, loading, lower
 from isolayer.backends.fast_ops import KernelWarning
 from isolayer.conformance.trials import as_layer
-from isolayer.kernels import machine
-from isolayer.kernels.kernel import Kernel, LaunchError, as_launch_error
+from isolayer.kernels.machinery import machine
+from isolayer.kernels.machinery.kernel import Kernel, LaunchError, as_launch_error
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
 

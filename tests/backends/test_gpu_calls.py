@@ -10,8 +10,8 @@ from pretend_gpu import claim_gpu, trust_kernels
 
 from isolayer.backends import loading, lower
 from isolayer.conformance.trials import as_layer
-from isolayer.kernels import ptx
-from isolayer.kernels.ptx import XlaCall, entry_parameters
+from isolayer.kernels.machinery import ptx
+from isolayer.kernels.machinery.ptx import XlaCall, entry_parameters
 from isolayer.spec import ops
 
 # With the launches of a call and its backward pass.

@@ -12,10 +12,10 @@ from installed import needs, needs_a_framework
 from kernel_uses import assert_close
 
 from isolayer.backends.first_use import _both_passes, _in_dtype
-from isolayer.kernels.interpreter import _guarded_run
-from isolayer.kernels.kernel import Layout
-from isolayer.kernels.tilings import TILINGS, Tiling
-from isolayer.kernels.workloads import WORKLOADS, kernel_of
+from isolayer.kernels.machinery.interpreter import _guarded_run
+from isolayer.kernels.machinery.kernel import Layout
+from isolayer.kernels.machinery.tilings import TILINGS, Tiling
+from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of
 
 ROOT = Path(__file__).parents[2]
 # By path: with the checkout on the search path, `kernels` and `spec` would hide other packages.

@@ -10,7 +10,7 @@ from installed import needs_a_framework
 
 from isolayer import kernels
 from isolayer.cli import doctor, main, resources
-from isolayer.kernels.tilings import TILINGS, Tiling
+from isolayer.kernels.machinery.tilings import TILINGS, Tiling
 
 
 @pytest.mark.slow

@@ -15,9 +15,9 @@ from isolayer.backends import lower
 from isolayer.backends.driving import Invocation
 from isolayer.backends.registry import find_backend
 from isolayer.conformance.trials import _pattern, as_layer
-from isolayer.kernels.kernel import find
+from isolayer.kernels.machinery.kernel import find
+from isolayer.kernels.machinery.workloads import WORKLOADS
 from isolayer.kernels.spline import LEAST_SIZE
-from isolayer.kernels.workloads import WORKLOADS
 from isolayer.layers import TopK
 from isolayer.spec import ops
 from isolayer.spec.passes.kernel_forms import kernel_forms

@@ -9,10 +9,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from isolayer.kernels.kernel import MAX_GRID
-from isolayer.kernels.ptx import compile_launch, entry_parameters, resources_of, xla_call
-from isolayer.kernels.tilings import TILINGS
-from isolayer.kernels.workloads import WORKLOADS, launch_of
+from isolayer.kernels.machinery.kernel import MAX_GRID
+from isolayer.kernels.machinery.ptx import compile_launch, entry_parameters, resources_of, xla_call
+from isolayer.kernels.machinery.tilings import TILINGS
+from isolayer.kernels.machinery.workloads import WORKLOADS, launch_of
 
 SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
 each_launch = pytest.mark.parametrize("name", WORKLOADS)

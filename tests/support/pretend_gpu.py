@@ -9,8 +9,8 @@ from installed import FRAMEWORKS, MISSING
 
 from isolayer.backends import fast_ops
 from isolayer.backends.registry import find_backend
-from isolayer.kernels import interpreter
-from isolayer.kernels.architectures import find_architecture
+from isolayer.kernels.machinery import interpreter
+from isolayer.kernels.machinery.architectures import find_architecture
 
 
 def _bridge(backend):

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 from rows import assert_is_top_k, awkward
 
 from isolayer.kernels.keep_top_k import KERNEL, cpu
-from isolayer.kernels.threads import Threads
+from isolayer.kernels.machinery.threads import Threads
 
 
 def check(x, k, by="value", threads=2):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from rows import LARGE_CASES, assert_is_top_k, awkward
 
-from isolayer.kernels.interpreter import interpret
 from isolayer.kernels.keep_top_k import KERNEL
-from isolayer.kernels.kernel import MAX_GRID, Layout
-from isolayer.kernels.ptx import compile_launch
-from isolayer.kernels.workloads import launch_of
+from isolayer.kernels.machinery.interpreter import interpret
+from isolayer.kernels.machinery.kernel import MAX_GRID, Layout
+from isolayer.kernels.machinery.ptx import compile_launch
+from isolayer.kernels.machinery.workloads import launch_of
 
 
 @pytest.mark.parametrize("dtype", KERNEL.dtypes)

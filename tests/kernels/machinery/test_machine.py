@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from isolayer.kernels import machine, ptx
-from isolayer.kernels.architectures import ARCHITECTURES
-from isolayer.kernels.kernel import LaunchError, MachineError
+from isolayer.kernels.machinery import machine, ptx
+from isolayer.kernels.machinery.architectures import ARCHITECTURES
+from isolayer.kernels.machinery.kernel import LaunchError, MachineError
 
 
 def fail_to_launch(card=90):

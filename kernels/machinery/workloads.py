@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from isolayer.kernels.kernel import Kernel, Launch, Layout, find
+from isolayer.kernels.machinery.kernel import Kernel, Launch, Layout, find
 
 
 class Workload(NamedTuple):

@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
-from isolayer.kernels import architectures
-from isolayer.kernels.architectures import ARCHITECTURES, find_architecture
-from isolayer.kernels.kernel import MachineError
+from isolayer.kernels.machinery import architectures
+from isolayer.kernels.machinery.architectures import ARCHITECTURES, find_architecture
+from isolayer.kernels.machinery.kernel import MachineError
 
 ENDS = ["sm_75", "sm_103", "sm_110", "sm_121"]
 COMPILING = """
 import sys
-from isolayer.kernels.architectures import find_architecture
-from isolayer.kernels.ptx import compile_launch
-from isolayer.kernels.workloads import launch_of
+from isolayer.kernels.machinery.architectures import find_architecture
+from isolayer.kernels.machinery.ptx import compile_launch
+from isolayer.kernels.machinery.workloads import launch_of
 
 for card in map(find_architecture, sys.argv[1:]):
     compile_launch(launch_of("masked_product", "bfloat16"), card.name)

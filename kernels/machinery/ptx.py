@@ -15,10 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from isolayer.kernels.architectures import Architecture, find_architecture
-from isolayer.kernels.interpreter import TRITON_LOCK
-from isolayer.kernels.kernel import Launch, LaunchError, Layout, as_launch_error
-from isolayer.kernels.machine import Cuda, require_driver_for_ptx
+from isolayer.kernels.machinery.architectures import Architecture, find_architecture
+from isolayer.kernels.machinery.interpreter import TRITON_LOCK
+from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error
+from isolayer.kernels.machinery.machine import Cuda, require_driver_for_ptx
 
 _POINTERS = {
     "bool": "*u1",

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from isolayer.kernels.kernel import Launch, Layout
+from isolayer.kernels.machinery.kernel import Launch, Layout
 
 # The interpreter patches triton.language for the whole process, so compiling must wait too.
 TRITON_LOCK = threading.RLock()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SOURCE = """
-from isolayer.kernels.compiling import compiled
+from isolayer.kernels.machinery.numba_tools import compiled
 
 @compiled
 def twice(x):

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from isolayer.kernels.architectures import Architecture, find_architecture
-from isolayer.kernels.kernel import LaunchError, MachineError
+from isolayer.kernels.machinery.architectures import Architecture, find_architecture
+from isolayer.kernels.machinery.kernel import LaunchError, MachineError
 
 Cuda: TypeAlias = tuple[int, int]  # a release
 
@@ -69,7 +69,7 @@ def launching_on(card: int | str) -> Iterator[None]:
         # Only now, since Triton's cache or settings may make up for either.
         _require_c_compiler()
         if architecture.is_nvidia:
-            from isolayer.kernels.ptx import assembler_release
+            from isolayer.kernels.machinery.ptx import assembler_release
 
             major, _ = assembler_release(architecture)
             _require_driver((major, 0), f"Triton's machine code for {architecture.name}")

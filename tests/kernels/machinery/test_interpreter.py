@@ -5,9 +5,9 @@ import pytest
 import triton
 import triton.language as tl
 
-from isolayer.kernels.interpreter import StrayWriteError, interpret
-from isolayer.kernels.kernel import Launch, Layout
-from isolayer.kernels.ptx import compile_launch
+from isolayer.kernels.machinery.interpreter import StrayWriteError, interpret
+from isolayer.kernels.machinery.kernel import Launch, Layout
+from isolayer.kernels.machinery.ptx import compile_launch
 
 
 @triton.jit

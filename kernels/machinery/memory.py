@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.kernels.kernel import Layout
+from isolayer.kernels.machinery.kernel import Layout
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 

@@ -9,7 +9,7 @@ import pytest
 from installed import torch
 
 from isolayer.backends import lower
-from isolayer.kernels.threads import Threads, for_rows
+from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.layers import TopK
 
 each_pool = pytest.mark.parametrize("are_openmps", [False, True])
@@ -40,7 +40,7 @@ def test_an_error_in_any_thread_reaches_the_caller(are_openmps):
 def test_a_thread_may_outlive_the_main_one():
     script = """
 import threading
-from isolayer.kernels.threads import Threads, for_rows
+from isolayer.kernels.machinery.threads import Threads, for_rows
 def work():
     threading.main_thread().join()
     for_rows(lambda rows: print(rows.start, end=""), 2, 10**6, Threads(2))

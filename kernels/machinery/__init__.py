@@ -1,0 +1,1 @@
+"""What the kernels share: their records, launches, compilers, threads and block sizes."""
