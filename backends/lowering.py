@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from isolayer.backends.building import Supplies, supplying
-from isolayer.backends.loading import from_recipe, load_class, recipe_of, set_recipe
-from isolayer.backends.printing.files import print_file
+from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
-from isolayer.backends.wrapping import class_around
+from isolayer.backends.runtime.recipes import from_recipe, load_class, recipe_of, set_recipe
+from isolayer.backends.runtime.setup import Supplies, supplying
+from isolayer.backends.wrappers import class_around
 from isolayer.spec import GradientWarning, Layer, SpecError
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.passes.lost_gradients import warnings_of

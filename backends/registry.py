@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isolayer.backends.printing.dialect import Dialect
+from isolayer.backends.codegen.dialect import Dialect
 from isolayer.spec.errors import SpecError
 
 

@@ -8,8 +8,8 @@ from rich.table import Table
 
 from benchmarks.timing import milliseconds, with_spread
 from examples.gpt2 import BACKENDS, GPT2
-from isolayer.backends import loading
 from isolayer.backends.lowering import model_maker
+from isolayer.backends.runtime import recipes
 from isolayer.spec.tracing.tracer import trace
 
 DEPTHS = [6, 12, 120]
@@ -17,7 +17,7 @@ DEPTHS = [6, 12, 120]
 
 def lower_afresh(depth: int, backend: str) -> None:
     """Makes the spec, traces it, prints its code and runs that."""
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
     model_maker(trace(GPT2(depth=depth)), backend)
 
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from isolayer.backends import array_files
-from isolayer.backends.printing.files import HEADER, Arrays, print_file
+from isolayer.backends.codegen.files import HEADER, Arrays, print_file
 from isolayer.backends.registry import find_generated_backend, generated_backends
+from isolayer.backends.runtime import array_files
 from isolayer.cli.spec_files import load_specs, module_stem, own_imports
 from isolayer.spec import SpecError
 from isolayer.spec.passes.lost_gradients import warnings_of

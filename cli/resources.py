@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from isolayer.backends.fast_ops import missing_compiler
+from isolayer.backends.runtime.dispatch import missing_compiler
 from isolayer.kernels.machinery.architectures import find_architecture
 from isolayer.kernels.machinery.kernel import LaunchError, MachineError, as_launch_error
 from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of, launch_of

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
 
-from isolayer.backends.fast_ops import has_cpu_kernel
+from isolayer.backends.runtime.dispatch import has_cpu_kernel
 from isolayer.cli.building import generate
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import Layer

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from isolayer.backends import CheckpointError, driving, load, save
-from isolayer.backends.models import places
+from isolayer.backends.runtime.models import places
 from isolayer.conformance.cases import Case
 from isolayer.conformance.comparing import (
     Verdict,

@@ -12,10 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends import driving, load, save
-from isolayer.backends.fast_ops import BrokenKernelError, KernelUnavailableError, UnfitMachineError
 from isolayer.backends.lowering import model_maker
-from isolayer.backends.models import places
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.dispatch import (
+    BrokenKernelError,
+    KernelUnavailableError,
+    UnfitMachineError,
+)
+from isolayer.backends.runtime.models import places
 from isolayer.conformance import ports
 from isolayer.conformance.cases import Case, laid_out
 from isolayer.conformance.costs import BULKY

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from isolayer.backends.fast_ops import has_cpu_kernel, missing_compiler
+from isolayer.backends.runtime.dispatch import has_cpu_kernel, missing_compiler
 from isolayer.conformance.agenda import GIVEN, LARGE, SPECIAL, Agenda
 from isolayer.conformance.cases import Case
 from isolayer.conformance.checks import Checks

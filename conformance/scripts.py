@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.backends.printing.syntax import literal
+from isolayer.backends.codegen.syntax import literal
 from isolayer.conformance.cases import Case
 from isolayer.conformance.ports import Port
 from isolayer.conformance.styles import Domain

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from isolayer.backends.building import KERNEL_MODES
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_native_backend, generated_backends, install_command
+from isolayer.backends.runtime.setup import KERNEL_MODES
 from isolayer.conformance.cases import Case
 from isolayer.conformance.experiments import TIMEOUT, Maker
 from isolayer.conformance.ports import Port, as_port

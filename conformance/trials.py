@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.backends.fast_ops import edge_cases
+from isolayer.backends.runtime.dispatch import edge_cases
 from isolayer.conformance.cases import Case
 from isolayer.spec import Layer, shaped
 from isolayer.spec.passes.kernel_forms import KernelForm

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.backends.driving import Driver
-from isolayer.backends.models import places
+from isolayer.backends.runtime.models import places
 from isolayer.conformance.cases import Case
 
 # Only those of the latest class, since graphs take much memory.

@@ -7,8 +7,8 @@ import card
 import pytest
 from installed import FRAMEWORKS, MISSING, needs, needs_a_framework
 
-from isolayer.backends import fast_ops
 from isolayer.backends.registry import Backend, all_backends
+from isolayer.backends.runtime import dispatch
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.kernels.machinery.kernel import Kernel
@@ -75,8 +75,8 @@ def pytest_runtest_call():
 @pytest.fixture
 def first_use(monkeypatch):
     """Forgets which kernels have been tried, and what that found."""
-    monkeypatch.setattr(fast_ops, "_FAILURES", {})
-    monkeypatch.setattr(fast_ops, "_WARNED", set())
+    monkeypatch.setattr(dispatch, "_FAILURES", {})
+    monkeypatch.setattr(dispatch, "_WARNED", set())
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def routes(monkeypatch):
     def logged(real, route):
         return lambda *given, **options: taken.append(route) or real(*given, **options)
 
-    def unlogged(*details, load=fast_ops.load_for_cpu):
+    def unlogged(*details, load=dispatch.load_for_cpu):
         count = len(taken)
         load(*details)
         del taken[count:]
@@ -99,7 +99,7 @@ def routes(monkeypatch):
         return SimpleNamespace(run=logged(found.run, "cpu")) if name == "cpu" else found
 
     monkeypatch.setattr(Kernel, "part", logged_part)
-    monkeypatch.setattr(fast_ops, "load_for_cpu", unlogged)
+    monkeypatch.setattr(dispatch, "load_for_cpu", unlogged)
     monkeypatch.setattr(interpreter, "interpret", logged(interpreter.interpret, "interpret"))
     return taken
 

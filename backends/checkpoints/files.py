@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints import drafts
 from isolayer.backends.checkpoints.errors import CheckpointError
-from isolayer.backends.storing import Rows, row_runs
+from isolayer.backends.runtime.storage import Rows, row_runs
 
 FORMAT_VERSION = 1
 # One key only: safetensors writes its metadata in no fixed order.

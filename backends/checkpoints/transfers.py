@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints.errors import Problems
 from isolayer.backends.checkpoints.files import Stored
-from isolayer.backends.models import Place, reach, runtime_of
-from isolayer.backends.storing import Blocks, Rows, numpy_dtype, row_runs
+from isolayer.backends.runtime.models import Place, reach, runtime_of
+from isolayer.backends.runtime.storage import Blocks, Rows, numpy_dtype, row_runs
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import show
 

@@ -1,6 +1,6 @@
 """JAX: a model is a registered pytree."""
 
-from isolayer.backends.printing.dialect import Dialect
+from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.registry import Backend
 
 BACKEND = Backend(

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from isolayer.backends.additions import Added, Additions
+from isolayer.backends.runtime.additions import Added, Additions
 from isolayer.spec.structure import join
 
 

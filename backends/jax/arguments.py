@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import arguments
-from isolayer.backends.building import dtype_name, rounded
-from isolayer.backends.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime import arguments
+from isolayer.backends.runtime.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.patterns import Entries
 

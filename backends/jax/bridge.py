@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
-from isolayer.backends.first_use import Runs
 from isolayer.backends.jax import derivatives
 from isolayer.backends.jax.derivatives import Function
 from isolayer.backends.jax.sharding import on_each_shard, varying_like
+from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
+from isolayer.backends.runtime.first_use import Runs
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.machinery.threads import Threads
 

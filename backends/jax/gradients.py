@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from isolayer.backends.jax.module import Module
-from isolayer.backends.models import Place
+from isolayer.backends.runtime.models import Place
 
 WANTED = "the dict from jax.grad(lambda p: loss(model.bind(p)))(model.params())"
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing, edits
-from isolayer.backends.arguments import refuse, subject
 from isolayer.backends.jax.additions import additions_to_children
 from isolayer.backends.jax.arguments import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
-from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import (
+from isolayer.backends.runtime import edits, reprs
+from isolayer.backends.runtime import setup as building
+from isolayer.backends.runtime.arguments import refuse, subject
+from isolayer.backends.runtime.models import (
     inventory_by,
     member,
     modules,
@@ -25,6 +25,7 @@ from isolayer.backends.models import (
     walk,
     warn_of_hidden_layers,
 )
+from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import show
@@ -81,7 +82,7 @@ class Module(PicklesByRecipe):
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
-        return describing.tree(self)
+        return reprs.tree(self)
 
     def apply(
         self, *args: Any, training: bool = False, method: str = "forward", **kwargs: Any

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from isolayer.backends.jax import functions
-from isolayer.backends.neighbors import TILE, Search
+from isolayer.backends.runtime.neighbors import TILE, Search
 
 
 def _top_k(x: jax.Array, k: int) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from isolayer.backends.results import named_tuple as plain_named_tuple
+from isolayer.backends.runtime.results import named_tuple as plain_named_tuple
 
 
 def named_tuple(name: str, *fields: str) -> Any:

@@ -2,15 +2,10 @@
 
 from numpy import asarray as to_numpy
 
-from isolayer.backends.arguments import refuse, require
-from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN, Layers
-from isolayer.backends.edits import check_inlined, check_mode
-from isolayer.backends.fusing import after_top_k
 from isolayer.backends.jax.additions import additions
 from isolayer.backends.jax.arguments import accept, accept_size, dtype_of, float64, model_dtype
 from isolayer.backends.jax.bridge import with_kernels
-from isolayer.backends.jax.control import scan, with_gradient
+from isolayer.backends.jax.control_flow import scan, with_gradient
 from isolayer.backends.jax.functions import (
     batch_norm,
     floor_divide,
@@ -28,7 +23,12 @@ from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.results import named_tuple
 from isolayer.backends.jax.sharding import concatenate, reshape
 from isolayer.backends.jax.windows import avg_pool, conv, conv_transpose, max_pool
-from isolayer.backends.overloads import overload, overloaded
+from isolayer.backends.runtime.arguments import refuse, require
+from isolayer.backends.runtime.array_files import ArrayFile
+from isolayer.backends.runtime.edits import check_inlined, check_mode
+from isolayer.backends.runtime.fused_children import after_top_k
+from isolayer.backends.runtime.overloads import overload, overloaded
+from isolayer.backends.runtime.setup import GIVEN, Layers
 
 __all__ = [
     "GIVEN",

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.building import dtype_name, rounded
 from isolayer.backends.jax.arguments import float64
 from isolayer.backends.jax.module import Module, copied
-from isolayer.backends.models import Place, inventory
-from isolayer.backends.storing import Blocks, gathered, replace_floats
+from isolayer.backends.runtime.models import Place, inventory
+from isolayer.backends.runtime.setup import dtype_name, rounded
+from isolayer.backends.runtime.storage import Blocks, gathered, replace_floats
 from isolayer.spec.ir import dtypes
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from isolayer.backends.printing.syntax import is_literal
+from isolayer.backends.codegen.syntax import is_literal
 from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.initializer import Initializer

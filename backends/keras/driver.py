@@ -8,8 +8,8 @@ from typing import Any, Self
 import keras
 
 from isolayer.backends import driving
-from isolayer.backends.models import places
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.models import places
 
 find_backend("tensorflow").require_installed()
 from isolayer.backends.tensorflow import driver  # noqa: E402

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from isolayer.backends.explaining import in_order
-from isolayer.backends.models import Place
+from isolayer.backends.live.gradient_report import in_order
+from isolayer.backends.runtime.models import Place
 
 WANTED = "a list in the order of trainable_variables, or a dict by path"
 

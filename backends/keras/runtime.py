@@ -7,13 +7,14 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends import edits, lower, wrap
-from isolayer.backends.additions import Added, Additions, contained, keras_weights, searched
-from isolayer.backends.building import Slot, dtype_name, supplied_spec
+from isolayer.backends import lower, wrap
 from isolayer.backends.keras import configs
-from isolayer.backends.models import Place, modules, read
 from isolayer.backends.registry import find_backend
-from isolayer.backends.wrapping import Wrapper
+from isolayer.backends.runtime import edits
+from isolayer.backends.runtime.additions import Added, Additions, contained, keras_weights, searched
+from isolayer.backends.runtime.models import Place, modules, read
+from isolayer.backends.runtime.setup import Slot, dtype_name, supplied_spec
+from isolayer.backends.wrappers import Wrapper
 from isolayer.spec import SpecError
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from isolayer.backends.models import Place
-from isolayer.backends.storing import Blocks, gathered
+from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.storage import Blocks, gathered
 from isolayer.spec import SpecError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from isolayer.backends.models import Place
+from isolayer.backends.runtime.models import Place
 
 WANTED = "the state from nnx.grad(loss)(model)"
 

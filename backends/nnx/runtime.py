@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
 
-from isolayer.backends import edits
-from isolayer.backends.additions import Added, Additions, contained, searched
-from isolayer.backends.building import Slot
-from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.wrapping import Wrapper
+from isolayer.backends.runtime import edits
+from isolayer.backends.runtime.additions import Added, Additions, contained, searched
+from isolayer.backends.runtime.recipes import PicklesByRecipe
+from isolayer.backends.runtime.setup import Slot
+from isolayer.backends.wrappers import Wrapper
 
 
 class Buffer(nnx.Variable[jax.Array]):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from isolayer.backends.jax import storage
-from isolayer.backends.models import Place
-from isolayer.backends.storing import Blocks, replace_floats
+from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.storage import Blocks, replace_floats
 
 
 def _unboxed(place: Place) -> Place:

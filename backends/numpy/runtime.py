@@ -10,9 +10,10 @@ import numpy as np
 from numpy import asarray as to_numpy
 from numpy.typing import NDArray
 
-from isolayer.backends import arguments, building, describing, edits
-from isolayer.backends.loading import PicklesByRecipe, set_recipe
-from isolayer.backends.models import modules, places, reach
+from isolayer.backends.runtime import arguments, edits, reprs
+from isolayer.backends.runtime import setup as building
+from isolayer.backends.runtime.models import modules, places, reach
+from isolayer.backends.runtime.recipes import PicklesByRecipe, set_recipe
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
@@ -80,7 +81,7 @@ class Module(PicklesByRecipe):
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return describing.tree(self, _heading)
+        return reprs.tree(self, _heading)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_methods", ()):
@@ -125,7 +126,7 @@ class Module(PicklesByRecipe):
         return in_reference_dtype(array, pattern.dtype)
 
 
-def _heading(module: Module) -> describing.Heading:
+def _heading(module: Module) -> reprs.Heading:
     """The reference has no class for each layer, so this asks the spec."""
     structure = structure_of(module._layer)
     return type(module._layer).__name__, {**structure.statics, **dict.fromkeys(structure.absent)}

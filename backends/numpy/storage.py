@@ -1,8 +1,8 @@
 """Writes the arrays of the reference."""
 
-from isolayer.backends.models import Place
 from isolayer.backends.numpy.runtime import Module
-from isolayer.backends.storing import Blocks, replace_floats
+from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.storage import Blocks, replace_floats
 
 
 def editable(model: Module) -> Module:

@@ -1,6 +1,6 @@
 """TensorFlow: a model is a `tf.Module`."""
 
-from isolayer.backends.printing.dialect import Dialect
+from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.registry import Backend
 
 _MODULE_ATTRIBUTES = """

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.additions import Added, Additions, contained, keras_weights, searched
+from isolayer.backends.runtime.additions import Added, Additions, contained, keras_weights, searched
 
 
 def is_keras_layer(node: Any) -> bool:

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from isolayer.backends import arguments
-from isolayer.backends.building import dtype_name, rounded
-from isolayer.backends.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime import arguments
+from isolayer.backends.runtime.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.ir.patterns import Entries

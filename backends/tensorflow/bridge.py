@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from isolayer.backends import fusing
-from isolayer.backends.fast_ops import FastOp, Route, as_tuple, run_on_host
-from isolayer.backends.first_use import Runs
+from isolayer.backends.runtime import fused_children
+from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
+from isolayer.backends.runtime.first_use import Runs
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arguments import adopted
 from isolayer.backends.tensorflow.custom_gradients import Rule, custom_gradient
@@ -307,4 +307,4 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     return decorate
 
 
-after_top_k = unconverted(fusing.after_top_k)
+after_top_k = unconverted(fused_children.after_top_k)

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.additions import captured, contained
-from isolayer.backends.arguments import subject
-from isolayer.backends.edits import find
+from isolayer.backends.runtime.additions import captured, contained
+from isolayer.backends.runtime.arguments import subject
+from isolayer.backends.runtime.edits import find
 from isolayer.backends.tensorflow.additions import is_keras_layer
 from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.errors import warn_of_model

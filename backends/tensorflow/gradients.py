@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.explaining import in_order
-from isolayer.backends.models import Place
+from isolayer.backends.live.gradient_report import in_order
+from isolayer.backends.runtime.models import Place
 
 WANTED = "the list from tape.gradient(loss, model.trainable_variables), or a dict by path"
 

@@ -5,9 +5,10 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing, edits
-from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import Place, inventory
+from isolayer.backends.runtime import edits, reprs
+from isolayer.backends.runtime import setup as building
+from isolayer.backends.runtime.models import Place, inventory
+from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.tensorflow.children import call_forward, reads_mode, with_overlooked
 from isolayer.spec.errors import SpecError, warn_of_model
 
@@ -68,7 +69,7 @@ class Module(PicklesByRecipe, tf.Module):
         return with_overlooked(self, super().non_trainable_variables, False)
 
     def __repr__(self) -> str:
-        return describing.tree(self)
+        return reprs.tree(self)
 
 
 def move(model: Module, device: Any) -> Module:

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.neighbors import TILE, Search
-from isolayer.backends.tensorflow import functions, ordering
+from isolayer.backends.runtime.neighbors import TILE, Search
+from isolayer.backends.tensorflow import functions, sorting
 
 
 def _least(a: Any, b: Any) -> Any:
@@ -36,7 +36,7 @@ class _Search(Search):
     min = staticmethod(tf.reduce_min)
     sort = staticmethod(lambda x: tf.cast(tf.sort(x), tf.int64))
     top_k = staticmethod(_top_k)
-    top_indices = staticmethod(ordering.top_indices)
+    top_indices = staticmethod(sorting.top_indices)
     take_along_axis = staticmethod(functions.take_along_axis)
 
     def products(self, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from isolayer.backends.tensorflow import functions
 from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
-from isolayer.backends.tensorflow.recomputing import assign, repeatable_seed, snapshot
+from isolayer.backends.tensorflow.recomputation import assign, repeatable_seed, snapshot
 from isolayer.spec.ir import streams
 
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)

@@ -1,11 +1,11 @@
 """What generated TensorFlow code imports as `iso`."""
 
-from isolayer.backends.arguments import refuse
-from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN, Layers
-from isolayer.backends.edits import check_inlined
-from isolayer.backends.overloads import overload, overloaded
-from isolayer.backends.results import named_tuple
+from isolayer.backends.runtime.arguments import refuse
+from isolayer.backends.runtime.array_files import ArrayFile
+from isolayer.backends.runtime.edits import check_inlined
+from isolayer.backends.runtime.overloads import overload, overloaded
+from isolayer.backends.runtime.results import named_tuple
+from isolayer.backends.runtime.setup import GIVEN, Layers
 from isolayer.backends.tensorflow.additions import additions
 from isolayer.backends.tensorflow.arguments import (
     accept,
@@ -16,7 +16,7 @@ from isolayer.backends.tensorflow.arguments import (
     to_numpy,
 )
 from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
-from isolayer.backends.tensorflow.control import scan, with_gradient
+from isolayer.backends.tensorflow.control_flow import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
     at_least_float32,
     elu,
@@ -34,7 +34,9 @@ from isolayer.backends.tensorflow.functions import (
 from isolayer.backends.tensorflow.module import Module, Setup, buffer, move
 from isolayer.backends.tensorflow.neighbors import nearest
 from isolayer.backends.tensorflow.normalization import batch_norm
-from isolayer.backends.tensorflow.ordering import (
+from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
+from isolayer.backends.tensorflow.recomputation import assign, snapshot
+from isolayer.backends.tensorflow.sorting import (
     argmax,
     argmin,
     argsort,
@@ -45,8 +47,6 @@ from isolayer.backends.tensorflow.ordering import (
     searchsorted,
     top_indices,
 )
-from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
-from isolayer.backends.tensorflow.recomputing import assign, snapshot
 from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [

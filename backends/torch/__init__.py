@@ -1,6 +1,6 @@
 """PyTorch: a model is a `torch.nn.Module`."""
 
-from isolayer.backends.printing.dialect import Dialect
+from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.registry import Backend
 
 _MODULE_ATTRIBUTES = """

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.additions import Added, Additions, searched
+from isolayer.backends.runtime.additions import Added, Additions, searched
 from isolayer.backends.torch import private
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isolayer.backends import arguments
-from isolayer.backends.arguments import plainly_fits
-from isolayer.backends.building import dtype_name
-from isolayer.backends.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime import arguments
+from isolayer.backends.runtime.arguments import plainly_fits
+from isolayer.backends.runtime.edits import check_containers, descendants_float, find
+from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import converted
 from isolayer.backends.torch.autocast import is_autocast

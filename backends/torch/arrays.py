@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from isolayer.backends.building import rounded
+from isolayer.backends.runtime.setup import rounded
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

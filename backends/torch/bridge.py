@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from isolayer.backends import fusing
-from isolayer.backends.building import dtype_name
-from isolayer.backends.fast_ops import FastOp, as_tuple, run_on_host
-from isolayer.backends.first_use import Runs
+from isolayer.backends.runtime import fused_children
+from isolayer.backends.runtime.dispatch import FastOp, as_tuple, run_on_host
+from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.fences import is_exporting
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
@@ -221,7 +221,7 @@ def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> tor
         # Autocast would give the product another dtype than a kernel does.
         return has_hooks(module) or _is_autocast(x)
 
-    return fusing.after_top_k(x, *children, rank=rank, is_watched=is_watched)  # type: ignore[misc]
+    return fused_children.after_top_k(x, *children, rank=rank, is_watched=is_watched)  # type: ignore[misc]
 
 
 def _is_autocast(x: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.arguments import refuse, subject
+from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.torch.arrays import mapped_first
 from isolayer.backends.torch.fences import is_compiling_to_run, opaque_op, snapshot
 from isolayer.backends.torch.private import is_in_backward

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from isolayer.backends.explaining import in_order
-from isolayer.backends.models import Place
+from isolayer.backends.live.gradient_report import in_order
+from isolayer.backends.runtime.models import Place
 
 WANTED = "a dict by path, one for each of model.parameters(), or nothing, to read each .grad"
 

@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from numpy.typing import NDArray
 
-from isolayer.backends import building, describing, edits
-from isolayer.backends.arguments import subject
-from isolayer.backends.loading import PicklesByRecipe
-from isolayer.backends.models import modules, places
+from isolayer.backends.runtime import edits, reprs
+from isolayer.backends.runtime import setup as building
+from isolayer.backends.runtime.arguments import subject
+from isolayer.backends.runtime.models import modules, places
+from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.torch import private, state_dicts
 from isolayer.backends.torch.arrays import at_least_float32, converted, to_numpy
 from isolayer.spec.errors import warn_of_model
@@ -47,7 +48,7 @@ class Module(PicklesByRecipe, torch.nn.Module):
         super().add_module(name, module)
 
     def extra_repr(self) -> str:
-        return "\n".join([*describing.own_lines(self), *describing.sharing_lines(self)])
+        return "\n".join([*reprs.own_lines(self), *reprs.sharing_lines(self)])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Every move and cast comes through here. A field that names its dtype keeps it."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.neighbors import TILE, Search
-from isolayer.backends.torch import functions, ordering
+from isolayer.backends.runtime.neighbors import TILE, Search
+from isolayer.backends.torch import functions, sorting
 from isolayer.backends.torch.arrays import mapped_first
 from isolayer.backends.torch.fences import OP_LIBRARY, is_exporting
 
@@ -20,7 +20,7 @@ class _Search(Search):
     min = staticmethod(torch.amin)
     sort = staticmethod(lambda x: x.sort().values)
     top_k = staticmethod(torch.topk)
-    top_indices = staticmethod(ordering.top_indices)
+    top_indices = staticmethod(sorting.top_indices)
     take_along_axis = staticmethod(torch.take_along_dim)
 
     def products(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,11 @@
 """What generated PyTorch code imports as `iso`."""
 
-from isolayer.backends.arguments import refuse, require
-from isolayer.backends.array_files import ArrayFile
-from isolayer.backends.building import GIVEN, Layers
-from isolayer.backends.edits import check_mode
-from isolayer.backends.overloads import overload, overloaded
-from isolayer.backends.results import named_tuple
+from isolayer.backends.runtime.arguments import refuse, require
+from isolayer.backends.runtime.array_files import ArrayFile
+from isolayer.backends.runtime.edits import check_mode
+from isolayer.backends.runtime.overloads import overload, overloaded
+from isolayer.backends.runtime.results import named_tuple
+from isolayer.backends.runtime.setup import GIVEN, Layers
 from isolayer.backends.torch.additions import additions
 from isolayer.backends.torch.arguments import (
     accept,
@@ -19,7 +19,7 @@ from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.autocast import without_autocast
 from isolayer.backends.torch.bridge import after_top_k, with_kernels
 from isolayer.backends.torch.buffers import assign, assign_once, snapshot_once
-from isolayer.backends.torch.control import scan, with_gradient
+from isolayer.backends.torch.control_flow import scan, with_gradient
 from isolayer.backends.torch.fences import rounded_once, snapshot, unless_exporting
 from isolayer.backends.torch.functions import (
     add_at,
@@ -37,8 +37,8 @@ from isolayer.backends.torch.functions import (
 )
 from isolayer.backends.torch.module import Module, Setup, check_inlined, move
 from isolayer.backends.torch.neighbors import nearest
-from isolayer.backends.torch.ordering import argsort, searchsorted, top_indices
 from isolayer.backends.torch.random import dropout, normal, uniform, unit
+from isolayer.backends.torch.sorting import argsort, searchsorted, top_indices
 from isolayer.backends.torch.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.building import dtype_name
-from isolayer.backends.checkpoints.losses import warn_of_codes, warn_of_missing_mask
-from isolayer.backends.models import walk
+from isolayer.backends.checkpoints.load_warnings import warn_of_codes, warn_of_missing_mask
+from isolayer.backends.runtime.models import walk
+from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import at_least_float32, sharded_like, to_numpy
 from isolayer.spec.ir import dtypes
 

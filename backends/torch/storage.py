@@ -2,8 +2,8 @@
 
 import torch
 
-from isolayer.backends.models import Place
-from isolayer.backends.storing import Blocks, gathered
+from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.storage import Blocks, gathered
 from isolayer.backends.torch.arrays import from_numpy, is_sharded, sharded_like
 from isolayer.backends.torch.module import Module
 

@@ -8,7 +8,8 @@ from installed import jax, tf
 from kernel_uses import USES, X
 from pretend_gpu import claim_gpu, trust_kernels
 
-from isolayer.backends import loading, lower
+from isolayer.backends import lower
+from isolayer.backends.runtime import recipes
 from isolayer.conformance.trials import as_layer
 from isolayer.kernels.machinery import ptx
 from isolayer.kernels.machinery.ptx import XlaCall, entry_parameters
@@ -43,9 +44,9 @@ def launches(first_use, monkeypatch):
     claim_gpu(monkeypatch)
     trust_kernels(monkeypatch)
     monkeypatch.setattr(ptx, "xla_call", xla_call)
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
     yield found
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
 
 
 def model_of(name, backend):

@@ -11,7 +11,7 @@ import pytest
 from installed import needs, needs_a_framework
 from kernel_uses import assert_close
 
-from isolayer.backends.first_use import _both_passes, _in_dtype
+from isolayer.backends.runtime.first_use import _both_passes, _in_dtype
 from isolayer.kernels.machinery.interpreter import _guarded_run
 from isolayer.kernels.machinery.kernel import Layout
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling

@@ -9,9 +9,10 @@ import pytest
 from frameworks import each_framework, run
 from installed import needs_a_framework
 
-from isolayer.backends import array_files, lower
-from isolayer.backends.printing.files import print_file
+from isolayer.backends import lower
+from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime import array_files
 from isolayer.cli import main
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import SpecError

@@ -9,8 +9,9 @@ from frameworks import each_framework, gradients, run, to_numpy
 from installed import jax, tf, torch
 from kernel_uses import USES, X, assert_close
 
-from isolayer.backends import loading, lower
-from isolayer.backends.fast_ops import KernelWarning
+from isolayer.backends import lower
+from isolayer.backends.runtime import recipes
+from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dense, NearestNeighbors
 from isolayer.spec import ops
@@ -20,7 +21,7 @@ FUNCTIONS["top-k"] = lambda x: ops.keep_top_k(x, 3)
 each_kernel = pytest.mark.parametrize("name", FUNCTIONS)
 pytestmark = [
     pytest.mark.usefixtures("gpu_route"),
-    pytest.mark.filterwarnings("error::isolayer.backends.fast_ops.KernelWarning"),
+    pytest.mark.filterwarnings("error::isolayer.backends.runtime.dispatch.KernelWarning"),
 ]
 
 
@@ -170,7 +171,7 @@ def test_tf32_costs_a_product_about_three_digits(backend):
 @each_framework
 @each_kernel
 def test_tf32_changes_no_kernel_nor_its_check_on_first_use(backend, name, first_use):
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
     fast, plain = models(name, backend)
     with tf32(backend):
         found = run(fast, X)

@@ -114,7 +114,7 @@ def _jax_step(model, x, training):
 def _tensorflow_step(model, x, training):
     import tensorflow as tf
 
-    from isolayer.backends.models import reach
+    from isolayer.backends.runtime.models import reach
 
     fields = {path: reach(model, path) for path in state(model)}
     leaves = {"x": tf.Variable(x), **{path: v for path, v in fields.items() if v.trainable}}

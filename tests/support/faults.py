@@ -3,9 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
-from isolayer.backends.loading import load_class
-from isolayer.backends.printing.files import print_file
+from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.recipes import load_class
 from isolayer.layers import BatchNorm, Dense, Dropout, LayerNorm, MaskedDense, Sequential, TopK
 from isolayer.spec import Buffer, Layer, buffer, init, shaped
 

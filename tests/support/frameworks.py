@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from installed import FRAMEWORKS, MISSING, jax, jnp, optax, tf, torch
 
-from isolayer.backends.models import places, reach, runtime_of
+from isolayer.backends.runtime.models import places, reach, runtime_of
 
 INSTALLED = [name for name in FRAMEWORKS if name not in MISSING]
 each_framework = pytest.mark.parametrize("backend", FRAMEWORKS)

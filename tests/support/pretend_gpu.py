@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from installed import FRAMEWORKS, MISSING
 
-from isolayer.backends import fast_ops
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime import dispatch
 from isolayer.kernels.machinery import interpreter
 from isolayer.kernels.machinery.architectures import find_architecture
 
@@ -32,7 +32,7 @@ def claim_gpu(monkeypatch, architecture=90):
 
 
 def trust_kernels(monkeypatch):
-    monkeypatch.setattr(fast_ops, "compare_on_gpu", lambda *details: None)
+    monkeypatch.setattr(dispatch, "compare_on_gpu", lambda *details: None)
 
 
 def interpret_launches(monkeypatch, architecture=90):
@@ -69,7 +69,7 @@ def in_a_worker(architecture=90, wrong_in=None):
         interpret_launches(monkeypatch, architecture)
         return ["a pretended GPU"]
 
-    def compare_on_gpu(kernel, attributes, dtype, runs, real=fast_ops.compare_on_gpu):
+    def compare_on_gpu(kernel, attributes, dtype, runs, real=dispatch.compare_on_gpu):
         def doubled(*details):
             return [2 * y for y in runs.by_kernel(*details)]
 
@@ -82,4 +82,4 @@ def in_a_worker(architecture=90, wrong_in=None):
 
     MISSING.update({*FRAMEWORKS} - {backend})  # so that no other is imported
     monkeypatch.setattr(driver, "prepare", prepare)
-    monkeypatch.setattr(fast_ops, "compare_on_gpu", compare_on_gpu)
+    monkeypatch.setattr(dispatch, "compare_on_gpu", compare_on_gpu)

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from frameworks import stored
 
-from isolayer.backends.models import modules
 from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.models import modules
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from isolayer.backends import lower, native, state, wrap
-from isolayer.backends.models import runtime_of
+from isolayer.backends.runtime.models import runtime_of
 from isolayer.layers import (
     BatchNorm,
     Dense,

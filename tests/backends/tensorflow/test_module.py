@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 from specimens import Centre, Classifier, Offset, sparse_network
 
-from isolayer.backends import arguments, lower, move
+from isolayer.backends import lower, move
+from isolayer.backends.runtime import arguments
 from isolayer.backends.tensorflow import BACKEND, runtime
 from isolayer.layers import Dense, TopK
 from isolayer.spec import SpecError

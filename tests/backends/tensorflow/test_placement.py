@@ -6,7 +6,8 @@ import tensorflow as tf
 from kernel_uses import USES, X, assert_close
 from pretend_gpu import interpret_launches, trust_kernels
 
-from isolayer.backends import loading, lower
+from isolayer.backends import lower
+from isolayer.backends.runtime import recipes
 from isolayer.backends.tensorflow import bridge
 from isolayer.conformance.trials import as_layer
 from isolayer.kernels.machinery.ptx import XlaCall
@@ -22,9 +23,9 @@ SIGNATURE = [tf.TensorSpec(X.shape)]
 def has_gpu(first_use, monkeypatch):
     monkeypatch.setattr(bridge, "gpu_architecture", lambda: 90)
     trust_kernels(monkeypatch)
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
     yield
-    loading._load.cache_clear()
+    recipes._load.cache_clear()
 
 
 def slow(name):

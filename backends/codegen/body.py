@@ -1,0 +1,341 @@
+"""Prints one graph as the body of a function."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from isolayer.backends.codegen.aliases import aliases_in
+from isolayer.backends.codegen.expressions import Expressions
+from isolayer.backends.codegen.statements import Function, Statement, Variable, render
+from isolayer.backends.codegen.syntax import Binding, expression, fill, literal, unparse
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import (
+    AfterTopK,
+    Apply,
+    Call,
+    Constant,
+    CustomGradient,
+    Draw,
+    Fused,
+    Graph,
+    Load,
+    Node,
+    Requirement,
+    Scan,
+    Store,
+    Value,
+)
+from isolayer.spec.ir.sizes import (
+    Atom,
+    Extent,
+    Size,
+    evaluate,
+)
+from isolayer.spec.ops.record import Spelling, overflows_half
+from isolayer.spec.passes.headroom import with_headroom
+from isolayer.spec.passes.kernel_forms import KernelForm, kernel_form, operands_of
+from isolayer.spec.passes.recomputation import unrepeatable
+from isolayer.spec.passes.simplification import live_nodes
+from isolayer.spec.structure import structure_of
+
+if TYPE_CHECKING:
+    from isolayer.backends.codegen.files import FileScope
+    from isolayer.backends.codegen.scope import LayerScope
+
+
+def _text(code: str) -> Binding:
+    return lambda: expression(code)
+
+
+def _without_autocast(code: Any) -> ast.Call:
+    """The operands are computed first, and so under autocast."""
+    if isinstance(code, ast.BinOp):  # a @ b
+        code = ast.Call(expression("torch.matmul"), [code.left, code.right], [])
+    return ast.Call(expression("iso.without_autocast"), [code.func, *code.args], code.keywords)
+
+
+class Body(Expressions):
+    def __init__(
+        self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
+    ) -> None:
+        super().__init__(graph, arguments, file, scope)
+        self._fields: set[Value] = set()  # and their views
+
+    def lines(self, width: int) -> list[str]:
+        for requirement in self._graph.requirements:
+            self._require(requirement)
+        self._guard_inlined()
+        self._run(self._graph)
+        return render(self._statements, [*self._arguments.values()], self._file.taken_names, width)
+
+    def _guard_inlined(self) -> None:
+        for layer in self._graph.inlined:
+            child, made_as = self._scope.access(layer), self._scope.class_of(layer)
+            arguments = [ast.Name("self"), expression(child), ast.Name(made_as)]
+            self._statements.append(
+                Statement(ast.Call(expression("iso.check_inlined"), arguments, []))
+            )
+        for layer in () if self._dialect.mode_is_argument else self._graph.borrowed_modes:
+            code = f"iso.check_mode(self, {self._scope.access(layer)})"
+            self._statements.append(Statement(expression(code)))
+
+    def _run(self, graph: Graph) -> None:
+        for node in live_nodes(self._unfused(with_headroom(graph.nodes)), graph.results):
+            self._node(node)
+            self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
+        results = [self._result(value) for value in graph.results]
+        result = ast.Tuple(results) if graph.returns_tuple else results[0]
+        if graph.named_tuple:
+            named = ast.Call(ast.Name(self._file.named_tuple(graph.named_tuple)), results, [])
+            result = fill(self._dialect.named_result, {"result": lambda: named})
+        self._statements.append(Statement(result, prefix="return "))
+
+    def _unfused(self, nodes: Sequence[Node]) -> list[Node]:
+        """With its parts in place of each fused op that this backend has no call for."""
+        kept = []
+        for node in nodes:
+            has_no_call = isinstance(node, Fused) and self._dialect.backend not in node.op.spellings
+            if isinstance(node, Fused) and has_no_call and not self._kernel_form(node):
+                kept += self._unfused(node.body.nodes)
+            else:
+                kept.append(node)
+        return kept
+
+    def _kernel_form(self, node: Node) -> KernelForm | None:
+        form = kernel_form(node) if self._layer_scope else None
+        return form if isinstance(form, KernelForm) else None
+
+    def _result(self, value: Value) -> ast.expr:
+        spelling = self._dialect.read_as_result if value in self._fields else "field"
+        return fill(spelling, {"field": self._bindings[value]})
+
+    def _require(self, requirement: Requirement) -> None:
+        (condition, message), mentioned = requirement, {}
+
+        def mention(atom: Atom) -> Extent:
+            name = getattr(atom, "axes", atom).argument  # type: ignore[union-attr]
+            mentioned[name] = self._arguments[name]
+            return Size.of(atom)
+
+        evaluate(condition.left, mention)
+        evaluate(condition.right, mention)
+        sides = {"a": lambda: self._size(condition.left), "b": lambda: self._size(condition.right)}
+        test = fill(f"a {condition.relation} b", sides)
+        call = ast.Call(
+            expression("iso.require"),
+            [ast.Name("self"), test, ast.Constant(message)],
+            [ast.keyword(name, variable()) for name, variable in mentioned.items()],
+        )
+        self._statements.append(Statement(call))
+
+    def _node(self, node: Node) -> None:
+        if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
+            function = ast.Name(self._file.plain_function(form))
+            layer = [ast.keyword("layer", ast.Name("self"))] * self._file.has_kernels
+            fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
+            fast = _without_autocast(fast) if self._names_its_dtype(node) else fast
+            self._define(node, fast, f"{node.op.name}_result", len(node.outputs) > 1)
+        elif isinstance(node, Apply):
+            self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")
+        elif isinstance(node, Fused):
+            call = self._spelled(node, node.op.spellings[self._dialect.backend], {}, node.arguments)
+            self._define(node, call, f"{node.op.name}_result", node.body.returns_tuple)
+        elif isinstance(node, Scan):
+            self._scan(node)
+        elif isinstance(node, CustomGradient):
+            self._custom_gradient(node)
+        elif isinstance(node, Call):
+            self._define(node, self._call(node), "hidden", unpacks=node.graph.returns_tuple)
+        elif isinstance(node, AfterTopK):
+            self._define(node, self._after_top_k(node), "hidden")
+        elif isinstance(node, Load):
+            self._load(node)
+        elif isinstance(node, Store):
+            self._store(node)
+        elif isinstance(node, Constant):
+            [value] = node.outputs
+            self._read(value, f"self.{self._scope.constant_name(node)}", is_frozen=True)
+
+    def _function(
+        self, name: str, graph: Graph, wishes: Sequence[str], passed: Sequence[Value] = ()
+    ) -> Function:
+        """`passed` are outer values that it takes as further arguments, and does not capture."""
+        outer = self._statements, self._bindings, self._atoms
+        values = [*graph.inputs.values(), *passed]
+        wishes = [*wishes, *["constant"] * len(passed)]
+        arguments = [Variable(v.name or wish) for v, wish in zip(values, wishes, strict=True)]
+        function = Function(Variable(name), arguments, [])
+        self._statements, self._atoms = function.statements, dict(self._atoms)
+        self._bindings = self._bindings | dict(zip(values, arguments, strict=True))
+        self._run(graph)
+        self._statements, self._bindings, self._atoms = outer
+        return function
+
+    def _scan(self, node: Scan) -> None:
+        count = len(node.step.inputs)
+        wishes = ["carry" if index < node.carries else "row" for index in range(count)]
+        step = self._function("step", node.step, wishes)
+        groups = node.inputs[: node.carries], node.inputs[node.carries : count]
+        lists = [ast.List([*map(self._any, group)]) for group in groups]
+        keywords = [ast.keyword("reverse", ast.Constant(True))] * node.reverse
+        call = ast.Call(expression("iso.scan"), [step.variable(), *lists], keywords)
+        self._define(node, call, "scanned", unpacks=True, functions=(step,))
+
+    def _custom_gradient(self, node: CustomGradient) -> None:
+        wishes = ["operand"] * len(node.forward.inputs)
+        passed = node.inputs[len(wishes) :]
+        functions = (
+            self._function(node.name, node.forward, wishes, passed),
+            self._function(
+                f"{node.name}_gradient", node.backward, ["upstream", "result", *wishes], passed
+            ),
+        )
+        arguments = [*(function.variable() for function in functions), *map(self._any, node.inputs)]
+        call = ast.Call(expression("iso.with_gradient"), arguments, [])
+        self._define(node, call, f"{node.name}_result", functions=functions)
+
+    def _define(
+        self,
+        node: Node,
+        value: ast.expr,
+        fallback: str,
+        unpacks: bool = False,
+        functions: tuple[Function, ...] = (),
+    ) -> None:
+        targets = tuple(Variable(v.name or fallback, bool(v.name)) for v in node.outputs)
+        self._bindings.update(zip(node.outputs, targets, strict=True))
+        self._statements.append(
+            Statement(value, targets, unpacks, node.has_effect, functions=functions)
+        )
+
+    def _read(self, value: Value, code: str, is_frozen: bool) -> None:
+        is_guarded = is_frozen and dtypes.is_float(value.type.dtype)
+        spelling = self._dialect.read_float_buffer if is_guarded else "field"
+        names = {"field": _text(code), "path": lambda: ast.Constant(code.removeprefix("self."))}
+        self._bindings[value] = lambda: fill(spelling, names)
+        self._fields.add(value)
+
+    def _load(self, node: Load) -> None:
+        [value], field = node.outputs, structure_of(node.layer).arrays[node.field]
+        self._read(value, f"{self._scope.access(node.layer)}.{node.field}", field.role == "buffer")
+        if (node.layer, node.field) in self._scope.assigned:
+            self._fields.remove(value)
+            spelling = self._if_once(node, self._dialect.snapshot_once) or self._dialect.snapshot
+            names = {"layer": _text(self._scope.access(node.layer)), "field": self._bindings[value]}
+            self._define(node, fill(spelling, names), node.field)
+
+    def _if_once(self, node: Load | Store, spelling: str | None) -> str | None:
+        return spelling if spelling and node in unrepeatable(self._scope.program) else None
+
+    def _store(self, node: Store) -> None:
+        layer, dialect = self._scope.access(node.layer), self._dialect
+        names = {"layer": _text(layer), "field": _text(f"{layer}.{node.field}")}
+        spelling = self._if_once(node, dialect.assign_once) or dialect.assign
+        code = fill(spelling, {**names, "value": self._bindings[node.inputs[0]]})
+        if isinstance(code, ast.Assign):
+            prefix = f"{unparse(code.targets[0])} = "
+            self._statements.append(Statement(code.value, has_effect=True, prefix=prefix))
+        else:
+            self._statements.append(Statement(code, has_effect=True))
+
+    def _call(self, node: Call) -> ast.expr:
+        callee = self._scope.access(node.layer)
+        if node.method.is_overload:
+            callee = f"iso.overload({callee}, {literal(node.method.name)})"
+        elif node.method.name != "forward" or callee == "self":
+            callee += f".{node.method.name}"
+        call = ast.Call(expression(callee), [], [])
+        positional = [p.name for p in node.method.parameters if not p.keyword_only]
+        for name, operand in zip(node.passed, node.inputs, strict=True):
+            if positional[len(call.args) :][:1] == [name]:
+                call.args.append(self._any(operand))
+            else:
+                call.keywords.append(ast.keyword(name, self._any(operand)))
+        if self._dialect.mode_is_argument and node.method.reads_training:
+            call.keywords.append(ast.keyword("training", ast.Name("training")))
+        return call
+
+    def _after_top_k(self, node: AfterTopK) -> ast.expr:
+        layers = [call.layer for call in node.calls.nodes if isinstance(call, Call)]
+        pairs = [
+            ast.Tuple([expression(self._scope.access(each)), ast.Name(self._scope.class_of(each))])
+            for each in layers
+        ]
+        rank = [ast.keyword("rank", ast.Constant(node.rank))] if node.rank else []
+        arguments = [self._any(node.inputs[0]), *pairs, ast.Constant(node.fused)]
+        return ast.Call(expression("iso.after_top_k"), arguments, rank)
+
+    def _apply(self, node: Apply) -> ast.expr:
+        op, backend = node.op, self._dialect.backend
+        spelling = self._dialect.spellings.get(op.name) or op.spellings.get(backend)
+        if spelling is None:
+            raise SpecError(
+                f'the op {op.name} has no spelling for {backend!r}. Give it one: {backend}="...".'
+            )
+        operands = dict(zip(op.operands, node.inputs, strict=True))
+        return self._spelled(node, spelling, operands, node.attributes, op.operands)
+
+    def _spelled(
+        self,
+        node: Node,
+        spelling: Spelling,
+        operands: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        kinds: Mapping[str, str] | None = None,
+    ) -> ast.expr:
+        dialect, given, kinds = self._dialect, {**operands, **attributes}, kinds or {}
+        # Promotion has given the operands beside a number the dtype that the number should have.
+        tensors = [x for k, x in operands.items() if isinstance(x, Value) and kinds[k] != "bool"]
+        peer = (tensors or node.outputs)[-1]
+
+        def as_given(name: str) -> ast.expr:
+            return self._any(given[name])
+
+        def number(name: str, spelling: str) -> ast.expr:
+            names = {**self._context(peer.type.dtype), "number": lambda: as_given(name)}
+            return fill(spelling, names)
+
+        def as_tensor(name: str) -> ast.expr:
+            x = given[name]
+            if isinstance(x, Value):
+                return as_given(name)
+            if isinstance(x, Size):
+                return number(name, dialect.size_as_scalar)
+            is_large = overflows_half(x) and dtypes.is_float(peer.type.dtype)
+            return number(name, (is_large and dialect.large_scalar) or dialect.scalar)
+
+        def operand(name: str) -> ast.expr:
+            is_number = isinstance(given[name], Size) and kinds.get(name, "size") != "size"
+            return number(name, dialect.size_as_operand) if is_number else as_given(name)
+
+        bindings: dict[str, Binding] = {
+            **self._context(node.outputs[0].type.dtype),
+            **{name: functools.partial(operand, name) for name in given},
+        }
+        if isinstance(node, Draw):
+            bindings["LAYER"] = _text(self._scope.access(node.layer))
+        if not isinstance(spelling, str):
+            types = {name: x.type if isinstance(x, Value) else x for name, x in given.items()}
+            spelling = spelling(*map(types.get, operands), **{k: types[k] for k in attributes})
+        drops_off = not isinstance(node, Apply) or not node.op.is_users
+        if not self._names_its_dtype(node):
+            return fill(spelling, bindings, drops_off, tensor=as_tensor, number=as_given)
+        if drops_off:
+            return _without_autocast(fill(spelling, bindings, tensor=as_tensor, number=as_given))
+        # A user's spelling may be any expression, so it becomes a function of its operands.
+        outer = {name: binding for name, binding in bindings.items() if name not in operands}
+        function = fill(f"lambda {', '.join(operands)}: ({spelling})", outer, drops_off)
+        return _without_autocast(ast.Call(function, [*map(as_given, operands)], []))
+
+    def _names_its_dtype(self, node: Node) -> bool:
+        """Whether autocast could change this op's dtype, although that is not the model's own."""
+        ops = self._dialect.autocast_ops
+        if not ops or not isinstance(node, Apply | Fused):
+            return False
+        is_cast = node.op.name in ops or (isinstance(node, Apply) and node.op.is_users)
+        given = {x.type.dtype for x in node.inputs if isinstance(x, Value)}
+        return is_cast and not given.isdisjoint({dtypes.WIDE, *dtypes.NAMED_FLOATS})

@@ -1,0 +1,144 @@
+"""Expressions for what a node refers to: values, sizes, shapes, indices, dtypes and devices."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from isolayer.backends.codegen.statements import Statement, Variable
+from isolayer.backends.codegen.syntax import Binding, expression, fill, literal
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import (
+    Graph,
+    Value,
+)
+from isolayer.spec.ir.shapes import Dims, fold, same_shape
+from isolayer.spec.ir.sizes import (
+    Atom,
+    Axes,
+    Dim,
+    Extent,
+    IntArgument,
+    Quotient,
+    Rank,
+    Size,
+    from_terms,
+    terms_of,
+)
+from isolayer.spec.ops.slices import Index
+
+if TYPE_CHECKING:
+    from isolayer.backends.codegen.files import FileScope
+    from isolayer.backends.codegen.scope import LayerScope
+
+
+class Expressions:
+    """`scope` is None for a plain function, which has no layer."""
+
+    def __init__(
+        self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
+    ) -> None:
+        self._graph, self._file, self._dialect, self._layer_scope = graph, file, file.dialect, scope
+        self._arguments = {name: Variable(name) for name in arguments}
+        self._bindings: dict[Value, Binding] = {
+            value: self._arguments[name] for name, value in graph.inputs.items()
+        }
+        self._atoms: dict[Atom, Variable] = {}
+        self._statements: list[Statement] = []
+
+    @property
+    def _scope(self) -> LayerScope:
+        assert self._layer_scope, "a plain form may use only its operands"
+        return self._layer_scope
+
+    def _context(self, dtype: str) -> dict[str, Binding]:
+        return {"DTYPE": lambda: self._dtype(dtype), "DEVICE": self._device}
+
+    def _dtype(self, dtype: str) -> ast.expr:
+        if dtype == dtypes.WIDE:
+            return fill(self._dialect.wide_dtype, {"dtype": lambda: self._dtype(dtypes.FLOAT)})
+        if dtype == dtypes.INT:
+            return expression(self._dialect.int_dtype)
+        if dtype == "float64" and self._dialect.float64_dtype:
+            return expression(self._dialect.float64_dtype)
+        if dtype != dtypes.FLOAT:
+            return expression(self._dialect.named_dtype.format(dtype))
+        if self._layer_scope and self._layer_scope.model_float:
+            return expression(self._layer_scope.model_float)
+        for value in self._graph.inputs.values():
+            if value.type.dtype == dtypes.FLOAT:
+                return ast.Attribute(self._any(value), "dtype")
+        return expression("iso.model_dtype(self)")
+
+    def _device(self) -> ast.expr:
+        for value in self._graph.inputs.values():
+            return ast.Attribute(self._any(value), "device")
+        return expression("iso.model_device(self)")
+
+    def _any(self, value: Any) -> ast.expr:
+        if isinstance(value, Value):
+            return self._bindings[value]()
+        if isinstance(value, Size):
+            return self._size(value)
+        if isinstance(value, Index):
+            entries = [*map(self._any, value)]
+            return entries[0] if len(entries) == 1 else ast.Tuple(entries)
+        if isinstance(value, slice):
+            parts = value.start, value.stop, value.step
+            return ast.Slice(*(None if part is None else self._any(part) for part in parts))
+        if isinstance(value, tuple) and any(isinstance(entry, Size | Axes) for entry in value):
+            return self._shape(value)
+        if value is ...:
+            return ast.Constant(...)
+        return expression(literal(value))
+
+    def _shape(self, shape: Dims) -> ast.expr:
+        for name, value in self._graph.inputs.items():
+            if same_shape(shape, value.type.shape):
+                return self._axes(Axes(name))
+        shape = fold(shape)
+        if len(shape) == 1 and isinstance(shape[0], Axes):
+            return self._axes(shape[0])
+        return ast.Tuple(
+            [ast.Starred(self._axes(s)) if isinstance(s, Axes) else self._size(s) for s in shape]
+        )
+
+    def _axes(self, axes: Axes) -> ast.expr:
+        cut = repr(axes).removeprefix(f"{axes.argument}.shape")
+        return fill(self._dialect.shape + cut, {"x": self._arguments[axes.argument]})
+
+    def _size(self, size: Extent) -> ast.expr:
+        total: ast.expr | None = None
+        for atoms, factor in terms_of(size):
+            shown = factor if total is None else abs(factor)
+            factors = [*map(self._atom, atoms)]
+            if shown != 1 or not atoms:
+                factors.insert(0, expression(str(shown)))
+            term = functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors)
+            sign = ast.Add() if factor > 0 else ast.Sub()
+            total = term if total is None else ast.BinOp(total, sign, term)
+        return total or ast.Constant(0)
+
+    def _atom(self, atom: Atom) -> ast.expr:
+        if isinstance(atom, IntArgument):
+            return self._arguments[atom.argument]()
+        if isinstance(atom, Rank):
+            return fill(self._dialect.rank, {"x": self._arguments[atom.argument]})
+        if atom in self._atoms:
+            return self._atoms[atom]()
+        value: ast.expr
+        if isinstance(atom, Dim):
+            value = ast.Subscript(self._axes(Axes(atom.argument)), expression(str(atom.index)))
+        elif isinstance(atom, Quotient):
+            dividend, divisor = from_terms(atom.dividend), from_terms(atom.divisor)
+            value = ast.BinOp(self._size(dividend), ast.FloorDiv(), self._size(divisor))
+        else:
+            value = ast.Call(expression("math.prod"), [self._axes(atom.axes)], [])
+        name = self._graph.size_names.get(atom)
+        if name is None and isinstance(atom, Dim):
+            return value
+        variable = self._atoms[atom] = Variable(name or "size")
+        self._statements.append(Statement(value, (variable,)))
+        return variable()

@@ -1,0 +1,94 @@
+"""Checks on what a native model is called with. They are the same on every backend."""
+
+from numbers import Integral
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends.runtime.setup import dtype_name
+from isolayer.spec.errors import located
+from isolayer.spec.fields import as_numpy, is_array
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.patterns import Entries, fits, mismatch
+from isolayer.spec.ir.shapes import show
+
+
+def subject(layer: Any) -> str:
+    name, path = type(layer).__name__, layer._manifest.path
+    return f"{name} at {path}" if path else name
+
+
+def refuse(layer: Any, problem: str) -> NoReturn:
+    raise located(subject(layer), problem, ("made at", layer._manifest.origin))
+
+
+def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:
+    refuse(
+        layer,
+        f"{name} has dtype {dtype_name(given)}, but should have dtype {dtype_name(wanted)}. "
+        + ("Convert it." if wanted in (int, bool, float) else "Convert it, or change dtype=."),
+    )
+
+
+def foreign_array(layer: Any, name: str, value: Any, dtype: Any) -> NDArray[Any]:
+    """Reads an argument that is no tensor of the model's framework."""
+    if is_array(value) and not isinstance(value, np.ndarray):
+        package = type(value).__module__.partition(".")[0]
+        refuse(
+            layer, f"{name} is a tensor of {package}. Pass this backend's own, or a NumPy array."
+        )
+    try:
+        array = as_numpy(value)
+    except (ValueError, TypeError) as error:
+        refuse(
+            layer, f"{name} is no array of numbers ({error}). Pass a tensor, an array or a list."
+        )
+    if dtype in (int, bool) and array.size and dtypes.kind_of(array.dtype) != dtype.__name__:
+        refuse_dtype(layer, name, array.dtype, dtype)
+    return array
+
+
+def plainly_fits(shape: Any, entries: Entries) -> bool:
+    """A shortcut for the usual patterns: "...", "... n" and "batch n". False settles nothing."""
+    if len(entries) != 2:
+        return entries == ("...",)
+    first, last = entries
+    if type(last) is not int or type(first) is int:
+        return False
+    return (len(shape) > 0 if first == "..." else len(shape) == 2) and shape[-1] == last
+
+
+def check_shape(
+    layer: Any, name: str, shape: tuple[Any, ...], entries: Entries, sizes: dict[str, Any] | None
+) -> None:
+    """`sizes` carries the named sizes from one argument of a call to the next."""
+    if sizes is None and plainly_fits(shape, entries):
+        return
+    found = {} if sizes is None else dict(sizes)
+    if not fits(shape, entries, found):
+        refuse(layer, mismatch(name, shape, entries, sizes or {}))
+    if sizes is not None:
+        sizes.update(found)
+
+
+def check_size(layer: Any, name: str, size: Any) -> Any:
+    if not isinstance(size, Integral) or isinstance(size, bool) or size < 0:
+        refuse(
+            layer,
+            f"{name} is a size, but was given {size!r}. Pass a Python int that is not negative, "
+            "as a static argument if the call is compiled.",
+        )
+    return size if isinstance(size, int) else int(size)
+
+
+def require(layer: Any, condition: Any, message: str, **arguments: Any) -> None:
+    """A limit on sizes that only the call can check."""
+    if not condition:
+        details = (
+            f"{name} has shape {show(given.shape)}"
+            if hasattr(given, "shape")
+            else f"{name} = {given}"
+            for name, given in arguments.items()
+        )
+        refuse(layer, f"{message} (Here {', '.join(details)}.)")

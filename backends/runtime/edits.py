@@ -1,0 +1,177 @@
+"""Edits of a live model that its generated code would not follow. Each raises or warns."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from isolayer.backends.runtime.arguments import refuse, subject
+from isolayer.backends.runtime.recipes import PicklesByRecipe
+from isolayer.backends.runtime.setup import Container
+from isolayer.spec.errors import warn_of_model
+
+_LOWER_AGAIN = (
+    "Make the change in the spec, lower that, and copy the values with load(new, state(old))."
+)
+_NO_MODE = "setting `training` would do nothing. Pass training= where you call the model."
+_NO_FREEZING = (
+    "`trainable = False` would freeze nothing. Leave these trainables out of what the optimiser "
+    "gets, or on PyTorch call requires_grad_(False)."
+)
+
+
+def _generated_class(cls: type) -> type | None:
+    """The last class before the backend's `Module`."""
+    cls = getattr(cls, "_wrapped_class", cls)
+    found = [each for each in cls.__mro__ if PicklesByRecipe in each.__bases__]
+    at = cls.__mro__.index(found[0]) if found else 0
+    return cls.__mro__[at - 1] if at else None
+
+
+def _statics(generated: type | None) -> dict[str, Any]:
+    members = vars(generated).items() if generated else ()
+    return {name: x for name, x in members if name[0] != "_" and not inspect.isfunction(x)}
+
+
+def _has_users_code(module: Any) -> bool:
+    """Whether a subclass overrides a generated method, and so may read what the rest does not."""
+    generated = _generated_class(type(module))
+    if generated not in type(module).__mro__:
+        return False
+    return any(
+        name[0] != "_" and inspect.isfunction(method) and getattr(type(module), name) is not method
+        for name, method in vars(generated).items()
+    )
+
+
+def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = ()) -> None:
+    """`own` has those of "training" and "trainable" that the framework acts on."""
+    manifest = getattr(module, "_manifest", None)
+    if manifest is None or name in own or name in manifest.slots:
+        return
+    if name == "training":
+        refuse(module, _NO_MODE)
+    generated = _generated_class(type(module))
+    statics = _statics(generated)
+    if name in statics or name in getattr(generated, "_other_statics", ()):
+        check_static(module, name, value, statics)
+    elif name == "trainable" and value is False:
+        if not _is_in_own_method(module):
+            refuse(module, _NO_FREEZING)
+        warn_of_model(f"{subject(module)}: {_NO_FREEZING}")
+    elif _is_new_container(manifest, name) and not _has_users_code(module):
+        manifest.containers += tuple(_containers(name, value))
+
+
+def check_added_child(module: Any, name: str) -> None:
+    """`nn.Sequential` would call it, and a layer that is only a list of children looks like one."""
+    manifest = module._manifest
+    holders = {path.rpartition(".")[0] for path in manifest.children}
+    if len(holders) == 1 and "" not in holders and not _has_users_code(module):
+        warn_of_model(
+            f"{subject(module)}: its code will not call the new child {name!r}. Put this model "
+            "and the new layer in a module of your own, or change the spec."
+        )
+
+
+def _is_in_own_method(module: Any) -> bool:
+    """A subclass may keep a flag under this name, and act on it."""
+    return any(
+        frame.f_code.co_name != "__setattr__" and frame.f_locals.get("self") is module
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def check_static(module: Any, name: str, value: Any, statics: dict[str, Any]) -> None:
+    if name in statics and _is_same(value, statics[name]):
+        return
+    problem = f"{name!r} is part of the code, so a new value would change nothing. {_LOWER_AGAIN}"
+    # A static that is no literal cannot be compared, so it may be the same one.
+    if name in statics and not _has_users_code(module):
+        refuse(module, problem)
+    warn_of_model(f"{subject(module)}: {problem}")
+
+
+def _is_same(value: Any, static: Any) -> bool:
+    if getattr(value, "shape", ()):
+        return False
+    return value is static if static is None else bool(value == static)
+
+
+def _is_new_container(manifest: Any, name: str) -> bool:
+    is_known = any(each.path == name for each in manifest.containers)
+    return not is_known and any(path.startswith(f"{name}.") for path in manifest.children)
+
+
+def _containers(path: str, holder: Any) -> Iterator[Container]:
+    if holder is None or hasattr(holder, "_manifest"):
+        return
+    keys = list(holder) if hasattr(holder, "keys") else range(len(holder))
+    yield Container(path, len(keys), tuple(key for key in keys if holder[key] is None))
+    for key in keys:
+        yield from _containers(f"{path}.{key}", holder[key])
+
+
+def find(holder: Any, path: str) -> Any:
+    """What is at this path now, or None. `torch.compile` traces this."""
+    for key in path.split("."):
+        if isinstance(holder, list | tuple):
+            holder = holder[int(key)] if key.isdigit() and int(key) < len(holder) else None
+        else:
+            holder = holder.get(key) if isinstance(holder, dict) else getattr(holder, key, None)
+    return holder
+
+
+def check_containers(layer: Any, find: Callable[[Any, str], Any] = find) -> None:
+    """The code calls each child by its place, so it would pass over a new one."""
+    for path, size, inlined in layer._manifest.containers:
+        holder = find(layer, path)
+        if hasattr(holder, "__len__") and len(holder) != size:
+            refuse(
+                layer,
+                f"{path} has {len(holder)} entries, but its code was written for {size}. "
+                "Put this model and the new layer in a module of your own, or change the spec.",
+            )
+        for key in inlined:
+            if holder[key] is not None:
+                refuse(
+                    layer,
+                    f"{path}[{key!r}] is no layer in the spec, so it is part of the code and "
+                    f"cannot be replaced. {_LOWER_AGAIN}",
+                )
+
+
+def descendants_float(descendant: Any, name: str) -> Any:
+    """The dtype of a descendant's field, or None if that layer has been replaced or wrapped."""
+    manifest = getattr(descendant, "_manifest", None)
+    if manifest is None or name not in manifest.slots or manifest.slots[name].dtype != "float":
+        return None
+    return getattr(descendant, name).dtype
+
+
+def check_inlined(layer: Any, child: Any, made_as: type) -> None:
+    """For a call of a child that is written out in its parent's code."""
+    if type(child) is not made_as and not _is_alike(type(child), made_as):
+        refuse(
+            layer,
+            f"the code of its {made_as.__name__} is written out in its own, so that child cannot "
+            f"be replaced with a {type(child).__name__}. Give the child's method @shaped, or pass "
+            "it only tensors.",
+        )
+
+
+def _is_alike(cls: type, made_as: type) -> bool:
+    generated = _generated_class(cls) or cls
+    names = {each.__name__.rstrip("_0123456789") for each in (generated, made_as)}
+    return len(names) == 1 and _statics(generated) == _statics(made_as)
+
+
+def check_mode(layer: Any, child: Any) -> None:
+    """For code that reads a child's mode, but is written out in its parent's."""
+    if child.training != layer.training:
+        refuse(
+            layer,
+            f"its {type(child).__name__} is in another mode, but the code that reads that mode is "
+            "written out in this layer's own. Set both alike, or give the child's method @shaped.",
+        )

@@ -1,0 +1,33 @@
+"""Runs a generated PyTorch class on arrays that a wrapper lends it."""
+
+from typing import Any
+
+import torch
+
+from isolayer.backends.runtime.models import modules
+from isolayer.backends.runtime.setup import Manifest
+from isolayer.backends.torch.private import has_been_written
+
+
+def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
+    module: Any = object.__new__(cls)
+    torch.nn.Module.__init__(module)
+    masks = {slot.mask for slot in manifest.slots.values()}
+    for name, slot in manifest.slots.items():
+        # It would assign in place, even where the wrapper is only asking for shapes.
+        if slot.role in ("buffer", "stream") and name not in masks:
+            members[name] = members[name].detach().clone()
+    device = next((x.device for x in members.values() if isinstance(x, torch.Tensor)), None)
+    placement = torch.empty(0, dtype=getattr(torch, manifest.dtype), device=device)
+    vars(module).update(members, _manifest=manifest, _placement=placement)
+    return module
+
+
+def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+    for path, module in modules(model).items():
+        vars(module)["training"] = modes[path]
+    return getattr(model, method)(*args, **kwargs)
+
+
+def was_assigned(before: Any, after: Any) -> bool:
+    return not isinstance(after, torch.nn.Parameter) and has_been_written(after)
