@@ -118,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _build(options: argparse.Namespace) -> int:
-    from isolayer.cli.building import generate, is_current, write_all
+    from isolayer.cli.build import generate, is_current, write_all
     from isolayer.spec import SpecError
 
     files: dict[Path, bytes] = {}
@@ -136,7 +136,7 @@ def _build(options: argparse.Namespace) -> int:
 
 
 def _show(options: argparse.Namespace) -> int:
-    from isolayer.cli.showing import show_code, show_trees
+    from isolayer.cli.show import show_code, show_trees
 
     if options.code is None:
         show_trees(options.file, options.seed)
@@ -146,7 +146,7 @@ def _show(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from isolayer.cli.checking import check_file
+    from isolayer.cli.check import check_file
 
     reports = check_file(options)
     if any(report.failures for report in reports):

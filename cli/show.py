@@ -14,7 +14,7 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from isolayer.backends.runtime.dispatch import has_cpu_kernel
-from isolayer.cli.building import generate
+from isolayer.cli.build import generate
 from isolayer.cli.spec_files import load_specs
 from isolayer.spec import Layer
 from isolayer.spec.fields import ArrayField
