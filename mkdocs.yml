@@ -5,7 +5,7 @@ theme:
   name: readthedocs
   highlightjs: false
   navigation_depth: 2
-hooks: [docs/reference/generating.py]
+hooks: [docs/reference/hook.py]
 exclude_docs: |
   *.py
   __pycache__/
