@@ -2,7 +2,6 @@ PYTHON ?= python3
 # JAX 0.11 and later need it.
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
-PARTS := spec layers kernels backends conformance cli
 BENCHMARKS ?= kernels limits training lowering loading flows neighbors keras_ops checking
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko
@@ -55,13 +54,11 @@ test-xla-gpu: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/pytest -q -s -m fuzz tests/conformance --programs $(PROGRAMS)
 
-# mypy cannot follow the editable install's mapping of folders, so it gets a link to follow.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/isolayer
-	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml $(PARTS:%=-p isolayer.%)
+	MYPYPATH=.editable $(BIN)/mypy -p isolayer
 
 demo: $(INSTALLED)
 	$(BIN)/isolayer build examples/models.py

@@ -63,7 +63,7 @@ def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
     if backend.is_wrapper:
         inner, supplies = _model_class(program, backend.runtime.Module.below())
         return class_around(name, inner), supplies
-    if backend.dialect is None:
+    if not backend.is_generated:
         cls, arrays = backend.runtime.model_class(program)
     else:
         file = print_file({type(program.root).__name__: program}, backend.dialect)

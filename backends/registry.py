@@ -6,17 +6,19 @@ import importlib.util
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from isolayer.backends.codegen.dialect import Dialect
 from isolayer.spec.errors import SpecError
+
+if TYPE_CHECKING:
+    from isolayer.backends.codegen.dialect import Dialect
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str  # of its folder, and of the extra that installs it
-    dialect: Dialect | None  # None for the reference and for a wrapper, which are never generated
     order: int  # its column in tables
+    is_generated: bool = False  # the reference and the wrappers are not
     needs: str | None = None  # the package that a wrapper needs; the others need their namesake
 
     @property
@@ -40,6 +42,11 @@ class Backend:
             )
 
     @property
+    def dialect(self) -> "Dialect":
+        """How its code is spelled. This needs no framework."""
+        return importlib.import_module(f"isolayer.backends.{self.name}.dialect").DIALECT
+
+    @property
     def runtime(self) -> Any:
         """What generated code imports as `iso`."""
         return self._part("runtime")
@@ -55,9 +62,9 @@ class Backend:
         return self._part("storage")
 
     @property
-    def lending(self) -> Any:
+    def functional_call(self) -> Any:
         """How a wrapper runs this backend's classes on arrays of its own."""
-        return self._part("lending")
+        return self._part("functional_call")
 
     @property
     def gradients(self) -> Any:
@@ -82,7 +89,7 @@ def all_backends() -> dict[str, Backend]:
 
 
 def generated_backends() -> list[Backend]:
-    return [backend for backend in all_backends().values() if backend.dialect]
+    return [backend for backend in all_backends().values() if backend.is_generated]
 
 
 def find_backend(name: str) -> Backend:
@@ -93,7 +100,7 @@ def find_backend(name: str) -> Backend:
 
 def find_native_backend(name: str) -> Backend:
     backend = find_backend(name)
-    if not (backend.dialect or backend.is_wrapper):
+    if not (backend.is_generated or backend.is_wrapper):
         others = ", ".join(backend.name for backend in generated_backends())
         raise SpecError(
             f"{name!r} is the reference, which runs the spec itself. Use one of: {others}."

@@ -56,7 +56,7 @@ class Wrapper:
         """Whether to train, from what a method was given."""
 
     def _run(self, method: str, /, *args: Any, training: bool | None, **kwargs: Any) -> Any:
-        framework, made = find_backend(self.below()).lending, dict[int, Any]()
+        framework, made = find_backend(self.below()).functional_call, dict[int, Any]()
 
         def assembled(wrapper: Wrapper) -> Any:
             if id(wrapper) not in made:

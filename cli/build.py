@@ -34,7 +34,6 @@ def generate(
         return data_path.name, array_files.digest(data[data_path])
 
     for backend in backends:
-        assert backend.dialect
         generated = print_file(
             programs, backend.dialect, origin=file.name, data_file=data_file, standalone=standalone
         )

@@ -39,18 +39,13 @@ _OPERATOR_UFUNCS = {
 }
 
 
-def _op(name: str) -> Any:
-    from isolayer.spec import ops  # they return Tensors, so they import this module
-
-    return getattr(ops, name)
-
-
 def _operator(name: str, *, mirrored: bool = False) -> Any:
     def method(self: Tensor, *others: Any) -> Tensor:
         operands = (*others, self) if mirrored else (self, *others)
-        result = _op(name)(*operands)
+        function = getattr(self.run.ops, name)
+        result = function(*operands)
         if name in ("add", "subtract", "multiply", "negative"):
-            keep_exact(result, _op(name), operands)
+            keep_exact(result, function, operands)
         return result
 
     return method
@@ -118,7 +113,7 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return _op("matrix_transpose")(self)
+        return self.run.ops.matrix_transpose(self)
 
     def assign(self, value: Any) -> None:
         """Gives a buffer a new value, which carries no gradient: `self.count.assign(new)`."""
@@ -173,9 +168,7 @@ class Tensor:
     __array__ = __float__ = __int__ = __index__ = numpy = item = tolist = _refuse_escape
 
     def __getitem__(self, key: Any) -> Tensor:
-        from isolayer.spec.ops.subscripts import read
-
-        part = read(self, key).handle()
+        part = self.run.subscripts.read(self, key).handle()
         if writes.is_basic(key):
             part.is_part = True
             writes.note_part(part, self, key)
@@ -183,8 +176,6 @@ class Tensor:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Points this handle at a changed copy, so gradients reach both old and new entries."""
-        from isolayer.spec.ops.subscripts import written
-
         if self.field:
             raise SpecError(
                 f"the field {self.field[1]!r} cannot be written to by index. Change "
@@ -195,6 +186,7 @@ class Tensor:
                 "this tensor is a part of another, which writing to it would not change. "
                 "Write out[i, j] = v rather than out[i][j] = v, or change ops.copy(out[i])."
             )
+        written = self.run.subscripts.written
         if line := line_of(sys._getframe(1)):
             changed = writes.overwritten(self, key, line, lambda: written(self, key, value))
         else:
@@ -215,7 +207,7 @@ class Tensor:
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
         is_operator = method == "__call__" and not kwargs and not isinstance(inputs[0], Tensor)
         if is_operator and ufunc in _OPERATOR_UFUNCS:
-            return _op(_OPERATOR_UFUNCS[ufunc])(*inputs)
+            return getattr(self.run.ops, _OPERATOR_UFUNCS[ufunc])(*inputs)
         raise _foreign(f"numpy.{ufunc.__name__}")
 
     def __array_function__(self, function: Any, *details: Any) -> NoReturn:

@@ -11,16 +11,17 @@ from installed import FRAMEWORKS, OPTIONAL, needs
 from isolayer.cli import main
 
 ROOT = Path(__file__).parents[1]
-PARTS = ["spec", "layers", "kernels", "backends", "conformance", "cli"]
+PARTS = ["api", "spec", "layers", "kernels", "backends", "conformance", "cli"]
 
 
 def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
     for part in PARTS:
         shutil.copytree(ROOT / part, tmp_path / part, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "hatch_build.py"):
         shutil.copy(ROOT / name, tmp_path)
     sources = [path for path in tmp_path.glob("*/**/*") if path.is_file()]
     expected = {f"isolayer/{path.relative_to(tmp_path).as_posix()}" for path in sources}
+    expected = {name.replace("/api/", "/") for name in expected}
     command = [sys.executable, "-P", "-m", "build", "--wheel", "--no-isolation", tmp_path]
     subprocess.run(command, check=True, capture_output=True)
     [wheel] = (tmp_path / "dist").glob("*-py3-none-any.whl")

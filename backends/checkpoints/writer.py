@@ -1,13 +1,36 @@
-"""`save`."""
+"""`state` and `save`: a model's fields as NumPy arrays, and as a file."""
 
 import os
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints import files
 from isolayer.backends.checkpoints.errors import Problems
-from isolayer.backends.runtime.models import inventory, runtime_of, state, storage_of
+from isolayer.backends.runtime.models import (
+    inventory,
+    read,
+    runtime_of,
+    storage_of,
+    warn_of_hidden_layers,
+)
+from isolayer.spec.errors import warn_of_model
+
+
+def state(model: Any) -> dict[str, NDArray[Any]]:
+    """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
+
+    Those of a child that was replaced with one of the framework's own modules are among them.
+    """
+    found = inventory(model)
+    warn_of_hidden_layers(found)
+    if found.unstorable:
+        warn_of_model(
+            f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
+            "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
+        )
+    return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:

@@ -30,6 +30,7 @@ from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.streams import STREAM
+from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.structure import join, structure_of
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ class ClassPrinter:
         else:
             initial = self._given(field.name, field.initial)
         mask = [f"mask={literal(field.mask)}"] if field.mask else []
-        dtype = self._program.dtype_of(self._layer, field.name)
+        dtype = stored_dtype(self._program, self._layer, field.name)
         items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]
         return self._attribute(field.name, field.role, items)
 

@@ -43,7 +43,8 @@ class Dialect:
     view_ops: frozenset[str] = frozenset()  # whose result can be written through to their operand
     named_result: str = "result"  # a method's named tuple
     assign: str  # over `field` and `value`
-    # In place of those two where a call cannot be repeated (spec/passes/recomputation.py). They may use `layer`.
+    # In place of those two, where activation checkpointing could not repeat a call. They may also
+    # use `layer`.
     snapshot_once: str | None = None
     assign_once: str | None = None
     # Those that the framework may compute in another dtype. A named one is kept from that.

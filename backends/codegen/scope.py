@@ -11,6 +11,7 @@ from isolayer.backends.codegen.syntax import literal
 from isolayer.spec import Layer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Constant, Program
+from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.structure import first_paths, structure_of
 
 
@@ -56,7 +57,7 @@ class LayerScope:
         """The dtype of an array in the model's float, however the framework has cast the model."""
         for layer, path in self._paths.items():
             for name in structure_of(layer).arrays:
-                if self.program.dtype_of(layer, name) != dtypes.FLOAT:
+                if stored_dtype(self.program, layer, name) != dtypes.FLOAT:
                     continue
                 if path:
                     return f"iso.dtype_of(self, {literal(path)}, {literal(name)})"

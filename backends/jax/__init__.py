@@ -1,25 +1,5 @@
 """JAX: a model is a registered pytree."""
 
-from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.registry import Backend
 
-BACKEND = Backend(
-    "jax",
-    order=1,
-    dialect=Dialect(
-        backend="jax",
-        framework="JAX",
-        imports={"jax": "import jax", "jnp": "import jax.numpy as jnp"},
-        reserved=frozenset({"apply", "bind", "params", "training", "_is_scratch"}),
-        tensor_type="jax.Array",
-        named_dtype="jnp.{}",
-        float64_dtype="iso.float64()",
-        int_dtype="int",
-        wide_dtype="jnp.promote_types(dtype, jnp.float32)",
-        scalar="jnp.asarray(number, DTYPE)",
-        size_as_scalar="jnp.asarray(number, DTYPE)",
-        read_float_buffer="iso.frozen(field, path)",
-        assign="field = jax.lax.stop_gradient(value)",
-        stateful_decorator="@iso.stateful",
-    ),
-)
+BACKEND = Backend("jax", order=1, is_generated=True)

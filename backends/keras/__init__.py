@@ -2,4 +2,4 @@
 
 from isolayer.backends.registry import Backend
 
-BACKEND = Backend("keras", dialect=None, order=102, needs="keras")
+BACKEND = Backend("keras", order=102, needs="keras")

@@ -1,1 +1,1 @@
-"""What users do to a live model: read its state, move, cast, prune, and explain its gradients."""
+"""What users do to a live model: move, cast, prune, and explain its gradients."""

@@ -2,4 +2,4 @@
 
 from isolayer.backends.registry import Backend
 
-BACKEND = Backend("nnx", dialect=None, order=101, needs="flax")
+BACKEND = Backend("nnx", order=101, needs="flax")

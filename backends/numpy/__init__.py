@@ -2,4 +2,4 @@
 
 from isolayer.backends.registry import Backend
 
-BACKEND = Backend("numpy", order=100, dialect=None)
+BACKEND = Backend("numpy", order=100)

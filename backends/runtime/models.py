@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.additions import Added, Additions, captured
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Slot, float_name
+from isolayer.backends.runtime.setup import Manifest, Slot
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.structure import join
-
-_Model = TypeVar("_Model")
 
 
 class Place(NamedTuple):
@@ -44,8 +43,6 @@ def manifest_of(model: Any) -> Manifest:
 
 
 def _backend_of(model: Any) -> Any:
-    from isolayer.backends.registry import find_backend  # each runtime imports this module
-
     return find_backend(manifest_of(model).backend)
 
 
@@ -167,21 +164,6 @@ def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory
     return found
 
 
-def state(model: Any) -> dict[str, NDArray[Any]]:
-    """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
-
-    Those of a child that was replaced with one of the framework's own modules are among them.
-    """
-    found = inventory(model)
-    warn_of_hidden_layers(found)
-    if found.unstorable:
-        warn_of_model(
-            f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
-            "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
-        )
-    return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
-
-
 def warn_of_hidden_layers(found: Inventory) -> None:
     for path in _functions_with_layers(found):
         warn_of_model(
@@ -211,29 +193,3 @@ def read(place: Place) -> NDArray[Any]:
     if place.slot.mask:
         array[np.logical_not(to_numpy(getattr(place.module, place.slot.mask)))] = 0
     return array
-
-
-def move(model: _Model, device: Any) -> _Model:
-    """The model with all its arrays on a device, named as its framework names devices.
-
-    Use the result: on JAX it is a new model, and elsewhere the same one.
-    """
-    return runtime_of(model).move(model, device)
-
-
-def cast(model: _Model, dtype: Any) -> _Model:
-    """The model in another float. Bools, integers and fields that name their dtype keep theirs.
-
-    Use the result: on JAX it is a new model, and elsewhere the same one.
-    """
-    return storage_of(model).cast(model, float_name(dtype))
-
-
-def trainable_filter(tree: Any) -> Any:
-    """For `equinox.partition`: a pytree of bools, of any pytree that holds JAX models.
-
-    Inside a model it is true for the trainables, and elsewhere for every float array.
-    """
-    from isolayer.backends.registry import find_backend
-
-    return find_backend("jax").runtime.trainable_filter(tree)

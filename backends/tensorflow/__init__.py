@@ -1,35 +1,5 @@
 """TensorFlow: a model is a `tf.Module`."""
 
-from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.registry import Backend
 
-_MODULE_ATTRIBUTES = """
-    name name_scope non_trainable_variables submodules trainable_variables variables
-    with_name_scope _flatten _name _name_scope
-"""
-
-BACKEND = Backend(
-    "tensorflow",
-    order=2,
-    dialect=Dialect(
-        backend="tensorflow",
-        framework="TensorFlow",
-        imports={"tf": "import tensorflow as tf"},
-        reserved=frozenset(_MODULE_ATTRIBUTES.split()),
-        tensor_type="tf.Tensor",
-        named_dtype="tf.{}",
-        int_dtype="tf.int64",
-        wide_dtype="iso.at_least_float32(dtype)",
-        scalar="tf.constant(number, DTYPE)",
-        size_as_scalar="tf.cast(number, DTYPE)",
-        size_as_operand="tf.cast(number, DTYPE)",
-        shape="iso.shape(x)",
-        rank="x.shape.rank",
-        trainable="tf.Variable({array}, name={name})",
-        buffer="iso.buffer({array}, name={name})",
-        snapshot="iso.snapshot(field)",
-        read_as_result="tf.identity(field)",
-        assign="iso.assign(field, value)",
-        mode_is_argument=True,
-    ),
-)
+BACKEND = Backend("tensorflow", order=2, is_generated=True)

@@ -82,9 +82,11 @@ def _options() -> argparse.Namespace:
 
 @contextlib.contextmanager
 def _importable_checkout() -> Iterator[None]:
-    """The folders of the checkout are the parts of the package, so a link makes it one."""
+    """The folders of the checkout are the parts of the package, so links make it one."""
     with tempfile.TemporaryDirectory(prefix="isolayer-") as folder:
-        Path(folder, "isolayer").symlink_to(ROOT)
+        (package := Path(folder, "isolayer")).mkdir()
+        for source in [*ROOT.glob("*/"), *ROOT.glob("api/*.py")]:
+            (package / source.name).symlink_to(source)
         paths = filter(None, [folder, os.environ.get("PYTHONPATH")])
         os.environ.update(_SHARING, PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1")
         os.environ.update(

@@ -1,7 +1,7 @@
 """Times each Triton kernel with other block sizes and warps, and writes a table of the winners.
 
-The result, tilings.py, is to be copied over kernels/machinery/tilings.py. It launches through PyTorch, which
-Triton's timer needs.
+The result, tilings.py, is to be copied over kernels/machinery/tilings.py. It launches through
+PyTorch, which Triton's timer needs.
 """
 
 import argparse

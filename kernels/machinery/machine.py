@@ -69,8 +69,14 @@ def launching_on(card: int | str) -> Iterator[None]:
         # Only now, since Triton's cache or settings may make up for either.
         _require_c_compiler()
         if architecture.is_nvidia:
-            from isolayer.kernels.machinery.ptx import assembler_release
-
             major, _ = assembler_release(architecture)
             _require_driver((major, 0), f"Triton's machine code for {architecture.name}")
         raise
+
+
+def assembler_release(architecture: Architecture) -> Cuda:
+    """Triton brings its own assemblers, and picks one by the card."""
+    from triton.backends.nvidia.compiler import get_ptxas  # the extra may be missing
+
+    major, minor = get_ptxas(architecture.capability).version.split(".")
+    return int(major), int(minor)

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from isolayer.kernels.machinery.architectures import Architecture, find_architecture
+from isolayer.kernels.machinery.architectures import find_architecture
 from isolayer.kernels.machinery.interpreter import TRITON_LOCK
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error
-from isolayer.kernels.machinery.machine import Cuda, require_driver_for_ptx
+from isolayer.kernels.machinery.machine import require_driver_for_ptx
 
 _POINTERS = {
     "bool": "*u1",
@@ -91,12 +90,6 @@ def _resources(compiled: Any) -> Resources:
             usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, spills = number("REG", usage), number("STACK", usage) + number("LOCAL", usage)
     return Resources(registers, spills, compiled.metadata.shared)
-
-
-def assembler_release(architecture: Architecture) -> Cuda:
-    """Triton brings its own assemblers, and picks one by the card."""
-    major, minor = get_ptxas(architecture.capability).version.split(".")
-    return int(major), int(minor)
 
 
 def entry_parameters(ptx: str) -> list[str]:

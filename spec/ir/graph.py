@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from isolayer.spec.errors import Line
-from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.sizes import Atom, Condition
-from isolayer.spec.layer import Layer
-from isolayer.spec.methods import Parameter
-from isolayer.spec.ops.fused_ops import FusedOp
-from isolayer.spec.ops.record import Op
-from isolayer.spec.structure import structure_of
+
+if TYPE_CHECKING:
+    from isolayer.spec.layer import Layer
+    from isolayer.spec.methods import Parameter
+    from isolayer.spec.ops.fused_ops import FusedOp
+    from isolayer.spec.ops.record import Op
 
 
 @dataclass(eq=False)
@@ -221,11 +221,6 @@ class Program:
     unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
     # Buffers that hold a running sum or average, by layer and name.
     accumulators: set[tuple[Layer, str]] = field(default_factory=set)
-
-    def dtype_of(self, layer: Layer, name: str) -> str:
-        """What a field is stored in."""
-        is_wide = (layer, name) in self.accumulators
-        return dtypes.WIDE if is_wide else structure_of(layer).arrays[name].dtype
 
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():

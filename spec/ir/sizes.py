@@ -225,8 +225,7 @@ def keep_exact(result: Any, function: Callable[..., Any], operands: tuple[Any, .
     exact = [*map(_in_float, operands)]
 
     def in_float(dtype: str) -> Any:
-        from isolayer.spec import ops  # they take sizes, so they import this module
-
+        ops = result.run.ops
         wide = "wide" if dtype == "float" else dtype
         pairs = zip(exact, operands, strict=True)
         return ops.astype(

@@ -6,11 +6,10 @@ it has met the method's other values.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.graph import (
     Apply,
     Call,
@@ -28,10 +27,10 @@ from isolayer.spec.layer import Layer
 from isolayer.spec.ops.record import ASTYPE
 from isolayer.spec.passes.queries import graphs_of
 from isolayer.spec.passes.simplification import drop_dead_nodes
-from isolayer.spec.tensor import Tensor
-from isolayer.spec.tracing.recorder import Recorder
+from isolayer.spec.structure import structure_of
 
 _Steps: TypeAlias = set[Node | tuple[Scan, int]]  # nodes, and the carries of loops
+_Recording: TypeAlias = Callable[[Fused, dict[str, Any]], Fused]
 _SUMS = ("add", "subtract", "sum", "mean", "scatter_add", "logaddexp", "batch_norm")
 # The arguments of these fused ops that may be wider than the rest.
 _STATISTICS = {"batch_norm": ("running_mean", "running_var"), "standardize": ("centre", "variance")}
@@ -43,13 +42,19 @@ def summing_methods(program: Program) -> set[tuple[Layer, str]]:
     return {(step.layer, step.method.name) for step in steps if isinstance(step, Call)}
 
 
-def widen_accumulators(program: Program) -> None:
+def stored_dtype(program: Program, layer: Layer, field: str) -> str:
+    if (layer, field) in program.accumulators:
+        return dtypes.WIDE
+    return structure_of(layer).arrays[field].dtype
+
+
+def widen_accumulators(program: Program, fused_again: _Recording) -> None:
     updates: _Steps = set()
     for store, steps in _sums(program):
         program.accumulators.add((store.layer, store.field))
         updates |= steps
     for _, graph in graphs_of(program) if program.accumulators else ():
-        _Widening(program.accumulators, updates).rewrite(graph)
+        _Widening(program.accumulators, updates, fused_again).rewrite(graph)
 
 
 def _name(node: Any) -> str | None:
@@ -116,7 +121,10 @@ def _sums(program: Program) -> Iterator[tuple[Store, _Steps]]:
 
 
 class _Widening:
-    def __init__(self, accumulators: set[tuple[Layer, str]], updates: _Steps) -> None:
+    def __init__(
+        self, accumulators: set[tuple[Layer, str]], updates: _Steps, fused_again: _Recording
+    ) -> None:
+        self._fused_again = fused_again
         self._accumulators, self._updates = accumulators, updates
         self._nodes: list[Node] = []
         self._wide: dict[Value, Value] = {}
@@ -168,7 +176,7 @@ class _Widening:
             self._nodes.append(node)
             return
         arguments = {**node.arguments, **{n: self._widened(node.arguments[n], node) for n in names}}
-        new = _fused_again(node, arguments)
+        new = self._fused_again(node, arguments)
         self._nodes.append(new)
         for old, result in zip(node.outputs, new.outputs, strict=True):
             result.name = old.name
@@ -177,7 +185,7 @@ class _Widening:
         _rename(new, new.outputs[0], node.outputs[0])
 
     def _add_loop(self, node: Scan) -> None:
-        step, inner = node.step, _Widening(self._accumulators, self._updates)
+        step, inner = node.step, _Widening(self._accumulators, self._updates, self._fused_again)
         carries = [at for at in range(node.carries) if (node, at) in self._updates]
         inputs, outputs, results = [*node.inputs], [*node.outputs], [*step.results]
         for at in carries:
@@ -212,19 +220,6 @@ class _Widening:
 
 def _twin(narrow: Value, name: str | None = None) -> Value:
     return Value(TensorType(narrow.type.shape, dtypes.WIDE), name)
-
-
-def _fused_again(node: Fused, arguments: dict[str, Any]) -> Any:
-    recorder = Recorder()
-    given = {
-        k: Tensor(recorder, x.type, x) if isinstance(x, Value) else x for k, x in arguments.items()
-    }
-    with entered(recorder):
-        recorder.fuse(node.op, given)
-    fused = recorder.graph.nodes[-1]
-    for each in [fused, *fused.bodies[0].nodes]:
-        each.line = node.line
-    return fused
 
 
 def _rename(node: Fused, new: Value, old: Value) -> None:

@@ -283,3 +283,18 @@ def checked_results(result: Any) -> list[Tensor]:
     if not results or any(r is None or isinstance(r, tuple | list | dict) for r in results):
         raise SpecError(f"it returns {result!r}. Return a tensor, or a flat tuple of tensors.")
     return [as_tensor(result) for result in results]
+
+
+def fused_again(node: Fused, arguments: dict[str, Any]) -> Fused:
+    """The same fused op, recorded for arguments of other types."""
+    recorder = Recorder()
+    given = {
+        k: Tensor(recorder, x.type, x) if isinstance(x, Value) else x for k, x in arguments.items()
+    }
+    with entered(recorder):
+        recorder.fuse(node.op, given)
+    fused = recorder.graph.nodes[-1]
+    assert isinstance(fused, Fused)
+    for each in [fused, *fused.bodies[0].nodes]:
+        each.line = node.line
+    return fused

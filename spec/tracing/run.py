@@ -19,6 +19,7 @@ from isolayer.spec.ir.shapes import TensorType, same_shape, show
 from isolayer.spec.ir.sizes import Axes, Condition, Size
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
+from isolayer.spec.ops import subscripts
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.structure import label, structure_of
@@ -33,6 +34,8 @@ class Run(ABC):
     """One execution of a spec's code."""
 
     owner: Layer | None  # the layer whose method is running
+    # The ops import tensors and sizes, so the operators of those reach the ops through their run.
+    ops, subscripts = ops, subscripts
 
     def __init__(self) -> None:
         self.writes = WriteLog()

@@ -31,7 +31,7 @@ from isolayer.spec.structure import (
     statics_of,
 )
 from isolayer.spec.tensor import Tensor
-from isolayer.spec.tracing.recorder import Recorder
+from isolayer.spec.tracing.recorder import Recorder, fused_again
 from isolayer.spec.tracing.retraces import fingerprint, verified
 from isolayer.spec.tracing.run import blamed
 from isolayer.spec.writes import WriteLog
@@ -53,7 +53,7 @@ def trace(root: Layer, for_kernels: bool = True) -> Program:
         raise SpecError(f"{type(root).__name__} has no method to run. Give it `forward`.")
     if "forward" in tracer.program.methods[root] and type(root).__call__ is not Layer.__call__:
         tracer.refuse_work_in_call(root)
-    widen_accumulators(tracer.program)
+    widen_accumulators(tracer.program, fused_again)
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)

@@ -18,6 +18,7 @@ from isolayer.spec.methods import Method
 
 # Each module, and the framework that it imports.
 MODULES = {
+    "isolayer": None,
     "isolayer.spec": None,
     "isolayer.spec.init": None,
     "isolayer.spec.ops": None,

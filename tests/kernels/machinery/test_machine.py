@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from isolayer.kernels.machinery import machine, ptx
+from isolayer.kernels.machinery import machine
 from isolayer.kernels.machinery.architectures import ARCHITECTURES
 from isolayer.kernels.machinery.kernel import LaunchError, MachineError
 
@@ -42,7 +42,7 @@ def test_the_oldest_driver_that_reads_each_ptx(card, needed, older, monkeypatch)
 
 
 def test_the_private_release_of_tritons_assembler():
-    assert (12, 8) <= ptx.assembler_release(ARCHITECTURES["sm_100"]) < (20, 0)
+    assert (12, 8) <= machine.assembler_release(ARCHITECTURES["sm_100"]) < (20, 0)
 
 
 def test_missing_headers_of_python(tmp_path, monkeypatch):

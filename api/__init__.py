@@ -1,0 +1,63 @@
+"""Declare a layer once; get native PyTorch, JAX and TensorFlow modules that agree."""
+
+from typing import TYPE_CHECKING
+
+from isolayer import _exports, _old_modules
+
+if TYPE_CHECKING:
+    from isolayer import layers
+    from isolayer.backends import cast, load, lower, move, native, prune, regrow, save, state
+    from isolayer.conformance import check
+    from isolayer.spec import (
+        Buffer,
+        Layer,
+        Tensor,
+        Trainable,
+        buffer,
+        child,
+        init,
+        ops,
+        shaped,
+        static,
+        trainable,
+    )
+else:
+    __getattr__, __dir__ = _exports.lazily(
+        __name__,
+        {
+            "isolayer": "layers",
+            "isolayer.backends": "cast load lower move native prune regrow save state",
+            "isolayer.conformance": "check",
+            "isolayer.spec": "Buffer Layer Tensor Trainable "
+            "buffer child init ops shaped static trainable",
+        },
+    )
+
+__all__ = [
+    "Buffer",
+    "Layer",
+    "Tensor",
+    "Trainable",
+    "__version__",
+    "buffer",
+    "cast",
+    "check",
+    "child",
+    "init",
+    "layers",
+    "load",
+    "lower",
+    "move",
+    "native",
+    "ops",
+    "prune",
+    "regrow",
+    "save",
+    "shaped",
+    "state",
+    "static",
+    "trainable",
+]
+__version__ = "0.1.0"
+
+_old_modules.install()
