@@ -62,7 +62,7 @@ def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
     backend = find_backend(name)
     if backend.is_wrapper:
         inner, supplies = _model_class(program, backend.runtime.Module.below())
-        return class_around(name, inner), supplies
+        return class_around(name, inner, None), supplies
     if not backend.is_generated:
         cls, arrays = backend.runtime.model_class(program)
     else:

@@ -11,8 +11,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from isolayer.backends.numbering import numbered
 from isolayer.backends.registry import all_backends, find_backend
 from isolayer.backends.runtime.arguments import subject
+from isolayer.backends.runtime.edits import find, spec_name
 from isolayer.backends.runtime.models import manifest_of, modules, places
 from isolayer.backends.runtime.recipes import from_recipe, recipe_of, set_recipe
 from isolayer.backends.runtime.reprs import generated_members
@@ -27,6 +29,7 @@ class Wrapper:
     _backend: ClassVar[str]
     _wrapped_class: ClassVar[type]
     _yielded: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
+    _numbers_classes: ClassVar[bool] = False  # since its files hold the names of classes
     _manifest: Manifest
 
     @staticmethod
@@ -80,7 +83,7 @@ class Wrapper:
                 self._take_back(place.array, after[path].array)
         return result
 
-    def _adopt(self, inner: Any, made: dict[int, Any]) -> None:
+    def _adopt(self, inner: Any, made: dict[int, Any], names: dict[int, str]) -> None:
         made[id(inner)], manifest = self, manifest_of(inner)
         self._start(inner)
         base = find_backend(self._backend).runtime.Module
@@ -98,7 +101,7 @@ class Wrapper:
         for name, slot in manifest.slots.items():
             setattr(self, name, self._variable(name, slot, getattr(inner, name)))
         for name in _holders(manifest):
-            wrap_child = functools.partial(_wrapped, backend=self._backend, made=made)
+            wrap_child = functools.partial(_wrapped, made=made, names=names, backend=self._backend)
             setattr(self, name, _mapped(wrap_child, getattr(inner, name), self._holder))
 
 
@@ -133,31 +136,59 @@ def _forwarding(name: str, doc: str | None) -> Callable[..., Any]:
 
 
 @functools.cache
-def class_around(backend: str, inner: type) -> type:
-    """It has the generated class's name, statics, methods and constructor."""
+def class_around(backend: str, inner: type, name: str | None) -> type:
+    """It has the generated class's statics, methods and constructor, and by default its name."""
 
     def __init__(self: Wrapper, /, **options: Any) -> None:
-        self._adopt(*options.get("_given") or (inner(**options), {}))
+        self._adopt(*options.get("_given") or _with_names(inner(**options), backend))
 
     base = find_backend(backend).runtime.Module
-    methods = {name: _forwarding(name, each.__doc__) for name, each in _methods(inner).items()}
+    methods = {key: _forwarding(key, each.__doc__) for key, each in _methods(inner).items()}
     # On PyTorch a Keras layer has a `forward` of its own, which leads to `call`.
     members = {
         k: x for k, x in (generated_members(inner) | methods).items() if not hasattr(base, k)
     }
     members |= {"__init__": __init__, "__doc__": inner.__doc__, "_wrapped_class": inner}
-    cls = type(inner.__name__, (base,), members | {"__module__": base.__module__})
-    set_recipe(cls, _from_recipe, backend, recipe_of(inner))
+    cls = type(name or inner.__name__, (base,), members | {"__module__": base.__module__})
+    set_recipe(cls, _from_recipe, backend, recipe_of(inner), name)
     return cls
 
 
-def _from_recipe(backend: str, inner: Any) -> type:
-    return class_around(backend, from_recipe(inner))
+def _from_recipe(backend: str, inner: Any, name: str | None = None) -> type:
+    return class_around(backend, from_recipe(inner), name)
 
 
-def _wrapped(inner: Any, backend: str, made: dict[int, Any]) -> Any:
+def _with_names(model: Any, backend: str) -> tuple[Any, dict[int, Any], dict[int, str]]:
+    """The arguments of `_adopt` for the root of a model."""
+    is_numbered = find_backend(backend).runtime.Module._numbers_classes
+    return model, {}, _numbered_names(model) if is_numbered else {}
+
+
+def _numbered_names(model: Any) -> dict[int, str]:
+    """By the id of each descendant. Equal layers have one name."""
+    distinct: dict[tuple[type, str, tuple[int | None, ...]], int] = {}
+    positions: dict[int, int] = {}
+
+    def visit(module: Any) -> tuple[int | None, ...]:
+        own: list[int | None] = []
+        for child in (find(module, path) for path in module._manifest.children):
+            if id(child) in positions or not hasattr(child, "_manifest"):
+                own.append(None)
+                continue
+            key = child.__class__, repr(child._manifest.statics), visit(child)
+            own.append(positions.setdefault(id(child), distinct.setdefault(key, len(distinct))))
+        return tuple(own)
+
+    visit(model)
+    names = getattr(model, "_keras_names", ())  # a file of several models numbers them together
+    if len(names) != len(distinct):
+        names = numbered([spec_name(cls) for cls, _, _ in distinct], [type(model).__name__])
+    return {identity: names[position] for identity, position in positions.items()}
+
+
+def _wrapped(inner: Any, made: dict[int, Any], names: dict[int, str], backend: str) -> Any:
     if id(inner) not in made:
-        class_around(backend, inner.__class__)(_given=(inner, made))
+        class_around(backend, inner.__class__, names.get(id(inner)))(_given=(inner, made, names))
     return made[id(inner)]
 
 
@@ -174,4 +205,4 @@ def wrap(model: Any, backend: str) -> Any:
         raise SpecError(f"{backend!r} wraps a model of {below!r} here, and this one is of {own!r}.")
     if not isinstance(model, find_backend(below).runtime.Module):
         raise SpecError("a standalone file's model cannot be wrapped. Build without --standalone.")
-    return _wrapped(model, backend, {})
+    return _wrapped(*_with_names(model, backend), backend)

@@ -52,8 +52,8 @@ class Module(PicklesByRecipe):
     training = False
     _is_scratch = False  # true for the copy that `apply` lets a method assign to
 
-    def __init__(self, setup: Setup) -> None:
-        self._manifest = setup.adopt(self)
+    def __init__(self, setup: Setup, /, **statics: object) -> None:
+        self._manifest = setup.adopt(self, **statics)
         if not self._manifest.path:
             warn_of_known_fault()
 

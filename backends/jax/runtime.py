@@ -28,7 +28,7 @@ from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_inlined, check_mode
 from isolayer.backends.runtime.fused_children import after_top_k
 from isolayer.backends.runtime.overloads import overload, overloaded
-from isolayer.backends.runtime.setup import GIVEN, Layers
+from isolayer.backends.runtime.setup import GIVEN, Layers, Static
 
 __all__ = [
     "GIVEN",
@@ -36,6 +36,7 @@ __all__ = [
     "Layers",
     "Module",
     "Setup",
+    "Static",
     "accept",
     "accept_size",
     "additions",

@@ -21,6 +21,7 @@ from isolayer.spec import SpecError
 class Module(Wrapper, keras.layers.Layer):
     _backend = "keras"
     _yielded = ("output",)
+    _numbers_classes = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

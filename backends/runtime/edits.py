@@ -3,7 +3,7 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from isolayer.backends.runtime.arguments import refuse, subject
@@ -29,8 +29,8 @@ def _generated_class(cls: type) -> type | None:
     return cls.__mro__[at - 1] if at else None
 
 
-def _statics(generated: type | None) -> dict[str, Any]:
-    members = vars(generated).items() if generated else ()
+def _statics(generated: type | None, given: Iterable[tuple[str, object]] = ()) -> dict[str, Any]:
+    members = {**vars(generated), **dict(given)}.items() if generated else ()
     return {name: x for name, x in members if name[0] != "_" and not inspect.isfunction(x)}
 
 
@@ -53,7 +53,7 @@ def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = 
     if name == "training":
         refuse(module, _NO_MODE)
     generated = _generated_class(type(module))
-    statics = _statics(generated)
+    statics = _statics(generated, manifest.statics)
     if name in statics or name in getattr(generated, "_other_statics", ()):
         check_static(module, name, value, statics)
     elif name == "trainable" and value is False:
@@ -152,7 +152,7 @@ def descendants_float(descendant: Any, name: str) -> Any:
 
 def check_inlined(layer: Any, child: Any, made_as: type) -> None:
     """For a call of a child that is written out in its parent's code."""
-    if type(child) is not made_as and not _is_alike(type(child), made_as):
+    if type(child) is not made_as and not _is_alike(child, made_as):
         refuse(
             layer,
             f"the code of its {made_as.__name__} is written out in its own, so that child cannot "
@@ -161,10 +161,17 @@ def check_inlined(layer: Any, child: Any, made_as: type) -> None:
         )
 
 
-def _is_alike(cls: type, made_as: type) -> bool:
-    generated = _generated_class(cls) or cls
-    names = {each.__name__.rstrip("_0123456789") for each in (generated, made_as)}
-    return len(names) == 1 and _statics(generated) == _statics(made_as)
+def _is_alike(child: Any, made_as: type) -> bool:
+    generated = _generated_class(type(child))
+    if generated is None:
+        return False
+    names = {spec_name(each).rstrip("_0123456789") for each in (generated, made_as)}
+    return len(names) == 1 and _statics(generated, child._manifest.statics) == _statics(made_as)
+
+
+def spec_name(generated: type) -> str:
+    """A class may be named for how it differs from others of its spec, as `DenseWithRelu` is."""
+    return getattr(generated, "_spec", generated.__name__)
 
 
 def check_mode(layer: Any, child: Any) -> None:

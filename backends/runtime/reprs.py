@@ -29,7 +29,7 @@ def generated_members(cls: type) -> dict[str, Any]:
 
 
 def _class_heading(module: Any) -> Heading:
-    return type(module).__name__, generated_members(type(module))
+    return type(module).__name__, generated_members(type(module)) | dict(module._manifest.statics)
 
 
 def own_lines(module: Any, heading: Callable[[Any], Heading] = _class_heading) -> list[str]:

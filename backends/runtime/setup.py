@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from isolayer.spec.structure import join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 RANDOM_MODES = ("native", "portable")
+_T = TypeVar("_T")
 
 
 class Given(enum.Enum):
@@ -93,6 +94,7 @@ class Manifest:
     slots: dict[str, Slot] = field(default_factory=dict)
     children: list[str] = field(default_factory=list)
     shares_layers: bool = False
+    statics: tuple[tuple[str, object], ...] = ()  # those that its constructor was given
     # Each constant before it was rounded, and the stream's last known position. Not compared,
     # because on JAX those are leaves, in which like pytrees may differ.
     originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
@@ -102,6 +104,19 @@ class Manifest:
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
+
+
+class Static(Generic[_T]):
+    """A static field that differs between the layers of one generated class.
+
+    Its value is in the manifest, where JAX takes it for part of the structure and not for a leaf.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> _T:
+        return self if module is None else dict(module._manifest.statics)[self._name]  # type: ignore[return-value]
 
 
 class Setup(ABC):
@@ -137,7 +152,8 @@ class Setup(ABC):
     def convert(self, array: NDArray[Any], dtype: str) -> Any:
         """The framework's own copy of an array, as "bool", "int" or a named float."""
 
-    def adopt(self, module: Any) -> Manifest:
+    def adopt(self, module: Any, /, **statics: object) -> Manifest:
+        self.manifest.statics = tuple(statics.items())
         self._modules[self.manifest.path] = module
         self.manifest.origin = self._supplies.origins.get(self.manifest.path)
         return self.manifest

@@ -28,11 +28,11 @@ class Setup(building.Setup):
     backend = "tensorflow"
     has_generator = True
 
-    def adopt(self, module: Any) -> building.Manifest:
+    def adopt(self, module: Any, /, **statics: object) -> building.Manifest:
         if len(self._lineage) > 1 and not reads_mode(module.__class__):
             parent = self._lineage[-2]
             parent.modeless += (parent.children[-1],)
-        return super().adopt(module)
+        return super().adopt(module, **statics)
 
     def convert(self, array: NDArray[Any], dtype: str) -> tf.Tensor:
         with tf.init_scope():  # a constant must outlive a tf.function that makes the model
@@ -43,10 +43,11 @@ class Setup(building.Setup):
 
 
 class Module(PicklesByRecipe, tf.Module):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, /, **statics: object) -> None:
         name = type(self).__name__
         super().__init__(name=None if name.isascii() and name[0] != "_" else "module")
-        self._manifest = setup.adopt(self)
+        self._manifest = setup.adopt(self, **statics)
+        self.__dict__.update(statics)  # which is quicker to read
 
     def __setattr__(self, name: str, value: Any) -> None:
         edits.check_assignment(self, name, value)

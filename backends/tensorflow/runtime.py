@@ -5,7 +5,7 @@ from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_inlined
 from isolayer.backends.runtime.overloads import overload, overloaded
 from isolayer.backends.runtime.results import named_tuple
-from isolayer.backends.runtime.setup import GIVEN, Layers
+from isolayer.backends.runtime.setup import GIVEN, Layers, Static
 from isolayer.backends.tensorflow.additions import additions
 from isolayer.backends.tensorflow.arguments import (
     accept,
@@ -55,6 +55,7 @@ __all__ = [
     "Layers",
     "Module",
     "Setup",
+    "Static",
     "accept",
     "accept_size",
     "additions",

@@ -30,9 +30,10 @@ class Setup(building.Setup):
 
 
 class Module(PicklesByRecipe, torch.nn.Module):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, /, **statics: object) -> None:
         super().__init__()
-        self._manifest = setup.adopt(self)
+        self._manifest = setup.adopt(self, **statics)
+        self.__dict__.update(statics)  # which is quicker to read
         # Follows `.to()`, so that even a layer with no arrays knows its device and dtype.
         self._placement = torch.empty(0, dtype=getattr(torch, self._manifest.dtype))
 

@@ -5,7 +5,7 @@ from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_mode
 from isolayer.backends.runtime.overloads import overload, overloaded
 from isolayer.backends.runtime.results import named_tuple
-from isolayer.backends.runtime.setup import GIVEN, Layers
+from isolayer.backends.runtime.setup import GIVEN, Layers, Static
 from isolayer.backends.torch.additions import additions
 from isolayer.backends.torch.arguments import (
     accept,
@@ -47,6 +47,7 @@ __all__ = [
     "Layers",
     "Module",
     "Setup",
+    "Static",
     "accept",
     "accept_size",
     "add_at",
