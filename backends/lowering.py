@@ -38,7 +38,7 @@ def lower(
 
 def _traced(spec: Layer, backend: str) -> Program:
     find_backend(backend).require_installed()
-    program = trace(spec)
+    program = trace(spec, twins_once=True)
     for message in warnings_of(program):
         warnings.warn(message, GradientWarning, stacklevel=3)
     return program

@@ -175,7 +175,11 @@ def _numbered_names(model: Any) -> dict[int, str]:
             if id(child) in positions or not hasattr(child, "_manifest"):
                 own.append(None)
                 continue
-            key = child.__class__, repr(child._manifest.statics), visit(child)
+            key = (
+                child.__class__,
+                repr((child._manifest.statics, child._manifest.initials)),
+                visit(child),
+            )
             own.append(positions.setdefault(id(child), distinct.setdefault(key, len(distinct))))
         return tuple(own)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from isolayer.backends.codegen.aliases import aliases_in
 from isolayer.backends.codegen.expressions import Expressions
+from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Function, Statement, Variable, render
 from isolayer.backends.codegen.syntax import Binding, expression, fill, literal, unparse
 from isolayer.spec.errors import SpecError
@@ -42,9 +43,29 @@ from isolayer.spec.passes.recomputation import unrepeatable
 from isolayer.spec.passes.simplification import live_nodes
 from isolayer.spec.structure import structure_of
 
-if TYPE_CHECKING:
-    from isolayer.backends.codegen.files import FileScope
-    from isolayer.backends.codegen.scope import LayerScope
+# What to call a result that the spec gave no name.
+_NOUNS = {
+    "total": "add sum cumsum",
+    "difference": "subtract",
+    "product": "multiply matmul linear einsum prod",
+    "ratio": "divide",
+    "chosen": "where",
+    "mean": "mean",
+    "largest": "max maximum",
+    "least": "min minimum",
+    "part": "index",
+    "joined": "concat",
+    "converted": "astype",
+    "filled": "full",
+    "positions": "arange",
+}
+_NOUN_OF = {op: noun for noun, ops in _NOUNS.items() for op in ops.split()}
+
+
+def _noun(node: Apply | Fused) -> str:
+    if node.outputs[0].type.dtype == dtypes.BOOL:
+        return "flags"
+    return _NOUN_OF.get(node.op.name, "out")
 
 
 def _text(code: str) -> Binding:
@@ -64,13 +85,17 @@ class Body(Expressions):
     ) -> None:
         super().__init__(graph, arguments, file, scope)
         self._fields: set[Value] = set()  # and their views
+        self._wishes: dict[Value, str] = {}  # names for values that the spec gave none
 
-    def lines(self, width: int) -> list[str]:
+    def lines(self) -> list[str]:
         for requirement in self._graph.requirements:
             self._require(requirement)
         self._guard_inlined()
         self._run(self._graph)
-        return render(self._statements, [*self._arguments.values()], self._file.taken_names, width)
+        lengths = self._layer_scope.lengths if self._layer_scope else {}
+        return render(
+            self._statements, [*self._arguments.values()], self._file.taken_names, lengths
+        )
 
     def _guard_inlined(self) -> None:
         for layer in self._graph.inlined:
@@ -135,15 +160,15 @@ class Body(Expressions):
     def _node(self, node: Node) -> None:
         if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
             function = ast.Name(self._file.plain_function(form))
-            layer = [ast.keyword("layer", ast.Name("self"))] * self._file.has_kernels
+            layer = [ast.keyword("layer", ast.Name("self"))] if self._file.has_kernels else []
             fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
             fast = _without_autocast(fast) if self._names_its_dtype(node) else fast
-            self._define(node, fast, f"{node.op.name}_result", len(node.outputs) > 1)
+            self._define(node, fast, _noun(node), len(node.outputs) > 1)
         elif isinstance(node, Apply):
-            self._define(node, self._apply(node), f"{node.op.name.split('.')[-1]}_result")
+            self._define(node, self._apply(node), _noun(node))
         elif isinstance(node, Fused):
             call = self._spelled(node, node.op.spellings[self._dialect.backend], {}, node.arguments)
-            self._define(node, call, f"{node.op.name}_result", node.body.returns_tuple)
+            self._define(node, call, _noun(node), node.body.returns_tuple)
         elif isinstance(node, Scan):
             self._scan(node)
         elif isinstance(node, CustomGradient):
@@ -178,12 +203,15 @@ class Body(Expressions):
     def _scan(self, node: Scan) -> None:
         count = len(node.step.inputs)
         wishes = ["carry" if index < node.carries else "row" for index in range(count)]
+        for at, carry in enumerate([*node.step.inputs.values()][: node.carries]):
+            self._wishes[node.step.results[at]] = carry.name or "carry"
+            self._wishes[node.outputs[at]] = carry.name or "carry"
         step = self._function("step", node.step, wishes)
         groups = node.inputs[: node.carries], node.inputs[node.carries : count]
         lists = [ast.List([*map(self._any, group)]) for group in groups]
-        keywords = [ast.keyword("reverse", ast.Constant(True))] * node.reverse
+        keywords = [ast.keyword("reverse", ast.Constant(True))] if node.reverse else []
         call = ast.Call(expression("iso.scan"), [step.variable(), *lists], keywords)
-        self._define(node, call, "scanned", unpacks=True, functions=(step,))
+        self._define(node, call, "outputs", unpacks=True, functions=(step,))
 
     def _custom_gradient(self, node: CustomGradient) -> None:
         wishes = ["operand"] * len(node.forward.inputs)
@@ -196,7 +224,7 @@ class Body(Expressions):
         )
         arguments = [*(function.variable() for function in functions), *map(self._any, node.inputs)]
         call = ast.Call(expression("iso.with_gradient"), arguments, [])
-        self._define(node, call, f"{node.name}_result", functions=functions)
+        self._define(node, call, "out", functions=functions)
 
     def _define(
         self,
@@ -206,7 +234,9 @@ class Body(Expressions):
         unpacks: bool = False,
         functions: tuple[Function, ...] = (),
     ) -> None:
-        targets = tuple(Variable(v.name or fallback, bool(v.name)) for v in node.outputs)
+        targets = tuple(
+            Variable(v.name or self._wishes.get(v, fallback), bool(v.name)) for v in node.outputs
+        )
         self._bindings.update(zip(node.outputs, targets, strict=True))
         self._statements.append(
             Statement(value, targets, unpacks, node.has_effect, functions=functions)

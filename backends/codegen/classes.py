@@ -1,76 +1,69 @@
-"""Prints the inside of one layer's class."""
+"""Prints the class of one layer by itself, with its sizes as numbers."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.backends.codegen.loops import free_name, range_of, runs, shifted
 from isolayer.backends.codegen.methods import print_method
-from isolayer.backends.codegen.scope import LayerScope
+from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.syntax import (
-    INDENT,
-    LINE_LENGTH,
-    bracketed,
-    docstring,
     expression,
+    f_string,
     indented,
     is_literal,
     is_name,
     literal,
-    wrapped,
 )
-from isolayer.spec import Layer
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.streams import STREAM
+from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.structure import join, structure_of
 
-if TYPE_CHECKING:
-    from isolayer.backends.codegen.files import FileScope
-
-_WIDTH = LINE_LENGTH - 2 * len(INDENT)
 _LONGEST_INLINE_CONSTANT = 60
 _OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)
-_OPTIONS = [
-    *("self", "*", "seed: int = 0", 'dtype: str = "float32"'),
-    *('kernels: str = "auto"', 'random: str = "native"'),
-]
+# Released specs could use these, so a static of such a name is only left out of the class.
+_NOT_FOR_STATICS = ("_spec", "_keras_names")
+
+
+class Draft(NamedTuple):
+    """Equal layers have equal drafts. A child's class is a name such as `__draft_3__`."""
+
+    spec: str  # the name of its class
+    summary: str
+    statics: tuple[tuple[str, str], ...]  # those that are literals, as code
+    other_statics: tuple[str, ...]
+    functions: str  # the constructor's body is the first
 
 
 class ClassPrinter:
-    def __init__(
-        self,
-        scope: LayerScope,
-        program: Program,
-        file: FileScope,
-        arrays: dict[str, NDArray[Any]],
-    ) -> None:
-        """`arrays` collects, by path, those that belong in the data file."""
-        self._scope, self._program, self._file = scope, program, file
+    def __init__(self, scope: LayerScope, file: FileScope) -> None:
+        self._scope, self._program, self._file = scope, scope.program, file
         self._layer, self._dialect = scope.layer, file.dialect
         self._structure = structure_of(scope.layer)
-        self._path, self._arrays = program.paths[scope.layer], arrays
+        self._path = scope.program.paths[scope.layer]
+        self.constants: dict[str, NDArray[np.generic]] = {}  # that belong in the data file
 
-    def lines(self, root_setup: Callable[[], str] | None = None) -> list[str]:
-        """A root takes the model's options, and starts with what `root_setup` gives."""
+    def draft(self) -> Draft:
         methods = self._program.methods[self._layer]
         self._check_names([*self._structure.arrays, *self._structure.holders, *methods])
         summary = inspect.cleandoc(type(self._layer).__doc__ or "").partition("\n\n")[0]
-        sections = [
-            docstring(summary) if summary else [],
-            self._statics(),
-            self._constructor(root_setup),
-            *(print_method(method, self._file, self._scope) for method in methods.values()),
-        ]
-        return [line for section in sections if section for line in ("", *section)][1:]
+        lines = ["def __init__(self, setup: iso.Setup) -> None:", *indented(self._constructor())]
+        for method in methods.values():
+            lines += print_method(method, self._file, self._scope)
+        name = type(self._layer).__name__
+        return Draft(
+            name if is_name(name) else "Layer", summary, *self._statics(), "\n".join(lines)
+        )
 
     def _is_free(self, name: str) -> bool:
         is_ours = name.startswith(("__", "_constant_")) or name in _OUR_ATTRIBUTES
@@ -84,85 +77,101 @@ class ClassPrinter:
                     "whose modules have their own use for that name. Rename it."
                 )
 
-    def _statics(self) -> list[str]:
+    def _statics(self) -> tuple[tuple[tuple[str, str], ...], tuple[str, ...]]:
         values = {**self._structure.statics, **dict.fromkeys(self._structure.absent)}
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in values.items()}
         free = [name for name in plain if self._is_free(name)]
         # A class attribute named like an import would hide it from the annotations below.
-        shown = [n for n in free if is_literal(plain[n]) and n not in self._file.taken_names]
-        others = tuple(name for name in free if name not in shown)
-        return [
-            *(f"{name} = {literal(plain[name])}" for name in shown),
-            *[f"_other_statics = {literal(others)}"] * bool(others),
-        ]
+        hidden = {*self._file.taken_names, *_NOT_FOR_STATICS}
+        shown = {n: literal(plain[n]) for n in free if is_literal(plain[n]) and n not in hidden}
+        return tuple(shown.items()), tuple(name for name in free if name not in shown)
 
-    def _constructor(self, root_setup: Callable[[], str] | None) -> list[str]:
-        body = ["super().__init__(setup)"]
-        for field in self._structure.arrays.values():
-            body += self._field(field)
+    def _constructor(self) -> list[str]:
+        body = ["super().__init__(setup)", *map(self._field, self._structure.arrays.values())]
         for name, (array, dtype) in self._scope.constants.items():
-            body += self._constant(name, array, dtype)
+            body.append(self._constant(name, array, dtype))
         if self._layer in self._program.drawing:
             body.append(f"self.{STREAM} = setup.stream()")
         for name, holder in self._structure.holders.items():
-            first, *rest = self._holder(holder, name)
             # A type checker would take each entry of a container for the base class.
-            body += [f"self.{name}{': iso.Layers' * bool(rest)} = {first}", *rest]
-        if root_setup is None:
-            if len(body) == 1:
-                return []
-            return ["def __init__(self, setup: iso.Setup) -> None:", *indented(body)]
-        signature = bracketed("def __init__(", _OPTIONS, ") -> None:", _WIDTH + len(INDENT))
-        return [*signature, *indented([f"setup = {root_setup()}", *body])]
+            kind = "" if isinstance(holder, Layer) else ": iso.Layers"
+            body.append(f"self.{name}{kind} = {self._holder(holder, name, [name])}")
+        return body
 
-    def _field(self, field: ArrayField) -> list[str]:
+    def _field(self, field: ArrayField) -> str:
+        initial = "iso.GIVEN"
         if isinstance(field.initial, Initializer):
-            name, arguments = field.initial.name, field.initial.arguments
-            initial = f"init.{name}" + f"({', '.join(map(literal, arguments))})" * bool(arguments)
-        else:
-            initial = self._given(field.name, field.initial)
+            initial = f"init.{field.initial.name}"
+            if field.initial.arguments:
+                initial += f"({', '.join(map(literal, field.initial.arguments))})"
         mask = [f"mask={literal(field.mask)}"] if field.mask else []
         dtype = stored_dtype(self._program, self._layer, field.name)
         items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]
         return self._attribute(field.name, field.role, items)
 
-    def _constant(self, name: str, array: NDArray[Any], dtype: str) -> list[str]:
+    def _constant(self, name: str, array: NDArray[np.generic], dtype: str) -> str:
         values = literal(array.tolist()) if 0 < array.size < _LONGEST_INLINE_CONSTANT else ""
         if not 0 < len(values) <= _LONGEST_INLINE_CONSTANT:
-            values = self._given(name, array)
+            values, self.constants[name] = "iso.GIVEN", array
         return self._attribute(name, "constant", [values, *_dtype_keyword(dtype)])
 
-    def _given(self, name: str, array: NDArray[Any]) -> str:
-        self._arrays[join(self._path, name)] = array
-        return "iso.GIVEN"
-
-    def _attribute(self, name: str, role: str, items: list[str]) -> list[str]:
+    def _attribute(self, name: str, role: str, items: list[str]) -> str:
         array = f"setup.{role}({', '.join([literal(name), *items])})"
         code = getattr(self._dialect, role).format(array=array, name=literal(name))
-        return wrapped(f"self.{name} = ", expression(code), _WIDTH)
+        return f"self.{name} = {code}"
 
-    def _holder(self, holder: Any, path: str) -> list[str]:
+    def _holder(self, holder: object, path: str, written: Sequence[object]) -> str:
+        """`written` has the parts of the path, with a loop's counter in place of an index."""
         if isinstance(holder, Layer):
             first = self._program.paths[holder]
             if first != join(self._path, path):
-                return [f"setup.shared({literal(path)}, first={literal(first)})"]
-            return [f"{self._scope.class_of(holder)}(setup.at({literal(path)}))"]
-        if not any(child.startswith(f"{path}.") for child in self._structure.children):
-            return ["None"]  # it holds no layer, so it is part of the code
-        is_mapping = isinstance(holder, dict)
-        opening, closing = self._dialect.mapping if is_mapping else self._dialect.sequence
+                return f"setup.shared({f_string(written)}, first={literal(first)})"
+            return f"{self._scope.class_of(holder)}(setup.at({f_string(written)}))"
+        if not _holds_a_layer(holder):
+            return "None"  # it is part of the code
+        if isinstance(holder, list | tuple):
+            return self._dialect.sequence.format(self._list(holder, path, written))
+        assert isinstance(holder, dict)
         items = []
-        for key, item in holder.items() if is_mapping else enumerate(holder):
+        for key, item in holder.items():
             if key in self._dialect.reserved_keys:
                 raise SpecError(
                     f"{key!r} cannot be a key of {path} on {self._dialect.framework}, "
                     "whose containers have their own use for that name. Rename it."
                 )
-            lines = self._holder(item, f"{path}.{key}")
-            lines[0] = f"{literal(key)}: " * is_mapping + lines[0]
-            lines[-1] += ","
-            items += lines
-        return [opening, *indented(items), closing]
+            code = self._holder(item, f"{path}.{key}", [*written, f".{key}"])
+            items.append(f"{literal(key)}: {code}")
+        return self._dialect.mapping.format(f"{{{', '.join(items)}}}")
+
+    def _list(self, holder: Sequence[object], path: str, written: Sequence[object]) -> str:
+        outer = {getattr(getattr(part, "left", part), "id", "") for part in written}
+        counter = free_name("i", {*outer, *self._structure.statics})
+
+        def item(at: int, index: object) -> str:
+            return self._holder(holder[at], f"{path}.{at}", [*written, ".", index])
+
+        first_turn = expression(counter)
+        keys = [item(at, first_turn) for at in range(len(holder))]
+        items = []
+        for run in runs(len(keys), lambda run, at: keys[at] == keys[at - run.period]):
+            if run.turns == 1 or {*keys[run.start : run.stop]} == {"None"}:
+                items += [item(at, at) for at in range(run.start, run.stop)]
+                continue
+            turn = [item(run.start + n, expression(shifted(counter, n))) for n in range(run.period)]
+            loop = f"for {counter} in {range_of(run.start, run.turns, run.period)}"
+            code = f"{turn[0]} {loop}"
+            if run.period > 1:
+                code = f"layer {loop} for layer in ({', '.join(turn)})"
+            if run.stop - run.start == len(holder):
+                return f"[{code}]"
+            items.append(f"*({code})")
+        return f"[{', '.join(items)}]"
+
+
+def _holds_a_layer(holder: object) -> bool:
+    if isinstance(holder, list | tuple | dict):
+        return any(map(_holds_a_layer, holder.values() if isinstance(holder, dict) else holder))
+    return isinstance(holder, Layer)
 
 
 def _dtype_keyword(dtype: str) -> list[str]:

@@ -34,8 +34,8 @@ class Dialect:
     trainable: str = "{array}"
     buffer: str = "{array}"
     constant: str = "{array}"
-    sequence: tuple[str, str] = ("[", "]")
-    mapping: tuple[str, str] = ("{", "}")
+    sequence: str = "{}"  # of a list of layers
+    mapping: str = "{}"
 
     read_float_buffer: str = "field"  # may also use `path`
     snapshot: str = "field"  # a read that a later assignment must not change

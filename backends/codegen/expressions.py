@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Statement, Variable
 from isolayer.backends.codegen.syntax import Binding, expression, fill, literal
 from isolayer.spec.ir import dtypes
@@ -28,10 +29,6 @@ from isolayer.spec.ir.sizes import (
     terms_of,
 )
 from isolayer.spec.ops.slices import Index
-
-if TYPE_CHECKING:
-    from isolayer.backends.codegen.files import FileScope
-    from isolayer.backends.codegen.scope import LayerScope
 
 
 class Expressions:

@@ -1,21 +1,65 @@
-"""What the methods of one generated class can refer to."""
+"""What generated code can refer to: in its file, and in the class of one layer."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.codegen.syntax import literal
-from isolayer.spec import Layer
+from isolayer.backends.codegen.dialect import Dialect
+from isolayer.backends.codegen.loops import free_name
+from isolayer.backends.codegen.syntax import is_name, literal
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Constant, Program
+from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
+from isolayer.spec.passes.kernel_forms import KernelForm
 from isolayer.spec.structure import first_paths, structure_of
 
 
+class FileScope:
+    """The global names of the module."""
+
+    def __init__(self, dialect: Dialect, has_kernels: bool) -> None:
+        self.dialect, self.has_kernels = dialect, has_kernels
+        self.imports = {
+            "math": "import math",
+            **dialect.imports,
+            "iso": f"from isolayer.backends.{dialect.backend} import runtime as iso",
+            "init": "from isolayer.spec import init",
+        }
+        builtins = ("bool", "dict", "float", "int", "len", "object", "super", "tuple")
+        self.taken_names = {*self.imports, *builtins, "self", "training"}
+        self.plain_functions: dict[KernelForm, str] = {}
+        self.named_tuples: dict[tuple[str, ...], str] = {}  # by their own names and their fields'
+
+    def named_tuple(self, cls: Any, avoided: Collection[str] = ()) -> str:
+        """The name of the class that stands for this one."""
+        key = cls.__name__, *cls._fields
+        if key not in self.named_tuples:
+            wish = cls.__name__ if is_name(cls.__name__) else "Result"
+            taken = {*self.taken_names, *avoided, "arrays", "setup"}
+            self.named_tuples[key] = free_name(wish, taken)
+            self.taken_names.add(self.named_tuples[key])
+        return self.named_tuples[key]
+
+    def plain_function(self, form: KernelForm) -> str:
+        """The name of the function that holds an op's plain form and reaches its kernels."""
+        if form not in self.plain_functions:
+            words = [form.op.name]
+            for key, value in form.attributes:
+                if value is True or isinstance(value, str):
+                    words.append(key if value is True else f"{key}_{value}")
+            name = free_name("_".join(words), {*self.plain_functions.values()})
+            self.plain_functions[form] = name
+            self.taken_names.add(name)
+        return self.plain_functions[form]
+
+
 class LayerScope:
+    """The fields, constants and descendants that one layer's methods can reach."""
+
     def __init__(
         self,
         layer: Layer,
@@ -23,10 +67,19 @@ class LayerScope:
         assigned: set[tuple[Layer, str]],
         class_of: Callable[[Layer], str],
     ) -> None:
-        self.layer, self.program, self.class_of = layer, program, class_of
+        self.layer, self.program, self._class_of = layer, program, class_of
         self.assigned = assigned  # the buffers that some method in the program assigns
         self.has_overloads = any(each.is_overload for each in program.methods[layer].values())
         self._paths = first_paths(layer)
+        # A method that was traced on a twin names the twin's descendants.
+        self._own: dict[Layer, Layer] = {}
+        for twin in {method.layer for method in program.methods[layer].values()} - {layer}:
+            self._own.update(zip(first_paths(twin or layer), self._paths, strict=True))
+        self.lengths = {
+            f"self.{name}": len(holder)
+            for name, holder in structure_of(layer).holders.items()
+            if isinstance(holder, list | tuple)
+        }
         self.constants: dict[str, tuple[NDArray[Any], str]] = {}
         self._names: dict[Any, str] = {}
         for node in program.nodes(layer):
@@ -41,10 +94,14 @@ class LayerScope:
     def constant_name(self, node: Constant) -> str:
         return self._names[_identity(node)]
 
+    def class_of(self, descendant: Layer) -> str:
+        """What stands for its class, until the classes have names."""
+        return self._class_of(self._own.get(descendant, descendant))
+
     def access(self, descendant: Layer) -> str:
         """The expression for a layer, such as `self.layers[0]`."""
         code, holder = "self", self.layer
-        for key in filter(None, self._paths[descendant].split(".")):
+        for key in filter(None, self._paths[self._own.get(descendant, descendant)].split(".")):
             if isinstance(holder, Layer):
                 code, holder = f"{code}.{key}", structure_of(holder).holders[key]
             else:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
-from isolayer.backends.codegen.syntax import INDENT, bracketed, indented, is_name, unparse, wrapped
+from isolayer.backends.codegen.loops import Line, rolled
+from isolayer.backends.codegen.syntax import indented, is_name, unparse
 
 _LONGEST_NESTING = 80
 
@@ -37,15 +38,14 @@ class Function:
         used = {v for s in self.statements for v in (*s.captured(), *dict(s.references()).values())}
         return used - own
 
-    def lines(self, taken: Set[str], width: int) -> list[str]:
+    def lines(self, taken: Set[str], lengths: Mapping[str, int]) -> list[str]:
         taken = {*taken, self.variable.name, *(variable.name for variable in self.captured())}
         names: set[str] = set()
         for argument in self.arguments:
             argument.name = next(n for n in _spellings(argument) if n not in taken | names)
             names.add(argument.name)
-        opening, names_in_order = f"def {self.variable.name}(", [v.name for v in self.arguments]
-        body = render(self.statements, self.arguments, taken, width - len(INDENT))
-        return [*bracketed(opening, names_in_order, "):", width), *indented(body)]
+        heading = f"def {self.variable.name}({', '.join(v.name for v in self.arguments)}):"
+        return [heading, *indented(render(self.statements, self.arguments, taken, lengths))]
 
 
 @dataclass(eq=False)
@@ -56,6 +56,13 @@ class Statement:
     has_effect: bool = False
     prefix: str = ""  # "return ", or an assignment to a field
     functions: tuple[Function, ...] = ()
+
+    def opening(self) -> str:
+        """What stands before the value."""
+        names = ", ".join(target.name for target in self.targets)
+        if self.unpacks and len(self.targets) == 1:
+            return f"{names}, = "
+        return f"{names} = " if names else self.prefix
 
     def defined(self) -> list[Variable]:
         return [*(function.variable for function in self.functions), *self.targets]
@@ -70,26 +77,28 @@ class Statement:
 
 
 def render(
-    statements: list[Statement], arguments: list[Variable], taken: Set[str], width: int
+    statements: list[Statement],
+    arguments: list[Variable],
+    taken: Set[str],
+    lengths: Mapping[str, int],
 ) -> list[str]:
+    """A line for each statement. `lengths` has those of the layer's lists, by their code."""
     statements = _nested(statements)
     _choose_names(statements, arguments, taken)
+    variables = [*arguments, *(v for s in statements for v in (*s.defined(), *s.captured()))]
+    variables += [variable for s in statements for _, variable in s.references()]
+    in_use = {*taken, *(variable.name for variable in variables)}
     lines: list[str] = []
+    waiting: list[Line] = []
     for statement in statements:
-        for function in statement.functions:
-            lines += [*[""] * (lines[-1:] != [""]), *function.lines(taken, width), ""]
+        if statement.functions:
+            lines += rolled(waiting, lengths, in_use)
+            lines += [line for each in statement.functions for line in each.lines(taken, lengths)]
+            waiting = []
         for node, variable in statement.references():
             node.id = variable.name
-        names = [target.name for target in statement.targets]
-        left = ", ".join(names) + "," * (statement.unpacks and len(names) == 1)
-        prefix = f"{left} = " if names else statement.prefix
-        if isinstance(statement.value, ast.Tuple) and len(statement.value.elts) > 1:
-            bare = prefix + ", ".join(map(unparse, statement.value.elts))
-            if len(bare) <= width:
-                lines.append(bare)
-                continue
-        lines += wrapped(prefix, statement.value, width)
-    return lines
+        waiting.append(Line(statement.opening(), statement.value, lengths))
+    return [*lines, *rolled(waiting, lengths, in_use)]
 
 
 class _Inliner(ast.NodeTransformer):

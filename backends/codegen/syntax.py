@@ -89,6 +89,30 @@ class _Unparser(ast.NodeTransformer):
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
         return ast.Name(literal(node.value)) if isinstance(node.value, str) else node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        parts = [
+            getattr(p, "value", p) if isinstance(p, ast.FormattedValue) else p for p in node.values
+        ]
+        if any(
+            getattr(p, "format_spec", None) or getattr(p, "conversion", -1) != -1
+            for p in node.values
+        ):
+            return node  # from a user's spelling
+        return ast.Name(f_string([p.value if isinstance(p, ast.Constant) else p for p in parts]))
+
+
+def f_string(parts: Sequence[object]) -> str:
+    """Each part is an expression to put in, or else stands for itself."""
+    if not any(isinstance(part, ast.expr) for part in parts):
+        return literal("".join(map(str, parts)))
+    texts = (
+        f"{{{ast.unparse(part)}}}"
+        if isinstance(part, ast.expr)
+        else str(part).replace("{", "{{").replace("}", "}}")
+        for part in parts
+    )
+    return "f" + literal("".join(texts))
+
 
 def unparse(node: ast.AST) -> str:
     return ast.unparse(_Unparser().visit(node))
@@ -105,15 +129,3 @@ def bracketed(opening: str, items: Sequence[str], closing: str, width: int) -> l
         return [opening + joined + closing]
     inner = [joined] if len(INDENT + joined) <= width else [f"{item}," for item in items]
     return [opening, *indented(inner), closing]
-
-
-def wrapped(prefix: str, node: ast.expr, width: int) -> list[str]:
-    line = prefix + unparse(node)
-    if len(line) <= width:
-        return [line]
-    if not isinstance(node, ast.Call):
-        return [f"{prefix}(", INDENT + unparse(node), ")"]
-    opening = prefix + unparse(ast.Call(node.func, [], [])).removesuffix(")")
-    if len(opening) > width and prefix:
-        return [f"{prefix}(", *indented(wrapped("", node, width - len(INDENT))), ")"]
-    return bracketed(opening, [*map(unparse, node.args), *map(unparse, node.keywords)], ")", width)

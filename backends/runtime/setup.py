@@ -99,6 +99,8 @@ class Manifest:
     # because on JAX those are leaves, in which like pytrees may differ.
     originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
     containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
+    # How its fields started, by which Keras's names tell layers apart.
+    initials: str = field(default="", compare=False, repr=False)
     # Children that the code calls with no `training=`, where a framework passes that.
     modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -216,6 +218,7 @@ class Setup(ABC):
         return self.convert(position, dtypes.INT)
 
     def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
+        self.manifest.initials += repr(initial)
         if isinstance(initial, Given):
             return self._read_given(name)
         return initial.draw(self._seed, join(self.manifest.path, name), shape)

@@ -202,6 +202,8 @@ class TracedMethod:
     # For each set of absent arguments that has no graph, why such a call is wrong.
     refusals: dict[frozenset[str], str]
     is_overload: bool = False  # a further version of `forward`, for other shapes
+    # The layer that its nodes refer to. Twins of that layer may have this same method.
+    layer: Layer | None = None
 
     def refusal(self, arguments: Mapping[str, Any]) -> str | None:
         absent = (p.name for p in self.parameters if p.optional and arguments.get(p.name) is None)
@@ -221,6 +223,7 @@ class Program:
     unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
     # Buffers that hold a running sum or average, by layer and name.
     accumulators: set[tuple[Layer, str]] = field(default_factory=set)
+    twins: dict[Layer, int] = field(default_factory=dict)  # equal layers have one number
 
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():
@@ -230,5 +233,12 @@ class Program:
     @functools.cached_property
     def drawing(self) -> set[Layer]:
         """The layers that need a random stream."""
-        nodes = (node for layer in self.paths for node in self.nodes(layer))
-        return {node.layer for node in nodes if isinstance(node, Draw)}
+        return {
+            layer if node.layer is method.layer else node.layer
+            for layer, methods in self.methods.items()
+            for method in methods.values()
+            for graph in method.graphs.values()
+            if graph.has_effect
+            for node in graph.nodes
+            if isinstance(node, Draw)
+        }

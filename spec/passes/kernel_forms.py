@@ -8,6 +8,7 @@ from isolayer.spec.ir.graph import Apply, Fused, Graph, Node, Program, Value
 from isolayer.spec.ir.patterns import Pattern
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.record import Op
+from isolayer.spec.passes.queries import graphs_of
 
 
 class KernelForm(NamedTuple):
@@ -84,5 +85,5 @@ def _choices(graph: Graph) -> Iterator[tuple[str, KernelForm | str]]:
 
 
 def kernel_forms(program: Program) -> list[KernelForm]:
-    forms = (form for layer in program.paths for _, form in kernel_choices(program, layer))
+    forms = (form for _, graph in graphs_of(program) for _, form in _choices(graph))
     return [form for form in dict.fromkeys(forms) if isinstance(form, KernelForm)]

@@ -22,6 +22,7 @@ from isolayer.spec.ir.graph import (
     Store,
     Value,
 )
+from isolayer.spec.layer import Layer
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.record import ASTYPE
 from isolayer.spec.structure import first_paths, join, label, structure_of
@@ -131,8 +132,16 @@ def _reach(starts: list[Hashable], pairs: Iterable[tuple[Hashable, Hashable]]) -
     return _spread(starts, _neighbors(pairs))
 
 
-def _edges(program: Program, graph: Graph, calls: tuple[Node, ...]) -> Iterator[_Edge]:
-    """Each call is followed by itself: a shared layer may pass gradients on in only one."""
+def _edges(
+    program: Program, graph: Graph, calls: tuple[Node, ...], moved: tuple[str, str] = ("", "")
+) -> Iterator[_Edge]:
+    """Each call is followed by itself: a shared layer may pass gradients on in only one.
+
+    `moved` has the path of the layer that the graph was traced on, and that of its twin.
+    """
+
+    def path_of(layer: Layer) -> str:
+        return moved[1] + program.paths[layer].removeprefix(moved[0])
 
     def links(sources: Iterable[Any], targets: Iterable[Value], *ends: Any) -> Iterator[_Edge]:
         start, end = ends or (calls, calls)
@@ -141,26 +150,27 @@ def _edges(program: Program, graph: Graph, calls: tuple[Node, ...]) -> Iterator[
 
     for node in graph.nodes:
         if isinstance(node, Load):
-            yield _Edge(join(program.paths[node.layer], node.field), (calls, node.outputs[0]))
+            yield _Edge(join(path_of(node.layer), node.field), (calls, node.outputs[0]))
         elif isinstance(node, Store):
             cut = Cut(f"its path is cut by the `assign` to {node.field!r}", node.line)
-            yield _Edge((calls, node.inputs[0]), join(program.paths[node.layer], node.field), cut)
+            yield _Edge((calls, node.inputs[0]), join(path_of(node.layer), node.field), cut)
         elif isinstance(node, Apply | CustomGradient):
             for at, x in enumerate(node.inputs):
                 if isinstance(x, Value):
                     yield _Edge((calls, x), (calls, node.outputs[0]), _cut(node, at))
         elif isinstance(node, Fused | AfterTopK):
-            yield from _edges(program, node.bodies[0], calls)
+            yield from _edges(program, node.bodies[0], calls, moved)
         elif isinstance(node, Scan):
             step, inputs = node.step, list(node.step.inputs.values())
             yield from links(node.inputs, inputs)
             yield from links(step.results[: node.carries], inputs)
             yield from links(step.results, node.outputs)
-            yield from _edges(program, step, calls)
+            yield from _edges(program, step, calls, moved)
         elif isinstance(node, Call):
             inner, callee = (*calls, node), node.graph
             yield from links(node.inputs, map(callee.inputs.get, node.passed), calls, inner)  # type: ignore[arg-type]
-            yield from _edges(program, callee, inner)
+            traced_on = program.paths[node.method.layer or node.layer]
+            yield from _edges(program, callee, inner, (traced_on, path_of(node.layer)))
             yield from links(callee.results, node.outputs, inner, calls)
 
 

@@ -10,9 +10,13 @@ from isolayer.spec.ops.linalg import MATMUL
 
 
 def graphs_of(program: Program) -> Iterator[tuple[Layer, Graph]]:
+    """Each graph once, with the first layer that has it."""
+    found: dict[Graph, Layer] = {}
     for layer, methods in program.methods.items():
-        graphs = dict.fromkeys(g for method in methods.values() for g in method.graphs.values())
-        yield from ((layer, graph) for graph in graphs)
+        for method in methods.values():
+            for graph in method.graphs.values():
+                found.setdefault(graph, layer)
+    return ((layer, graph) for graph, layer in found.items())
 
 
 def uses_in(graph: Graph) -> Counter[Value]:

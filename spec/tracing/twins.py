@@ -1,0 +1,72 @@
+"""Finds twins: layers of one tree that differ only in the values of their arrays."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from types import FunctionType, SimpleNamespace
+
+from isolayer.spec.layer import Layer
+from isolayer.spec.structure import STRUCTURE, structure_of
+
+_DEEPEST = 8  # below this, a value equals only itself
+
+
+def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
+    """A number for each layer, which its twins share. `layers` has parents first.
+
+    A layer with a shared descendant gets none, since its code names that one's other place.
+    """
+    children = {layer: [*structure_of(layer).children.values()] for layer in layers}
+    uses = Counter(child for group in children.values() for child in group)
+    numbers: dict[Hashable, int] = {}
+    twins: dict[Layer, int] = {}
+    for layer in reversed(children):
+        if all(uses[child] == 1 and child in twins for child in children[layer]):
+            known = {id(child): twins[child] for child in children[layer]}
+            twins[layer] = numbers.setdefault(_layer_key(layer, known), len(numbers))
+    return twins
+
+
+def _layer_key(layer: Layer, children: Mapping[int, int]) -> Hashable:
+    arrays = structure_of(layer).arrays
+    entries: list[Hashable] = [type(layer)]
+    for name, value in vars(layer).items():
+        if name in arrays:
+            is_drawn = dataclasses.is_dataclass(arrays[name].initial)
+            entries.append((name, arrays[name].shape, repr(value) if is_drawn else None))
+        elif name != STRUCTURE:
+            entries.append((name, _key(value, children, 0)))
+    return tuple(entries)
+
+
+def _key(value: object, children: Mapping[int, int], depth: int) -> Hashable:
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
+    if id(value) in children:
+        return "child", children[id(value)]
+    parts = _parts(value) if depth < _DEEPEST else None
+    if parts is None:
+        return id(value)
+    identity = (value.__code__, id(value.__globals__)) if isinstance(value, FunctionType) else None
+    return type(value), identity, *(_key(part, children, depth + 1) for part in parts)
+
+
+def _parts(value: object) -> Iterable[object] | None:
+    """All that a value consists of, or None if that cannot be told."""
+    if type(value) in (list, tuple):
+        return value  # type: ignore[return-value]
+    if type(value) is dict:
+        return [*value, *value.values()]
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, FunctionType):
+        try:
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:  # a variable that has no value yet
+            return None
+        return *captured, value.__defaults__, value.__kwdefaults__, vars(value)
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+    if is_record and not isinstance(value, Layer | type) and hasattr(value, "__dict__"):
+        return [vars(value)]
+    return None
