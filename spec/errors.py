@@ -17,7 +17,12 @@ INSTEAD_OF_A_LOOP = (
 
 
 class SpecError(Exception):
-    """A layer is declared or called wrongly. The message names the cause and the fix."""
+    """A layer is declared or called wrongly. The message names the cause and the fix.
+
+    >>> layers.Dense(2, 2, bias=[1, 2, 3])
+    Traceback (most recent call last):
+    isolayer.spec.SpecError: Dense: field 'bias': it should have shape [2], but was given...
+    """
 
     __module__ = "isolayer.spec"
     located = False
@@ -35,19 +40,45 @@ class UnmetError(SpecError):
 
 
 class GradientWarning(UserWarning):
-    """No output depends differentiably on a trainable, so no optimiser could train it."""
+    """No output depends differentiably on a trainable, so no optimiser could train it.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     model = lower(layers.Dense(2, 2, activation=ops.round), "numpy")
+    >>> caught[0].category.__name__
+    'GradientWarning'
+    """
 
     __module__ = "isolayer.spec"
 
 
 class MethodWarning(UserWarning):
-    """A line of a method most likely does not do what it would in plain Python and NumPy."""
+    """A line of a method most likely does not do what it would in plain Python and NumPy.
+
+    >>> import warnings
+    >>> def clear_first(x):
+    ...     flat = ops.reshape(x, -1)
+    ...     flat[0] = 0  # tensors have no views, so this does not change x
+    ...     return x
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     model = lower(layers.Sequential([clear_first]), "numpy")
+    >>> caught[0].category.__name__
+    'MethodWarning'
+    """
 
     __module__ = "isolayer.spec"
 
 
 class ModelWarning(UserWarning):
-    """Something done to a live model most likely does not have the effect that was meant."""
+    """Something done to a live model most likely does not have the effect that was meant.
+
+    >>> import warnings
+    >>> model = lower(layers.Dense(1, 2), "numpy")
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     model = load(model, {"bias": np.int8([90, -70])}, strict=False)  # int8, with no scale
+    >>> caught[0].category.__name__
+    'ModelWarning'
+    """
 
     __module__ = "isolayer.backends"
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.initializer import Initializer
@@ -17,8 +18,10 @@ from isolayer.spec.ir.context import running
 from isolayer.spec.ir.shapes import show
 
 if TYPE_CHECKING:
+    from isolayer.spec.layer import Layer
     from isolayer.spec.tensor import Tensor
 
+Array: TypeAlias = NDArray[Any]
 Role: TypeAlias = Literal["trainable", "buffer"]
 _Child = TypeVar("_Child")
 _TAG = "isolayer"
@@ -28,7 +31,7 @@ _TAG = "isolayer"
 class Tag:
     role: Role
     shape: str
-    dtype: Any
+    dtype: DTypeLike
     mask: str | None = None
 
 
@@ -40,7 +43,7 @@ class ArrayField:
     role: Role
     shape: tuple[int, ...]
     dtype: str
-    initial: Initializer | NDArray[Any]
+    initial: Initializer | Array
     mask: str | None
 
 
@@ -50,46 +53,110 @@ class ArrayAttribute:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, layer: Any, owner: type | None = None) -> Tensor:
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Tensor:
         if layer is None:
             return self  # type: ignore[return-value]
         run, declared = running(), vars(layer)[self._name]
         return declared if run is None or declared is None else run.field(layer, self._name)
 
-    def __set__(self, layer: Any, value: Any) -> None:
+    def __set__(self, layer: Layer, value: Any) -> None:
         vars(layer)[self._name] = value
 
 
 class Trainable(ArrayAttribute):
-    """The annotation of a `trainable` field."""
+    """The type annotation of a `trainable` field, which reads as a `Tensor` inside a method.
+
+    >>> class Gain(Layer):
+    ...     gain: Trainable = trainable("", default=3.0)
+    ...
+    ...     def forward(self, x):
+    ...         return self.gain * x
+    >>> lower(Gain(), "numpy")([1, 2])
+    array([3., 6.])
+    """
 
 
 class Buffer(ArrayAttribute):
-    """The annotation of a `buffer` field."""
+    """The type annotation of a `buffer` field, which reads as a `Tensor` inside a method.
+
+    >>> class Centre(Layer):
+    ...     mean: Buffer = buffer("2")
+    ...
+    ...     def forward(self, x):
+    ...         return x - self.mean
+    >>> lower(Centre(mean=[1, 1]), "numpy")([3, 4])
+    array([2., 3.])
+    """
 
 
 def trainable(
-    shape: str, *, default: Any = MISSING, mask: str | None = None, dtype: Any = float
+    shape: str, *, default: object = MISSING, mask: str | None = None, dtype: DTypeLike = float
 ) -> Any:
-    """An array that moves with the model, is saved, and is changed by the optimiser.
+    """Declares an array that the optimiser changes, like an `nn.Parameter`.
 
-    `mask` names a bool buffer: where that is false, this reads as 0 and gets gradient 0.
+    It moves with the model, and is saved. `shape` names static fields, and `default` is an
+    initialiser or an array. `mask` names a bool buffer: where that is false, this array reads as 0
+    and gets gradient 0.
+
+    >>> class Project(Layer):
+    ...     n: int = static()
+    ...     weight: Trainable = trainable("n 2*n", default=init.glorot)
+    ...
+    ...     def forward(self, x):
+    ...         return x @ self.weight
+    >>> lower(Project(3), "numpy").weight.shape
+    (3, 6)
     """
     return _field(default, Tag("trainable", shape, dtype, mask))
 
 
-def buffer(shape: str, *, default: Any = MISSING, dtype: Any = float) -> Any:
-    """An array that moves with the model and is saved, but that no optimiser changes."""
+def buffer(shape: str, *, default: object = MISSING, dtype: DTypeLike = float) -> Any:
+    """Declares an array that no optimiser changes, like `register_buffer`.
+
+    It moves with the model, and is saved. A method changes it with `assign`.
+
+    >>> class Count(Layer):
+    ...     rows: Buffer = buffer("", dtype=int, default=0)
+    ...
+    ...     @shaped("batch")
+    ...     def forward(self, x):
+    ...         self.rows.assign(self.rows + x.shape[0])
+    ...         return x
+    >>> model = lower(Count(), "numpy")
+    >>> model([5, 6, 7]), model.rows
+    (array([5., 6., 7.]), array(3))
+    """
     return _field(default, Tag("buffer", shape, dtype))
 
 
-def static(*, default: Any = MISSING) -> Any:
-    """A plain value that is part of the code."""
+def static(*, default: object = MISSING) -> Any:
+    """Declares a plain value, such as a size or a flag, that is fixed when the model is built.
+
+    >>> class Power(Layer):
+    ...     exponent: int = static(default=2)
+    ...
+    ...     def forward(self, x):
+    ...         return x**self.exponent
+    >>> lower(Power(exponent=3), "numpy")([1, 2])
+    array([1., 8.])
+    """
     return _field(default, None)
 
 
 class child(Generic[_Child]):
-    """Marks a method that derives a layer, or a list or dict of layers, from other fields."""
+    """Makes a sub-layer from other fields, as you would in an `nn.Module`'s `__init__`.
+
+    The method runs once, and returns a layer, or a list or dict of layers.
+
+    >>> class Head(Layer):
+    ...     n: int = static()
+    ...
+    ...     @child
+    ...     def dense(self):
+    ...         return layers.Dense(self.n, 10)
+    >>> Head(4).dense
+    Dense(n_in=4, n_out=10, activation=None)
+    """
 
     def __init__(self, derive: Callable[[Any], _Child]) -> None:
         self._derive = derive
@@ -98,14 +165,14 @@ class child(Generic[_Child]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, layer: Any, owner: type | None = None) -> _Child:
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> _Child:
         if layer is None:
             return self  # type: ignore[return-value]
         # From now on the instance's own entry hides this descriptor.
         return vars(layer).setdefault(self._name, self._derive(layer))
 
 
-def _field(default: Any, tag: Tag | None) -> Any:
+def _field(default: object, tag: Tag | None) -> Any:
     if type(default).__hash__ is None:
         return dataclasses.field(default_factory=lambda: default, metadata={_TAG: tag})
     return dataclasses.field(default=default, metadata={_TAG: tag})
@@ -132,10 +199,10 @@ def as_numpy(value: Any) -> NDArray[Any]:
     return array
 
 
-def checked_initial(value: Any, shape: tuple[int, ...], dtype: str) -> Initializer | NDArray[Any]:
+def checked_initial(value: object, shape: tuple[int, ...], dtype: str) -> Initializer | Array:
     """An initialiser as it is, or a private copy of an array."""
     if isinstance(value, Initializer):
-        if not _holds(dtype, value.kind):
+        if not _holds(dtype, _kind_drawn(value.name, *value.arguments)):
             raise SpecError(
                 f"it has dtype {dtype}, but {value} gives {value.kind} values. "
                 "Use init.zeros, init.ones or init.bernoulli(p), or change the dtype."
@@ -173,6 +240,11 @@ def checked_initial(value: Any, shape: tuple[int, ...], dtype: str) -> Initializ
     copy = array.astype(floats if dtypes.is_float(dtype) else dtypes.as_numpy_dtype(dtype), "C")
     copy.flags.writeable = False
     return copy
+
+
+@functools.lru_cache(256, typed=True)  # init.constant(1) gives ints, and init.constant(1.0) floats
+def _kind_drawn(name: str, *arguments: float) -> str:
+    return Initializer(name, arguments).kind
 
 
 def _holds(dtype: str, kind: str) -> bool:

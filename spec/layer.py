@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
-from isolayer.spec.errors import ConstructorError, SpecError, current_line, located
+from isolayer.spec.errors import ConstructorError, Line, SpecError, current_line, located
 from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
 from isolayer.spec.ir.context import active_run, entered
 from isolayer.spec.methods import Method
@@ -24,15 +25,8 @@ _DEPTH = ContextVar("layers_being_made", default=0)
 
 
 class _LayerType(type):
-    def _construct(cls, *args: Any, **kwargs: Any) -> Any:
+    def _construct(cls, *args: object, **kwargs: object) -> Layer:
         origin = current_line()
-        try:
-            cls.__signature__.bind(*args, **kwargs)
-        except TypeError as error:
-            fix = f"Its fields are: {', '.join(cls.__signature__.parameters)}."
-            found = ConstructorError(located(cls.__name__, f"{error}. {fix}", ("at", origin)))
-            found.located = True
-            raise found from None
         token = _DEPTH.set(_DEPTH.get() + 1)
         try:
             if _DEPTH.get() > DEEPEST_NESTING:
@@ -45,6 +39,9 @@ class _LayerType(type):
             if error.located:
                 raise
             raise located(cls.__name__, error, ("at", origin)) from None
+        except TypeError:
+            _check_arguments(cls, args, kwargs, origin)
+            raise
         finally:
             _DEPTH.reset(token)
         return layer
@@ -57,8 +54,20 @@ class _LayerType(type):
         return _signature(cls.__init__)  # type: ignore[misc]
 
 
+def _check_arguments(
+    cls: _LayerType, args: tuple[object, ...], kwargs: dict[str, object], origin: Line | None
+) -> None:
+    try:
+        cls.__signature__.bind(*args, **kwargs)
+    except TypeError as error:
+        fix = f"Its fields are: {', '.join(cls.__signature__.parameters)}."
+        found = ConstructorError(located(cls.__name__, f"{error}. {fix}", ("at", origin)))
+        found.located = True
+        raise found from None
+
+
 @functools.lru_cache(256)
-def _signature(constructor: Any) -> inspect.Signature:
+def _signature(constructor: Callable[..., None]) -> inspect.Signature:
     signature = inspect.signature(functools.partial(constructor, None))
     return signature.replace(return_annotation=signature.empty)
 
@@ -67,12 +76,24 @@ def _signature(constructor: Any) -> inspect.Signature:
     field_specifiers=(trainable, buffer, static), frozen_default=True, eq_default=False
 )
 class Layer(metaclass=_LayerType):
-    """The declaration of a layer: tagged fields, children, and methods written with `ops`."""
+    """The base class of a spec, as `nn.Module` is of a PyTorch model.
+
+    A subclass is a frozen dataclass: its fields are sizes, arrays and child layers, and its methods
+    compute with `ops`. An instance only describes a layer. `lower` makes a model from it.
+
+    >>> class Shift(Layer):
+    ...     offset: Trainable = trainable("2", default=[10, 20])
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.offset
+    >>> lower(Shift(), "numpy")([1, 2])
+    array([11., 22.])
+    """
 
     # The paths of trainables and children that are meant to get no gradient.
     without_gradient: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         try:
             _make_dataclass(cls)
@@ -122,9 +143,9 @@ def _make_dataclass(cls: type[Layer]) -> None:
             setattr(cls, field.name, ArrayAttribute(field.name))
 
 
-def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
+def _refuse_assignment(layer: Layer, name: str, value: object) -> NoReturn:
     field = vars(type(layer))["__dataclass_fields__"].get(name)
-    tag = field and tag_of(field)
+    tag = None if field is None else tag_of(field)
     if field is None:
         reason = "a layer has only its declared fields. Use a local variable, a property or @child"
     elif tag is None:

@@ -6,12 +6,15 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.patterns import Pattern, Statics, argument_pattern
 from isolayer.spec.tensor import Tensor
+
+if TYPE_CHECKING:
+    from isolayer.spec.layer import Layer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -40,10 +43,10 @@ class Method:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
         return self if layer is None else functools.partial(self, layer)
 
-    def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         run = active_run(f"{type(layer).__name__}.{self.name}")
         is_overridden = getattr(type(layer), self.name, None) is not self
         if is_overridden or not run.knows(layer):
@@ -69,7 +72,7 @@ class Method:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def invoke(self, layer: Any, arguments: dict[str, Any]) -> Any:
+    def invoke(self, layer: Layer, arguments: dict[str, Any]) -> Any:
         bound = inspect.BoundArguments(self.signature, arguments)
         return self.function(layer, *bound.args, **bound.kwargs)
 
@@ -117,6 +120,13 @@ def shaped(*shapes: str) -> Callable[[_Function], _Function]:
 
     A static field's name has that size, any other name is a run-time size, and `...` is any
     number of axes. "int[batch time]" and "bool[batch time]" give other dtypes than float.
+
+    >>> class Pick(Layer):
+    ...     @shaped("batch n", "int[batch]")
+    ...     def pick(self, x, columns):
+    ...         return x[ops.arange(x.shape[0]), columns]
+    >>> lower(Pick(), "numpy").pick([[1, 2], [3, 4]], [1, 0])
+    array([2., 3.])
     """
     if not all(isinstance(shape, str) for shape in shapes):
         raise SpecError('@shaped takes one string for each tensor, as in @shaped("... n_in").')

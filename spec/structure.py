@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import operator
 from argparse import Namespace
@@ -72,11 +73,13 @@ def first_paths(root: Layer) -> dict[Layer, str]:
 
 def array_fields(root: Layer) -> dict[str, ArrayField]:
     """Every array of a tree by path, with each `mask` as a path too."""
-    return {
-        join(path, name): dataclasses.replace(field, mask=field.mask and join(path, field.mask))
-        for layer, path in first_paths(root).items()
-        for name, field in structure_of(layer).arrays.items()
-    }
+    fields = {}
+    for layer, path in first_paths(root).items():
+        for name, field in structure_of(layer).arrays.items():
+            if field.mask:
+                field = dataclasses.replace(field, mask=join(path, field.mask))
+            fields[join(path, name)] = field
+    return fields
 
 
 def refuse_shared_defaults(root: Layer) -> None:
@@ -105,11 +108,14 @@ def statics_of(layer: Layer) -> Statics:
     """Looks up the names that a shape string may use."""
 
     def lookup(name: str) -> Any:
-        member = inspect.getattr_static(layer, name, None)
+        is_field = name in vars(layer)
+        member = vars(layer)[name] if is_field else inspect.getattr_static(layer, name, None)
         if name == "training" or isinstance(member, Method) or inspect.isfunction(member):
             return None
+        if is_field or member is None:
+            return member
         with entered(None):
-            return getattr(layer, name) if member is not None else None
+            return getattr(layer, name)
 
     return lookup
 
@@ -126,7 +132,7 @@ def describe(layer: Layer, *, children: bool = False) -> str:
     return f"{type(layer).__name__}({', '.join(arguments)})"
 
 
-def _stable_repr(value: Any) -> str:
+def _stable_repr(value: object) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     if isinstance(value, set | frozenset):
@@ -135,8 +141,16 @@ def _stable_repr(value: Any) -> str:
     return type(value).__name__ if " at 0x" in text else text
 
 
-def _class_members(cls: type) -> dict[str, Any]:
+def _class_members(cls: type) -> dict[str, object]:
     return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+
+
+@functools.lru_cache(256)
+def _declarations(cls: type) -> tuple[Mapping[str, Tag | None], tuple[str, ...]]:
+    """The tag of each of a class's fields, and the names of its `@child` methods."""
+    tags = {field.name: tag_of(field) for field in dataclasses.fields(cls)}
+    members = _class_members(cls).items()
+    return tags, tuple(name for name, member in members if isinstance(member, child))
 
 
 def _untagged(name: str) -> SpecError:
@@ -160,7 +174,7 @@ def refuse_class_arrays(cls: type) -> None:
             raise _untagged(name)
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
     if isinstance(value, list | tuple | Mapping) and path.count(".") > 2 * DEEPEST_NESTING:
         raise SpecError(
             f"the field {path.partition('.')[0]!r} holds a list or dict that contains itself, or "
@@ -219,10 +233,9 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
     """Sorts a new layer's attributes into arrays, children and statics, checking each."""
     if not dataclasses.is_dataclass(layer):
         raise SpecError("it is only a base class. Declare a subclass with fields and `forward`.")
-    tags = {field.name: tag_of(field) for field in dataclasses.fields(layer)}
-    for name, member in _class_members(type(layer)).items():
-        if isinstance(member, child):
-            getattr(layer, name)
+    tags, derived = _declarations(type(layer))
+    for name in derived:
+        getattr(layer, name)  # the first read makes the child, and stores it on the layer
     statics, holders, children = {}, {}, {}
     for name, value in list(vars(layer).items()):
         if tags.get(name):
@@ -237,8 +250,10 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             statics[name] = vars(layer)[name] = _own_static(value, {})
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
-    excused = _without_gradient(layer, [*tags, *holders, *children])
-    return Structure(arrays, absent, statics, holders, children, origin, excused, _depth(children))
+    without_gradient = _without_gradient(layer, [*tags, *holders, *children])
+    return Structure(
+        arrays, absent, statics, holders, children, origin, without_gradient, _depth(children)
+    )
 
 
 def _depth(children: Mapping[str, Layer]) -> int:
@@ -252,7 +267,7 @@ def _depth(children: Mapping[str, Layer]) -> int:
 
 
 def _without_gradient(layer: Layer, known: list[str]) -> tuple[str, ...]:
-    given: Any = layer.without_gradient
+    given = layer.without_gradient
     names = tuple(given) if isinstance(given, list | tuple) else (given,)
     for name in names:
         if name not in known:

@@ -16,8 +16,10 @@ from isolayer.spec.ir.shapes import TensorType, as_public, rank, show, volume
 from isolayer.spec.ir.sizes import Axes, keep_exact
 
 if TYPE_CHECKING:
+    from isolayer.spec.fields import Array
     from isolayer.spec.ir.sizes import Extent
     from isolayer.spec.layer import Layer
+    from isolayer.spec.ops.record import Operand
     from isolayer.spec.tracing.run import Run
 
 USE_OPS = "Use the function from isolayer.spec.ops instead: those work on every backend."
@@ -39,9 +41,9 @@ _OPERATOR_UFUNCS = {
 }
 
 
-def _operator(name: str, *, mirrored: bool = False) -> Any:
-    def method(self: Tensor, *others: Any) -> Tensor:
-        operands = (*others, self) if mirrored else (self, *others)
+def _operator(name: str, *, reflected: bool = False) -> Any:
+    def method(self: Tensor, *others: Operand) -> Tensor:
+        operands = (*others, self) if reflected else (self, *others)
         function = getattr(self.run.ops, name)
         result = function(*operands)
         if name in ("add", "subtract", "multiply", "negative"):
@@ -54,7 +56,7 @@ def _operator(name: str, *, mirrored: bool = False) -> Any:
 def _in_place(name: str) -> Any:
     compute = _operator(name)
 
-    def method(self: Tensor, other: Any) -> Tensor:
+    def method(self: Tensor, other: Operand) -> Tensor:
         if line := line_of(sys._getframe(1)):
             return writes.rebound(self, line, lambda: compute(self, other))
         return compute(self, other)
@@ -63,7 +65,16 @@ def _in_place(name: str) -> Any:
 
 
 class Tensor:
-    """An array inside a layer's method. Compute with its operators and with `ops`."""
+    """What a layer's methods compute with, in place of `torch.Tensor`.
+
+    It has Python's operators, indexing, `shape` and `dtype`; the rest is in `ops`. While a model is
+    built it has no values, so `if` cannot depend on it.
+
+    >>> def scaled_tail(x: Tensor) -> Tensor:
+    ...     return x[..., 1:] * x.shape[-1]
+    >>> lower(layers.Sequential([scaled_tail]), "numpy")([1, 2, 3])
+    array([6., 9.])
+    """
 
     def __init__(self, run: Run, type: TensorType, value: Any) -> None:
         self.run = run
@@ -71,7 +82,7 @@ class Tensor:
         self.value = value  # a node's output while tracing; real numbers in the reference
         self.key = object()  # the same for every handle on this value
         self.below: Extent | None = None  # for ints that are known to lie in range(below)
-        self.literal: Any = None  # the NumPy floats that it stands for, before any rounding
+        self.literal: Array | None = None  # the floats that it stands for, before any rounding
         # For arithmetic on whole powers of sizes: its value, and what computes that in a float.
         self.in_float: tuple[Any, Callable[[str], Tensor]] | None = None
         self.field: tuple[Layer, str] | None = None
@@ -115,28 +126,28 @@ class Tensor:
     def mT(self) -> Tensor:
         return self.run.ops.matrix_transpose(self)
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: Operand) -> None:
         """Gives a buffer a new value, which carries no gradient: `self.count.assign(new)`."""
         if self.field is None:
             raise SpecError("assign works only on a buffer. Write self.name.assign(value).")
         active_run("assign").assign(*self.field, value)
 
-    __add__, __radd__ = _operator("add"), _operator("add", mirrored=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", mirrored=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", mirrored=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", mirrored=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", mirrored=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", mirrored=True)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
     __floordiv__ = _operator("floor_divide")
-    __rfloordiv__ = _operator("floor_divide", mirrored=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", mirrored=True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", mirrored=True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", mirrored=True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", mirrored=True)
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
     __lshift__ = _operator("bitwise_left_shift")
-    __rlshift__ = _operator("bitwise_left_shift", mirrored=True)
+    __rlshift__ = _operator("bitwise_left_shift", reflected=True)
     __rshift__ = _operator("bitwise_right_shift")
-    __rrshift__ = _operator("bitwise_right_shift", mirrored=True)
+    __rrshift__ = _operator("bitwise_right_shift", reflected=True)
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
     __imatmul__, __ipow__ = _in_place("matmul"), _in_place("pow")
@@ -158,7 +169,7 @@ class Tensor:
             "with &, | and ~."
         )
 
-    def _refuse_escape(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_escape(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotConcreteError(
             "a tensor cannot become a Python number or another library's array: that would cut "
             f"it out of the model, gradient and all. {USE_OPS} An array to fill in starts as "
@@ -167,14 +178,14 @@ class Tensor:
 
     __array__ = __float__ = __int__ = __index__ = numpy = item = tolist = _refuse_escape
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: object) -> Tensor:
         part = self.run.subscripts.read(self, key).handle()
         if writes.is_basic(key):
             part.is_part = True
             writes.note_part(part, self, key)
         return part
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: Operand) -> None:
         """Points this handle at a changed copy, so gradients reach both old and new entries."""
         if self.field:
             raise SpecError(
@@ -204,17 +215,21 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return iter([self[index] for index in range(len(self))])
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> Tensor:
         is_operator = method == "__call__" and not kwargs and not isinstance(inputs[0], Tensor)
         if is_operator and ufunc in _OPERATOR_UFUNCS:
             return getattr(self.run.ops, _OPERATOR_UFUNCS[ufunc])(*inputs)
         raise _foreign(f"numpy.{ufunc.__name__}")
 
-    def __array_function__(self, function: Any, *details: Any) -> NoReturn:
+    def __array_function__(self, function: Callable[..., object], *details: object) -> NoReturn:
         raise _foreign(f"numpy.{function.__name__}")
 
     @classmethod
-    def __torch_function__(cls, function: Any, *details: Any, **named: Any) -> NoReturn:
+    def __torch_function__(
+        cls, function: Callable[..., object], *details: object, **named: object
+    ) -> NoReturn:
         raise _foreign(f"torch's {function.__name__}")
 
     def __repr__(self) -> str:

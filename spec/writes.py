@@ -32,9 +32,9 @@ class _Region(NamedTuple):
     """Some entries of a tensor."""
 
     whole: object
-    key: tuple[Any, ...]
+    key: tuple[object, ...]
 
-    def is_apart_from(self, other: _Region | None) -> bool:
+    def is_disjoint_from(self, other: _Region | None) -> bool:
         if other is None or other.whole is not self.whole:
             return False
         pairs = [*zip(self.key, other.key, strict=False)]
@@ -49,7 +49,7 @@ class _Region(NamedTuple):
         return False
 
 
-def _span(entry: Any) -> slice | None:
+def _span(entry: object) -> slice | None:
     """The positions that an index may take, if it counts from the start by fixed numbers."""
     if isinstance(entry, int):
         return slice(entry, entry + 1) if entry >= 0 else None
@@ -63,7 +63,7 @@ def _span(entry: Any) -> slice | None:
 
 @dataclass(eq=False)
 class History:
-    """Of one tensor. Its views share the list of writes."""
+    """The writes to one tensor. Its views share the list."""
 
     writes: list[tuple[Line, _Region | None]] = field(default_factory=list)
     seen: int = 0  # how many of them its values have
@@ -73,7 +73,7 @@ class History:
 
 @dataclass
 class WriteLog:
-    """Of one method, over all its traces."""
+    """Which lines of one method write, and whether each write is read, over all its traces."""
 
     is_read: dict[Line, bool] = field(default_factory=dict)
     # By the line of a write, that of a read which missed it.
@@ -92,11 +92,11 @@ def _history(tensor: Tensor) -> History:
     return tensor.history
 
 
-def _as_tuple(key: Any) -> tuple[Any, ...]:
+def _as_tuple(key: object) -> tuple[object, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def is_basic(key: Any) -> bool:
+def is_basic(key: object) -> bool:
     """Whether NumPy gives a view for it. An array or a list of indices gives a copy."""
     return not any(hasattr(entry, "__len__") for entry in _as_tuple(key))
 
@@ -107,7 +107,7 @@ def note_read(tensor: Tensor) -> None:
         return
     log.is_read.update(dict.fromkeys(history.unread, True))
     for line, region in history.writes[history.seen :]:
-        if not (region and region.is_apart_from(history.region)):
+        if not (region and region.is_disjoint_from(history.region)):
             log.stale.setdefault(line, current_line())
     history.unread, history.seen = frozenset(), len(history.writes)
 
@@ -118,7 +118,7 @@ def note_view(view: Tensor, base: Tensor, region: _Region | None = None) -> Tens
     return view
 
 
-def note_part(part: Tensor, base: Tensor, key: Any) -> None:
+def note_part(part: Tensor, base: Tensor, key: object) -> None:
     note_view(part, base, _Region(_history(base), _as_tuple(key)))
 
 
@@ -132,7 +132,7 @@ def rebound(tensor: Tensor, line: Line, compute: Callable[[], Tensor]) -> Tensor
     return result
 
 
-def overwritten(tensor: Tensor, key: Any, line: Line, compute: Callable[[], Tensor]) -> Tensor:
+def overwritten(tensor: Tensor, key: object, line: Line, compute: Callable[[], Tensor]) -> Tensor:
     """What `x[key] = y` makes of `x`."""
     result, history = rebound(tensor, line, compute), _history(tensor)
     region = history.region or (_Region(history, _as_tuple(key)) if is_basic(key) else None)

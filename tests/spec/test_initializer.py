@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from isolayer.spec import SpecError, init
+from isolayer.spec import Buffer, Layer, SpecError, buffer, init
 
 
 def test_the_stream_is_pinned():
@@ -15,6 +16,22 @@ def test_the_stream_is_pinned():
         -0.2703794240951538,
         -0.12571217119693756,
     ]
+
+
+def test_equal_constants_of_different_kinds_are_told_apart():
+    class Count(Layer):
+        start: Buffer = buffer("", dtype=int)
+
+    Count(init.constant(1))
+    with pytest.raises(SpecError, match="gives float values"):
+        Count(init.constant(1.0))
+
+
+@pytest.mark.parametrize(("initializer", "fan"), [(init.glorot, 1500), (init.he, 300)], ids=str)
+def test_the_scaled_ones_are_uniform(initializer, fan):
+    """A normal distribution of the same variance would pass `test_moments`."""
+    values = initializer.draw(0, "weight", (3, 100, 400))
+    assert [values.min(), values.max()] == pytest.approx(np.sqrt(6 / fan) * np.array([-1, 1]), 1e-3)
 
 
 def test_values_depend_on_the_seed_and_the_path():

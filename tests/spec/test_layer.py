@@ -107,3 +107,17 @@ def test_repr_shows_statics_and_children():
         repr(Sequential([Dense(2, 3, "relu")]))
         == "Sequential(layers=[Dense(n_in=2, n_out=3, activation='relu')])"
     )
+
+
+def test_a_type_error_of_the_users_own_is_not_blamed_on_the_arguments():
+    class Broken(Layer):
+        n: int = static()
+
+        def __post_init__(self):
+            len(self.n)
+
+    with pytest.raises(TypeError, match="has no len") as caught:
+        Broken(3)
+    assert not isinstance(caught.value, SpecError)
+    with pytest.raises(SpecError, match="Its fields are: n"):
+        Broken(3, 4)
