@@ -1,345 +1,189 @@
-"""The functions that a layer's methods compute with. Each means the same on every backend."""
+"""The functions that a layer's methods compute with. Each means the same on every backend.
 
-from isolayer.spec.ops import random
-from isolayer.spec.ops.concatenation import (
-    concat,
-    concatenate,
-    pad,
-    repeat,
-    roll,
-    split,
-    stack,
-    tile,
-    unstack,
-)
-from isolayer.spec.ops.contractions import einsum, tensordot, vecdot
-from isolayer.spec.ops.control_flow import scan
-from isolayer.spec.ops.creation import (
-    arange,
-    asarray,
-    copy,
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from isolayer.spec.ops.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
-from isolayer.spec.ops.custom_gradients import custom_gradient
-from isolayer.spec.ops.elementwise.arithmetic import (
-    add,
-    astype,
-    divide,
-    floor_divide,
-    multiply,
-    negative,
-    positive,
-    pow,
-    reciprocal,
-    remainder,
-    rsqrt,
-    sqrt,
-    square,
-    subtract,
-)
-from isolayer.spec.ops.elementwise.bitwise import (
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-)
-from isolayer.spec.ops.elementwise.logic import (
-    equal,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    not_equal,
-    signbit,
-    stop_gradient,
-    where,
-)
-from isolayer.spec.ops.elementwise.piecewise import (
-    abs,
-    ceil,
-    clip,
-    copysign,
-    floor,
-    maximum,
-    minimum,
-    round,
-    sign,
-    trunc,
-)
-from isolayer.spec.ops.elementwise.transcendental import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    cos,
-    cosh,
-    erf,
-    exp,
-    expm1,
-    hypot,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    sin,
-    sinh,
-    tan,
-    tanh,
-)
-from isolayer.spec.ops.indexing import take, take_along_axis
-from isolayer.spec.ops.linalg import linear, matmul
-from isolayer.spec.ops.manipulation import (
-    broadcast_arrays,
-    broadcast_to,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    require,
-    reshape,
-    swapaxes,
-    transpose,
-)
-from isolayer.spec.ops.nn.activations import (
-    elu,
-    gelu,
-    leaky_relu,
-    log_sigmoid,
-    mish,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-)
-from isolayer.spec.ops.nn.attention import attention
-from isolayer.spec.ops.nn.convolution import conv, conv_transpose
-from isolayer.spec.ops.nn.neighbors import nearest
-from isolayer.spec.ops.nn.normalization import (
-    batch_norm,
-    group_norm,
-    layer_norm,
-    rms_norm,
-    standardize,
-)
-from isolayer.spec.ops.nn.pooling import avg_pool, max_pool
-from isolayer.spec.ops.nn.probabilities import log_softmax, one_hot, softmax
-from isolayer.spec.ops.nn.sparse import keep_top_k
-from isolayer.spec.ops.nn.splines import spline
-from isolayer.spec.ops.primitives import primitive
-from isolayer.spec.ops.random import dropout
-from isolayer.spec.ops.scatters import add_along_axis, put_along_axis, scatter, scatter_add
-from isolayer.spec.ops.slices import expand_dims, flip, squeeze
-from isolayer.spec.ops.sorting import argmax, argmin, argsort, searchsorted, sort, top_k
-from isolayer.spec.ops.spreads import norm, std, var
-from isolayer.spec.ops.statistical import (
-    all,
-    any,
-    count_nonzero,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    sum,
-)
+An op works only inside a model. So each op's example uses this helper, which puts a function into
+a layer and runs it on NumPy:
 
-__all__ = [
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "add_along_axis",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "attention",
-    "avg_pool",
-    "batch_norm",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "broadcast_arrays",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "concatenate",
-    "conv",
-    "conv_transpose",
-    "copy",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumprod",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "custom_gradient",
-    "diff",
-    "divide",
-    "dropout",
-    "einsum",
-    "elu",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "flip",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "gelu",
-    "greater",
-    "greater_equal",
-    "group_norm",
-    "hypot",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "keep_top_k",
-    "layer_norm",
-    "leaky_relu",
-    "less",
-    "less_equal",
-    "linear",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_sigmoid",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mish",
-    "moveaxis",
-    "multiply",
-    "nearest",
-    "negative",
-    "norm",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "permute_dims",
-    "positive",
-    "pow",
-    "primitive",
-    "prod",
-    "put_along_axis",
-    "random",
-    "reciprocal",
-    "relu",
-    "relu6",
-    "remainder",
-    "repeat",
-    "require",
-    "reshape",
-    "rms_norm",
-    "roll",
-    "round",
-    "rsqrt",
-    "scan",
-    "scatter",
-    "scatter_add",
-    "searchsorted",
-    "selu",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "silu",
-    "sin",
-    "sinh",
-    "softmax",
-    "softplus",
-    "sort",
-    "spline",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "standardize",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "top_k",
-    "transpose",
-    "tril",
-    "triu",
-    "trunc",
-    "unstack",
-    "var",
-    "vecdot",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+>>> def run(function):
+...     class Example(Layer):
+...         def forward(self):
+...             return function()
+...
+...     return lower(Example(), "numpy")()
+>>> run(lambda: ops.relu([-1.0, 2.0]))
+array([0., 2.])
+"""
+
+from isolayer.spec.ops import random as random
+from isolayer.spec.ops.concatenation import concat as concat
+from isolayer.spec.ops.concatenation import concatenate as concatenate
+from isolayer.spec.ops.concatenation import pad as pad
+from isolayer.spec.ops.concatenation import repeat as repeat
+from isolayer.spec.ops.concatenation import roll as roll
+from isolayer.spec.ops.concatenation import split as split
+from isolayer.spec.ops.concatenation import stack as stack
+from isolayer.spec.ops.concatenation import tile as tile
+from isolayer.spec.ops.concatenation import unstack as unstack
+from isolayer.spec.ops.contractions import einsum as einsum
+from isolayer.spec.ops.contractions import tensordot as tensordot
+from isolayer.spec.ops.contractions import vecdot as vecdot
+from isolayer.spec.ops.control_flow import scan as scan
+from isolayer.spec.ops.creation import arange as arange
+from isolayer.spec.ops.creation import asarray as asarray
+from isolayer.spec.ops.creation import copy as copy
+from isolayer.spec.ops.creation import empty as empty
+from isolayer.spec.ops.creation import empty_like as empty_like
+from isolayer.spec.ops.creation import eye as eye
+from isolayer.spec.ops.creation import full as full
+from isolayer.spec.ops.creation import full_like as full_like
+from isolayer.spec.ops.creation import linspace as linspace
+from isolayer.spec.ops.creation import meshgrid as meshgrid
+from isolayer.spec.ops.creation import ones as ones
+from isolayer.spec.ops.creation import ones_like as ones_like
+from isolayer.spec.ops.creation import tril as tril
+from isolayer.spec.ops.creation import triu as triu
+from isolayer.spec.ops.creation import zeros as zeros
+from isolayer.spec.ops.creation import zeros_like as zeros_like
+from isolayer.spec.ops.cumulative import cumprod as cumprod
+from isolayer.spec.ops.cumulative import cumsum as cumsum
+from isolayer.spec.ops.cumulative import cumulative_prod as cumulative_prod
+from isolayer.spec.ops.cumulative import cumulative_sum as cumulative_sum
+from isolayer.spec.ops.cumulative import diff as diff
+from isolayer.spec.ops.custom_gradients import custom_gradient as custom_gradient
+from isolayer.spec.ops.elementwise.arithmetic import add as add
+from isolayer.spec.ops.elementwise.arithmetic import astype as astype
+from isolayer.spec.ops.elementwise.arithmetic import divide as divide
+from isolayer.spec.ops.elementwise.arithmetic import floor_divide as floor_divide
+from isolayer.spec.ops.elementwise.arithmetic import multiply as multiply
+from isolayer.spec.ops.elementwise.arithmetic import negative as negative
+from isolayer.spec.ops.elementwise.arithmetic import positive as positive
+from isolayer.spec.ops.elementwise.arithmetic import pow as pow
+from isolayer.spec.ops.elementwise.arithmetic import reciprocal as reciprocal
+from isolayer.spec.ops.elementwise.arithmetic import remainder as remainder
+from isolayer.spec.ops.elementwise.arithmetic import rsqrt as rsqrt
+from isolayer.spec.ops.elementwise.arithmetic import sqrt as sqrt
+from isolayer.spec.ops.elementwise.arithmetic import square as square
+from isolayer.spec.ops.elementwise.arithmetic import subtract as subtract
+from isolayer.spec.ops.elementwise.bitwise import bitwise_and as bitwise_and
+from isolayer.spec.ops.elementwise.bitwise import bitwise_invert as bitwise_invert
+from isolayer.spec.ops.elementwise.bitwise import bitwise_left_shift as bitwise_left_shift
+from isolayer.spec.ops.elementwise.bitwise import bitwise_or as bitwise_or
+from isolayer.spec.ops.elementwise.bitwise import bitwise_right_shift as bitwise_right_shift
+from isolayer.spec.ops.elementwise.bitwise import bitwise_xor as bitwise_xor
+from isolayer.spec.ops.elementwise.logic import equal as equal
+from isolayer.spec.ops.elementwise.logic import greater as greater
+from isolayer.spec.ops.elementwise.logic import greater_equal as greater_equal
+from isolayer.spec.ops.elementwise.logic import isfinite as isfinite
+from isolayer.spec.ops.elementwise.logic import isinf as isinf
+from isolayer.spec.ops.elementwise.logic import isnan as isnan
+from isolayer.spec.ops.elementwise.logic import less as less
+from isolayer.spec.ops.elementwise.logic import less_equal as less_equal
+from isolayer.spec.ops.elementwise.logic import logical_and as logical_and
+from isolayer.spec.ops.elementwise.logic import logical_not as logical_not
+from isolayer.spec.ops.elementwise.logic import logical_or as logical_or
+from isolayer.spec.ops.elementwise.logic import logical_xor as logical_xor
+from isolayer.spec.ops.elementwise.logic import not_equal as not_equal
+from isolayer.spec.ops.elementwise.logic import signbit as signbit
+from isolayer.spec.ops.elementwise.logic import stop_gradient as stop_gradient
+from isolayer.spec.ops.elementwise.logic import where as where
+from isolayer.spec.ops.elementwise.piecewise import abs as abs
+from isolayer.spec.ops.elementwise.piecewise import ceil as ceil
+from isolayer.spec.ops.elementwise.piecewise import clip as clip
+from isolayer.spec.ops.elementwise.piecewise import copysign as copysign
+from isolayer.spec.ops.elementwise.piecewise import floor as floor
+from isolayer.spec.ops.elementwise.piecewise import maximum as maximum
+from isolayer.spec.ops.elementwise.piecewise import minimum as minimum
+from isolayer.spec.ops.elementwise.piecewise import round as round
+from isolayer.spec.ops.elementwise.piecewise import sign as sign
+from isolayer.spec.ops.elementwise.piecewise import trunc as trunc
+from isolayer.spec.ops.elementwise.transcendental import acos as acos
+from isolayer.spec.ops.elementwise.transcendental import acosh as acosh
+from isolayer.spec.ops.elementwise.transcendental import asin as asin
+from isolayer.spec.ops.elementwise.transcendental import asinh as asinh
+from isolayer.spec.ops.elementwise.transcendental import atan as atan
+from isolayer.spec.ops.elementwise.transcendental import atan2 as atan2
+from isolayer.spec.ops.elementwise.transcendental import atanh as atanh
+from isolayer.spec.ops.elementwise.transcendental import cos as cos
+from isolayer.spec.ops.elementwise.transcendental import cosh as cosh
+from isolayer.spec.ops.elementwise.transcendental import erf as erf
+from isolayer.spec.ops.elementwise.transcendental import exp as exp
+from isolayer.spec.ops.elementwise.transcendental import expm1 as expm1
+from isolayer.spec.ops.elementwise.transcendental import hypot as hypot
+from isolayer.spec.ops.elementwise.transcendental import log as log
+from isolayer.spec.ops.elementwise.transcendental import log1p as log1p
+from isolayer.spec.ops.elementwise.transcendental import log2 as log2
+from isolayer.spec.ops.elementwise.transcendental import log10 as log10
+from isolayer.spec.ops.elementwise.transcendental import logaddexp as logaddexp
+from isolayer.spec.ops.elementwise.transcendental import sin as sin
+from isolayer.spec.ops.elementwise.transcendental import sinh as sinh
+from isolayer.spec.ops.elementwise.transcendental import tan as tan
+from isolayer.spec.ops.elementwise.transcendental import tanh as tanh
+from isolayer.spec.ops.indexing import take as take
+from isolayer.spec.ops.indexing import take_along_axis as take_along_axis
+from isolayer.spec.ops.linalg import linear as linear
+from isolayer.spec.ops.linalg import matmul as matmul
+from isolayer.spec.ops.manipulation import broadcast_arrays as broadcast_arrays
+from isolayer.spec.ops.manipulation import broadcast_to as broadcast_to
+from isolayer.spec.ops.manipulation import matrix_transpose as matrix_transpose
+from isolayer.spec.ops.manipulation import moveaxis as moveaxis
+from isolayer.spec.ops.manipulation import permute_dims as permute_dims
+from isolayer.spec.ops.manipulation import require as require
+from isolayer.spec.ops.manipulation import reshape as reshape
+from isolayer.spec.ops.manipulation import swapaxes as swapaxes
+from isolayer.spec.ops.manipulation import transpose as transpose
+from isolayer.spec.ops.nn.activations import elu as elu
+from isolayer.spec.ops.nn.activations import gelu as gelu
+from isolayer.spec.ops.nn.activations import leaky_relu as leaky_relu
+from isolayer.spec.ops.nn.activations import log_sigmoid as log_sigmoid
+from isolayer.spec.ops.nn.activations import mish as mish
+from isolayer.spec.ops.nn.activations import relu as relu
+from isolayer.spec.ops.nn.activations import relu6 as relu6
+from isolayer.spec.ops.nn.activations import selu as selu
+from isolayer.spec.ops.nn.activations import sigmoid as sigmoid
+from isolayer.spec.ops.nn.activations import silu as silu
+from isolayer.spec.ops.nn.activations import softplus as softplus
+from isolayer.spec.ops.nn.attention import attention as attention
+from isolayer.spec.ops.nn.convolution import conv as conv
+from isolayer.spec.ops.nn.convolution import conv_transpose as conv_transpose
+from isolayer.spec.ops.nn.neighbors import nearest as nearest
+from isolayer.spec.ops.nn.normalization import batch_norm as batch_norm
+from isolayer.spec.ops.nn.normalization import group_norm as group_norm
+from isolayer.spec.ops.nn.normalization import layer_norm as layer_norm
+from isolayer.spec.ops.nn.normalization import rms_norm as rms_norm
+from isolayer.spec.ops.nn.normalization import standardize as standardize
+from isolayer.spec.ops.nn.pooling import avg_pool as avg_pool
+from isolayer.spec.ops.nn.pooling import max_pool as max_pool
+from isolayer.spec.ops.nn.probabilities import log_softmax as log_softmax
+from isolayer.spec.ops.nn.probabilities import one_hot as one_hot
+from isolayer.spec.ops.nn.probabilities import softmax as softmax
+from isolayer.spec.ops.nn.sparse import keep_top_k as keep_top_k
+from isolayer.spec.ops.nn.splines import spline as spline
+from isolayer.spec.ops.primitives import primitive as primitive
+from isolayer.spec.ops.random import dropout as dropout
+from isolayer.spec.ops.scatters import add_along_axis as add_along_axis
+from isolayer.spec.ops.scatters import put_along_axis as put_along_axis
+from isolayer.spec.ops.scatters import scatter as scatter
+from isolayer.spec.ops.scatters import scatter_add as scatter_add
+from isolayer.spec.ops.slices import expand_dims as expand_dims
+from isolayer.spec.ops.slices import flip as flip
+from isolayer.spec.ops.slices import squeeze as squeeze
+from isolayer.spec.ops.sorting import argmax as argmax
+from isolayer.spec.ops.sorting import argmin as argmin
+from isolayer.spec.ops.sorting import argsort as argsort
+from isolayer.spec.ops.sorting import searchsorted as searchsorted
+from isolayer.spec.ops.sorting import sort as sort
+from isolayer.spec.ops.sorting import top_k as top_k
+from isolayer.spec.ops.spreads import norm as norm
+from isolayer.spec.ops.spreads import std as std
+from isolayer.spec.ops.spreads import var as var
+from isolayer.spec.ops.statistical import all as all
+from isolayer.spec.ops.statistical import any as any
+from isolayer.spec.ops.statistical import count_nonzero as count_nonzero
+from isolayer.spec.ops.statistical import logsumexp as logsumexp
+from isolayer.spec.ops.statistical import max as max
+from isolayer.spec.ops.statistical import mean as mean
+from isolayer.spec.ops.statistical import min as min
+from isolayer.spec.ops.statistical import prod as prod
+from isolayer.spec.ops.statistical import sum as sum
+
+# The imports above are the one list of ops. Their `as` tells type checkers that they are public.
+__all__ = sorted(name for name in dir() if callable(globals()[name]) or name == "random")

@@ -3,19 +3,21 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
-from isolayer.spec.ir.sizes import Size
+from isolayer.spec.ir.sizes import Extent, Size
 from isolayer.spec.ops.creation import full
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.manipulation import broadcast_to, reshape
 from isolayer.spec.ops.record import (
     Op,
     Operand,
+    Shape,
     as_tensor,
     checked_axes,
     checked_shape,
@@ -28,8 +30,10 @@ from isolayer.spec.ops.slices import along, expand_dims
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import gives_views
 
+_Widths: TypeAlias = Extent | Sequence[Extent]  # for both ends, or (before, after)
 
-def _joined(*types: TensorType, axis: int) -> TensorType:
+
+def _concat_type(*types: TensorType, axis: int) -> TensorType:
     message = (
         f"the shapes {' and '.join(dict.fromkeys(show(x.shape) for x in types))} cannot be joined. "
         "Make them equal on every other axis."
@@ -43,7 +47,7 @@ def _joined(*types: TensorType, axis: int) -> TensorType:
 
 @functools.cache
 def _concat(count: int) -> Op:
-    def pullback(position: int, g: Any, y: Any, *arrays: Any, axis: int) -> Any:
+    def pullback(position: int, g: Array, y: Array, *arrays: Array, axis: int) -> Array:
         start = sum(x.shape[axis] for x in arrays[:position])
         return g.take(np.arange(start, start + arrays[position].shape[axis]), axis)
 
@@ -52,7 +56,7 @@ def _concat(count: int) -> Op:
     return Op(
         "concat",
         dict.fromkeys(names, "any"),
-        _joined,
+        _concat_type,
         lambda *arrays, axis: np.concatenate(arrays, axis),
         tuple(functools.partial(pullback, position) for position in range(count)),
         {
@@ -75,16 +79,20 @@ def _concat(count: int) -> Op:
 CONCAT = _concat(2)
 
 
-def _listed(arrays: Sequence[Operand]) -> list[Tensor]:
+def _checked_tensors(arrays: Sequence[Operand]) -> list[Tensor]:
     if not isinstance(arrays, list | tuple) or not arrays:
         raise SpecError(f"it takes a list of one or more tensors, not {arrays!r}.")
     return promoted(*arrays)
 
 
 def concat(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
-    """Joins tensors along an axis that they have."""
+    """Joins tensors along an existing axis, like `torch.cat`.
+
+    >>> run(lambda: ops.concat([[1, 2], [3]]))
+    array([1, 2, 3])
+    """
     with named("concat"):
-        tensors = _listed(arrays)
+        tensors = _checked_tensors(arrays)
         if axis is None:
             tensors, axis = [reshape(x, -1) for x in tensors], 0
         if len(tensors) == 1:
@@ -96,9 +104,13 @@ concatenate = concat
 
 
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
-    """Joins tensors along a new axis."""
+    """Joins tensors of one shape along a new axis.
+
+    >>> run(lambda: ops.stack([[1, 2], [3, 4]], axis=1))
+    array([[1, 3], [2, 4]])
+    """
     with named("stack"):
-        tensors = _listed(arrays)
+        tensors = _checked_tensors(arrays)
         for x in tensors:
             shapes = tensors[0].type.shape, x.type.shape
             agree_shapes(*shapes, "the shapes {} and {} differ.".format(*map(show, shapes)))
@@ -107,6 +119,11 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
 
 @gives_views
 def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
+    """Splits a tensor into its slices along an axis of fixed size, like `torch.unbind`.
+
+    >>> run(lambda: ops.unstack([[1, 2], [3, 4]]))
+    (array([1, 2]), array([3, 4]))
+    """
     with named("unstack"):
         x = as_tensor(x)
         count = size_at(x.type.shape, axis)
@@ -115,7 +132,7 @@ def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
         return tuple(along(x, axis, index) for index in range(count))
 
 
-def _pieces(x: Tensor, cuts: Sequence[Any], axis: int) -> tuple[Tensor, ...]:
+def _pieces(x: Tensor, cuts: Sequence[Extent], axis: int) -> tuple[Tensor, ...]:
     return tuple(along(x, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None]))
 
 
@@ -131,8 +148,12 @@ def _split_evenly(x: Tensor, *, count: int, size: int, axis: int) -> tuple[Tenso
 
 
 @gives_views
-def split(x: Operand, sections: int | Sequence[Any], axis: int = 0) -> tuple[Tensor, ...]:
-    """Cuts an axis into so many equal parts, or at each of the given positions."""
+def split(x: Operand, sections: int | Sequence[Extent], axis: int = 0) -> tuple[Tensor, ...]:
+    """Cuts an axis into `sections` equal parts, or at listed positions, like `torch.tensor_split`.
+
+    >>> run(lambda: ops.split([1, 2, 3, 4], 2))
+    (array([1, 2]), array([3, 4]))
+    """
     with named("split"):
         x = as_tensor(x)
         if not isinstance(sections, int | np.integer):
@@ -147,32 +168,40 @@ def split(x: Operand, sections: int | Sequence[Any], axis: int = 0) -> tuple[Ten
         return _pieces(x, [size * part for part in range(1, count)], axis)
 
 
-def _spread(x: Tensor, axis: int, count: Any, each_in_turn: bool) -> Tensor:
+def _repeat_along(x: Tensor, axis: int, count: Extent, interleave: bool) -> Tensor:
     before, size, after = around(x.type.shape, axis)
-    single, several = ((size, 1), (size, count)) if each_in_turn else ((1, size), (count, size))
+    single, several = ((size, 1), (size, count)) if interleave else ((1, size), (count, size))
     copies = broadcast_to(reshape(x, (*before, *single, *after)), (*before, *several, *after))
     return reshape(copies, (*before, size * count, *after))
 
 
-def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
-    """Repeats each entry along `axis` the same number of times."""
+def repeat(x: Operand, repeats: Extent, axis: int | None = None) -> Tensor:
+    """Repeats each entry `repeats` times along `axis`, like `torch.repeat_interleave`.
+
+    >>> run(lambda: ops.repeat([1, 2], 2))
+    array([1, 1, 2, 2])
+    """
     with named("repeat"):
         x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
-        return _spread(x, axis, checked_size("repeats", repeats), each_in_turn=True)
+        return _repeat_along(x, axis, checked_size("repeats", repeats), interleave=True)
 
 
-def tile(x: Operand, repetitions: Any) -> Tensor:
-    """Repeats the whole tensor along each of its last axes."""
+def tile(x: Operand, repetitions: Shape) -> Tensor:
+    """Repeats the whole tensor along each of its last axes.
+
+    >>> run(lambda: ops.tile([1, 2], 2))
+    array([1, 2, 1, 2])
+    """
     with named("tile"):
         x, counts = as_tensor(x), checked_shape(repetitions)
         while (x.ndim < len(counts)) is True:
             x = expand_dims(x, 0)
         for axis, count in enumerate(counts, -len(counts)):
-            x = x if (count == 1) is True else _spread(x, axis, count, each_in_turn=False)
+            x = x if (count == 1) is True else _repeat_along(x, axis, count, interleave=False)
         return x
 
 
-def _rolled(x: TensorType, shift: Any, axis: int) -> TensorType:
+def _roll_type(x: TensorType, shift: Extent, axis: int) -> TensorType:
     around(x.shape, axis)
     return x
 
@@ -180,7 +209,7 @@ def _rolled(x: TensorType, shift: Any, axis: int) -> TensorType:
 ROLL = Op(
     "roll",
     {"x": "any", "shift": "size"},
-    _rolled,
+    _roll_type,
     np.roll,
     (lambda g, y, x, shift, axis: np.roll(g, -shift, axis), None),
     {
@@ -194,8 +223,14 @@ ROLL = Op(
 )
 
 
-def roll(x: Operand, shift: Any, axis: int | Sequence[int] | None = None) -> Tensor:
-    """Moves entries along `axis`; those that leave at the end come in at the start."""
+def roll(
+    x: Operand, shift: Extent | Sequence[Extent], axis: int | Sequence[int] | None = None
+) -> Tensor:
+    """Moves entries along `axis`; those that leave at the end come in at the start.
+
+    >>> run(lambda: ops.roll([1, 2, 3], 1))
+    array([3, 1, 2])
+    """
     x, axis = as_tensor(x), checked_axes(axis)
     if axis is None:
         return reshape(ROLL(reshape(x, -1), shift, axis=0), x.shape)
@@ -208,10 +243,17 @@ def roll(x: Operand, shift: Any, axis: int | Sequence[int] | None = None) -> Ten
     return x
 
 
-def pad(x: Operand, pad_width: Any, constant_values: Operand = 0) -> Tensor:
-    """Adds entries at both ends of each axis.
+def pad(
+    x: Operand,
+    pad_width: _Widths | Sequence[_Widths] | Mapping[int, _Widths],
+    constant_values: Operand = 0,
+) -> Tensor:
+    """Pads both ends of each axis with a constant.
 
     `pad_width` is a number, a pair (before, after), a pair for each axis, or a dict by axis.
+
+    >>> run(lambda: ops.pad([1, 2], (1, 2)))
+    array([0, 1, 2, 0, 0])
     """
     with named("pad"):
         x = as_tensor(x)

@@ -4,13 +4,14 @@ import functools
 import re
 import string
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, broadcast, expose, show, with_rank
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.manipulation import moveaxis
 from isolayer.spec.ops.record import Op, Operand, as_tensor, named, promoted, trial
@@ -25,7 +26,7 @@ def _terms(equation: str) -> tuple[list[str], str]:
     return inputs.split(","), output
 
 
-def _sizes(term: str, shape: Dims, sizes: dict[str, Any]) -> Dims:
+def _bind_letters(term: str, shape: Dims, sizes: dict[str, Extent]) -> Dims:
     """Notes the size of each letter, and gives the axes that `...` stands for."""
     front, dots, back = term.partition("...")
     message = f"{term!r} does not name the axes of {show(shape)}. Give one letter for each."
@@ -39,18 +40,18 @@ def _sizes(term: str, shape: Dims, sizes: dict[str, Any]) -> Dims:
     return shape[len(front) : end]
 
 
-def _contracted(*types: TensorType, equation: str) -> TensorType:
+def _einsum_type(*types: TensorType, equation: str) -> TensorType:
     if not dtypes.is_float(types[0].dtype):
         raise SpecError("no operand is a float. Convert one with ops.astype(x, float).")
     inputs, output = _terms(equation)
-    sizes: dict[str, Any] = {}
-    groups = [_sizes(term, x.shape, sizes) for term, x in zip(inputs, types, strict=True)]
+    sizes: dict[str, Extent] = {}
+    groups = [_bind_letters(term, x.shape, sizes) for term, x in zip(inputs, types, strict=True)]
     front, _, back = output.partition("...")
     shape = (*map(sizes.get, front), *functools.reduce(broadcast, groups), *map(sizes.get, back))
     return TensorType(shape, types[0].dtype)
 
 
-def _pullback(position: int, g: Any, y: Any, *arrays: Any, equation: str) -> Any:
+def _pullback(position: int, g: Array, y: Array, *arrays: Array, equation: str) -> Array:
     inputs, output = _terms(equation)
     own, x = inputs[position], arrays[position]
     others = [*arrays[:position], np.ones(x.shape), *arrays[position + 1 :]]
@@ -69,7 +70,7 @@ def _einsum(count: int) -> Op:
     return Op(
         "einsum",
         dict.fromkeys(names, "number"),
-        _contracted,
+        _einsum_type,
         lambda *arrays, equation: np.einsum(equation, *arrays),
         tuple(functools.partial(_pullback, position) for position in range(count)),
         {k: f"{module}.einsum(equation, {', '.join(names)})" for k, module in modules.items()},
@@ -93,7 +94,7 @@ def _einsum(count: int) -> Op:
 EINSUM = _einsum(2)
 
 
-def _parsed(equation: Any, count: int) -> tuple[list[str], str]:
+def _parse_equation(equation: object, count: int) -> tuple[list[str], str]:
     text = "".join(equation.split()) if isinstance(equation, str) else ""
     if not text or not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
         raise SpecError(f'{equation!r} is no equation. Write one such as "bij,jk->bik".')
@@ -103,7 +104,7 @@ def _parsed(equation: Any, count: int) -> tuple[list[str], str]:
     used = "".join(inputs)
     if "->" not in text:
         once = sorted(letter for letter in used if letter.isalpha() and used.count(letter) == 1)
-        output = "..." * ("..." in used) + "".join(once)
+        output = ("..." if "..." in used else "") + "".join(once)
     letters = output.replace("...", "")
     if len(set(letters)) < len(letters) or not set(letters) <= set(used):
         raise SpecError(f"the result of {equation!r} must name letters of its operands, each once.")
@@ -114,12 +115,13 @@ def _parsed(equation: Any, count: int) -> tuple[list[str], str]:
 
 def _without_repeats(term: str, x: Tensor) -> tuple[str, Tensor]:
     """Takes diagonals by indexing: XLA and the gradients of TensorFlow do not all have them."""
-    sizes: dict[str, Any] = {}
-    _sizes(term, x.type.shape, sizes)
+    sizes: dict[str, Extent] = {}
+    _bind_letters(term, x.type.shape, sizes)
     for letter in sizes:
         if term.count(letter) > 1:
             diagonal, parts = arange(sizes[letter]), re.findall(r"\.\.\.|.", term)
-            key = [diagonal if p == letter else ... if p == "..." else slice(None) for p in parts]
+            entries = {letter: diagonal, "...": ...}
+            key = [entries.get(part, slice(None)) for part in parts]
             # An int that stands apart makes the diagonal's axis come first.
             x = x[None, None][(0, slice(None), *key)][:, 0]
             term = letter + term.replace(letter, "")
@@ -127,15 +129,23 @@ def _without_repeats(term: str, x: Tensor) -> tuple[str, Tensor]:
 
 
 def einsum(equation: str, *operands: Operand) -> Tensor:
-    """Sums of products, in NumPy's notation. A letter has one size; only `...` broadcasts."""
+    """Sums of products, in Einstein's notation. A letter has one size; only `...` broadcasts.
+
+    >>> run(lambda: ops.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1, 10]))
+    array([21., 43.])
+    """
     with named("einsum"):
-        inputs, output = _parsed(equation, len(operands))
+        inputs, output = _parse_equation(equation, len(operands))
         terms, tensors = zip(*map(_without_repeats, inputs, promoted(*operands)), strict=True)
         return _einsum(len(tensors))(*tensors, equation=f"{','.join(terms)}->{output}")
 
 
 def vecdot(a: Operand, b: Operand, axis: int = -1) -> Tensor:
-    """The dot products of vectors along `axis`. The other axes broadcast."""
+    """The dot products of vectors along `axis`. The other axes broadcast.
+
+    >>> run(lambda: ops.vecdot([1, 2], [3, 4]))
+    array(11)
+    """
     with named("vecdot"):
         a, b = (moveaxis(x, axis, -1) for x in promoted(a, b, kind="number"))
         agree(a.shape[-1], b.shape[-1], f"the vectors have sizes {a.shape[-1]} and {b.shape[-1]}.")
@@ -143,7 +153,11 @@ def vecdot(a: Operand, b: Operand, axis: int = -1) -> Tensor:
 
 
 def tensordot(a: Operand, b: Operand, axes: int | Sequence[Sequence[int]] = 2) -> Tensor:
-    """Sums products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    """Sums products over the last `axes` axes of `a` and the first of `b`, or over two lists.
+
+    >>> run(lambda: ops.tensordot(np.ones((2, 3)), np.ones((3, 4)), 1)).shape
+    (2, 4)
+    """
     with named("tensordot"):
         a, b = as_tensor(a), as_tensor(b)
         right = list(string.ascii_uppercase[: len(b.shape)])

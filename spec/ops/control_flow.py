@@ -12,19 +12,22 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.tensor import Tensor
 
 
-def _holds_tensors(value: Any) -> bool:
-    is_sequence = isinstance(value, list | tuple)
-    return isinstance(value, dict) or (is_sequence and any(isinstance(x, Tensor) for x in value))
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(x, Tensor) for x in value)
+    return isinstance(value, dict)
 
 
-def _flat(value: Any) -> list[Tensor]:
-    members = () if value is None else value if isinstance(value, tuple) else (value,)
+def _flatten(value: object) -> list[Tensor]:
+    if value is None:
+        return []
+    members = value if isinstance(value, tuple) else (value,)
     if any(_holds_tensors(member) for member in members):
         raise SpecError(f"ops.scan got {value!r}. Give a tensor, or a flat tuple of tensors.")
     return [as_tensor(member) for member in members]
 
 
-def _like(model: Any, tensors: Sequence[Tensor]) -> Any:
+def _unflatten(model: object, tensors: Sequence[Tensor]) -> Any:
     handles = [tensor.handle() for tensor in tensors]
     if isinstance(model, tuple):
         return tuple_like(model, handles)
@@ -39,13 +42,17 @@ def scan(
     axis: int = 0,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `carry, y = step(carry, x)` for each `x` along `axis` of `xs`, starting from `init`.
+    """A loop over an axis whose length may be known only at run time, like `jax.lax.scan`.
 
-    It gives the last carry, and the `y`s stacked along `axis`. Each of `init`, `xs` and `y` is a
+    It runs `carry, y = step(carry, x)` for each `x` along `axis` of `xs`, starting from `init`, and
+    returns the last carry and the `y`s stacked along `axis`. Each of `init`, `xs` and `y` is a
     tensor or a tuple of them; `init` and `y` may be None. With `reverse` it starts from the end,
     and each `y` still stands where its `x` does.
+
+    >>> run(lambda: ops.scan(lambda total, x: (total + x, total), 0, [1, 2, 3]))
+    (array(6), array([0, 1, 3]))
     """
-    carries, sequences = _flat(init), [moveaxis(x, axis, 0) for x in _flat(xs)]
+    carries, sequences = _flatten(init), [moveaxis(x, axis, 0) for x in _flatten(xs)]
     if not sequences:
         raise SpecError("ops.scan has nothing to loop over. For n turns, pass ops.arange(n).")
     for x in sequences:
@@ -55,15 +62,17 @@ def scan(
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         nonlocal last_y
-        result = step(_like(init, tensors[: len(carries)]), _like(xs, tensors[len(carries) :]))
+        result = step(
+            _unflatten(init, tensors[: len(carries)]), _unflatten(xs, tensors[len(carries) :])
+        )
         if not isinstance(result, tuple) or len(result) != 2:
             raise SpecError(f"ops.scan: the step returns {result!r}. Return a pair (carry, y).")
         carry, last_y = result
-        return [*_checked_carries(_flat(carry), carries), *_flat(last_y)]
+        return [*_checked_carries(_flatten(carry), carries), *_flatten(last_y)]
 
     results = active_run("ops.scan").scan(flat_step, carries, sequences, bool(reverse))
     stacked = [moveaxis(y, 0, axis) for y in results[len(carries) :]]
-    return _like(init, results[: len(carries)]), _like(last_y, stacked)
+    return _unflatten(init, results[: len(carries)]), _unflatten(last_y, stacked)
 
 
 def _checked_carries(new: list[Tensor], old: list[Tensor]) -> list[Tensor]:

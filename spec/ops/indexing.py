@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     Dims,
@@ -65,13 +66,13 @@ def demand_reachable(size: Extent, indices: Tensor) -> None:
         demand(size * count >= count, "indices point into an empty axis. Give it an entry.")
 
 
-def _fill_for(x: Tensor, fill: Any) -> Any:
+def _fill_for(x: Tensor, fill: float | None) -> float:
     if fill is None:
         return {dtypes.BOOL: False, dtypes.INT: 0}.get(x.dtype, math.nan)
     return {dtypes.BOOL: bool, dtypes.INT: int}.get(x.dtype, float)(checked_number("fill", fill))
 
 
-def where_along(flags: Tensor, a: Tensor, b: Any, lead: Dims, after: Dims) -> Tensor:
+def where_along(flags: Tensor, a: Tensor, b: Operand, lead: Dims, after: Dims) -> Tensor:
     """`where`, with flags for the axes that have those of `after` behind them."""
     if group_index(after) is None:
         return where(flags[(..., *[None] * len(after))], a, b)
@@ -80,16 +81,16 @@ def where_along(flags: Tensor, a: Tensor, b: Any, lead: Dims, after: Dims) -> Te
     return reshape(where(flags[..., None], reshape(a, flat), b), (*lead, *after))
 
 
-def _gathered(x: TensorType, indices: TensorType, axis: int) -> TensorType:
+def _take_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
     before, _, after = around(x.shape, axis)
     return TensorType(one_group((*before, *indices.shape, *after)), x.dtype)
 
 
-def _at(indices: Any, axis: int, rank: int) -> tuple[Any, ...]:
+def _at(indices: Array, axis: int, rank: int) -> tuple[Array | slice, ...]:
     return (*[slice(None)] * (axis % rank), indices)
 
 
-def added_at(x: Any, key: Any, values: Any) -> Any:
+def added_at(x: Array, key: Any, values: Array) -> Array:
     total = np.array(x)
     np.add.at(total, key, values)
     return total
@@ -108,7 +109,7 @@ _TAKES = (
 GATHER = Op(
     "take",
     {"x": "any", "indices": "int"},
-    _gathered,
+    _take_type,
     np.take,
     (
         lambda g, y, x, indices, axis: added_at(np.zeros(x.shape), _at(indices, axis, x.ndim), g),
@@ -125,23 +126,28 @@ GATHER = Op(
 )
 
 
-def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: Any) -> str:
+def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: float) -> str:
     value = "False" if fill is False else "fill"
     return f"iso.take(x, indices, axis, fill_value={value})"
 
 
 @fused(*_TAKES, jax=_jax_take_or_fill)
-def _take_or_fill(x: Tensor, indices: Tensor, *, axis: int, fill: Any) -> Tensor:
+def _take_or_fill(x: Tensor, indices: Tensor, *, axis: int, fill: float) -> Tensor:
     before, size, after = around(x.type.shape, axis)
     safe, in_range = guarded(indices, size)
     return where_along(in_range, GATHER(x, safe, axis=axis), fill, (*before, *safe.shape), after)
 
 
-def take(x: Operand, indices: Operand, axis: int | None = None, fill: Any = None) -> Tensor:
-    """The entries at `indices` along `axis`, which the indices' own axes replace.
+def take(
+    x: Operand, indices: Operand, axis: int | None = None, fill: float | None = None
+) -> Tensor:
+    """Picks entries by index along `axis`, like `torch.index_select` with indices of any shape.
 
     A negative index counts from the end. One out of range reads `fill` (by default NaN for
     floats, and 0 otherwise) and has no gradient.
+
+    >>> run(lambda: ops.take([10.0, 20.0, 30.0], [0, -1, 5]))
+    array([10., 30., nan])
     """
     with named("take"):
         x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
@@ -152,8 +158,8 @@ def take(x: Operand, indices: Operand, axis: int | None = None, fill: Any = None
         return _take_or_fill(x, indices, axis=axis, fill=_fill_for(x, fill))
 
 
-def _along_pullback(g: Any, y: Any, x: Any, indices: Any, axis: int) -> Any:
-    key = list(np.indices(indices.shape, sparse=True))
+def _along_pullback(g: Array, y: Array, x: Array, indices: Array, axis: int) -> Array:
+    key: list[Array] = list(np.indices(indices.shape, sparse=True))
     key[axis] = indices
     return added_at(np.zeros(x.shape), tuple(key), g)
 
@@ -181,10 +187,15 @@ GATHER_ALONG = Op(
 )
 
 
-def take_along_axis(x: Operand, indices: Operand, axis: int = -1, fill: Any = None) -> Tensor:
-    """For each entry of `indices`, the entry of `x` that has it as its index along `axis`.
+def take_along_axis(
+    x: Operand, indices: Operand, axis: int = -1, fill: float | None = None
+) -> Tensor:
+    """Picks its own entries from each row along `axis`, like `torch.gather`.
 
     The other axes broadcast. Indices are read as in `take`.
+
+    >>> run(lambda: ops.take_along_axis([[1, 2], [3, 4]], [[1], [0]]))
+    array([[2], [3]])
     """
     with named("take_along_axis"):
         x, indices = as_tensor(x), as_indices(indices)
@@ -194,7 +205,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1, fill: Any = No
             "axes. Add axes to the indices, as in indices[..., None].",
         )
         (size, count), others = zip(
-            *(_apart(t.type.shape, axis) for t in (x, indices)), strict=True
+            *(_without_axis(t.type.shape, axis) for t in (x, indices)), strict=True
         )
         before, _, after = around(broadcast(*others), axis)
         x = broadcast_to(x, (*before, size, *after))
@@ -206,6 +217,6 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1, fill: Any = No
         return where(in_range, GATHER_ALONG(x, safe, axis=axis), _fill_for(x, fill))
 
 
-def _apart(shape: Dims, axis: int) -> tuple[Any, Dims]:
+def _without_axis(shape: Dims, axis: int) -> tuple[Extent, Dims]:
     before, size, after = around(shape, axis)
     return size, (*before, 1, *after)

@@ -1,11 +1,11 @@
 """Matrix products."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     TensorType,
@@ -22,7 +22,7 @@ from isolayer.spec.ops.record import Op, Operand, named, promoted, trial
 from isolayer.spec.tensor import Tensor
 
 
-def _product(a: TensorType, b: TensorType) -> TensorType:
+def _matmul_type(a: TensorType, b: TensorType) -> TensorType:
     if not dtypes.is_float(a.dtype):
         raise SpecError("neither operand is a float. Convert one with ops.astype(x, float).")
     message = (
@@ -39,7 +39,7 @@ def _product(a: TensorType, b: TensorType) -> TensorType:
     return TensorType(broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-1:], a.dtype)
 
 
-def _as_matrices(g: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
+def _as_matrices(g: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
     if b.ndim == 1:
         g, b = g[..., None], b[:, None]
     if a.ndim == 1:
@@ -47,19 +47,19 @@ def _as_matrices(g: Any, a: Any, b: Any) -> tuple[Any, Any, Any]:
     return g, a, b
 
 
-def _left_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _left_pullback(g: Array, y: Array, a: Array, b: Array) -> Array:
     g, _, right = _as_matrices(g, a, b)
     return g @ right.mT
 
 
-def _right_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _right_pullback(g: Array, y: Array, a: Array, b: Array) -> Array:
     g, left, _ = _as_matrices(g, a, b)
     if b.ndim <= 2:  # one sum over all rows, and not a matrix for each entry of the batch
         g, left = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (g, left))
     return left.mT @ g if b.ndim > 1 else (left.mT @ g)[..., 0]
 
 
-def _tensorflow(a: TensorType, b: TensorType) -> str:
+def _tensorflow_spelling(a: TensorType, b: TensorType) -> str:
     are_matrices = (rank(a.shape) == 2) is True and (rank(b.shape) == 2) is True
     return "a @ b" if are_matrices else "iso.matmul(a, b)"
 
@@ -67,10 +67,10 @@ def _tensorflow(a: TensorType, b: TensorType) -> str:
 MATMUL = Op(
     "matmul",
     {"a": "number", "b": "number"},
-    _product,
+    _matmul_type,
     np.matmul,
-    (_left_gradient, _right_gradient),
-    {"torch": "a @ b", "jax": "a @ b", "tensorflow": _tensorflow},
+    (_left_pullback, _right_pullback),
+    {"torch": "a @ b", "jax": "a @ b", "tensorflow": _tensorflow_spelling},
     rounding="exact_if_short",
     trials=(
         trial(lambda a, b: a @ b, "... k", "k n"),
@@ -81,7 +81,11 @@ MATMUL = Op(
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """`a @ b`, with NumPy's rules for vectors and for leading axes."""
+    """`a @ b`, with NumPy's rules for vectors and for leading axes.
+
+    >>> run(lambda: ops.matmul([[1.0, 2.0], [3.0, 4.0]], [1, 10]))
+    array([21., 43.])
+    """
     return MATMUL(a, b)
 
 
@@ -94,7 +98,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
-    """`x @ weight + bias`, for a matrix and a vector. PyTorch's autocast treats it as one op."""
+    """`x @ weight + bias`. The weight is [n_in, n_out]: the transpose of `nn.Linear`'s.
+
+    PyTorch's autocast treats it as one op.
+
+    >>> run(lambda: ops.linear([1, 2], [[1], [10]], [0.5]))
+    array([21.5])
+    """
     with named("linear"):
         x, weight, bias = promoted(x, weight, bias, kind="float")
         message = f"the weight has shape {show(weight.shape)}. Give a matrix, [n_in, n_out]."

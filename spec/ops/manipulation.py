@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,10 +21,11 @@ from isolayer.spec.ir.shapes import (
     volume,
     with_rank,
 )
-from isolayer.spec.ir.sizes import Axes, Condition, same
+from isolayer.spec.ir.sizes import Axes, Condition, Extent, same
 from isolayer.spec.ops.record import (
     Op,
     Operand,
+    Shape,
     as_tensor,
     checked_axes,
     checked_shape,
@@ -36,10 +36,14 @@ from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import gives_views
 
 
-def require(condition: Any, message: str) -> None:
-    """States a limit on sizes. It is checked as the model is built, or else at the call.
+def require(condition: bool | np.bool_ | Condition, message: str) -> None:
+    """Asserts a condition on sizes: as the model is built if possible, and else at each call.
 
     `require(context is not None, message)` refuses the calls that leave that argument out.
+
+    >>> run(lambda: ops.require(ops.zeros(3).shape[0] % 2 == 0, "give an even number."))
+    Traceback (most recent call last):
+    isolayer.spec.SpecError: ...give an even number...
     """
     if not isinstance(condition, bool | np.bool_ | Condition):
         raise SpecError(
@@ -51,7 +55,7 @@ def require(condition: Any, message: str) -> None:
         raise UnmetError(str(message))
 
 
-def _reshaped(x: TensorType, shape: Dims) -> TensorType:
+def _reshape_type(x: TensorType, shape: Dims) -> TensorType:
     old, new = comparable(volume(x.shape), volume(shape))
     demand(
         old == new,
@@ -63,7 +67,7 @@ def _reshaped(x: TensorType, shape: Dims) -> TensorType:
 RESHAPE = Op(
     "reshape",
     {"x": "any"},
-    _reshaped,
+    _reshape_type,
     lambda x, shape: x.reshape(shape),
     (lambda g, y, x, shape: g.reshape(x.shape),),
     {
@@ -82,8 +86,12 @@ RESHAPE = Op(
 
 
 @gives_views
-def reshape(x: Operand, shape: Any) -> Tensor:
-    """The same entries in another shape. One size may be -1, even for an empty batch."""
+def reshape(x: Operand, shape: Shape) -> Tensor:
+    """The same entries in another shape. One size may be -1, even for an empty batch.
+
+    >>> run(lambda: ops.reshape([1, 2, 3, 4], (2, -1)))
+    array([[1, 2], [3, 4]])
+    """
     x = as_tensor(x)
     with named("reshape"):
         sizes = list(checked_shape(shape))
@@ -91,11 +99,11 @@ def reshape(x: Operand, shape: Any) -> Tensor:
     if len(negative) > 1 or any(sizes[i] != -1 for i in negative):
         raise SpecError(f"ops.reshape got the shape {show(sizes)}. Only one size may be -1.")
     for i in negative:
-        sizes[i] = _remaining(x.type.shape, (*sizes[:i], *sizes[i + 1 :]))
+        sizes[i] = _inferred_size(x.type.shape, (*sizes[:i], *sizes[i + 1 :]))
     return x if same_shape(x.type.shape, tuple(sizes)) else RESHAPE(x, shape=tuple(sizes))
 
 
-def _remaining(old: Dims, others: Dims) -> Any:
+def _inferred_size(old: Dims, others: Dims) -> Extent:
     """What -1 stands for. Sizes on both sides cancel first, so that 0 cancels too."""
     left, divisors = list(old), []
     for size in others:
@@ -110,7 +118,7 @@ def _remaining(old: Dims, others: Dims) -> Any:
     return dividend // divisor
 
 
-def _moved(x: TensorType, source: int, destination: int) -> TensorType:
+def _moveaxis_type(x: TensorType, source: int, destination: int) -> TensorType:
     shape, [start] = expose_axes(x.shape, [source])
     rest = shape[:start] + shape[start + 1 :]
     if destination in (0, -1):
@@ -119,14 +127,14 @@ def _moved(x: TensorType, source: int, destination: int) -> TensorType:
         )
     # The neighbour that it lands beside is the axis that must come out of any `...`.
     rest, [neighbour] = expose_axes(rest, [destination - 1 if destination > 0 else destination + 1])
-    at = neighbour + (destination > 0)
+    at = neighbour + 1 if destination > 0 else neighbour
     return TensorType((*rest[:at], shape[start], *rest[at:]), x.dtype)
 
 
 MOVEAXIS = Op(
     "moveaxis",
     {"x": "any"},
-    _moved,
+    _moveaxis_type,
     np.moveaxis,
     (lambda g, y, x, source, destination: np.moveaxis(g, destination, source),),
     {
@@ -142,6 +150,11 @@ MOVEAXIS = Op(
 
 @gives_views
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    """Moves one axis to a new position, like `torch.movedim`.
+
+    >>> run(lambda: ops.moveaxis(np.ones((2, 3, 4)), 0, -1)).shape
+    (3, 4, 2)
+    """
     x, source, destination = as_tensor(x), checked_axes(source), checked_axes(destination)
     if isinstance(source, int) and source == destination:
         expose_axes(x.type.shape, [source])
@@ -150,11 +163,15 @@ def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
 
 
 def matrix_transpose(x: Operand) -> Tensor:
-    """Swaps the last two axes, as `x.mT` does."""
+    """Swaps the last two axes, as `x.mT` does.
+
+    >>> run(lambda: ops.matrix_transpose(np.ones((2, 3, 4)))).shape
+    (2, 4, 3)
+    """
     return moveaxis(x, -1, -2)
 
 
-def _permuted(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+def _permute_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
     message = f"{axes} is no order of the axes of {show(x.shape)}. Name each axis once."
     shape, positions = expose_axes(with_rank(x.shape, len(axes), message), axes)
     return TensorType(tuple(shape[position] for position in positions), x.dtype)
@@ -163,7 +180,7 @@ def _permuted(x: TensorType, axes: tuple[int, ...]) -> TensorType:
 PERMUTE = Op(
     "permute_dims",
     {"x": "any"},
-    _permuted,
+    _permute_type,
     lambda x, axes: x.transpose(axes),
     (lambda g, y, x, axes: g.transpose(np.argsort(axes)),),
     {"torch": "x.permute(axes)", "jax": "x.transpose(axes)", "tensorflow": "tf.transpose(x, axes)"},
@@ -177,19 +194,33 @@ PERMUTE = Op(
 
 @gives_views
 def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
+    """Puts the axes in the given order, like `torch.permute`.
+
+    >>> run(lambda: ops.permute_dims(np.ones((2, 3, 4)), (2, 0, 1))).shape
+    (4, 2, 3)
+    """
     axes = checked_axes(list(axes))
     return PERMUTE(x, axes=tuple(i + len(axes) if -len(axes) <= i < 0 else i for i in axes))
 
 
 @gives_views
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
-    """Puts the axes in the given order, or reverses them."""
+    """Puts the axes in the given order, or reverses them. For `torch.transpose`, see `swapaxes`.
+
+    >>> run(lambda: ops.transpose(np.ones((2, 3, 4)))).shape
+    (4, 3, 2)
+    """
     x = as_tensor(x)
     return permute_dims(x, range(len(x.shape))[::-1] if axes is None else axes)
 
 
 @gives_views
 def swapaxes(x: Operand, first: int, second: int) -> Tensor:
+    """Swaps two axes, like `torch.transpose`.
+
+    >>> run(lambda: ops.swapaxes(np.ones((2, 3, 4)), 0, 1)).shape
+    (3, 2, 4)
+    """
     x = as_tensor(x)
     if first == second:
         return x
@@ -202,7 +233,7 @@ def swapaxes(x: Operand, first: int, second: int) -> Tensor:
     return moveaxis(x, first + 1, second)
 
 
-def _broadcast(x: TensorType, shape: Dims) -> TensorType:
+def _broadcast_type(x: TensorType, shape: Dims) -> TensorType:
     message = (
         f"the shape {show(x.shape)} cannot be broadcast to {show(shape)}. "
         "Make its last axes equal to those, or 1."
@@ -217,7 +248,7 @@ def _broadcast(x: TensorType, shape: Dims) -> TensorType:
 BROADCAST_TO = Op(
     "broadcast_to",
     {"x": "any"},
-    _broadcast,
+    _broadcast_type,
     lambda x, shape: np.broadcast_to(x, shape),
     (lambda g, y, x, shape: g,),
     {
@@ -235,7 +266,12 @@ BROADCAST_TO = Op(
 )
 
 
-def broadcast_to(x: Operand, shape: Any) -> Tensor:
+def broadcast_to(x: Operand, shape: Shape) -> Tensor:
+    """Broadcasts `x` to a shape, like `Tensor.expand`.
+
+    >>> run(lambda: ops.broadcast_to([1, 2], (2, 2)))
+    array([[1, 2], [1, 2]])
+    """
     x = as_tensor(x)
     with named("broadcast_to"):
         shape = new_shape(shape)
@@ -243,13 +279,18 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
 
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """Broadcasts tensors to their common shape, like `torch.broadcast_tensors`.
+
+    >>> run(lambda: ops.broadcast_arrays([1, 2], 0))
+    (array([1, 2]), array([0, 0]))
+    """
     tensors = [as_tensor(x) for x in arrays]
     with named("broadcast_arrays"):
         shape = functools.reduce(broadcast, (x.type.shape for x in tensors), ())
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
-def new_shape(shape: Any) -> Dims:
+def new_shape(shape: Shape) -> Dims:
     """The shape of a tensor that is about to be made."""
     sizes = checked_shape(shape)
     for size in sizes:

@@ -3,15 +3,26 @@
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, as_public, broadcast
-from isolayer.spec.ops.record import Kind, Op, always, checked_shape, named, promoted
+from isolayer.spec.ops.record import (
+    Kind,
+    NumpyFunction,
+    Op,
+    Shape,
+    always,
+    checked_shape,
+    named,
+    promoted,
+)
 from isolayer.spec.tensor import Tensor
 
 _MODULES = {"torch": ("torch", "nn"), "jax": ("jax", "jnp"), "tensorflow": ("tf",)}
@@ -21,20 +32,26 @@ _STEP = 1e-6
 
 def primitive(
     *,
-    shape: Callable[..., Any] | None = None,
-    dtype: Any = None,
-    gradient: Callable[..., Any] | None = None,
+    shape: Callable[..., Shape] | None = None,
+    dtype: DTypeLike | None = None,
+    gradient: Callable[..., Array | tuple[Array, ...] | list[Array]] | None = None,
     **spellings: str,
-) -> Callable[[Callable[..., Any]], Callable[..., Tensor]]:
+) -> Callable[[NumpyFunction], Callable[..., Tensor]]:
     """Makes an op from its meaning in NumPy, and a Python expression for each backend.
 
     The function's positional parameters are tensors, and its keyword-only ones plain values.
     `shape(*shapes, **options)` gives the result's shape; without it the op is elementwise.
     Each framework differentiates its own spelling. `gradient(upstream, result, *arrays,
     **options)`, in NumPy, is what conformance expects; without it, it takes finite differences.
+
+    >>> @ops.primitive(torch="torch.sinc(x)", jax="jnp.sinc(x)")
+    ... def sinc(x):
+    ...     return np.sinc(x)
+    >>> run(lambda: sinc([0.0, 0.5])).round(3)
+    array([1.   , 0.637])
     """
 
-    def decorate(meaning: Callable[..., Any]) -> Callable[..., Tensor]:
+    def decorate(meaning: NumpyFunction) -> Callable[..., Tensor]:
         name, signature = meaning.__name__, inspect.signature(meaning)
         parameters = signature.parameters.values()
         operands = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
@@ -43,7 +60,7 @@ def primitive(
         _check_spellings(name, spellings, signature.parameters)
         result_dtype = None if dtype is None else dtypes.parse(dtype)
 
-        def rule(*types: TensorType, **options: Any) -> TensorType:
+        def rule(*types: TensorType, **options: object) -> TensorType:
             shapes = [x.shape for x in types]
             if shape is None:
                 sizes = functools.reduce(broadcast, shapes)
@@ -51,10 +68,10 @@ def primitive(
                 sizes = checked_shape(shape(*map(as_public, shapes), **options))
             return TensorType(sizes, result_dtype or str(types[0].dtype))
 
-        def pullback(position: int, g: Any, y: Any, *arrays: Any, **options: Any) -> Any:
+        def pullback(position: int, g: Array, y: Array, *arrays: Array, **options: object) -> Array:
             if gradient is None:
                 function = functools.partial(meaning, **options)
-                return _differences(function, position, g, list(arrays), shape is None)
+                return _finite_differences(function, position, g, list(arrays), shape is None)
             found = gradient(g, y, *arrays, **options)
             return found[position] if isinstance(found, tuple | list) else found
 
@@ -75,11 +92,11 @@ def primitive(
         )
 
         @functools.wraps(meaning)
-        def call(*args: Any, **kwargs: Any) -> Tensor:
+        def call(*args: object, **kwargs: object) -> Tensor:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             with named(name):
-                options = {k: _plain(k, value) for k, value in bound.kwargs.items()}
+                options = {k: _literal(k, value) for k, value in bound.kwargs.items()}
                 return op(*_with_one_float(bound.args), **options)
 
         return call
@@ -96,10 +113,10 @@ def _with_one_float(arguments: tuple[Any, ...]) -> list[Tensor]:
     return [given if x is None else x for x, given in zip(floats, arguments, strict=True)]
 
 
-def _plain(name: str, value: Any) -> Any:
+def _literal(name: str, value: object) -> object:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, list | tuple):
-        return tuple(_plain(name, item) for item in value)
+        return tuple(_literal(name, item) for item in value)
     if value is not None and type(value) not in (bool, int, float, str):
         raise SpecError(
             f"{name}={value!r} cannot be written into generated code. Give a number, a string, "
@@ -108,7 +125,7 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def _check_spellings(name: str, spellings: Mapping[str, Any], parameters: Any) -> None:
+def _check_spellings(name: str, spellings: Mapping[str, str], parameters: Iterable[str]) -> None:
     for backend, spelling in spellings.items():
         subject = f"the {backend} spelling of {name}"
         if backend not in _MODULES:
@@ -125,12 +142,16 @@ def _check_spellings(name: str, spellings: Mapping[str, Any], parameters: Any) -
                 raise SpecError(f"{subject} uses {node.id!r}. It may use: {', '.join(known)}.")
 
 
-def _differences(
-    function: Callable[..., Any], position: int, upstream: Any, arrays: list[Any], elementwise: bool
-) -> Any:
+def _finite_differences(
+    function: NumpyFunction,
+    position: int,
+    upstream: Array,
+    arrays: list[Array],
+    elementwise: bool,
+) -> Array:
     x = arrays[position]
 
-    def slope(step: Any) -> Any:
+    def slope(step: Array) -> Array:
         ends = [function(*arrays[:position], x + h, *arrays[position + 1 :]) for h in (step, -step)]
         return upstream * (ends[0] - ends[1])
 

@@ -1,17 +1,21 @@
 """Random numbers. Each call draws new ones, from the source that the model's `random=` names."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.shapes import TensorType, demand
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.elementwise.arithmetic import astype
 from isolayer.spec.ops.manipulation import broadcast_to, new_shape
 from isolayer.spec.ops.record import (
     Op,
     Operand,
+    Shape,
     as_tensor,
     checked_number,
     checked_size,
@@ -79,7 +83,7 @@ BITS = Op(
 )
 
 
-def _box_muller(shape: Any, uniform: Any) -> Any:
+def _box_muller(shape: tuple[int, ...], uniform: Callable[[tuple[int, ...]], Array]) -> Array:
     radius, angle = uniform((2, *shape))
     return np.sqrt(-2 * np.log(1 - radius)) * np.cos(2 * np.pi * angle)
 
@@ -97,43 +101,62 @@ NORMAL = Op(
 )
 
 
-def _is(value: Any, number: float) -> bool:
+def _equals(value: object, number: float) -> bool:
     return isinstance(value, int | float) and value == number
 
 
-def _placed(draws: Tensor, offset: Any, factor: Any) -> Tensor:
-    y = draws if _is(factor, 1) else draws * factor
-    return broadcast_to(y if _is(offset, 0) else y + offset, draws.shape)
+def _scaled_and_shifted(draws: Tensor, offset: Operand, factor: Operand) -> Tensor:
+    y = draws if _equals(factor, 1) else draws * factor
+    return broadcast_to(y if _equals(offset, 0) else y + offset, draws.shape)
 
 
-def uniform(shape: Any, low: Any = 0.0, high: Any = 1.0) -> Tensor:
-    """Floats from `low` up to `high`, in 2**24 steps.
+def uniform(shape: Shape, low: Tensor | float = 0.0, high: Tensor | float = 1.0) -> Tensor:
+    """Uniform random floats from `low` up to `high`, in 2**24 steps.
 
     With the default bounds they stay below 1 in any dtype. With others, rounding may reach `high`.
+
+    >>> x = run(lambda: ops.random.uniform(10_000, low=2, high=4))
+    >>> x.shape, round(float(x.mean()), 1)
+    ((10000,), 3.0)
     """
     with named("random.uniform"):
         shape = new_shape(shape)
-        if _is(low, 0) and _is(high, 1):
+        if _equals(low, 0) and _equals(high, 1):
             return UNIT(shape=shape)
-        return astype(_placed(UNIFORM(shape=shape), low, high - low), float)
+        return astype(_scaled_and_shifted(UNIFORM(shape=shape), low, high - low), float)
 
 
-def normal(shape: Any, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:
-    """`mean + std * noise`, so gradients reach both."""
+def normal(shape: Shape, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:
+    """Normal random floats. They are `mean + std * noise`, so gradients reach both.
+
+    >>> x = run(lambda: ops.random.normal(10_000, mean=5, std=0.5))
+    >>> print(f"{x.mean():.1f} {x.std():.1f}")
+    5.0 0.5
+    """
     with named("random.normal"):
-        return _placed(NORMAL(shape=new_shape(shape)), mean, std)
+        return _scaled_and_shifted(NORMAL(shape=new_shape(shape)), mean, std)
 
 
-def bernoulli(shape: Any, p: Operand = 0.5) -> Tensor:
-    """Bools that are true with probability `p`."""
+def bernoulli(shape: Shape, p: Operand = 0.5) -> Tensor:
+    """Random bools that are true with probability `p`.
+
+    >>> run(lambda: ops.random.bernoulli(10_000, p=0.2)).mean().round(1).item()
+    0.2
+    """
     with named("random.bernoulli"):
         draws = UNIFORM(shape=new_shape(shape))
-        is_number = isinstance(p, int | float | np.number)
-        return broadcast_to(draws < (_rate("p", p) if is_number else as_tensor(p)), draws.shape)
+        p = _checked_probability("p", p) if isinstance(p, int | float | np.number) else as_tensor(p)
+        return broadcast_to(draws < p, draws.shape)
 
 
-def integers(shape: Any, low: Any, high: Any) -> Tensor:
-    """Ints from `low` up to, and without, `high`. Both may be sizes."""
+def integers(shape: Shape, low: Extent, high: Extent) -> Tensor:
+    """Random ints from `low` up to but excluding `high`, like `torch.randint`.
+
+    Both may be run-time sizes, and they may be at most 2**19 apart.
+
+    >>> np.unique(run(lambda: ops.random.integers(100, 2, 5)))
+    array([2, 3, 4])
+    """
     with named("random.integers"):
         count = checked_size("high", high) - checked_size("low", low)
         demand(count >= 1, "there is no integer to draw. Make high greater than low.")
@@ -141,16 +164,16 @@ def integers(shape: Any, low: Any, high: Any) -> Tensor:
         bits = BITS(shape=new_shape(shape))
         # floor(bits * count / 2**24), in two halves that JAX's 32 bits can hold.
         drawn = ((bits >> 12) * count + (((bits & 4095) * count) >> 12)) >> 12
-        return drawn if _is(low, 0) else drawn + low
+        return drawn if _equals(low, 0) else drawn + low
 
 
-def _rate(name: str, rate: Any) -> float:
+def _checked_probability(name: str, rate: Any) -> float:
     if not 0 <= checked_number(name, rate) <= 1:
         raise SpecError(f"{name} is {rate!r}. Give a number from 0 to 1.")
     return streams.on_grid(rate)
 
 
-def _dropped(x: Any, rate: float, uniform: Any) -> Any:
+def _dropped(x: Array, rate: float, uniform: Callable[[tuple[int, ...]], Array]) -> Array:
     return x * (uniform(x.shape) >= streams.on_grid(rate)) / (1 - rate)
 
 
@@ -170,10 +193,13 @@ def dropout(x: Operand, rate: float) -> Tensor:
     """Sets each entry to 0 with probability `rate`, and divides the others by `1 - rate`.
 
     It does so in either mode: call it under `if self.training`, as the layer `Dropout` does.
+
+    >>> np.unique(run(lambda: ops.dropout(np.ones(100), 0.2)))
+    array([0.  , 1.25])
     """
     with named("dropout"):
         [x] = promoted(x, kind="float")
-        _rate("rate", rate)
+        _checked_probability("rate", rate)
         if rate in (0, 1):
             return x * 0 if rate else x
         return DROPOUT(x, rate=float(rate))

@@ -13,15 +13,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import as_numpy, is_array
+from isolayer.spec.fields import Array, as_numpy, is_array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.shapes import Dims, TensorType, broadcast, one_group, without_padding
-from isolayer.spec.ir.sizes import Axes, Condition, Size
+from isolayer.spec.ir.sizes import Axes, Condition, Extent, Size
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import note_read
 
 Operand: TypeAlias = Tensor | Size | ArrayLike
+# One size or several. A slice of `x.shape` may hold `Axes`, which stands for its `...`.
+Shape: TypeAlias = Extent | Iterable[Extent | Axes]
 # Operands that are "float", "number" or "any" are promoted together, to at least that kind.
 # "bool" and "int" must be just that. A "size" is an int or a run-time size, and never a tensor.
 # One that is "as_given" is a tensor of any dtype.
@@ -29,6 +31,8 @@ Kind: TypeAlias = Literal["float", "number", "any", "bool", "int", "size", "as_g
 # A Python expression over the operands and attributes, or a function that picks one from the
 # tensors' types and the rest as they are. docs/architecture.md lists the other names it may use.
 Spelling: TypeAlias = str | Callable[..., str]
+# A function of NumPy arrays and of the op's attributes.
+NumpyFunction: TypeAlias = Callable[..., Array]
 
 OPS: dict[str, Op] = {}
 
@@ -45,11 +49,11 @@ def trial(call: Callable[..., Any], *shapes: str) -> Trial:
     return Trial(call, shapes)
 
 
-def never(*operands: Any, **attributes: Any) -> bool:
+def never(*operands: object, **attributes: object) -> bool:
     return False
 
 
-def always(*operands: Any, **attributes: Any) -> bool:
+def always(*operands: object, **attributes: object) -> bool:
     return True
 
 
@@ -60,10 +64,10 @@ class Op:
     # (*types, **attributes) -> the result's type; raises SpecError for operands that do not fit.
     rule: Callable[..., TensorType]
     # (*arrays, **attributes) -> the op's meaning.
-    numpy: Callable[..., Any]
-    # For each operand, (upstream, result, *arrays, **attributes) -> its gradient before any
-    # broadcasting is summed away; None if it has none.
-    pullbacks: tuple[Callable[..., Any] | None, ...]
+    numpy: NumpyFunction
+    # For each operand, (g, y, *primals, **attributes) -> its cotangent, before any broadcasting
+    # is summed away; None if it has none. `y` is the result, and `g` the result's cotangent.
+    pullbacks: tuple[NumpyFunction | None, ...]
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
     # In place of spellings, for an op that has kernels: its plain form, written with other ops.
     plain: Callable[..., Tensor] | None = None
@@ -71,12 +75,12 @@ class Op:
     elementwise: bool = False
     # Whether the slope can be infinite or NaN, so that `where` must guard it.
     steep: Callable[..., bool] = never
-    # How it errs: not at all; not on numbers of few bits; in proportion; or near zero too.
+    # Its rounding error: none; none on numbers of few bits; relative to the result; or absolute.
     rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
-    error_scale: Callable[..., Any] | None = None
+    error_scale: NumpyFunction | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
-    choices: Callable[..., Any] | None = None
+    choices: NumpyFunction | None = None
     # (**attributes) -> whether its gradient is 0 everywhere, although it has pullbacks.
     flat: Callable[..., bool] = never
     # The result's entries are the first operand's, so indices that were in range still are.
@@ -90,7 +94,7 @@ class Op:
         if self.is_listed:
             OPS[self.name] = self
 
-    def __call__(self, *operands: Any, **attributes: Any) -> Tensor:
+    def __call__(self, *operands: object, **attributes: object) -> Tensor:
         run = active_run(f"ops.{self.name}")
         attributes = plain_attributes(attributes)
         try:
@@ -112,7 +116,7 @@ class Op:
             for i in joint:
                 keeps_number = self.elementwise and (has_tensor or i != joint[0])
                 values[i] = _in_dtype(values[i], dtype, keeps_number)
-        types = []
+        types: list[TensorType | Extent] = []
         for i, (name, kind) in enumerate(self.operands.items()):
             if kind == "size":
                 types.append(checked_size(name, values[i]))
@@ -128,26 +132,26 @@ def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in attributes.items()}
 
 
-def checked_size(name: str, size: Any) -> Any:
+def checked_size(name: str, size: object) -> Extent:
     size = size.item() if isinstance(size, np.integer) else size
     if not isinstance(size, int | Size) or isinstance(size, bool):
         raise SpecError(f"{name} must be a whole number or a size, not {size!r}.")
     return size
 
 
-def checked_number(name: str, number: Any) -> Any:
+def checked_number(name: str, number: object) -> float:
     number = number.item() if isinstance(number, np.generic) else number
     if not isinstance(number, int | float):
         raise SpecError(f"{name} must be a Python number, not {number!r}.")
     return number
 
 
-def overflows_half(x: Any) -> bool:
+def overflows_half(x: object) -> bool:
     """Whether this is a Python number that is finite, but not as a float16."""
     return isinstance(x, int | float) and 65504 < abs(x) < np.inf
 
 
-def underflows_half(x: Any) -> bool:
+def underflows_half(x: object) -> bool:
     """Whether this is a Python number that float16 would round to a denormal or to 0."""
     return isinstance(x, float) and 0 < abs(x) < 2**-14
 
@@ -160,7 +164,7 @@ def _of_kind(name: str, tensor: Tensor, kind: str) -> Tensor:
     return tensor
 
 
-def _operand(value: Any) -> Any:
+def _operand(value: object) -> Any:
     """A tensor of this run, a Python number or a size."""
     run = active_run("An op")
     if isinstance(value, Tensor):
@@ -197,13 +201,15 @@ def _operand(value: Any) -> Any:
     return tensor
 
 
-def _dtype_of(value: Any) -> str:
+def _dtype_of(value: Tensor | Size | float) -> str:
     if isinstance(value, Tensor):
         return value.dtype
-    return {bool: dtypes.BOOL, float: dtypes.FLOAT}.get(type(value), dtypes.INT)
+    if type(value) is bool:
+        return dtypes.BOOL
+    return dtypes.FLOAT if type(value) is float else dtypes.INT
 
 
-def _common_dtype(values: list[Any], kind: Kind) -> str:
+def _common_dtype(values: list[Tensor | Size | float], kind: Kind) -> str:
     tensors = [x for x in values if isinstance(x, Tensor)]
     dtype = dtypes.promote(x.dtype for x in tensors if x.literal is None)
     if dtype not in ("float32", "float64"):  # else a constant takes that, as a number would
@@ -229,19 +235,19 @@ def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
     return active_run("An op").apply(SCALAR, [value], {}, TensorType((), dtype))
 
 
-def as_tensor(value: Any) -> Tensor:
-    value = _operand(value)
-    return _in_dtype(value, _dtype_of(value), keeps_number=False).handle()
+def as_tensor(value: object) -> Tensor:
+    operand = _operand(value)
+    return _in_dtype(operand, _dtype_of(operand), keeps_number=False).handle()
 
 
-def promoted(*operands: Any, kind: Kind = "any") -> list[Any]:
+def promoted(*operands: Operand | None, kind: Kind = "any") -> list[Any]:
     """Tensors of one dtype, which is at least of this kind. None stays None."""
     values = [None if x is None else _operand(x) for x in operands]
     dtype = _common_dtype([x for x in values if x is not None], kind)
     return [None if x is None else _in_dtype(x, dtype, False).handle() for x in values]
 
 
-def converted(value: Any, dtype: str) -> Tensor:
+def converted(value: Operand, dtype: str) -> Tensor:
     value = _operand(value)
     is_direct = isinstance(value, float) and dtypes.is_float(dtype)
     return _in_dtype(value if is_direct else as_tensor(value), dtype, keeps_number=False).handle()
@@ -252,7 +258,7 @@ def widened(x: Tensor) -> Tensor:
     return _in_dtype(x, dtypes.promote([x.dtype, "float32"]), False)
 
 
-def narrowed(x: Any, like: Tensor) -> Tensor:
+def narrowed(x: Tensor | Extent, like: Tensor) -> Tensor:
     return _in_dtype(x, str(like.dtype), False)
 
 
@@ -268,7 +274,7 @@ def named(function: str) -> Iterator[None]:
         raise SpecError(f"ops.{function}: {problem}") from None
 
 
-def checked_shape(shape: Any) -> Dims:
+def checked_shape(shape: Shape) -> Dims:
     sizes = without_padding(shape if isinstance(shape, Iterable) else [shape])
     return one_group(
         tuple(size if isinstance(size, Axes) else checked_size("a size", size) for size in sizes)
@@ -284,8 +290,8 @@ def checked_axes(axis: Any) -> Any:
 def elementwise(
     name: str,
     operands: Mapping[str, Kind],
-    numpy: Callable[..., Any],
-    *pullbacks: Callable[..., Any] | None,
+    numpy: NumpyFunction,
+    *pullbacks: NumpyFunction | None,
     dtype: str | None = None,
     trials: tuple[Trial, ...] = (),
     torch: Spelling,
@@ -321,10 +327,11 @@ def elementwise(
 
 def unary(
     name: str,
-    numpy: Callable[..., Any],
-    slope: Callable[[Any, Any], Any] | None,
+    numpy: NumpyFunction,
+    slope: Callable[[Array, Array], ArrayLike] | None,
     doc: str,
     *,
+    example: str | None = None,
     kind: Kind = "float",
     domain: Callable[[Tensor], Tensor] = lambda x: x,
     **details: Any,
@@ -332,6 +339,7 @@ def unary(
     """The public function of an elementwise op of one operand. `slope` takes x and the result.
 
     Unless a backend's spelling is given, it is that backend's function of the same name.
+    `example` becomes the docstring's, and has 3 decimals: "[0, 1] -> [1.0, 2.718]".
     """
 
     def function(x: Operand) -> Tensor:
@@ -346,6 +354,10 @@ def unary(
     }
     pullback = None if slope is None else lambda g, y, x: g * slope(x, y)
     op = elementwise(name, {"x": kind}, numpy, pullback, **{**usual, **details})
+    if example:
+        given, expected = example.split(" -> ")
+        rounded = ".round(3)" if slope else ""
+        doc += f"\n\n>>> run(lambda: ops.{name}({given})){rounded}.tolist()\n{expected}"
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = __package__, doc
     return function
@@ -364,7 +376,7 @@ def _cast(usual: str) -> Spelling:
 def accumulating(function: str, keywords: str) -> Spelling:
     """The call of a framework's function that would add 16-bit floats up as they are."""
 
-    def pick(x: TensorType, **attributes: Any) -> str:
+    def pick(x: TensorType, **attributes: object) -> str:
         if x.dtype in (dtypes.FLOAT, "float16", "bfloat16"):
             return f"iso.widened({function}, x, {keywords})"
         return f"{function}(x, {keywords})"

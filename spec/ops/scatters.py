@@ -1,10 +1,11 @@
 """Writes entries at indices that are data."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     around,
@@ -68,7 +69,7 @@ ADD_AT = Op(
 )
 
 
-def _maximum_at(x: Any, indices: Any, values: Any) -> Any:
+def _maximum_at(x: Array, indices: Array, values: Array) -> Array:
     largest = np.array(x)
     np.maximum.at(largest, indices, values)
     return largest
@@ -117,9 +118,12 @@ def _as_rows(
 
 
 def scatter(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
-    """A copy of `x` with `values` where `take(x, indices, axis)` would read.
+    """A copy of `x` with `values` written at `indices` along `axis`, like `torch.index_copy`.
 
     An index out of range is dropped. Of equal indices the last wins, and only it gets a gradient.
+
+    >>> run(lambda: ops.scatter([0, 0, 0], [2, 0], [7, 8]))
+    array([8, 0, 7])
     """
     with named("scatter"):
         x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
@@ -133,7 +137,13 @@ def scatter(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Ten
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
-    """As `scatter`, but adds to `x`, and values at equal indices add up."""
+    """A copy of `x` with `values` added at `indices` along `axis`, like `torch.index_add`.
+
+    Values at equal indices add up, and an index out of range is dropped.
+
+    >>> run(lambda: ops.scatter_add([1, 1, 1], [2, 2], [7, 8]))
+    array([ 1,  1, 16])
+    """
     with named("scatter_add"):
         x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
         if in_range is not None:
@@ -148,12 +158,16 @@ def positions_of(x: Tensor) -> Tensor:
     return reshape(arange(x.size), x.shape)
 
 
-def _along(write: Any, x: Tensor, indices: Operand, values: Operand, axis: int) -> Tensor:
+def _along(
+    write: Callable[..., Tensor], x: Tensor, indices: Operand, values: Operand, axis: int
+) -> Tensor:
     positions = take_along_axis(positions_of(x), indices, axis, fill=-1)
     return write_flat(write, x, positions, values)
 
 
-def write_flat(write: Any, x: Tensor, positions: Tensor, values: Operand) -> Tensor:
+def write_flat(
+    write: Callable[..., Tensor], x: Tensor, positions: Tensor, values: Operand
+) -> Tensor:
     """Scatters at positions in the flattened tensor, where -1 stands for none."""
     if positions.below is None:
         positions = where(positions < 0, x.size, positions)
@@ -161,12 +175,24 @@ def write_flat(write: Any, x: Tensor, positions: Tensor, values: Operand) -> Ten
 
 
 def put_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Tensor:
-    """A copy of `x` with `values` where `take_along_axis` would read, written as by `scatter`."""
+    """A copy of `x` with `values` written at each row's own indices, like `torch.scatter`.
+
+    It writes where `take_along_axis` would read, and treats indices as `scatter` does.
+
+    >>> run(lambda: ops.put_along_axis([[1, 2], [3, 4]], [[1], [0]], 9))
+    array([[1, 9], [9, 4]])
+    """
     with named("put_along_axis"):
         return _along(scatter, as_tensor(x), indices, values, axis)
 
 
 def add_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Tensor:
-    """As `put_along_axis`, but adds to `x`, and values at equal indices add up."""
+    """A copy of `x` with `values` added at each row's own indices, like `torch.scatter_add`.
+
+    Values at equal indices add up, and an index out of range is dropped.
+
+    >>> run(lambda: ops.add_along_axis([[1, 2], [3, 4]], [[1], [0]], 10))
+    array([[ 1, 12], [13,  4]])
+    """
     with named("add_along_axis"):
         return _along(scatter_add, as_tensor(x), indices, values, axis)

@@ -1,11 +1,12 @@
 """Basic indexing: ints, slices, `None` and `...`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import Dims, TensorType, demand, expose, expose_axes, show, size_at
 from isolayer.spec.ir.sizes import Axes, Extent
 from isolayer.spec.ops.manipulation import reshape
@@ -29,17 +30,15 @@ class Index(tuple[Any, ...]):
     """What stands between square brackets. Its slices step forwards."""
 
 
-def axes_of(key: Sequence[Any]) -> list[int | None]:
+def axes_of(key: Sequence[object]) -> list[int | None]:
     """The axis that each entry reads: from the front before a `...`, and from the back after it."""
     reads = [entry is not None and entry is not ... for entry in key]
     split = next((i for i, entry in enumerate(key) if entry is ...), len(key))
-    return [
-        None if not reads[i] else sum(reads[:i]) if i < split else -sum(reads[i:])
-        for i in range(len(key))
-    ]
+    axes = [sum(reads[:i]) if i < split else -sum(reads[i:]) for i in range(len(key))]
+    return [axis if is_read else None for axis, is_read in zip(axes, reads, strict=True)]
 
 
-def is_everything(entry: Any) -> bool:
+def is_everything(entry: object) -> bool:
     if not isinstance(entry, slice):
         return entry is ...
     return entry.start is None and entry.stop is None and entry.step is None
@@ -73,7 +72,7 @@ def bounds_in(cut: slice, size: Extent) -> tuple[Extent, Extent]:
     return start, stop
 
 
-def _sliced(x: TensorType, index: Index) -> TensorType:
+def _slice_type(x: TensorType, index: Index) -> TensorType:
     axes = [axis for axis in axes_of(index) if axis is not None]
     front = sum(axis >= 0 for axis in axes)
     shape = expose(x.shape, front, len(axes) - front)
@@ -92,7 +91,7 @@ def _sliced(x: TensorType, index: Index) -> TensorType:
     return TensorType(result if any(e is ... for e in index) else result + untouched, x.dtype)
 
 
-def _unsliced(g: Any, y: Any, x: Any, index: Index) -> Any:
+def _slice_pullback(g: Array, y: Array, x: Array, index: Index) -> Array:
     gradient = np.zeros(x.shape)
     gradient[tuple(index)] = g
     return gradient
@@ -101,9 +100,9 @@ def _unsliced(g: Any, y: Any, x: Any, index: Index) -> Any:
 SLICE = Op(
     "index",
     {"x": "any"},
-    _sliced,
+    _slice_type,
     lambda x, index: x[tuple(index)],
-    (_unsliced,),
+    (_slice_pullback,),
     everywhere("x[index]"),
     rounding="exact",
     rearranges=True,
@@ -121,7 +120,7 @@ SLICE = Op(
 )
 
 
-def basic(x: Tensor, key: Iterable[Any]) -> Tensor:
+def basic(x: Tensor, key: Iterable[object]) -> Tensor:
     entries = [_checked(entry) for entry in key]
     if sum(entry is ... for entry in entries) > 1:
         raise SpecError("an index has `...` twice. Keep one.")
@@ -129,14 +128,14 @@ def basic(x: Tensor, key: Iterable[Any]) -> Tensor:
         if isinstance(entry, slice) and (entry.step or 1) < 0:  # PyTorch has no such slices
             start, stop = (None if b is None else -1 - b for b in (entry.start, entry.stop))
             x, entries[at] = flip(x, axis), _checked(slice(start, stop, -entry.step))
-    _sliced(x.type, Index(entries))
+    _slice_type(x.type, Index(entries))
     if not any(entry is ... for entry in entries[:-1]):
         while entries and is_everything(entries[-1]):
             entries.pop()
     return x if all(map(is_everything, entries)) else SLICE(x, index=Index(entries))
 
 
-def _checked(entry: Any) -> Any:
+def _checked(entry: object) -> Any:
     if entry is None or entry is ...:
         return entry
     if not isinstance(entry, slice):
@@ -150,14 +149,14 @@ def _checked(entry: Any) -> Any:
     return slice(start, stop, None if step == 1 else step)
 
 
-def along(x: Tensor, axis: int, entry: Any) -> Tensor:
+def along(x: Tensor, axis: int, entry: object) -> Tensor:
     """Indexes one axis, or with None adds one there."""
     if axis >= 0:
         return basic(x, [*[EVERYTHING] * axis, entry])
     return basic(x, [..., entry, *[EVERYTHING] * (-1 - axis)])
 
 
-def _flipped(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+def _flip_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
     expose_axes(x.shape, axes)
     return x
 
@@ -165,7 +164,7 @@ def _flipped(x: TensorType, axes: tuple[int, ...]) -> TensorType:
 FLIP = Op(
     "flip",
     {"x": "any"},
-    _flipped,
+    _flip_type,
     lambda x, axes: np.flip(x, axes),
     (lambda g, y, x, axes: np.flip(g, axes),),
     {"torch": "x.flip(axes)", "jax": "jnp.flip(x, axes)", "tensorflow": "tf.reverse(x, axes)"},
@@ -175,14 +174,18 @@ FLIP = Op(
 )
 
 
-def _as_tuple(axis: Any) -> tuple[int, ...]:
-    axis = checked_axes(axis)
-    return axis if isinstance(axis, tuple) else (axis,)
+def _as_tuple(axis: int | Sequence[int]) -> tuple[int, ...]:
+    axes = checked_axes(axis)
+    return axes if isinstance(axes, tuple) else (axes,)
 
 
 @gives_views
 def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Tensor:
-    """Reverses the entries along `axis`, or along every axis."""
+    """Reverses the entries along `axis`, or along every axis.
+
+    >>> run(lambda: ops.flip([1, 2, 3]))
+    array([3, 2, 1])
+    """
     x = as_tensor(x)
     if axis is None:
         return reshape(FLIP(reshape(x, -1), axes=(0,)), x.shape)
@@ -191,21 +194,28 @@ def flip(x: Operand, axis: int | Sequence[int] | None = None) -> Tensor:
 
 @gives_views
 def expand_dims(x: Operand, axis: int = 0) -> Tensor:
-    """Adds an axis of size 1, which is `axis` in the result."""
+    """Adds an axis of size 1 at the position `axis` of the result, like `torch.unsqueeze`.
+
+    >>> run(lambda: ops.expand_dims([1, 2], 1))
+    array([[1], [2]])
+    """
     with named("expand_dims"):
-        return along(as_tensor(x), checked_size("axis", axis), None)
+        return along(as_tensor(x), cast(int, checked_size("axis", axis)), None)
 
 
 @gives_views
 def squeeze(x: Operand, axis: int | Sequence[int]) -> Tensor:
-    """Removes axes of size 1. Name them: a batch of one sample would lose its axis too."""
+    """Removes axes of size 1. `axis` is required, lest a batch of one lose its batch axis too.
+
+    >>> run(lambda: ops.squeeze([[1], [2]], 1))
+    array([1, 2])
+    """
     with named("squeeze"):
         x, axes = as_tensor(x), _as_tuple(axis)
         shape, positions = expose_axes(x.type.shape, axes)
         for one in axes:
             demand(size_at(shape, one) == 1, f"axis {one} of {show(shape)} does not have size 1.")
-        sizes = enumerate(shape)
-        key = [
-            ... if isinstance(s, Axes) else 0 if i in positions else EVERYTHING for i, s in sizes
-        ]
+        key: list[object] = [... if isinstance(size, Axes) else EVERYTHING for size in shape]
+        for position in positions:
+            key[position] = 0
         return basic(x, key)

@@ -1,12 +1,14 @@
 """Sorting and searching. NaN ranks above infinity, -0 equals 0, and ties keep their order."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.indexing import take_along_axis
 from isolayer.spec.ops.manipulation import moveaxis, reshape
 from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, everywhere, named, trial
@@ -33,7 +35,7 @@ _EXTREMES = (
 ARGMAX, ARGMIN = _index_of_extreme("argmax"), _index_of_extreme("argmin")
 
 
-def _in_range(indices: Tensor, size: Any) -> Tensor:
+def _in_range(indices: Tensor, size: Extent) -> Tensor:
     indices.below = size
     return indices
 
@@ -45,22 +47,30 @@ def _extreme(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The first index of `max`, along `axis` or in the flattened tensor."""
+    """The index of the first largest entry, along `axis` or in the flattened tensor.
+
+    >>> run(lambda: ops.argmax([1, 5, 5]))
+    array(1)
+    """
     return _extreme(ARGMAX, as_tensor(x), axis, keepdims)
 
 
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The first index of `min`, which is that of a NaN if there is one."""
+    """The index of the first smallest entry, or of a NaN if there is one.
+
+    >>> run(lambda: ops.argmin([5, 1, 1]))
+    array(1)
+    """
     return _extreme(ARGMIN, as_tensor(x), axis, keepdims)
 
 
-def _order(x: Any, axis: int, descending: bool) -> Any:
+def _stable_argsort(x: Array, axis: int, descending: bool) -> Array:
     if not descending:
         return np.argsort(x, axis, kind="stable")
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
 
 
-def _sorted(x: TensorType, axis: int, descending: bool) -> TensorType:
+def _argsort_type(x: TensorType, axis: int, descending: bool) -> TensorType:
     around(x.shape, axis)
     return TensorType(x.shape, dtypes.INT)
 
@@ -68,8 +78,8 @@ def _sorted(x: TensorType, axis: int, descending: bool) -> TensorType:
 ARGSORT = Op(
     "argsort",
     {"x": "number"},
-    _sorted,
-    _order,
+    _argsort_type,
+    _stable_argsort,
     (None,),
     {
         "torch": "iso.argsort(x, axis=axis, descending=descending)",
@@ -87,12 +97,21 @@ ARGSORT = Op(
 
 
 def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
-    """The indices that sort `x`. Equal entries come lowest index first, in either direction."""
+    """The indices that sort `x`. Equal entries come lowest index first, in either direction.
+
+    >>> run(lambda: ops.argsort([30, 10, 20]))
+    array([1, 2, 0])
+    """
     order = ARGSORT(x, axis=axis, descending=bool(descending))
     return _in_range(order, size_at(order.type.shape, axis))
 
 
 def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
+    """The entries in order along `axis`. Unlike `torch.sort`, it returns no indices.
+
+    >>> run(lambda: ops.sort([30, 10, 20]))
+    array([10, 20, 30])
+    """
     with named("sort"):
         return take_along_axis(x, argsort(x, axis, descending), axis)
 
@@ -101,7 +120,7 @@ TOP_INDICES = Op(
     "top_k",
     {"x": "number", "k": "size"},
     lambda x, k: TensorType((*around(x.shape, -1)[0], k), dtypes.INT),
-    lambda x, k: _order(x, -1, descending=True)[..., :k],
+    lambda x, k: _stable_argsort(x, -1, descending=True)[..., :k],
     (None, None),
     everywhere("iso.top_indices(x, k)"),
     trials=(
@@ -114,8 +133,12 @@ TOP_INDICES = Op(
 )
 
 
-def top_k(x: Operand, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest entries along `axis`, largest first, and their indices."""
+def top_k(x: Operand, k: Extent, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest entries along `axis`, largest first, and their indices.
+
+    >>> run(lambda: ops.top_k([1, 9, 3, 7], 2))
+    (array([9, 7]), array([1, 3]))
+    """
     with named("top_k"):
         x, k = as_tensor(x), checked_size("k", k)
         size = demand_rankable(x, k, axis)
@@ -123,7 +146,7 @@ def top_k(x: Operand, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
         return take_along_axis(x, indices, axis), indices
 
 
-def demand_rankable(x: Tensor, k: Any, axis: int) -> Any:
+def demand_rankable(x: Tensor, k: Extent, axis: int) -> Extent:
     """Gives the number of entries to rank."""
     size, count = size_at(x.type.shape, axis), f"k={k}" if isinstance(k, int) else "k"
     demand(k >= 0, f"{count} is negative. Use 0 or more.")
@@ -131,7 +154,7 @@ def demand_rankable(x: Tensor, k: Any, axis: int) -> Any:
     return size
 
 
-def _searched(sequence: TensorType, values: TensorType, side: str) -> TensorType:
+def _searchsorted_type(sequence: TensorType, values: TensorType, side: str) -> TensorType:
     message = (
         f"the shapes {show(sequence.shape)} and {show(values.shape)} differ before their last "
         "axes. Give one sequence, or one for each row of values."
@@ -140,7 +163,7 @@ def _searched(sequence: TensorType, values: TensorType, side: str) -> TensorType
     return TensorType(values.shape, dtypes.INT)
 
 
-def _search(sequence: Any, values: Any, side: Any) -> Any:
+def _search(sequence: Array, values: Array, side: Literal["left", "right"]) -> Array:
     found = np.empty(values.shape, int)
     for row in np.ndindex(values.shape[:-1]):
         found[row] = np.searchsorted(sequence[row], values[row], side)
@@ -150,7 +173,7 @@ def _search(sequence: Any, values: Any, side: Any) -> Any:
 SEARCHSORTED = Op(
     "searchsorted",
     {"sequence": "number", "values": "number"},
-    _searched,
+    _searchsorted_type,
     _search,
     (None, None),
     everywhere("iso.searchsorted(sequence, values, side)"),
@@ -167,7 +190,11 @@ SEARCHSORTED = Op(
 def searchsorted(
     sequence: Operand, values: Operand, side: Literal["left", "right"] = "left"
 ) -> Tensor:
-    """Where each value would go in a sorted vector, or in its own row of several."""
+    """The index at which each value would go into a sorted vector, or into its own row of several.
+
+    >>> run(lambda: ops.searchsorted([10, 20, 30], [20, 25]))
+    array([1, 2])
+    """
     if side not in ("left", "right"):
         raise SpecError(f'ops.searchsorted got side={side!r}. Use "left" or "right".')
     sequence, values = as_tensor(sequence), as_tensor(values)

@@ -38,14 +38,24 @@ def _root(x: Tensor) -> Tensor:
 
 
 def var(x: Operand, axis: Axis = None, correction: float = 0, keepdims: bool = False) -> Tensor:
-    """The sum of squared deviations from the mean, over their number less `correction`."""
+    """The variance: the sum of squared deviations from the mean, over `count - correction`.
+
+    The default correction is 0, where PyTorch's is 1.
+
+    >>> run(lambda: ops.var([1, 5]))
+    array(4.)
+    """
     with named("var"):
         [x] = promoted(x, kind="float")
         return narrowed(_variance(x, axis, correction, keepdims), x)
 
 
 def std(x: Operand, axis: Axis = None, correction: float = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`. That of a constant has gradient 0."""
+    """The standard deviation: the square root of `var`. That of a constant has gradient 0.
+
+    >>> run(lambda: ops.std([1, 5]))
+    array(2.)
+    """
     with named("std"):
         [x] = promoted(x, kind="float")
         return narrowed(_root(_variance(x, axis, correction, keepdims)), x)
@@ -60,9 +70,12 @@ def _euclidean_norm(x: Tensor, *, axis: Axis, keepdims: bool) -> Tensor:
 
 
 def norm(x: Operand, ord: float = 2, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The length of `x` as a vector over `axis`. Its gradient at the origin is 0.
+    """The vector norm of `x` over `axis`. Its gradient at the origin is 0.
 
     `ord` is at least 1, and may be `math.inf`.
+
+    >>> run(lambda: ops.norm([3, 4]))
+    array(5.)
     """
     with named("norm"):
         [x], axis = promoted(x, kind="float"), checked_axes(axis)

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import TensorType, demand, expose_axes, group_index, size_at, volume
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.elementwise.arithmetic import astype
@@ -17,17 +18,21 @@ from isolayer.spec.ops.record import Op, Operand, accumulating, as_tensor, check
 from isolayer.spec.tensor import Tensor
 
 Axis: TypeAlias = int | Sequence[int] | None
+_CheckedAxis: TypeAlias = int | tuple[int, ...] | None
 _KEYWORDS = "axis=axis, keepdims=keepdims"
 
 
-def reduced_type(x: TensorType, axis: Any, keepdims: bool) -> TensorType:
+def reduced_type(x: TensorType, axis: _CheckedAxis, keepdims: bool) -> TensorType:
     if axis is None:
         if keepdims and group_index(x.shape) is not None:
             raise SpecError("keepdims needs named axes when the shape has `...`. Give `axis`.")
         return TensorType((1,) * len(x.shape) if keepdims else (), x.dtype)
     shape, positions = expose_axes(x.shape, axis if isinstance(axis, tuple) else [axis])
-    kept = ((1,) * keepdims if i in positions else (size,) for i, size in enumerate(shape))
-    return TensorType(tuple(size for sizes in kept for size in sizes), x.dtype)
+    if keepdims:
+        sizes = [1 if i in positions else size for i, size in enumerate(shape)]
+    else:
+        sizes = [size for i, size in enumerate(shape) if i not in positions]
+    return TensorType(tuple(sizes), x.dtype)
 
 
 def count_along(x: TensorType, axis: Axis) -> Extent:
@@ -41,11 +46,11 @@ def demand_entries(x: TensorType, axis: Axis) -> None:
     demand(count_along(x, axis) >= 1, "there is no entry to choose from. Give at least one.")
 
 
-def _spread(g: Any, x: Any, axis: Any, keepdims: bool) -> Any:
+def _unreduce(g: Array, x: Array, axis: _CheckedAxis, keepdims: bool) -> Array:
     return np.broadcast_to(g if keepdims or axis is None else np.expand_dims(g, axis), x.shape)
 
 
-def _count(x: Any, axis: Any) -> int:
+def _count(x: Array, axis: _CheckedAxis) -> int:
     return x.size if axis is None else math.prod(x.shape[i] for i in np.atleast_1d(axis))
 
 
@@ -61,9 +66,9 @@ SUM = Op(
     {"x": "number"},
     reduced_type,
     np.sum,
-    (lambda g, y, x, axis, keepdims: _spread(g, x, axis, keepdims),),
+    (lambda g, y, x, axis, keepdims: _unreduce(g, x, axis, keepdims),),
     {
-        "torch": lambda x, axis, keepdims: _torch("sum", axis, keepdims),
+        "torch": lambda x, axis, keepdims: _torch_spelling("sum", axis, keepdims),
         "jax": "x.sum(axis=axis, keepdims=keepdims)",
         "tensorflow": accumulating("tf.reduce_sum", _KEYWORDS),
     },
@@ -76,7 +81,11 @@ SUM = Op(
 
 
 def sum(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The sum over `axis`, or over everything. Bools are counted."""
+    """The sum over `axis`, or over everything. Bools are counted.
+
+    >>> run(lambda: ops.sum([[1, 2], [3, 4]], axis=1))
+    array([3, 7])
+    """
     return _reduce(SUM, x, axis, keepdims)
 
 
@@ -85,9 +94,9 @@ MEAN = Op(
     {"x": "float"},
     reduced_type,
     lambda x, axis, keepdims: np.sum(x, axis, keepdims=keepdims) / np.float64(_count(x, axis)),
-    (lambda g, y, x, axis, keepdims: _spread(g, x, axis, keepdims) / _count(x, axis),),
+    (lambda g, y, x, axis, keepdims: _unreduce(g, x, axis, keepdims) / _count(x, axis),),
     {
-        "torch": lambda x, axis, keepdims: _torch("mean", axis, keepdims),
+        "torch": lambda x, axis, keepdims: _torch_spelling("mean", axis, keepdims),
         "jax": "x.mean(axis=axis, keepdims=keepdims)",
         "tensorflow": accumulating("tf.reduce_mean", _KEYWORDS),
     },
@@ -99,29 +108,33 @@ MEAN = Op(
 
 
 def mean(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The mean over `axis`, or over everything. That of no entries is NaN."""
+    """The mean over `axis`, or over everything. That of no entries is NaN.
+
+    >>> run(lambda: ops.mean([[1, 2], [3, 4]], axis=0))
+    array([2., 3.])
+    """
     return _reduce(MEAN, x, axis, keepdims)
 
 
-def _torch(name: str, axis: Any, keepdims: bool) -> str:
+def _torch_spelling(name: str, axis: _CheckedAxis, keepdims: bool) -> str:
     if axis is None and keepdims:
         return f"x.{name}(dim=None, keepdim=True)"
     return f"x.{name}(dim=axis, keepdim=keepdims)"
 
 
 def _extreme(name: str) -> Op:
-    def rule(x: TensorType, axis: Any, keepdims: bool) -> TensorType:
+    def rule(x: TensorType, axis: _CheckedAxis, keepdims: bool) -> TensorType:
         demand_entries(x, axis)
         return reduced_type(x, axis, keepdims)
 
-    def winners(x: Any, axis: Any, keepdims: bool) -> Any:
+    def is_extreme(x: Array, axis: _CheckedAxis, keepdims: bool) -> Array:
         return x == getattr(np, name)(x, axis, keepdims=True)
 
-    def pullback(g: Any, y: Any, x: Any, axis: Any, keepdims: bool) -> Any:
-        tied = winners(x, axis, keepdims)
-        return np.where(tied, _spread(g, x, axis, keepdims) / tied.sum(axis, keepdims=True), 0)
+    def pullback(g: Array, y: Array, x: Array, axis: _CheckedAxis, keepdims: bool) -> Array:
+        tied = is_extreme(x, axis, keepdims)
+        return np.where(tied, _unreduce(g, x, axis, keepdims) / tied.sum(axis, keepdims=True), 0)
 
-    op: Op = Op(
+    return Op(
         name,
         {"x": "number"},
         rule,
@@ -133,10 +146,9 @@ def _extreme(name: str) -> Op:
             "tensorflow": f"iso.reduce_{name}(x, axis=axis, keepdims=keepdims)",
         },
         rounding="exact",
-        choices=winners,
+        choices=is_extreme,
         trials=_EXTREMES,
     )
-    return op
 
 
 _EXTREMES = (
@@ -156,12 +168,20 @@ MAX, MIN = _extreme("max"), _extreme("min")
 
 
 def max(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The largest entry, or NaN if there is one. Tied entries share the gradient equally."""
+    """The largest entry, like `torch.amax`, or NaN if there is one. Ties share the gradient.
+
+    >>> run(lambda: ops.max([[1, 2], [4, 3]], axis=1))
+    array([2, 4])
+    """
     return _reduce(MAX, x, axis, keepdims)
 
 
 def min(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The least entry, or NaN if there is one. Tied entries share the gradient equally."""
+    """The smallest entry, like `torch.amin`, or NaN if there is one. Ties share the gradient.
+
+    >>> run(lambda: ops.min([[1, 2], [4, 3]], axis=1))
+    array([1, 3])
+    """
     return _reduce(MIN, x, axis, keepdims)
 
 
@@ -173,7 +193,7 @@ def _quantifier(name: str) -> Op:
         getattr(np, name),
         (None,),
         {
-            "torch": lambda x, axis, keepdims: _torch(name, axis, keepdims),
+            "torch": lambda x, axis, keepdims: _torch_spelling(name, axis, keepdims),
             "jax": f"x.{name}(axis=axis, keepdims=keepdims)",
             "tensorflow": f"tf.reduce_{name}(x, axis=axis, keepdims=keepdims)",
         },
@@ -188,23 +208,40 @@ ANY, ALL = _quantifier("any"), _quantifier("all")
 
 
 def any(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether any entry is true or nonzero, over `axis` or over everything.
+
+    >>> run(lambda: ops.any([[0, 0], [0, 1]], axis=1))
+    array([False, True])
+    """
     return _reduce(ANY, astype(x, bool), axis, keepdims)
 
 
 def all(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether every entry is true or nonzero, over `axis` or over everything.
+
+    >>> run(lambda: ops.all([[0, 1], [1, 1]], axis=1))
+    array([False, True])
+    """
     return _reduce(ALL, astype(x, bool), axis, keepdims)
 
 
 def count_nonzero(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The number of entries that are not 0, over `axis` or over everything.
+
+    >>> run(lambda: ops.count_nonzero([0, 5, 7]))
+    array(2)
+    """
     return sum(astype(x, bool), axis, keepdims)
 
 
 def axis_by_axis(op: Op, x: Operand, axis: Axis, keepdims: bool) -> Tensor:
     """Any reduction, by an op that takes one axis."""
-    return _in_turn(functools.partial(_reduce, op), x, axis, keepdims)
+    return _reduce_each_axis(functools.partial(_reduce, op), x, axis, keepdims)
 
 
-def _in_turn(reduce: Callable[..., Tensor], x: Operand, axis: Axis, keepdims: bool) -> Tensor:
+def _reduce_each_axis(
+    reduce: Callable[..., Tensor], x: Operand, axis: Axis, keepdims: bool
+) -> Tensor:
     x, axis = as_tensor(x), checked_axes(axis)
     if isinstance(axis, int):
         return reduce(x, axis, keepdims)
@@ -216,7 +253,7 @@ def _in_turn(reduce: Callable[..., Tensor], x: Operand, axis: Axis, keepdims: bo
     return reshape(x, shape)
 
 
-def _product_of_others(x: Any, axis: int) -> Any:
+def _product_of_others(x: Array, axis: int) -> Array:
     """With no division, so that a 0 among the entries is an ordinary case."""
     x = np.moveaxis(x, axis, -1)
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 1)], constant_values=1)
@@ -230,7 +267,11 @@ PROD = Op(
     {"x": "number"},
     reduced_type,
     np.prod,
-    (lambda g, y, x, axis, keepdims: _spread(g, x, axis, keepdims) * _product_of_others(x, axis),),
+    (
+        lambda g, y, x, axis, keepdims: (
+            _unreduce(g, x, axis, keepdims) * _product_of_others(x, axis)
+        ),
+    ),
     {
         "torch": "x.prod(dim=axis, keepdim=keepdims)",
         "jax": "x.prod(axis=axis, keepdims=keepdims)",
@@ -241,11 +282,17 @@ PROD = Op(
 
 
 def prod(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The product over `axis`, or over everything.
+
+    >>> run(lambda: ops.prod([2, 3, 4]))
+    array(24)
+    """
     return axis_by_axis(PROD, x, axis, keepdims)
 
 
-def _logsumexp(x: Any, axis: int, keepdims: Any) -> Any:
-    return np.logaddexp.reduce(x, axis, keepdims=keepdims, initial=-np.inf)
+def _logsumexp(x: Array, axis: int, keepdims: bool) -> Array:
+    total = np.logaddexp.reduce(x, axis, keepdims=True, initial=-np.inf)
+    return total if keepdims else total.squeeze(axis)
 
 
 LOGSUMEXP = Op(
@@ -255,7 +302,7 @@ LOGSUMEXP = Op(
     _logsumexp,
     (
         lambda g, y, x, axis, keepdims: (
-            _spread(g, x, axis, keepdims) * np.exp(x - _spread(y, x, axis, keepdims))
+            _unreduce(g, x, axis, keepdims) * np.exp(x - _unreduce(y, x, axis, keepdims))
         ),
     ),
     {
@@ -277,5 +324,9 @@ def _logsumexp_along(x: Tensor, axis: int, keepdims: bool) -> Tensor:
 
 
 def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))`, without overflow. That of no entries, or only -inf, is -inf."""
-    return _in_turn(_logsumexp_along, x, axis, keepdims)
+    """`log(sum(exp(x)))`, without overflow. That of no entries, or only -inf, is -inf.
+
+    >>> run(lambda: ops.logsumexp([1000, 1000])).round(3).item()
+    1000.693
+    """
+    return _reduce_each_axis(_logsumexp_along, x, axis, keepdims)

@@ -10,11 +10,12 @@ import numpy as np
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import agree_shapes, demand, expose_axes, group_index, show, size_at
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.concatenation import concat
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.indexing import as_indices, guarded, is_in_range, take
 from isolayer.spec.ops.manipulation import broadcast_to, moveaxis, reshape
-from isolayer.spec.ops.record import as_tensor
+from isolayer.spec.ops.record import Operand, as_tensor
 from isolayer.spec.ops.scatters import as_entries_of, positions_of, scatter, write_flat
 from isolayer.spec.ops.slices import (
     EVERYTHING,
@@ -28,7 +29,7 @@ from isolayer.spec.ops.slices import (
 from isolayer.spec.tensor import Tensor
 
 
-def _entries(x: Tensor, key: Any) -> list[Any]:
+def _entries(x: Tensor, key: object) -> list[Any]:
     """Arrays become tensors, and a fixed mask becomes the indices of its true entries."""
     entries: list[Any] = []
     masked_sizes: dict[int, int] = {}
@@ -51,12 +52,12 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
     return entries
 
 
-def read(x: Tensor, key: Any) -> Tensor:
+def read(x: Tensor, key: object) -> Tensor:
     x = as_tensor(x)
     return _read(x, _entries(x, key), fill=None)
 
 
-def _read(x: Tensor, entries: list[Any], fill: Any) -> Tensor:
+def _read(x: Tensor, entries: list[Any], fill: int | None) -> Tensor:
     indices = [entry for entry in entries if isinstance(entry, Tensor)]
     x = basic(x, [EVERYTHING if isinstance(entry, Tensor) else entry for entry in entries])
     if not indices:
@@ -81,7 +82,7 @@ def _read(x: Tensor, entries: list[Any], fill: Any) -> Tensor:
     return take(merged, _merged(indices, sizes), axes[0] if axes[0] >= 0 else axes[-1], fill)
 
 
-def _merged(indices: list[Tensor], sizes: list[Any]) -> Tensor:
+def _merged(indices: list[Tensor], sizes: list[Extent]) -> Tensor:
     """One index into several axes that were flattened. It is out of range if any part is."""
     total: Any = None
     checks = []
@@ -96,7 +97,7 @@ def _merged(indices: list[Tensor], sizes: list[Any]) -> Tensor:
     return total
 
 
-def written(x: Tensor, key: Any, value: Any) -> Tensor:
+def written(x: Tensor, key: object, value: Operand) -> Tensor:
     x = as_tensor(x)
     value = as_entries_of(x, value)
     if isinstance(key, Tensor) and key.dtype == dtypes.BOOL:
@@ -111,14 +112,15 @@ def written(x: Tensor, key: Any, value: Any) -> Tensor:
     for entry, axis in zip(entries, axes_of(entries), strict=True):
         if axis is not None and not is_everything(entry):
             size = size_at(x.type.shape, axis)
-            is_slice = isinstance(entry, slice)
-            cuts[axis] = (
-                bounds_in(entry, size) if is_slice else (at := position_in(entry, size), at + 1)
-            )
+            if isinstance(entry, slice):
+                cuts[axis] = bounds_in(entry, size)
+            else:
+                position = position_in(entry, size)
+                cuts[axis] = position, position + 1
     return _spliced(x, cuts, value)
 
 
-def _spliced(x: Tensor, cuts: dict[int, tuple[Any, Any]], value: Tensor) -> Tensor:
+def _spliced(x: Tensor, cuts: dict[int, tuple[Extent, Extent]], value: Tensor) -> Tensor:
     """Cuts a block out of `x`, one axis after another, and puts `value` in its place."""
     if not cuts:
         return reshape(value, x.shape)
@@ -126,7 +128,8 @@ def _spliced(x: Tensor, cuts: dict[int, tuple[Any, Any]], value: Tensor) -> Tens
     middle = _spliced(along(x, axis, slice(start, stop)), dict(others), value)
     before = [] if (start == 0) is True else [along(x, axis, slice(None, start))]
     ends = (stop == size_at(x.type.shape, axis)) is True
-    return concat([*before, middle, *([] if ends else [along(x, axis, slice(stop, None))])], axis)
+    after = [] if ends else [along(x, axis, slice(stop, None))]
+    return concat([*before, middle, *after], axis)
 
 
 def _written_by_mask(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:

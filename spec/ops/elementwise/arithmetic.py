@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
@@ -26,8 +27,12 @@ from isolayer.spec.ops.record import (
 from isolayer.spec.tensor import Tensor
 
 
-def astype(x: Operand, dtype: Any) -> Tensor:
-    """Converts to bool, int, float (the model's own), a named float, or another's `.dtype`."""
+def astype(x: Operand, dtype: DTypeLike) -> Tensor:
+    """Converts to another dtype: bool, int, float (the model's own), a named float or `y.dtype`.
+
+    >>> run(lambda: ops.astype([1.7, -1.7], int))
+    array([ 1, -1])
+    """
     return converted(x, dtypes.parse(dtype))
 
 
@@ -35,18 +40,18 @@ def _are_bool(*operands: Operand) -> bool:
     return all(getattr(x, "dtype", type(x).__name__) == dtypes.BOOL for x in operands)
 
 
-def _is_finite_number(value: Any) -> bool:
+def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _scaling(name: str, usual: str) -> dict[str, Any]:
+def _scaling_spellings(name: str, usual: str) -> dict[str, Any]:
     """JAX and TensorFlow would round a number to the tensor's dtype, and float16 is narrow."""
 
-    def may_not_fit(x: Any) -> bool:
+    def may_not_fit(x: object) -> bool:
         return underflows_half(x) or overflows_half(x) or isinstance(x, Size)
 
     def spelling(module: str) -> Spelling:
-        def pick(*operands: Any) -> str:
+        def pick(*operands: object) -> str:
             may_be_half = any(
                 isinstance(x, TensorType) and x.dtype in (dtypes.FLOAT, "float16") for x in operands
             )
@@ -71,6 +76,11 @@ ADD = elementwise(
 
 
 def add(a: Operand, b: Operand) -> Tensor:
+    """`a + b`, with broadcasting.
+
+    >>> run(lambda: ops.add([1, 2], 10))
+    array([11, 12])
+    """
     return logical_or(a, b) if _are_bool(a, b) else ADD(a, b)
 
 
@@ -86,6 +96,11 @@ SUBTRACT = elementwise(
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
+    """`a - b`, with broadcasting.
+
+    >>> run(lambda: ops.subtract([1, 2], 10))
+    array([-9, -8])
+    """
     return SUBTRACT(a, b)
 
 
@@ -97,11 +112,16 @@ MULTIPLY = elementwise(
     lambda g, y, a, b: g * a,
     steep=lambda a, b: not (_is_finite_number(a) or _is_finite_number(b)),
     rounding="exact_if_short",
-    **_scaling("multiply", "a * b"),
+    **_scaling_spellings("multiply", "a * b"),
 )
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
+    """`a * b`, with broadcasting.
+
+    >>> run(lambda: ops.multiply([1, 2], 10))
+    array([10, 20])
+    """
     return logical_and(a, b) if _are_bool(a, b) else MULTIPLY(a, b)
 
 
@@ -116,12 +136,16 @@ DIVIDE = elementwise(
         trial(lambda a, b: a / (b * b + 0.5), "... n", "n"),
         trial(lambda a, b: a / (b * b + 1), "int[n]", "int[n]"),
     ),
-    **_scaling("divide", "a / b"),
+    **_scaling_spellings("divide", "a / b"),
 )
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
-    """True division: the result is a float even for two ints."""
+    """`a / b`. The result is a float even for two ints.
+
+    >>> run(lambda: ops.divide([1, 2], 2))
+    array([0.5, 1. ])
+    """
     return DIVIDE(a, b)
 
 
@@ -136,10 +160,20 @@ NEGATIVE = elementwise(
 
 
 def negative(x: Operand) -> Tensor:
+    """`-x`.
+
+    >>> run(lambda: ops.negative([1, -2]))
+    array([-1, 2])
+    """
     return NEGATIVE(x)
 
 
 def positive(x: Operand) -> Tensor:
+    """`+x`, which is `x`.
+
+    >>> run(lambda: ops.positive([1, -2]))
+    array([ 1, -2])
+    """
     return as_tensor(x)
 
 
@@ -173,12 +207,16 @@ REMAINDER = elementwise(
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
-    """`a % b`, which has the sign of `b`."""
+    """`a % b`, which has the sign of `b`.
+
+    >>> run(lambda: ops.remainder([7, -7], 3))
+    array([1, 2])
+    """
     return REMAINDER(a, b)
 
 
-def _floor_divide(usual: str, of_floats: str) -> Spelling:
-    def pick(*operands: Any) -> str:
+def _floor_divide_spelling(usual: str, of_floats: str) -> Spelling:
+    def pick(*operands: object) -> str:
         is_float = any(isinstance(x, TensorType) and dtypes.is_float(x.dtype) for x in operands)
         return of_floats if is_float else usual
 
@@ -195,33 +233,55 @@ FLOOR_DIVIDE = elementwise(
     choices=np.floor_divide,
     flat=always,
     trials=_DIVISIONS,
-    torch=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
-    jax=_floor_divide("a // b", "iso.floor_divide(a, b)"),
-    tensorflow=_floor_divide("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
+    torch=_floor_divide_spelling("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
+    jax=_floor_divide_spelling("a // b", "iso.floor_divide(a, b)"),
+    tensorflow=_floor_divide_spelling("a // b", "iso.floor_divide(tensor(a), tensor(b))"),
 )
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """`a // b`, which rounds down.
+
+    >>> run(lambda: ops.floor_divide([7, -7], 2))
+    array([ 3, -4])
+    """
     return FLOOR_DIVIDE(a, b)
 
 
 square = unary(
-    "square", np.square, lambda x, y: 2 * x, "`x * x`.", kind="number", rounding="exact_if_short"
+    "square",
+    np.square,
+    lambda x, y: 2 * x,
+    "`x * x`.",
+    example="[-2, 3] -> [4, 9]",
+    kind="number",
+    rounding="exact_if_short",
 )
 sqrt = unary(
-    "sqrt", np.sqrt, lambda x, y: 0.5 / y, "The square root.", domain=lambda x: x * x + 0.25
+    "sqrt",
+    np.sqrt,
+    lambda x, y: 0.5 / y,
+    "The square root.",
+    example="[4, 2] -> [2.0, 1.414]",
+    domain=lambda x: x * x + 0.25,
 )
 rsqrt = unary(
     "rsqrt",
     lambda x: 1 / np.sqrt(x),
     lambda x, y: -0.5 * y / x,
     "`1 / sqrt(x)`.",
+    example="[4, 2] -> [0.5, 0.707]",
     domain=lambda x: x * x + 0.25,
     jax="jax.lax.rsqrt(x)",
 )
 
 
 def reciprocal(x: Operand) -> Tensor:
+    """`1 / x`.
+
+    >>> run(lambda: ops.reciprocal([2, 4]))
+    array([0.5 , 0.25])
+    """
     return divide(1, x)
 
 
@@ -253,13 +313,18 @@ POWER = elementwise(
 )
 
 
-def _is_numpy_number(value: Any) -> bool:
-    return isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+def _as_python_number(value: Operand) -> Operand:
+    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+    return np.asarray(value).item() if is_scalar else value
 
 
-def pow(x: Any, exponent: Any) -> Tensor:
-    """`x ** exponent`. `x ** 0` has gradient 0, and so has the exponent where `x <= 0`."""
-    x, exponent = (v.item() if _is_numpy_number(v) else v for v in (x, exponent))
+def pow(x: Operand, exponent: Operand) -> Tensor:
+    """`x ** exponent`. `x ** 0` has gradient 0, and so has the exponent where `x <= 0`.
+
+    >>> run(lambda: ops.pow([2, 3], 2))
+    array([4, 9])
+    """
+    x, exponent = _as_python_number(x), _as_python_number(exponent)
     if isinstance(exponent, int | float):
         x = as_tensor(x)
         if abs(exponent) == 0.5:  # as NumPy and PyTorch read it, which shows at -inf

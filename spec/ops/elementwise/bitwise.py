@@ -1,8 +1,5 @@
 """Operations on the bits of ints. On bools, `& | ^ ~` are the logical ones."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from isolayer.spec.errors import SpecError
@@ -20,7 +17,7 @@ _TRIALS = (
 )
 
 
-def _binary(name: str, numpy: Callable[..., Any], symbol: str) -> Op:
+def _binary(name: str, numpy: np.ufunc, symbol: str) -> Op:
     return elementwise(
         name,
         {"a": "number", "b": "number"},
@@ -50,25 +47,55 @@ def _apply(of_ints: Op, of_bools: Op, a: Operand, b: Operand) -> Tensor:
 
 
 def bitwise_and(a: Operand, b: Operand) -> Tensor:
+    """`a & b`, for ints or bools.
+
+    >>> run(lambda: ops.bitwise_and(0b110, 0b011))
+    array(2)
+    """
     return _apply(AND, logic.LOGICAL_AND, a, b)
 
 
 def bitwise_or(a: Operand, b: Operand) -> Tensor:
+    """`a | b`, for ints or bools.
+
+    >>> run(lambda: ops.bitwise_or(0b110, 0b011))
+    array(7)
+    """
     return _apply(OR, logic.LOGICAL_OR, a, b)
 
 
 def bitwise_xor(a: Operand, b: Operand) -> Tensor:
+    """`a ^ b`, for ints or bools.
+
+    >>> run(lambda: ops.bitwise_xor(0b110, 0b011))
+    array(5)
+    """
     return _apply(XOR, logic.LOGICAL_XOR, a, b)
 
 
 def bitwise_left_shift(a: Operand, b: Operand) -> Tensor:
+    """`a << b`, for ints.
+
+    >>> run(lambda: ops.bitwise_left_shift([1, 3], 2))
+    array([ 4, 12])
+    """
     return _apply(LEFT_SHIFT, LEFT_SHIFT, a, b)
 
 
 def bitwise_right_shift(a: Operand, b: Operand) -> Tensor:
+    """`a >> b`, for ints. It keeps the sign.
+
+    >>> run(lambda: ops.bitwise_right_shift([12, -5], 2))
+    array([ 3, -2])
+    """
     return _apply(RIGHT_SHIFT, RIGHT_SHIFT, a, b)
 
 
 def bitwise_invert(x: Operand) -> Tensor:
+    """`~x`, for ints or bools.
+
+    >>> run(lambda: ops.bitwise_invert([0, 5]))
+    array([-1, -6])
+    """
     x = as_tensor(x)
     return -1 - x if x.dtype == dtypes.INT else logic.logical_not(x)

@@ -19,7 +19,7 @@ from isolayer.spec.ops.record import (
 from isolayer.spec.tensor import Tensor
 
 
-def _test(name: str, numpy: Callable[..., Any], spelling: str, kind: Kind) -> Op:
+def _comparison(name: str, numpy: np.ufunc, spelling: str, kind: Kind) -> Op:
     """An exact op of two operands that gives bools."""
     operands = {"a": kind, "b": kind}
     return elementwise(
@@ -27,46 +27,86 @@ def _test(name: str, numpy: Callable[..., Any], spelling: str, kind: Kind) -> Op
     )
 
 
-EQUAL = _test("equal", np.equal, "a == b", "any")
-NOT_EQUAL = _test("not_equal", np.not_equal, "a != b", "any")
-LESS = _test("less", np.less, "a < b", "number")
-LESS_EQUAL = _test("less_equal", np.less_equal, "a <= b", "number")
-GREATER = _test("greater", np.greater, "a > b", "number")
-GREATER_EQUAL = _test("greater_equal", np.greater_equal, "a >= b", "number")
-LOGICAL_AND = _test("logical_and", np.logical_and, "a & b", "bool")
-LOGICAL_OR = _test("logical_or", np.logical_or, "a | b", "bool")
-LOGICAL_XOR = _test("logical_xor", np.logical_xor, "a ^ b", "bool")
+EQUAL = _comparison("equal", np.equal, "a == b", "any")
+NOT_EQUAL = _comparison("not_equal", np.not_equal, "a != b", "any")
+LESS = _comparison("less", np.less, "a < b", "number")
+LESS_EQUAL = _comparison("less_equal", np.less_equal, "a <= b", "number")
+GREATER = _comparison("greater", np.greater, "a > b", "number")
+GREATER_EQUAL = _comparison("greater_equal", np.greater_equal, "a >= b", "number")
+LOGICAL_AND = _comparison("logical_and", np.logical_and, "a & b", "bool")
+LOGICAL_OR = _comparison("logical_or", np.logical_or, "a | b", "bool")
+LOGICAL_XOR = _comparison("logical_xor", np.logical_xor, "a ^ b", "bool")
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
+    """`a == b` for each entry, like `torch.eq`.
+
+    >>> run(lambda: ops.equal([1, 2, 3], 2))
+    array([False, True, False])
+    """
     return EQUAL(a, b)
 
 
 def not_equal(a: Operand, b: Operand) -> Tensor:
+    """`a != b` for each entry.
+
+    >>> run(lambda: ops.not_equal([1, 2, 3], 2))
+    array([ True, False,  True])
+    """
     return NOT_EQUAL(a, b)
 
 
 def less(a: Operand, b: Operand) -> Tensor:
+    """`a < b` for each entry.
+
+    >>> run(lambda: ops.less([1, 2, 3], 2))
+    array([ True, False, False])
+    """
     return LESS(a, b)
 
 
 def less_equal(a: Operand, b: Operand) -> Tensor:
+    """`a <= b` for each entry.
+
+    >>> run(lambda: ops.less_equal([1, 2, 3], 2))
+    array([ True,  True, False])
+    """
     return LESS_EQUAL(a, b)
 
 
 def greater(a: Operand, b: Operand) -> Tensor:
+    """`a > b` for each entry.
+
+    >>> run(lambda: ops.greater([1, 2, 3], 2))
+    array([False, False, True])
+    """
     return GREATER(a, b)
 
 
 def greater_equal(a: Operand, b: Operand) -> Tensor:
+    """`a >= b` for each entry.
+
+    >>> run(lambda: ops.greater_equal([1, 2, 3], 2))
+    array([False, True, True])
+    """
     return GREATER_EQUAL(a, b)
 
 
 def logical_and(a: Operand, b: Operand) -> Tensor:
+    """`a & b`, for bools.
+
+    >>> run(lambda: ops.logical_and([True, False], True))
+    array([ True, False])
+    """
     return LOGICAL_AND(a, b)
 
 
 def logical_or(a: Operand, b: Operand) -> Tensor:
+    """`a | b`, for bools.
+
+    >>> run(lambda: ops.logical_or([True, False], True))
+    array([ True,  True])
+    """
     return LOGICAL_OR(a, b)
 
 
@@ -76,19 +116,30 @@ LOGICAL_NOT = elementwise(
 
 
 def logical_not(x: Operand) -> Tensor:
+    """`~x`, for bools.
+
+    >>> run(lambda: ops.logical_not([True, False]))
+    array([False, True])
+    """
     return LOGICAL_NOT(x)
 
 
 def logical_xor(a: Operand, b: Operand) -> Tensor:
+    """`a ^ b`, for bools.
+
+    >>> run(lambda: ops.logical_xor([True, False], True))
+    array([False, True])
+    """
     return LOGICAL_XOR(a, b)
 
 
-def _property(name: str, doc: str, **spellings: Any) -> Callable[[Operand], Tensor]:
+def _predicate(name: str, doc: str, example: str, **spellings: Any) -> Callable[[Operand], Tensor]:
     return unary(
         name,
         getattr(np, name),
         None,
         doc,
+        example=example,
         domain=lambda x: where(x > 1, np.inf, where(x < -1, np.nan, x)),
         dtype=dtypes.BOOL,
         rounding="exact",
@@ -96,14 +147,28 @@ def _property(name: str, doc: str, **spellings: Any) -> Callable[[Operand], Tens
     )
 
 
-isnan = _property("isnan", "Whether each entry is NaN.", tensorflow="tf.math.is_nan(x)")
-isinf = _property("isinf", "Whether each entry is infinite.", tensorflow="tf.math.is_inf(x)")
-isfinite = _property(
-    "isfinite", "Whether each entry is neither NaN nor infinite.", tensorflow="tf.math.is_finite(x)"
+isnan = _predicate(
+    "isnan",
+    "Whether each entry is NaN.",
+    example="[1, np.nan, np.inf] -> [False, True, False]",
+    tensorflow="tf.math.is_nan(x)",
 )
-signbit = _property(
+isinf = _predicate(
+    "isinf",
+    "Whether each entry is infinite.",
+    example="[1, np.nan, np.inf] -> [False, False, True]",
+    tensorflow="tf.math.is_inf(x)",
+)
+isfinite = _predicate(
+    "isfinite",
+    "Whether each entry is neither NaN nor infinite.",
+    example="[1, np.nan, np.inf] -> [True, False, False]",
+    tensorflow="tf.math.is_finite(x)",
+)
+signbit = _predicate(
     "signbit",
     "Whether each entry is negative or -0.",
+    example="[-1.0, -0.0, 0.0] -> [True, True, False]",
     tensorflow="(x < 0) | ((x == 0) & (1 / x < 0))",
 )
 
@@ -132,6 +197,9 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
     An elementwise expression that feeds only one branch adds exactly 0 to gradients where that
     branch is not taken, even if it is NaN or infinite there.
+
+    >>> run(lambda: ops.where([True, False], [1, 2], 0))
+    array([1, 0])
     """
     return WHERE(condition, a, b)
 
@@ -149,6 +217,10 @@ STOP_GRADIENT = elementwise(
 
 
 def stop_gradient(x: Operand) -> Tensor:
-    """The same values, as a constant."""
+    """The same values with no gradient, like `Tensor.detach`.
+
+    >>> run(lambda: ops.stop_gradient([1.0, 2.0]))
+    array([1., 2.])
+    """
     x = as_tensor(x)
     return STOP_GRADIENT(x) if dtypes.is_float(x.dtype) else x

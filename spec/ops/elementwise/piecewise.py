@@ -1,10 +1,10 @@
 """Elementwise functions with kinks or steps. Each has one gradient there, on every backend."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ops.elementwise.logic import signbit, where
@@ -24,7 +24,8 @@ abs = unary(
     "abs",
     np.abs,
     lambda x, y: np.sign(x),
-    "The magnitude. Its gradient at 0 is 0.",
+    "The absolute value. Its gradient at 0 is 0.",
+    example="[-2, 3] -> [2, 3]",
     kind="number",
     steep=never,
     rounding="exact",
@@ -35,7 +36,7 @@ abs = unary(
 )
 
 
-def _steps(name: str, doc: str, tensorflow: str, **spellings: Any) -> Callable[[Operand], Tensor]:
+def _rounding(name: str, doc: str, tensorflow: str, example: str) -> Callable[[Operand], Tensor]:
     def keeping_ints(spelling: str) -> Callable[[TensorType], str]:
         return lambda x: spelling if dtypes.is_float(x.dtype) else "x"
 
@@ -49,25 +50,37 @@ def _steps(name: str, doc: str, tensorflow: str, **spellings: Any) -> Callable[[
         getattr(np, name),
         lambda x, y: 0,
         f"{doc} Its gradient is 0.",
+        example=example,
         kind="number",
         domain=lambda x: 2.5 * x,
         steep=never,
         rounding="exact",
         choices=getattr(np, name),
         flat=always,
-        **{backend: keeping_ints(spelling) for backend, spelling in usual.items()} | spellings,
+        **{backend: keeping_ints(spelling) for backend, spelling in usual.items()},
     )
 
 
-floor = _steps("floor", "Rounds down.", "tf.floor(x)")
-ceil = _steps("ceil", "Rounds up.", "tf.math.ceil(x)")
-round = _steps("round", "Rounds to the nearest whole number, and halves to even.", "tf.round(x)")
-trunc = _steps("trunc", "Rounds towards 0.", "tf.sign(x) * tf.floor(tf.abs(x))")
+floor = _rounding("floor", "Rounds down.", "tf.floor(x)", example="[-1.5, 1.5] -> [-2.0, 1.0]")
+ceil = _rounding("ceil", "Rounds up.", "tf.math.ceil(x)", example="[-1.5, 1.5] -> [-1.0, 2.0]")
+round = _rounding(
+    "round",
+    "Rounds to the nearest whole number, and halves to even.",
+    "tf.round(x)",
+    example="[1.5, 2.5] -> [2.0, 2.0]",
+)
+trunc = _rounding(
+    "trunc",
+    "Rounds towards 0.",
+    "tf.sign(x) * tf.floor(tf.abs(x))",
+    example="[-1.5, 1.5] -> [-1.0, 1.0]",
+)
 sign = unary(
     "sign",
     np.sign,
     lambda x, y: 0,
-    "-1, 0, 1 or NaN. Its gradient is 0.",
+    "The sign of each entry: -1, 0, 1 or NaN. Its gradient is 0.",
+    example="[-2, 0, 3] -> [-1, 0, 1]",
     kind="number",
     steep=never,
     rounding="exact",
@@ -78,11 +91,16 @@ sign = unary(
 
 
 def copysign(a: Operand, b: Operand) -> Tensor:
+    """The magnitude of `a` with the sign of `b`.
+
+    >>> run(lambda: ops.copysign([1.0, -2.0], [-5.0, 5.0]))
+    array([-1., 2.])
+    """
     return abs(a) * where(signbit(b), -1, 1)
 
 
-def _extreme(name: str, wins: Callable[[Any, Any], Any]) -> Op:
-    def share(g: Any, own: Any, other: Any) -> Any:
+def _extreme(name: str, wins: np.ufunc) -> Op:
+    def share(g: Array, own: Array, other: Array) -> Array:
         return np.where(wins(own, other), g, np.where(own == other, g / 2, 0))
 
     return elementwise(
@@ -112,17 +130,31 @@ MAXIMUM, MINIMUM = _extreme("maximum", np.greater), _extreme("minimum", np.less)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """The larger, or NaN if either is. At a tie each gets half of the gradient."""
+    """The larger of each pair of entries, or NaN if either is. A tie halves the gradient.
+
+    >>> run(lambda: ops.maximum([1, 5], 3))
+    array([3, 5])
+    """
     return MAXIMUM(a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """The lesser, or NaN if either is. At a tie each gets half of the gradient."""
+    """The smaller of each pair of entries, or NaN if either is. A tie halves the gradient.
+
+    >>> run(lambda: ops.minimum([1, 5], 3))
+    array([1, 3])
+    """
     return MINIMUM(a, b)
 
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Keeps `x` within the bounds; `max` wins if they cross. At a bound, `x` gets the gradient."""
+    """Keeps `x` between `min` and `max`, like `torch.clamp`.
+
+    `max` wins if the bounds cross. At a bound, `x` gets the gradient.
+
+    >>> run(lambda: ops.clip([-2, 1, 5], 0, 3))
+    array([0, 1, 3])
+    """
     x = as_tensor(x)
     if min is not None:
         x = where(x < min, min, x)

@@ -1,10 +1,10 @@
 """Activations."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from isolayer.spec.fields import Array
 from isolayer.spec.ops.elementwise.arithmetic import negative
 from isolayer.spec.ops.elementwise.transcendental import tanh
 from isolayer.spec.ops.record import Operand, always, checked_number, elementwise, trial, unary
@@ -24,7 +24,11 @@ RELU = elementwise(
 
 
 def relu(x: Operand) -> Tensor:
-    """`max(x, 0)`. Its gradient at 0 is 0."""
+    """`max(x, 0)`. Its gradient at 0 is 0.
+
+    >>> run(lambda: ops.relu([-1.0, 2.0]))
+    array([0., 2.])
+    """
     return RELU(x)
 
 
@@ -43,7 +47,11 @@ RELU6 = elementwise(
 
 
 def relu6(x: Operand) -> Tensor:
-    """`min(max(x, 0), 6)`. Its gradient at 0 and at 6 is 0."""
+    """`min(max(x, 0), 6)`. Its gradient at 0 and at 6 is 0.
+
+    >>> run(lambda: ops.relu6([-1.0, 2.0, 9.0]))
+    array([0., 2., 6.])
+    """
     return RELU6(x)
 
 
@@ -61,7 +69,11 @@ LEAKY_RELU = elementwise(
 
 
 def leaky_relu(x: Operand, slope: float = 0.01) -> Tensor:
-    """`x` where it is positive, and `slope * x` elsewhere. Its gradient at 0 is `slope`."""
+    """`x` where it is positive, and `slope * x` elsewhere. Its gradient at 0 is `slope`.
+
+    >>> run(lambda: ops.leaky_relu([-1.0, 2.0], 0.1))
+    array([-0.1,  2. ])
+    """
     return LEAKY_RELU(x, slope=checked_number("ops.leaky_relu: slope", slope))
 
 
@@ -81,15 +93,24 @@ ELU = elementwise(
 
 
 def elu(x: Operand, alpha: float = 1.0) -> Tensor:
-    """`x` where it is positive, and `alpha * expm1(x)` elsewhere. Its gradient at 0 is `alpha`."""
+    """`x` where it is positive, and `alpha * expm1(x)` elsewhere. Its gradient at 0 is `alpha`.
+
+    >>> run(lambda: ops.elu([-1.0, 2.0])).round(3)
+    array([-0.632,  2.   ])
+    """
     return ELU(x, alpha=checked_number("ops.elu: alpha", alpha))
 
 
 def selu(x: Operand) -> Tensor:
+    """The scaled exponential linear unit: about `1.0507 * elu(x, 1.6733)`.
+
+    >>> run(lambda: ops.selu([-1.0, 2.0])).round(3)
+    array([-1.111, 2.101])
+    """
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Array) -> Array:
     return np.exp(-np.logaddexp(0, -x))
 
 
@@ -98,6 +119,7 @@ sigmoid = unary(
     _sigmoid,
     lambda x, y: y * (1 - y),
     "`1 / (1 + exp(-x))`.",
+    example="[0, 1] -> [0.5, 0.731]",
     rounding="absolute",
     jax="jax.nn.sigmoid(x)",
     tensorflow="tf.sigmoid(x)",
@@ -107,6 +129,7 @@ silu = unary(
     lambda x: x * _sigmoid(x),
     lambda x, y: _sigmoid(x) * (1 + x - y),
     "`x * sigmoid(x)`.",
+    example="[-1, 1] -> [-0.269, 0.731]",
     rounding="absolute",
     torch="nn.functional.silu(x)",
     jax="jax.nn.silu(x)",
@@ -117,6 +140,7 @@ softplus = unary(
     lambda x: np.logaddexp(0, x),
     lambda x, y: _sigmoid(x),
     "`log(1 + exp(x))`.",
+    example="[0, 1] -> [0.693, 1.313]",
     rounding="absolute",
     torch="nn.functional.softplus(x, threshold=40)",  # the default, 20, shows in float64
     jax="jax.nn.softplus(x)",
@@ -124,22 +148,32 @@ softplus = unary(
 
 
 def log_sigmoid(x: Operand) -> Tensor:
+    """`log(sigmoid(x))`, without underflow.
+
+    >>> run(lambda: ops.log_sigmoid([-1000.0, 0.0])).round(3).tolist()
+    [-1000.0, -0.693]
+    """
     return -softplus(negative(x))
 
 
 def mish(x: Operand) -> Tensor:
+    """`x * tanh(softplus(x))`.
+
+    >>> run(lambda: ops.mish([-1.0, 1.0])).round(3)
+    array([-0.303, 0.865])
+    """
     return tanh(softplus(x)) * x
 
 
-def _normal_cdf(x: Any) -> Any:
+def _normal_cdf(x: Array) -> Array:
     return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
 
 
-def _tanh_gate(x: Any) -> Any:
+def _tanh_gate(x: Array) -> Array:
     return _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
-def _gelu_slope(x: Any, approximate: bool) -> Any:
+def _gelu_slope(x: Array, approximate: bool) -> Array:
     if not approximate:
         return _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
     gate = _tanh_gate(x)
@@ -166,5 +200,9 @@ GELU = elementwise(
 
 
 def gelu(x: Operand, approximate: bool = False) -> Tensor:
-    """`x` times the normal distribution function; with `approximate`, its tanh estimate."""
+    """`x` times the normal distribution function; with `approximate`, its tanh estimate.
+
+    >>> run(lambda: ops.gelu([-1.0, 1.0])).round(3)
+    array([-0.159, 0.841])
+    """
     return GELU(x, approximate=bool(approximate))

@@ -24,8 +24,10 @@ from isolayer.spec.ops.record import (
 from isolayer.spec.tensor import Tensor
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Any:
-    """The weights, and which queries may look at any key if that is in doubt."""
+def _weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The attention weights; and with a mask, which queries may attend to at least one key."""
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     allowed: Any = mask
     if mask is not None and mask.dtype != dtypes.BOOL:
@@ -41,7 +43,7 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scal
     return softmax(where(allowed | ~sees_any, scores, -math.inf)), sees_any
 
 
-def _mixed(weights: Tensor, sees_any: Tensor | None, value: Tensor) -> Tensor:
+def _weighted_values(weights: Tensor, sees_any: Tensor | None, value: Tensor) -> Tensor:
     return weights @ value if sees_any is None else where(sees_any, weights @ value, 0)
 
 
@@ -67,10 +69,16 @@ def _mixed(weights: Tensor, sees_any: Tensor | None, value: Tensor) -> Tensor:
     torch="iso.attention(query, key, value, mask=mask, causal=causal, scale=scale)",
 )
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, *, causal: bool, scale: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool,
+    scale: float | None,
 ) -> Tensor:
     weights, sees_any = _weights(query, key, mask, causal, scale)
-    return _mixed(weights, sees_any, value)
+    return _weighted_values(weights, sees_any, value)
 
 
 def attention(
@@ -83,21 +91,23 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale) @ value`, for [..., time, depth] and [..., source, depth].
+    """Scaled dot-product attention: `softmax(query @ key.mT * scale) @ value`.
 
-    `scale` is by default `depth ** -0.5`. `mask` broadcasts to [..., time, source]: a bool says
-    where a query may look, and a float is added to the scores. With `causal`, query i looks at
-    keys 0 to i. A query that may look nowhere gives 0. `dropout` is applied to the weights.
+    `query` is [..., time, depth], and `key` is [..., source, depth]. `scale` is by default `depth
+    ** -0.5`. `mask` broadcasts to [..., time, source]: a bool says where a query may look, and a
+    float is added to the scores. With `causal`, query i looks at keys 0 to i. A query that may look
+    nowhere gives 0. `dropout` is applied to the weights.
+
+    >>> run(lambda: ops.attention(np.ones((2, 4)), np.ones((2, 4)), [[1], [3]], causal=True))
+    array([[1.], [2.]])
     """
     with named("attention"):
         query, key, value = promoted(query, key, value, kind="float")
         shapes = [expose(x.type.shape, back=2) for x in (query, key, value)]
         message = (
-            "the query, key and value have the shapes {}, {} and {}. They should be ".format(
-                *map(show, shapes)
-            )
-            + "[..., time, depth], [..., source, depth] and [..., source, width]."
-        )
+            "the query, key and value have the shapes {}, {} and {}. They should be "
+            "[..., time, depth], [..., source, depth] and [..., source, width]."
+        ).format(*map(show, shapes))
         if min(map(len, shapes)) < 2:
             raise SpecError(message)
         agree(shapes[0][-1], shapes[1][-1], message)
@@ -112,9 +122,9 @@ def attention(
             mask = broadcast_to(mask, broadcast(mask.type.shape, (1, source)))
         options: dict[str, Any] = {
             "causal": bool(causal),
-            "scale": scale and checked_number("scale", scale),
+            "scale": checked_number("scale", scale) if scale else scale,
         }
         if not dropout:
             return _attention(query, key, value, mask, **options)
         weights, sees_any = _weights(query, key, mask, **options)
-        return _mixed(random.dropout(weights, dropout), sees_any, value)
+        return _weighted_values(random.dropout(weights, dropout), sees_any, value)

@@ -1,16 +1,20 @@
 """Convolution in 1 to 3 dimensions. Images are channels-last, and windows are not flipped."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, agree_shapes, demand, show
 from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.nn.window_shapes import (
+    Padding,
+    PerAxis,
     checked_padding,
     checked_steps,
     image_shape,
@@ -23,7 +27,7 @@ from isolayer.spec.ops.slices import along
 from isolayer.spec.tensor import Tensor
 
 
-def _image(x: TensorType, weight: TensorType, groups: int) -> Dims:
+def _checked_image_shape(x: TensorType, weight: TensorType, groups: int) -> Dims:
     *window, n_in, n_out = weight.shape
     shape = image_shape(x.shape, len(window))
     message = (
@@ -35,57 +39,74 @@ def _image(x: TensorType, weight: TensorType, groups: int) -> Dims:
     return shape
 
 
-def _convolved(
-    x: TensorType, weight: TensorType, stride: Any, padding: Any, dilation: Any, groups: int
+def _conv_type(
+    x: TensorType,
+    weight: TensorType,
+    stride: windows.Steps,
+    padding: windows.Padding,
+    dilation: windows.Steps,
+    groups: int,
 ) -> TensorType:
-    batch, *sizes, _ = _image(x, weight, groups)
+    batch, *sizes, _ = _checked_image_shape(x, weight, groups)
     reach = windows.spans(weight.shape[:-2], dilation)
     sizes = list(result_sizes(tuple(sizes), reach, stride, padding))
     return TensorType((batch, *sizes, weight.shape[-1]), x.dtype)
 
 
-def _by_group(x: Any, groups: int) -> Any:
+def _by_group(x: Array, groups: int) -> Array:
     """[groups, rows, channels of one group], so that a product is one call of BLAS for each."""
     return x.reshape(math.prod(x.shape[:-1]), groups, x.shape[-1] // groups).swapaxes(0, 1)
 
 
-def _ungrouped(x: Any, rows: tuple[int, ...]) -> Any:
+def _ungrouped(x: Array, rows: tuple[int, ...]) -> Array:
     return x.swapaxes(0, 1).reshape(*rows, len(x) * x.shape[-1])
 
 
-def _mixed(x: Any, matrix: Any, groups: int) -> Any:
+def _grouped_matmul(x: Array, matrix: Array, groups: int) -> Array:
     return _ungrouped(_by_group(x, groups) @ _by_group(matrix, groups), x.shape[:-1])
 
 
-def _unmixed(g: Any, matrix: Any, groups: int) -> Any:
+def _grouped_input_pullback(g: Array, matrix: Array, groups: int) -> Array:
     return _ungrouped(_by_group(g, groups) @ _by_group(matrix, groups).mT, g.shape[:-1])
 
 
-def _matrix_gradient(x: Any, g: Any, groups: int) -> Any:
+def _grouped_weight_pullback(x: Array, g: Array, groups: int) -> Array:
     return _ungrouped(_by_group(x, groups).mT @ _by_group(g, groups), (x.shape[-1] // groups,))
 
 
-def _slide(x: Any, weight: Any, stride: Any, padding: Any, dilation: Any) -> Any:
+def _slide(
+    x: Array,
+    weight: Array,
+    stride: windows.Steps,
+    padding: windows.Padding,
+    dilation: windows.Steps,
+) -> tuple[Array, tuple[slice, ...], Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]]:
     window = weight.shape[:-2]
     wider, inside, counts = padded(x, windows.spans(window, dilation), stride, padding)
     return wider, inside, windows.taps(window, counts, stride, dilation)
 
 
-def _conv(x: Any, weight: Any, groups: int, **options: Any) -> Any:
+def _conv(x: Array, weight: Array, groups: int, **options: Any) -> Array:
     wider, _, taps = _slide(x, weight, **options)
-    return sum(_mixed(wider[cuts], weight[place], groups) for place, cuts in taps)
+    return np.asarray(
+        sum(_grouped_matmul(wider[cuts], weight[place], groups) for place, cuts in taps)
+    )
 
 
-def _conv_input_gradient(g: Any, y: Any, x: Any, weight: Any, groups: int, **options: Any) -> Any:
+def _conv_input_pullback(
+    g: Array, y: Array, x: Array, weight: Array, groups: int, **options: Any
+) -> Array:
     gradient, inside, taps = _slide(np.zeros(x.shape), weight, **options)
     for place, cuts in taps:
-        gradient[cuts] += _unmixed(g, weight[place], groups)
+        gradient[cuts] += _grouped_input_pullback(g, weight[place], groups)
     return gradient[inside]
 
 
-def _conv_weight_gradient(g: Any, y: Any, x: Any, weight: Any, groups: int, **options: Any) -> Any:
+def _conv_weight_pullback(
+    g: Array, y: Array, x: Array, weight: Array, groups: int, **options: Any
+) -> Array:
     wider, _, taps = _slide(x, weight, **options)
-    matrices = [_matrix_gradient(wider[cuts], g, groups) for _, cuts in taps]
+    matrices = [_grouped_weight_pullback(wider[cuts], g, groups) for _, cuts in taps]
     return np.reshape(matrices, weight.shape)
 
 
@@ -122,9 +143,9 @@ _CONVOLUTIONS = (
 CONV = Op(
     "conv",
     {"x": "float", "weight": "float"},
-    _convolved,
+    _conv_type,
     _conv,
-    (_conv_input_gradient, _conv_weight_gradient),
+    (_conv_input_pullback, _conv_weight_pullback),
     everywhere(runtime_call("iso.conv(x, weight")),
     rounding="absolute",
     trials=_CONVOLUTIONS,
@@ -137,16 +158,21 @@ def _conv_with_bias(
     weight: Tensor,
     bias: Tensor,
     *,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: windows.Steps,
+    padding: windows.Padding,
+    dilation: windows.Steps,
     groups: int,
 ) -> Tensor:
     return CONV(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups) + bias
 
 
 def _checked(
-    x: Operand, weight: Operand, bias: Operand | None, stride: Any, dilation: Any, groups: Any
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: PerAxis,
+    dilation: PerAxis,
+    groups: int,
 ) -> tuple[Tensor, Tensor, Tensor | None, dict[str, Any]]:
     x, weight, bias = promoted(x, weight, bias, kind="float")
     shape = weight.type.shape
@@ -171,15 +197,19 @@ def conv(
     weight: Operand,
     bias: Operand | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = "valid",
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slides `weight`, [*window, n_in / groups, n_out], over `x`, [batch, *sizes, n_in].
+    """Convolution in 1 to 3 dimensions, like `nn.functional.conv2d` with the channels last.
 
-    `padding` is "valid", "same" (one result for each stride, and any odd cell at the end), a
-    number of cells, or for each axis a number or a pair.
+    `x` is [batch, *sizes, n_in], and `weight` is [*window, n_in / groups, n_out]. `padding` is
+    "valid", "same" (one result for each stride, and any odd cell at the end), a number of cells, or
+    for each axis a number or a pair.
+
+    >>> run(lambda: ops.conv(np.ones((1, 8, 8, 3)), np.ones((3, 3, 3, 16)))).shape
+    (1, 6, 6, 16)
     """
     with named("conv"):
         x, weight, bias, options = _checked(x, weight, bias, stride, dilation, groups)
@@ -189,49 +219,57 @@ def conv(
         return _conv_with_bias(x, weight, bias, **options)
 
 
-def _spread_sizes(sizes: Dims, window: Dims, stride: Any, dilation: Any) -> Dims:
+def _transposed_sizes(
+    sizes: Dims, window: Dims, stride: windows.Steps, dilation: windows.Steps
+) -> Dims:
     parts = sizes, windows.for_each_axis(stride, len(window)), windows.spans(window, dilation)
     return tuple((size - 1) * step + span for size, step, span in zip(*parts, strict=True))
 
 
-def _spread(
-    x: TensorType, weight: TensorType, stride: Any, dilation: Any, groups: int
+def _conv_transpose_type(
+    x: TensorType, weight: TensorType, stride: windows.Steps, dilation: windows.Steps, groups: int
 ) -> TensorType:
-    batch, *sizes, _ = _image(x, weight, groups)
+    batch, *sizes, _ = _checked_image_shape(x, weight, groups)
     for size in sizes:
         demand(size >= 1, "x has no cells to spread. Give each axis at least one.")
-    spread = _spread_sizes(tuple(sizes), weight.shape[:-2], stride, dilation)
+    spread = _transposed_sizes(tuple(sizes), weight.shape[:-2], stride, dilation)
     return TensorType((batch, *spread, weight.shape[-1]), x.dtype)
 
 
-def _conv_transpose(x: Any, weight: Any, stride: Any, dilation: Any, groups: int) -> Any:
+def _conv_transpose(
+    x: Array, weight: Array, stride: windows.Steps, dilation: windows.Steps, groups: int
+) -> Array:
     sizes, window = x.shape[1:-1], weight.shape[:-2]
-    y = np.zeros((len(x), *_spread_sizes(sizes, window, stride, dilation), weight.shape[-1]))
+    y = np.zeros((len(x), *_transposed_sizes(sizes, window, stride, dilation), weight.shape[-1]))
     for place, cuts in windows.taps(window, sizes, stride, dilation):
-        y[cuts] += _mixed(x, weight[place], groups)
+        y[cuts] += _grouped_matmul(x, weight[place], groups)
     return y
 
 
-def _transposed_input_gradient(
-    g: Any, y: Any, x: Any, weight: Any, groups: int, **options: Any
-) -> Any:
+def _transposed_input_pullback(
+    g: Array, y: Array, x: Array, weight: Array, groups: int, **options: Any
+) -> Array:
     taps = windows.taps(weight.shape[:-2], x.shape[1:-1], **options)
-    return sum(_unmixed(g[cuts], weight[place], groups) for place, cuts in taps)
+    return np.asarray(
+        sum(_grouped_input_pullback(g[cuts], weight[place], groups) for place, cuts in taps)
+    )
 
 
-def _transposed_weight_gradient(
-    g: Any, y: Any, x: Any, weight: Any, groups: int, **options: Any
-) -> Any:
+def _transposed_weight_pullback(
+    g: Array, y: Array, x: Array, weight: Array, groups: int, **options: Any
+) -> Array:
     taps = windows.taps(weight.shape[:-2], x.shape[1:-1], **options)
-    return np.reshape([_matrix_gradient(x, g[cuts], groups) for _, cuts in taps], weight.shape)
+    return np.reshape(
+        [_grouped_weight_pullback(x, g[cuts], groups) for _, cuts in taps], weight.shape
+    )
 
 
 CONV_TRANSPOSE = Op(
     "conv_transpose",
     {"x": "float", "weight": "float"},
-    _spread,
+    _conv_transpose_type,
     _conv_transpose,
-    (_transposed_input_gradient, _transposed_weight_gradient),
+    (_transposed_input_pullback, _transposed_weight_pullback),
     everywhere(runtime_call("iso.conv_transpose(x, weight")),
     rounding="absolute",
     trials=(
@@ -254,16 +292,19 @@ def conv_transpose(
     weight: Operand,
     bias: Operand | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = "valid",
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
     groups: int = 1,
-    output_padding: Any = 0,
+    output_padding: PerAxis = 0,
 ) -> Tensor:
-    """The adjoint of `conv`: each cell of `x` adds a window to the result. Shapes are as there.
+    """Transposed convolution: each cell of `x` adds a window to the result. Shapes are `conv`'s.
 
     `padding` is cut off the result, which with "same" is `stride` times as long as `x`.
     `output_padding` then adds cells at the end.
+
+    >>> run(lambda: ops.conv_transpose(np.ones((1, 4, 3)), np.ones((2, 3, 5)), stride=2)).shape
+    (1, 8, 5)
     """
     with named("conv_transpose"):
         x, weight, bias, options = _checked(x, weight, bias, stride, dilation, groups)

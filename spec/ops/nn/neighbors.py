@@ -1,9 +1,9 @@
 """Nearest neighbours: a search with no gradient, and then distances with one."""
 
 import math
-from typing import Any
 
 from isolayer.spec.ir.shapes import agree, agree_shapes, demand, expose, show
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.control_flow import scan
 from isolayer.spec.ops.creation import arange, zeros
 from isolayer.spec.ops.elementwise.arithmetic import square
@@ -35,7 +35,7 @@ from isolayer.spec.tensor import Tensor
     },
     **everywhere("iso.nearest(points, among, count)"),
 )
-def _nearest_indices(points: Tensor, among: Tensor, *, count: Any) -> Tensor:
+def _nearest_indices(points: Tensor, among: Tensor, *, count: Extent) -> Tensor:
     """From [sets, n, d] and [sets, m, d], the [sets, n, count] indices."""
 
     def add_axis(total: Tensor, columns: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
@@ -65,11 +65,14 @@ def _distances(points: Tensor, among: Tensor, indices: Tensor) -> Tensor:
     return scan(step, None, indices + size * arange(sets)[:, None, None], axis=2)[1]
 
 
-def nearest(points: Operand, k: Any, among: Operand | None = None) -> tuple[Tensor, Tensor]:
+def nearest(points: Operand, k: Extent, among: Operand | None = None) -> tuple[Tensor, Tensor]:
     """Each point's squared distances to its `k` nearest others, nearest first, and their indices.
 
     `points` is [..., n, d]. Given `among`, which is [..., m, d], it searches that instead.
     Equally near points come lowest index first, and a NaN distance counts as infinite.
+
+    >>> run(lambda: ops.nearest([[0], [1], [5]], k=1))
+    (array([[ 1.], [ 1.], [16.]]), array([[1], [0], [1]]))
     """
     with named("nearest"):
         (points, others), k = promoted(points, among, kind="float"), checked_size("k", k)
@@ -81,7 +84,8 @@ def nearest(points: Operand, k: Any, among: Operand | None = None) -> tuple[Tens
         *lead, n, width = expose(points.type.shape, back=2)
         agree_shapes(tuple(lead), tuple(others.shape[:-2]), message)
         agree(width, others.shape[-1], message)
-        size, count = others.shape[-2], k + (among is None)
+        size = others.shape[-2]
+        count = k + 1 if among is None else k  # a point also finds itself
         wanted = f"k={k}" if isinstance(k, int) else "k"
         demand(k >= 1, f"{wanted} is below 1. Ask for at least one neighbour.")
         demand(

@@ -20,7 +20,7 @@ from isolayer.spec.ops.record import (
     trial,
     widened,
 )
-from isolayer.spec.ops.statistical import mean
+from isolayer.spec.ops.statistical import Axis, mean
 from isolayer.spec.tensor import Tensor
 
 
@@ -48,7 +48,7 @@ def _checked_eps(eps: float) -> float:
     return checked_number("eps", eps)
 
 
-def _last_axes(shape: Dims) -> Any:
+def _last_axes(shape: Dims) -> Axis:
     return -1 if len(shape) == 1 else tuple(range(-len(shape), 0))
 
 
@@ -56,7 +56,9 @@ def _last_axes(shape: Dims) -> Any:
     trial(lambda x, s: (layer_norm(x, s, s * s), layer_norm(x, n_axes=2)), "... m n", "n"),
     torch="iso.layer_norm(x, shape, scale, shift, eps)",
 )
-def _layer_norm(x: Tensor, scale: Any, shift: Any, *, shape: Dims, eps: float) -> Tensor:
+def _layer_norm(
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, *, shape: Dims, eps: float
+) -> Tensor:
     wide = widened(x)
     centred = wide - mean(wide, _last_axes(shape), keepdims=True)
     variance = mean(square(centred), _last_axes(shape), keepdims=True)
@@ -72,7 +74,11 @@ def layer_norm(
     eps: float = 1e-5,
     n_axes: int = 1,
 ) -> Tensor:
-    """`(x - mean) / sqrt(var + eps) * scale + shift`, over the last `n_axes` axes."""
+    """Layer normalisation: `(x - mean) / sqrt(var + eps) * scale + shift`, over `n_axes` last axes.
+
+    >>> run(lambda: ops.layer_norm([1.0, 5.0])).round(3)
+    array([-1., 1.])
+    """
     with named("layer_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale, shift=shift)
         return _layer_norm(*tensors, shape=shape, eps=_checked_eps(eps))
@@ -82,7 +88,7 @@ def layer_norm(
     trial(lambda x, s: (rms_norm(x, s), rms_norm(x, n_axes=2)), "... m n", "n"),
     torch="nn.functional.rms_norm(x, shape, scale, eps)",
 )
-def _rms_norm(x: Tensor, scale: Any, *, shape: Dims, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, scale: Tensor | None, *, shape: Dims, eps: float) -> Tensor:
     wide = widened(x)
     mean_square = mean(square(wide), _last_axes(shape), keepdims=True)
     return _affine(narrowed(wide * rsqrt(mean_square + eps), x), scale, None)
@@ -91,7 +97,11 @@ def _rms_norm(x: Tensor, scale: Any, *, shape: Dims, eps: float) -> Tensor:
 def rms_norm(
     x: Operand, scale: Operand | None = None, *, eps: float = 1e-5, n_axes: int = 1
 ) -> Tensor:
-    """`x / sqrt(mean(x**2) + eps) * scale`, over the last `n_axes` axes."""
+    """RMS normalisation: `x / sqrt(mean(x**2) + eps) * scale`, over the last `n_axes` axes.
+
+    >>> run(lambda: ops.rms_norm([1.0, 7.0])).round(3)
+    array([0.2, 1.4])
+    """
     with named("rms_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale)
         return _rms_norm(*tensors, shape=shape, eps=_checked_eps(eps))
@@ -101,7 +111,9 @@ def rms_norm(
     trial(lambda x, s: (group_norm(x, 2, s, s * s), group_norm(x, 1)), "batch ... 6", "6"),
     torch="iso.group_norm(x, groups, scale, shift, eps)",
 )
-def _group_norm(x: Tensor, scale: Any, shift: Any, *, groups: int, eps: float) -> Tensor:
+def _group_norm(
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, *, groups: int, eps: float
+) -> Tensor:
     shape = x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups
     grouped = widened(reshape(x, shape))
     centred = grouped - mean(grouped, (1, 3), keepdims=True)
@@ -118,7 +130,11 @@ def group_norm(
     *,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises each sample of `x`, [batch, ..., channels], over each group of its channels."""
+    """Normalises each sample of `x`, [batch, ..., channels], over each group of its channels.
+
+    >>> run(lambda: ops.group_norm([[1.0, 3.0, 10.0, 50.0]], groups=2)).round(3)
+    array([[-1., 1., -1., 1.]])
+    """
     with named("group_norm"):
         [channels], tensors = _checked(x, 1, scale=scale, shift=shift)
         demand(tensors[0].ndim >= 2, "x has no batch axis. Add one.")
@@ -140,8 +156,8 @@ def _batch_norm(
     x: Tensor,
     running_mean: Tensor,
     running_var: Tensor,
-    scale: Any,
-    shift: Any,
+    scale: Tensor | None,
+    shift: Tensor | None,
     *,
     momentum: float,
     eps: float,
@@ -172,10 +188,15 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Normalises each channel, the last axis, over all the other axes.
+    """Batch normalisation in training: normalises each channel, the last axis, over all the others.
 
-    It also gives the running averages `mean` and `var` after this batch, whose mean and unbiased
-    variance have the weight `momentum` unless it is empty. Those two carry no gradient.
+    It returns the result, and the running averages `mean` and `var` after this batch. In those the
+    batch's mean and unbiased variance have the weight `momentum`, unless it is empty. They carry no
+    gradient.
+
+    >>> y, mean, var = run(lambda: ops.batch_norm([[0.0], [2.0]], mean=[0.0], var=[1.0]))
+    >>> y.round(3), mean, var
+    (array([[-1.], [ 1.]]), array([0.1]), array([1.1]))
     """
     with named("batch_norm"):
         _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
@@ -193,7 +214,13 @@ def batch_norm(
     torch="iso.standardize(x, centre, variance, scale, shift, eps)",
 )
 def _standardize(
-    x: Tensor, centre: Tensor, variance: Tensor, scale: Any, shift: Any, *, eps: float
+    x: Tensor,
+    centre: Tensor,
+    variance: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    *,
+    eps: float,
 ) -> Tensor:
     centre, variance = stop_gradient(centre), stop_gradient(variance)
     factor = narrowed(rsqrt(widened(variance) + eps), x)
@@ -209,7 +236,13 @@ def standardize(
     *,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`(x - mean) / sqrt(var + eps) * scale + shift`, by statistics that get no gradient."""
+    """Batch normalisation in evaluation: `(x - mean) / sqrt(var + eps) * scale + shift`.
+
+    `mean` and `var` get no gradient.
+
+    >>> run(lambda: ops.standardize([[1.0], [7.0]], mean=[3.0], var=[4.0])).round(3)
+    array([[-1.], [ 2.]])
+    """
     with named("standardize"):
         _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
         return _standardize(*tensors, eps=_checked_eps(eps))

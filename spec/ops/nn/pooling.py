@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ops.creation import ones
 from isolayer.spec.ops.nn.window_shapes import (
+    Padding,
+    PerAxis,
     checked_padding,
     checked_steps,
     image_shape,
@@ -17,46 +20,56 @@ from isolayer.spec.ops.nn.window_shapes import (
     result_sizes,
     runtime_call,
 )
-from isolayer.spec.ops.record import Op, Operand, everywhere, named, promoted, trial
+from isolayer.spec.ops.record import Op, Operand, Trial, everywhere, named, promoted, trial
 from isolayer.spec.tensor import Tensor
 
 
-def _pooled(x: TensorType, window: Any, stride: Any, padding: Any) -> TensorType:
+def _pool_type(
+    x: TensorType, window: tuple[int, ...], stride: windows.Steps, padding: windows.Padding
+) -> TensorType:
     batch, *sizes, channels = image_shape(x.shape, len(window))
     return TensorType(
         (batch, *result_sizes(tuple(sizes), window, stride, padding), channels), x.dtype
     )
 
 
-def _cells(x: Any, fill: float, window: Any, stride: Any, padding: Any) -> Any:
+def _patches(
+    x: Array, fill: float, window: tuple[int, ...], stride: windows.Steps, padding: windows.Padding
+) -> Array:
     """What each window holds, along a new first axis."""
     wider, _, counts = padded(x, window, stride, padding, fill)
     return np.stack([wider[cuts] for _, cuts in windows.taps(window, counts, stride)])
 
 
-def _returned(shares: Any, x: Any, window: Any, stride: Any, padding: Any) -> Any:
-    """The adjoint of `_cells`."""
+def _patches_pullback(
+    cotangents: list[Array],
+    x: Array,
+    window: tuple[int, ...],
+    stride: windows.Steps,
+    padding: windows.Padding,
+) -> Array:
+    """The adjoint of `_patches`."""
     gradient, inside, counts = padded(np.zeros(x.shape), window, stride, padding)
-    for share, (_, cuts) in zip(shares, windows.taps(window, counts, stride), strict=True):
-        gradient[cuts] += share
+    for cotangent, (_, cuts) in zip(cotangents, windows.taps(window, counts, stride), strict=True):
+        gradient[cuts] += cotangent
     return gradient[inside]
 
 
-def _winners(x: Any, **options: Any) -> Any:
-    return _cells(x, -np.inf, **options).argmax(0)
+def _argmax(x: Array, **options: Any) -> Array:
+    return _patches(x, -np.inf, **options).argmax(0)
 
 
-def _max_gradient(g: Any, y: Any, x: Any, **options: Any) -> Any:
-    winners, places = _winners(x, **options), range(math.prod(options["window"]))
-    return _returned([np.where(winners == place, g, 0) for place in places], x, **options)
+def _max_pullback(g: Array, y: Array, x: Array, **options: Any) -> Array:
+    argmax, places = _argmax(x, **options), range(math.prod(options["window"]))
+    return _patches_pullback([np.where(argmax == place, g, 0) for place in places], x, **options)
 
 
-def _mean_gradient(g: Any, y: Any, x: Any, **options: Any) -> Any:
+def _mean_pullback(g: Array, y: Array, x: Array, **options: Any) -> Array:
     count = math.prod(options["window"])
-    return _returned([g / count] * count, x, **options)
+    return _patches_pullback([g / count] * count, x, **options)
 
 
-def _trials(name: str) -> Any:
+def _trials(name: str) -> tuple[Trial, ...]:
     def pool(*arguments: Any, **options: Any) -> Tensor:
         return {"max": max_pool, "avg": avg_pool}[name](*arguments, **options)
 
@@ -76,27 +89,29 @@ def _trials(name: str) -> Any:
 MAX_POOL = Op(
     "max_pool",
     {"x": "float"},
-    _pooled,
-    lambda x, **options: _cells(x, -np.inf, **options).max(0),
-    (_max_gradient,),
+    _pool_type,
+    lambda x, **options: _patches(x, -np.inf, **options).max(0),
+    (_max_pullback,),
     everywhere(runtime_call("iso.max_pool(x, window")),
     rounding="exact",
-    choices=_winners,
+    choices=_argmax,
     trials=_trials("max"),
 )
 
 AVG_POOL = Op(
     "avg_pool",
     {"x": "float"},
-    _pooled,
-    lambda x, **options: _cells(x, 0, **options).mean(0),
-    (_mean_gradient,),
+    _pool_type,
+    lambda x, **options: _patches(x, 0, **options).mean(0),
+    (_mean_pullback,),
     everywhere(runtime_call("iso.avg_pool(x, window")),
     trials=_trials("avg"),
 )
 
 
-def _options(x: Tensor, window: Any, stride: Any, padding: Any) -> dict[str, Any]:
+def _options(
+    x: Tensor, window: PerAxis, stride: PerAxis | None, padding: Padding
+) -> dict[str, Any]:
     count = len(window) if isinstance(window, list | tuple) else x.ndim - 2
     if not isinstance(count, int):
         raise SpecError("the shape of x has `...`. Give the window a size for each of its axes.")
@@ -109,10 +124,17 @@ def _options(x: Tensor, window: Any, stride: Any, padding: Any) -> dict[str, Any
     return {"window": window, "stride": stride, "padding": padding}
 
 
-def max_pool(x: Operand, window: Any, *, stride: Any = None, padding: Any = "valid") -> Tensor:
-    """The largest entry of each window, or NaN if it has one. The first of a tie gets the gradient.
+def max_pool(
+    x: Operand, window: PerAxis, *, stride: PerAxis | None = None, padding: Padding = "valid"
+) -> Tensor:
+    """Max pooling of [batch, *sizes, channels]: each window's largest entry, or NaN if it has one.
 
     `stride` is by default the window, and `padding` is as in `conv`.
+
+    Of tied entries, the first gets the gradient.
+
+    >>> run(lambda: ops.max_pool([[[1], [3], [6], [2]]], window=2))
+    array([[[3.], [6.]]])
     """
     with named("max_pool"):
         [x] = promoted(x, kind="float")
@@ -121,13 +143,19 @@ def max_pool(x: Operand, window: Any, *, stride: Any = None, padding: Any = "val
 
 def avg_pool(
     x: Operand,
-    window: Any,
+    window: PerAxis,
     *,
-    stride: Any = None,
-    padding: Any = "valid",
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
     count_padding: bool = True,
 ) -> Tensor:
-    """The mean of each window. Padding counts as zeros, unless `count_padding` is false."""
+    """Average pooling of [batch, *sizes, channels]: the mean of each window.
+
+    Padding counts as zeros, unless `count_padding` is false.
+
+    >>> run(lambda: ops.avg_pool([[[1], [3], [6], [2]]], window=2))
+    array([[[2.], [4.]]])
+    """
     with named("avg_pool"):
         [x] = promoted(x, kind="float")
         options = _options(x, window, stride, padding)

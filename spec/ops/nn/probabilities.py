@@ -1,42 +1,41 @@
 """The pieces of a classifier's loss."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, demand, expose_axes
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.elementwise.logic import where
-from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, trial
+from isolayer.spec.ops.record import NumpyFunction, Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.tensor import Tensor
 
 
-def _log_softmax(x: Any, axis: int) -> Any:
+def _log_softmax(x: Array, axis: int) -> Array:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _largest(x: Any, axis: int) -> Any:
+def _largest(x: Array, axis: int) -> Array:
     """Fused kernels subtract a rounded logsumexp, which errs in proportion to this."""
     return np.abs(x.max(axis, keepdims=True, initial=-np.inf))
 
 
-def _along_axis(x: TensorType, axis: int) -> TensorType:
+def _softmax_type(x: TensorType, axis: int) -> TensorType:
     expose_axes(x.shape, [axis])
     return x
 
 
-def _normalizer(
+def _softmax_op(
     name: str,
-    numpy: Callable[..., Any],
-    pullback: Callable[..., Any],
-    error_scale: Callable[..., Any],
+    numpy: NumpyFunction,
+    pullback: NumpyFunction,
+    error_scale: NumpyFunction,
 ) -> Op:
     op: Op = Op(
         name,
         {"x": "float"},
-        _along_axis,
+        _softmax_type,
         numpy,
         (pullback,),
         {
@@ -51,7 +50,7 @@ def _normalizer(
     return op
 
 
-SOFTMAX = _normalizer(
+SOFTMAX = _softmax_op(
     "softmax",
     lambda x, axis: np.exp(_log_softmax(x, axis)),
     lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),
@@ -60,10 +59,15 @@ SOFTMAX = _normalizer(
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow.
+
+    >>> run(lambda: ops.softmax(np.log([1, 3])))
+    array([0.25, 0.75])
+    """
     return SOFTMAX(x, axis=axis)
 
 
-LOG_SOFTMAX = _normalizer(
+LOG_SOFTMAX = _softmax_op(
     "log_softmax",
     _log_softmax,
     lambda g, y, x, axis: g - np.exp(y) * g.sum(axis, keepdims=True),
@@ -72,6 +76,11 @@ LOG_SOFTMAX = _normalizer(
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """`log(softmax(x))` along `axis`, without underflow.
+
+    >>> run(lambda: ops.log_softmax([0.0, 1000.0]))
+    array([-1000., 0.])
+    """
     return LOG_SOFTMAX(x, axis=axis)
 
 
@@ -96,10 +105,13 @@ ONE_HOT = Op(
 )
 
 
-def one_hot(indices: Operand, n: Any) -> Tensor:
-    """Floats with a new last axis of size `n`, which are 1 at each index.
+def one_hot(indices: Operand, n: Extent) -> Tensor:
+    """One-hot encoding: floats with a new last axis of size `n`, which are 1 at each index.
 
     A negative index counts from the end, and one that is out of range gives only zeros.
+
+    >>> run(lambda: ops.one_hot([2, 0], 3))
+    array([[0., 0., 1.], [1., 0., 0.]])
     """
     indices, n = as_tensor(indices), checked_size("ops.one_hot: n", n)
     demand(n >= 0, "ops.one_hot: n is negative. Give the number of classes.")

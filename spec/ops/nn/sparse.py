@@ -1,14 +1,16 @@
 """Top-k in place, and sparse products. All have kernels."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.patterns import Entries
 from isolayer.spec.ir.shapes import TensorType, sliced
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops import cumulative, linalg, statistical
 from isolayer.spec.ops.elementwise import logic, piecewise
 from isolayer.spec.ops.elementwise.transcendental import tanh
@@ -59,7 +61,7 @@ LEAST: Op = Op(
 )
 
 
-def _kept(x: Any, k: int, by: str) -> Any:
+def _kept(x: Array, k: int, by: str) -> Array:
     score = np.abs(x) if by == "magnitude" else x
     # The sort is stable, so ties keep their order; its last key counts most.
     order = np.lexsort((-np.nan_to_num(score, posinf=np.inf, neginf=-np.inf), ~np.isnan(score)))
@@ -68,7 +70,7 @@ def _kept(x: Any, k: int, by: str) -> Any:
     return kept
 
 
-def _plain(x: Tensor, k: Any, by: str) -> Tensor:
+def _plain(x: Tensor, k: Extent, by: str) -> Tensor:
     """Keeps each row's k largest entries. NaN ranks first, and ties go to the lowest index."""
     is_nan = logic.isnan(x)
     score = logic.where(is_nan, math.inf, piecewise.abs(x) if by == "magnitude" else x)
@@ -99,11 +101,14 @@ KEEP_TOP_K = Op(
 
 
 def keep_top_k(
-    x: Operand, k: Any, axis: int = -1, by: Literal["value", "magnitude"] = "value"
+    x: Operand, k: Extent, axis: int = -1, by: Literal["value", "magnitude"] = "value"
 ) -> Tensor:
     """Keeps the `k` largest entries along `axis` where they are, and sets the rest to 0.
 
     NaN ranks above infinity, and ties go to the lowest index. Only kept entries get a gradient.
+
+    >>> run(lambda: ops.keep_top_k([1.0, 9.0, 3.0, 7.0], 2))
+    array([0., 9., 0., 7.])
     """
     x, k = as_tensor(x), checked_size("ops.keep_top_k: k", k)
     if by not in ("value", "magnitude"):
@@ -140,7 +145,7 @@ def _masked_product(
     x: Tensor,
     weight: Tensor,
     mask: Tensor,
-    bias: Any = None,
+    bias: Tensor | None = None,
     *,
     biased: bool,
     linear: bool,  # PyTorch's autocast tells `ops.linear` from a sum
@@ -149,11 +154,12 @@ def _masked_product(
     """The product with a matrix that reads as 0 wherever its mask is false."""
     weight = logic.where(mask, weight, 0)
     y = linalg.linear(x, weight, bias) if linear else MATMUL(x, weight)
-    y = y + bias if biased and not linear else y
+    if biased and not linear:
+        y = y + bias
     return ACTIVATIONS[then](y) if then else y
 
 
-def _masked_operands(biased: bool, **types: Any) -> dict[str, Entries]:
+def _masked_operands(biased: bool, **types: object) -> dict[str, Entries]:
     bias = {"bias": ("n_out",)} if biased else {}
     return {"x": ("...", "n_in"), "weight": ("n_in", "n_out"), **bias, "mask": ("n_in", "n_out")}
 

@@ -1,10 +1,11 @@
 """The monotone rational-quadratic spline of Durkan et al. (2019), "Neural Spline Flows"."""
 
 import math
-from typing import Any
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.patterns import Entries
 from isolayer.spec.ir.shapes import TensorType, agree, demand, same_shape, show
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.concatenation import roll
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.cumulative import cumsum
@@ -62,10 +63,12 @@ def _solved(rise: Tensor, slope: Tensor, first: Tensor, last: Tensor) -> tuple[T
     return before / total, after / total
 
 
-def _in_kernels(x: TensorType, bins: Any, periodic: bool, **others: Any) -> Any:
+def _in_kernels(
+    x: TensorType, bins: Extent, periodic: bool, **others: TensorType
+) -> dict[str, Entries] | str:
     if not isinstance(bins, int):
         return "the number of bins is known only at run time"
-    lasts = {"widths": bins, "heights": bins, "slopes": bins - (not periodic)}
+    lasts = {"widths": bins, "heights": bins, "slopes": bins if periodic else bins - 1}
     if not all(same_shape(others[name].shape, (*x.shape, last)) for name, last in lasts.items()):
         return "its parameters are broadcast, and the plain form prepares them only once"
     if bins == 1:
@@ -89,7 +92,7 @@ def _spline(
     heights: Tensor,
     slopes: Tensor,
     *,
-    bins: Any,
+    bins: Extent,
     bound: float,
     inverse: bool,
     periodic: bool,
@@ -132,11 +135,15 @@ def spline(
     bound: float,
     inverse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """A rising map of [-bound, bound] onto itself, and the log of its slope at each `x`.
+    """A monotone rational-quadratic spline on [-bound, bound], and the log of its slope at `x`.
 
     The parameters are unconstrained, and zeros give the identity. Their last axes are K, K and
     K - 1, for the bins and the inner knots, and their other axes broadcast against `x`. A K-th
     slope is that of both ends, which is otherwise 1. Outside the interval the map is the identity.
+
+    >>> y, log_slope = run(lambda: ops.spline(0.0, [0.0, 0.0], np.log([3, 1]), [0.0], bound=1))
+    >>> y.round(3).item()  # the first of two bins takes about 3/4 of the height
+    0.495
     """
     with named("spline"):
         if isinstance(bound, bool) or not 0 < (bound := checked_number("bound", bound)) < math.inf:
@@ -149,7 +156,7 @@ def spline(
         )
         for each in (widths, heights, slopes):
             demand(each.ndim >= 1, message)
-        count: Any = widths.shape[-1]
+        count = widths.shape[-1]
         periodic = (slopes.shape[-1] == count) is True
         demand(count >= 1, message)
         agree(heights.shape[-1], count, message)

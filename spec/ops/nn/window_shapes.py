@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import Dims, demand, show, with_rank
+
+# As a user gives them: one number, or one for each axis. Padding may also be a name, or pairs.
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
 _TOO_SMALL = "x is smaller than the window. Pad it."
 _DEFAULTS = {"stride": 1, "padding": "valid", "dilation": 1, "groups": 1}
 
 
-def _is_count(value: Any, least: int) -> bool:
+def _is_count(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
-def checked_steps(name: str, steps: Any, count: int, least: int = 1) -> windows.Steps:
-    each = list(steps) if isinstance(steps, list | tuple) else [steps] * count
+def checked_steps(name: str, steps: PerAxis, count: int, least: int = 1) -> windows.Steps:
+    each: list[Any] = list(steps) if isinstance(steps, list | tuple) else [steps] * count
     if len(each) != count or not all(_is_count(step, least) for step in each):
         raise SpecError(
             f"{name} is {steps!r}. Give a whole number from {least} up, "
@@ -28,7 +33,7 @@ def checked_steps(name: str, steps: Any, count: int, least: int = 1) -> windows.
     return int(each[0]) if len(set(each)) == 1 else tuple(map(int, each))
 
 
-def checked_padding(padding: Any, count: int) -> windows.Padding:
+def checked_padding(padding: Padding, count: int) -> windows.Padding:
     if isinstance(padding, str) and padding in ("valid", "same"):
         return padding
     each = padding if isinstance(padding, list | tuple) else [padding] * count
@@ -67,7 +72,13 @@ def result_sizes(
     return tuple(results)
 
 
-def padded(x: Any, reach: Sequence[int], stride: Any, padding: Any, value: float = 0) -> Any:
+def padded(
+    x: Array,
+    reach: Sequence[int],
+    stride: windows.Steps,
+    padding: windows.Padding,
+    value: float = 0,
+) -> tuple[Array, tuple[slice, ...], Dims]:
     """A NumPy image with its padding, the slices that undo that, and the result's sizes."""
     sizes = x.shape[1:-1]
     cells = windows.padding_cells(sizes, reach, stride, padding)
@@ -79,7 +90,7 @@ def padded(x: Any, reach: Sequence[int], stride: Any, padding: Any, value: float
 def runtime_call(start: str) -> Callable[..., str]:
     """A spelling that ends the call with those options that are not the defaults."""
 
-    def spelling(*operands: Any, **options: Any) -> str:
+    def spelling(*operands: object, **options: object) -> str:
         given = [f"{k}={k}" for k, usual in _DEFAULTS.items() if options.get(k, usual) != usual]
         return f"{', '.join([start, *given])})"
 

@@ -1,5 +1,9 @@
 """Every op record is tested from its own trials, with nothing to add here."""
 
+import importlib
+import inspect
+import pkgutil
+
 import numpy as np
 import pytest
 from programs import RECORDS, TRIALS, records_in
@@ -10,7 +14,7 @@ from isolayer.conformance.drawing import draw_cases
 from isolayer.conformance.oracle import expect, gradient_sources
 from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
-from isolayer.spec import ops
+from isolayer.spec import SpecError, ops
 from isolayer.spec.ops.record import OPS
 
 SPECS = {name: as_layer(trial.call, *trial.shapes) for name, trial in TRIALS.items()}
@@ -47,20 +51,31 @@ def test_a_records_trials_use_it(op):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_pullbacks_match_finite_differences(name):
-    subject = Subject(SPECS[name])
+    subject, has_gradients, compared = Subject(SPECS[name]), False, 0
     for case in draw_cases(subject, 3, {}):
-        expected = expect(subject, case, probed=gradient_sources(subject, case))
+        sources = gradient_sources(subject, case)
+        has_gradients |= bool(sources)
+        expected = expect(subject, case, probed=sources)
         for source, slope in expected.slopes.items() if not expected.gradient_doubt else ():
             got = np.sum(expected.gradients[source].values * slope.direction)
             assert got == pytest.approx(slope.value, rel=1e-5, abs=1e-5 + slope.doubt)
+            compared += 1
+    assert compared or not has_gradients, "every case was undecided, so nothing was compared"
 
 
-def test_the_public_functions_are_those_listed():
-    functions = {name for name, member in vars(ops).items() if callable(member)}
-    assert functions == set(ops.__all__) - {"random"}
+def test_every_function_with_an_example_is_exported():
+    """An op that the list in spec/ops/__init__.py forgot would be in no page of the manual."""
+    documented = {
+        member
+        for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")
+        for member in vars(importlib.import_module(found.name)).values()
+        if inspect.isfunction(member) and "\n>>> " in (inspect.getdoc(member) or "")
+    }
+    exported = {getattr(module, name) for module in (ops, ops.random) for name in module.__all__}
+    assert documented == exported - {ops.random}
 
 
 def test_an_op_outside_a_model_says_how_to_make_one():
-    with pytest.raises(Exception, match="lower"):
+    with pytest.raises(SpecError, match=r"ops\.relu works only inside a model.*lower\(spec"):
         ops.relu(np.ones(3))
     assert lower(as_layer(ops.relu, "n"), "numpy")([-1, 2]).tolist() == [0, 2]
