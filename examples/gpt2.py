@@ -114,7 +114,8 @@ def path_of(name: str) -> str | None:
     block, layer, field = found.groups()
     if layer.startswith("ln_"):
         field = {"weight": "scale", "bias": "shift"}.get(field, field)
-    return f"blocks.{block}." * bool(block) + f"{PATHS[layer]}.{field}"
+    path = f"{PATHS[layer]}.{field}"
+    return f"blocks.{block}.{path}" if block else path
 
 
 def folder_of(model: str) -> Path:

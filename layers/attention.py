@@ -9,6 +9,10 @@ class MultiHeadAttention(Layer):
     """Each position of `x` attends to `context`, or with no context to `x` itself.
 
     `mask` is true where a position may look. `dropout` applies to the weights, in training.
+
+    >>> model = lower(layers.MultiHeadAttention(8, heads=2), "numpy")
+    >>> model(np.ones((5, 3, 8)), context=np.ones((5, 7, 8))).shape
+    (5, 3, 8)
     """
 
     n: int = static()

@@ -11,6 +11,10 @@ class SparseAutoencoder(Layer):
     """Rebuilds each sample from at most `k` of `n_features` features.
 
     `idle` counts the training batches since each feature last fired, up to `dead_after`.
+
+    >>> features = lower(layers.SparseAutoencoder(4, 32, k=3), "numpy").encode(np.ones(4))
+    >>> features.shape, int(np.count_nonzero(features))
+    ((32,), 3)
     """
 
     n: int = static()

@@ -1,9 +1,7 @@
 """Convolution and pooling. Images are [batch, *sizes, channels]."""
 
-from typing import Any
-
 from isolayer.layers.activation import Activation, resolve
-from isolayer.layers.options import Sizes, axis_names, check_divisor, check_flag, window_of
+from isolayer.layers.options import Padding, Sizes, axis_names, check_divisor, check_flag, window_of
 from isolayer.spec import Layer, SpecError, Tensor, Trainable, init, ops, shaped, static, trainable
 
 
@@ -12,13 +10,19 @@ class Conv(Layer):
 
     `kernel_size` is a tuple of 1 to 3 sizes, or one number for a square. `padding` is "valid",
     "same", a number of cells, or for each axis a number or a pair. Pass `bias=None` for no bias.
+
+    It is like `nn.Conv2d`; for `nn.Conv1d` write `kernel_size=(3,)`. `weight` is [*window, n_in /
+    groups, n_out].
+
+    >>> lower(layers.Conv(3, 16, 3, padding="same"), "numpy")(np.ones((5, 8, 8, 3))).shape
+    (5, 8, 8, 16)
     """
 
     n_in: int = static()
     n_out: int = static()
     kernel_size: Sizes = static()
     stride: Sizes = static(default=1)
-    padding: Any = static(default="valid")
+    padding: Padding = static(default="valid")
     dilation: Sizes = static(default=1)
     groups: int = static(default=1)
     transposed: bool = static(default=False)
@@ -48,14 +52,14 @@ class Conv(Layer):
         options = {k: getattr(self, k) for k in ("stride", "padding", "dilation", "groups")}
         if self.transposed:
             options["output_padding"] = self.output_padding
-        convolve: Any = ops.conv_transpose if self.transposed else ops.conv
+        convolve = ops.conv_transpose if self.transposed else ops.conv
         return resolve(self.activation)(convolve(x, self.weight, self.bias, **options))
 
 
 class _Pool(Layer):
     kernel_size: Sizes = static()
     stride: Sizes | None = static(default=None)
-    padding: Any = static(default="valid")
+    padding: Padding = static(default="valid")
 
     def __post_init__(self) -> None:
         window_of("kernel_size", self.kernel_size)
@@ -73,6 +77,9 @@ class MaxPool(_Pool):
     """The largest entry of each window.
 
     The fields are as in `Conv`, but `stride` is by default the window.
+
+    >>> lower(layers.MaxPool((2,)), "numpy")([[[1], [3], [6], [2]]])
+    array([[[3.], [6.]]])
     """
 
     @shaped("batch axes channels")
@@ -84,6 +91,9 @@ class AvgPool(_Pool):
     """The mean of each window.
 
     The fields are as in `MaxPool`. Padding counts as zeros, unless `count_padding` is false.
+
+    >>> lower(layers.AvgPool((2,)), "numpy")([[[1], [3], [6], [2]]])
+    array([[[2.], [4.]]])
     """
 
     count_padding: bool = static(default=True)

@@ -16,7 +16,13 @@ from isolayer.spec import (
 
 
 class Dense(Layer):
-    """`activation(x @ weight + bias)`. Pass `bias=None` for no bias."""
+    """`activation(x @ weight + bias)`. Pass `bias=None` for no bias.
+
+    It is like `nn.Linear`, but `weight` is [n_in, n_out].
+
+    >>> lower(layers.Dense(2, 1, weight=[[1], [10]], bias=[0.5]), "numpy")([1, 2])
+    array([21.5])
+    """
 
     n_in: int = static()
     n_out: int = static()
@@ -33,7 +39,11 @@ class Dense(Layer):
 
 
 class MaskedDense(Layer):
-    """`activation(x @ where(mask, weight, 0) + bias)`. The mask is saved, but never trained."""
+    """`activation(x @ where(mask, weight, 0) + bias)`. The mask is saved, but never trained.
+
+    >>> lower(layers.MaskedDense(2, 1, mask=[[0], [1]], weight=[[1], [10]]), "numpy")([1, 2])
+    array([20.])
+    """
 
     n_in: int = static()
     n_out: int = static()

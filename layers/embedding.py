@@ -4,7 +4,13 @@ from isolayer.spec import Layer, Tensor, Trainable, init, ops, shaped, static, t
 
 
 class Embedding(Layer):
-    """`weight[indices]`. A negative index counts from the end, and one out of range gives NaN."""
+    """`weight[indices]`. A negative index counts from the end, and one out of range gives NaN.
+
+    It is like `nn.Embedding`, with `count` vectors of `n` entries.
+
+    >>> lower(layers.Embedding(3, 1, weight=[[10], [20], [30]]), "numpy")([2, 0])
+    array([[30.], [10.]])
+    """
 
     count: int = static()
     n: int = static()

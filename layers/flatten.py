@@ -4,7 +4,11 @@ from isolayer.spec import Layer, Tensor, ops, shaped
 
 
 class Flatten(Layer):
-    """Joins every axis but the first into one."""
+    """Joins every axis but the first into one.
+
+    >>> lower(layers.Flatten(), "numpy")(np.ones((5, 2, 3))).shape
+    (5, 6)
+    """
 
     @shaped("batch ...")
     def forward(self, x: Tensor) -> Tensor:

@@ -10,7 +10,11 @@ from isolayer.spec import Layer, SpecError, Tensor, child, static
 
 
 class MLP(Layer):
-    """Dense layers through each of `sizes`, with `activation` after all but the last."""
+    """Dense layers through each of `sizes`, with `activation` after all but the last.
+
+    >>> lower(layers.MLP([4, 16, 2]), "numpy")(np.ones((5, 4))).shape
+    (5, 2)
+    """
 
     sizes: Sequence[int] = static()
     activation: Activation = static(default="relu")

@@ -8,6 +8,9 @@ class NearestNeighbors(Layer):
     """Each point's squared distances to its `k` nearest others, in order, and their indices.
 
     Given `among`, it searches that set instead. Gradients reach both sets through the distances.
+
+    >>> lower(layers.NearestNeighbors(1), "numpy")([[0], [1], [5]])
+    (array([[ 1.], [ 1.], [16.]]), array([[1], [0], [1]]))
     """
 
     k: int = static()

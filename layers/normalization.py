@@ -23,6 +23,9 @@ class LayerNorm(Layer):
     """`(x - mean) / sqrt(var + eps) * scale + shift`, over the last axis.
 
     With a tuple for `n`, it is over as many last axes.
+
+    >>> lower(layers.LayerNorm(2), "numpy")([1, 5]).round(3)
+    array([-1., 1.])
     """
 
     n: Sizes = static()
@@ -39,6 +42,9 @@ class RMSNorm(Layer):
     """`x / sqrt(mean(x**2) + eps) * scale`, over the last axis.
 
     With a tuple for `n`, it is over as many last axes.
+
+    >>> lower(layers.RMSNorm(2), "numpy")([1, 7]).round(3)
+    array([0.2, 1.4])
     """
 
     n: Sizes = static()
@@ -51,7 +57,11 @@ class RMSNorm(Layer):
 
 
 class GroupNorm(Layer):
-    """Normalises each sample over each of `groups` groups of its `n` channels."""
+    """Normalises each sample over each of `groups` groups of its `n` channels.
+
+    >>> lower(layers.GroupNorm(2, 4), "numpy")([[1, 3, 10, 50]]).round(3)
+    array([[-1., 1., -1., 1.]])
+    """
 
     groups: int = static()
     n: int = static()
@@ -71,6 +81,10 @@ class BatchNorm(Layer):
     """Normalises each channel: by the batch in training, and by `mean` and `var` in evaluation.
 
     Each training batch that is not empty has the weight `momentum` in those running averages.
+
+    >>> model = lower(layers.BatchNorm(1), "numpy")
+    >>> model([[0], [2]], training=True).round(3), model.mean
+    (array([[-1.], [ 1.]]), array([0.1]))
     """
 
     n: int = static()

@@ -8,6 +8,9 @@ class GRU(Layer):
     """A gated recurrent unit, which gives its hidden state at each time.
 
     The gates are reset, update and candidate. With `reverse` it starts from the last time.
+
+    >>> lower(layers.GRU(4, 8), "numpy")(np.ones((5, 3, 4))).shape
+    (5, 3, 8)
     """
 
     n_in: int = static()
@@ -47,6 +50,10 @@ class LSTM(Layer):
     """A long short-term memory, which gives its hidden state at each time.
 
     The gates are input, forget, candidate and output. With `reverse` it starts from the last time.
+
+    >>> outputs, hidden, cell = lower(layers.LSTM(4, 8), "numpy").unroll(np.ones((5, 3, 4)))
+    >>> outputs.shape, hidden.shape
+    ((5, 3, 8), (5, 8))
     """
 
     n_in: int = static()

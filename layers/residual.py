@@ -6,7 +6,11 @@ from isolayer.spec import Layer, SpecError, Tensor
 
 
 class Residual(Layer):
-    """`x + body(x)`, or `shortcut(x) + body(x)` where the body changes the shape."""
+    """`x + body(x)`, or `shortcut(x) + body(x)` where the body changes the shape.
+
+    >>> lower(layers.Residual(layers.Dense(1, 1, weight=[[10]])), "numpy")([2])
+    array([22.])
+    """
 
     body: Callable[[Tensor], Tensor]
     shortcut: Callable[[Tensor], Tensor] | None = None

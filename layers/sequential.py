@@ -9,6 +9,9 @@ class Sequential(Layer):
     """Hands each layer's output to the next.
 
     A plain function, such as `ops.relu`, may stand among the layers.
+
+    >>> lower(layers.Sequential([layers.Dense(4, 2), ops.relu]), "numpy")(np.ones((5, 4))).shape
+    (5, 2)
     """
 
     layers: Sequence[Callable[[Tensor], Tensor]]

@@ -13,6 +13,12 @@ class TopK(Layer):
 
     Give `k`, or a `fraction` for k = floor(fraction * size). With no `axis` it ranks all of each
     sample, that is, every axis but the first.
+
+    The fraction is read as the decimal that was typed, so 0.29 of 100 is 29. `by="magnitude"` ranks
+    by absolute value.
+
+    >>> lower(layers.TopK(k=2), "numpy")([[1, 9, 3, 7]])
+    array([[0., 9., 0., 7.]])
     """
 
     k: int | None = static(default=None)

@@ -25,7 +25,11 @@ class OrderedDense(MaskedDense):
 
 
 class MaskedAutoregressive(Conditioned):
-    """Scales and shifts each column by those before it. `inverse` runs the network `n` times."""
+    """Scales and shifts each column by those before it. `inverse` runs the network `n` times.
+
+    >>> lower(layers.MaskedAutoregressive(2), "numpy")([1, 2])  # it starts as the identity
+    (array([1., 2.]), array(0.))
+    """
 
     @child
     def network(self) -> Sequential:

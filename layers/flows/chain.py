@@ -7,7 +7,7 @@ from isolayer.layers.flows.context import context_size, require_context
 from isolayer.spec import Layer, SpecError, Tensor, ops, shaped
 
 
-def check_bijector(field: str, bijector: Any) -> None:
+def check_bijector(field: str, bijector: object) -> None:
     if not (isinstance(bijector, Layer) and hasattr(bijector, "inverse")):
         raise SpecError(
             f"field {field!r} holds {bijector!r}. Give a layer whose `forward` and `inverse` each "
@@ -15,9 +15,12 @@ def check_bijector(field: str, bijector: Any) -> None:
         )
 
 
-def applied(bijector: Any, method: str, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+def applied(
+    bijector: object, method: str, x: Tensor, context: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Checks what a bijector returns: a log-determinant summed over the batch would broadcast."""
-    found = getattr(bijector, method)(x, *[context] * bool(context_size(bijector)))
+    arguments = (x, context) if context_size(bijector) else (x,)
+    found = getattr(bijector, method)(*arguments)
     problem = (
         f"{type(bijector).__name__}.{method} must return the result, [..., n], and a "
         "log-determinant for each row, [...]. Use ops.sum(log_slopes, -1), or for a constant "
@@ -45,7 +48,7 @@ class Chained(Layer):
         return self._through(self.bijectors[::-1], "inverse", y, context)
 
     def _through(
-        self: Any, bijectors: Sequence[Any], method: str, x: Tensor, context: Tensor | None
+        self: Any, bijectors: Sequence[Layer], method: str, x: Tensor, context: Tensor | None
     ) -> tuple[Tensor, Any]:
         require_context(self.n_context, context)
         total = None
@@ -56,7 +59,12 @@ class Chained(Layer):
 
 
 class Chain(Chained):
-    """Applies each bijector in turn. Those that have an `n_context` get the context."""
+    """Applies each bijector in turn. Those that have an `n_context` get the context.
+
+    >>> y, log_det = lower(layers.Chain([layers.Scale(2), layers.Reverse()]), "numpy")([1, 2])
+    >>> y, log_det.round(3).item()
+    (array([4., 2.]), 1.386)
+    """
 
     bijectors: Sequence[Layer]
 

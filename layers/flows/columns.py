@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isolayer.layers.options import check_count
 from isolayer.spec import Layer, SpecError, Tensor, ops, shaped, static
 
 
-def check_columns(field: str, columns: Any, n: int) -> None:
+def check_columns(field: str, columns: Sequence[int], n: int) -> None:
     check_count("n", n)
     is_list = isinstance(columns, list | tuple | range) and len(columns) > 0
     is_valid = is_list and all(isinstance(c, Integral) and 0 <= int(c) < n for c in columns)
@@ -25,7 +25,11 @@ def with_no_log_det(y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Roll(Layer):
-    """Moves each column `shift` places on, and the last ones to the front."""
+    """Moves each column `shift` places on, and the last ones to the front.
+
+    >>> lower(layers.Roll(1), "numpy")([1, 2, 3])
+    (array([3., 1., 2.]), array(0.))
+    """
 
     shift: int = static(default=1)
 
@@ -43,7 +47,11 @@ class Roll(Layer):
 
 
 class Reverse(Layer):
-    """Reverses the order of the columns."""
+    """Reverses the order of the columns.
+
+    >>> lower(layers.Reverse(), "numpy")([1, 2, 3])
+    (array([3., 2., 1.]), array(0.))
+    """
 
     @shaped("... n")
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +63,11 @@ class Reverse(Layer):
 
 
 class Shuffle(Layer):
-    """Puts the columns in an order that its own `seed` fixes, whatever the model's is."""
+    """Puts the columns in an order that its own `seed` fixes, whatever the model's is.
+
+    >>> lower(layers.Shuffle(4, seed=1), "numpy")([1, 2, 3, 4])
+    (array([3., 1., 4., 2.]), array(0.))
+    """
 
     n: int = static()
     seed: int = static(default=0)
@@ -65,7 +77,7 @@ class Shuffle(Layer):
         check_count("seed", self.seed, least=0)
 
     @property
-    def order(self) -> Any:
+    def order(self) -> NDArray[np.intp]:
         # NumPy keeps a generator's raw bits the same in every release, unlike its permutations.
         return np.argsort(np.random.PCG64(self.seed).random_raw(self.n), kind="stable")
 
@@ -82,6 +94,10 @@ class ColorTransform(Layer):
     """Turns magnitudes into colours, which are the differences of neighbouring `magnitudes`.
 
     The result has the other columns, then the column `reference`, and then the colours.
+
+    >>> model = lower(layers.ColorTransform(3, reference=1, magnitudes=[1, 2]), "numpy")
+    >>> model([0.5, 21, 19])
+    (array([ 0.5, 21. ,  2. ]), array(0.))
     """
 
     n: int = static()

@@ -1,11 +1,9 @@
 """The context of a conditional flow."""
 
-from typing import Any
-
 from isolayer.spec import Tensor, ops
 
 
-def context_size(bijector: Any) -> int:
+def context_size(bijector: object) -> int:
     return getattr(bijector, "n_context", 0)
 
 

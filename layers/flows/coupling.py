@@ -117,7 +117,11 @@ class _Coupling(Conditioned):
 
 
 class AffineCoupling(_Coupling):
-    """Scales and shifts the last `n_moved` columns: by default half of them, rounded up."""
+    """Scales and shifts the last `n_moved` columns: by default half of them, rounded up.
+
+    >>> lower(layers.AffineCoupling(2), "numpy")([1, 2])  # it starts as the identity
+    (array([1., 2.]), array(0.))
+    """
 
     _parameters_each = 2
 
@@ -129,6 +133,10 @@ class SplineCoupling(_Coupling):
     """Moves the last `n_moved` columns, by default half of them rounded up, along splines.
 
     With `periodic` every column is an angle from -bound to bound, and the two ends join smoothly.
+
+    >>> y, log_det = lower(layers.SplineCoupling(2), "numpy")([1, 2])
+    >>> y.round(3)  # it starts as the identity
+    array([1., 2.])
     """
 
     bins: int = static(default=16)
@@ -143,7 +151,8 @@ class SplineCoupling(_Coupling):
 
     @property
     def _parameters_each(self) -> int:
-        return 3 * self.bins - (not self.periodic)
+        n_slopes = self.bins if self.periodic else self.bins - 1
+        return 2 * self.bins + n_slopes
 
     @property
     def _features_each(self) -> int:  # type: ignore[override]
@@ -165,6 +174,10 @@ class RollingSplineCoupling(Chained, Conditioned):
     """`depth` spline couplings, each followed by a roll.
 
     By default there are enough for each column to be moved at least twice.
+
+    >>> y, log_det = lower(layers.RollingSplineCoupling(3, depth=2), "numpy")(np.ones((5, 3)))
+    >>> y.shape, log_det.shape
+    ((5, 3), (5,))
     """
 
     depth: int | None = static(default=None)
@@ -181,9 +194,10 @@ class RollingSplineCoupling(Chained, Conditioned):
     def bijectors(self) -> list[Layer]:
         shared = self.n, self.n_context, self.hidden, self.activation, None
         spline = self.bins, self.bound, self.periodic
-        # Rolling by the number of moved columns brings up those that were kept.
-        pairs = (
-            [SplineCoupling(*shared, *spline), *[Roll(-(-self.n // 2))] * (self.n > 1)]
-            for _ in range(self.depth or (4 if self.n > 1 else 2))
-        )
-        return [layer for pair in pairs for layer in pair]
+        n_moved = self.n - self.n // 2
+        bijectors: list[Layer] = []
+        for _ in range(self.depth or (4 if self.n > 1 else 2)):
+            bijectors.append(SplineCoupling(*shared, *spline))
+            if self.n > 1:
+                bijectors.append(Roll(n_moved))  # so that the kept columns are moved next
+        return bijectors

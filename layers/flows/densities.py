@@ -71,7 +71,12 @@ class _Density(Layer):
 
 
 class Flow(_Density):
-    """The density of data that `bijector` takes to the distribution `latent`."""
+    """The density of data that `bijector` takes to the distribution `latent`.
+
+    >>> flow = lower(layers.Flow(layers.Scale(2), layers.Uniform(1, bound=1)), "numpy")
+    >>> np.exp(flow.log_prob([[0.25], [0.75]]))
+    array([1., 0.])
+    """
 
     bijector: Layer
     latent: Layer
@@ -97,7 +102,12 @@ class _NormalFlow(_Density, Conditioned):
 
 
 class SplineFlow(_NormalFlow):
-    """Rolling spline couplings onto a normal latent, for columns of about unit scale."""
+    """Rolling spline couplings onto a normal latent, for columns of about unit scale.
+
+    >>> flow = lower(layers.SplineFlow(2), "numpy")
+    >>> flow.log_prob([0, 0]).round(3).item(), flow.sample(10).shape
+    (-1.838, (10, 2))
+    """
 
     depth: int | None = static(default=None)
     bins: int = static(default=16)
@@ -110,7 +120,12 @@ class SplineFlow(_NormalFlow):
 
 
 class MaskedAutoregressiveFlow(_NormalFlow):
-    """`depth` masked autoregressive bijectors, in alternate orders, onto a normal latent."""
+    """`depth` masked autoregressive bijectors, in alternate orders, onto a normal latent.
+
+    >>> flow = lower(layers.MaskedAutoregressiveFlow(2, depth=2), "numpy")
+    >>> flow.log_prob([0, 0]).round(3).item(), flow.sample(10).shape
+    (-1.838, (10, 2))
+    """
 
     depth: int = static(default=5)
 

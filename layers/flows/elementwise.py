@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isolayer.layers.flows.columns import check_columns, with_no_log_det
 from isolayer.layers.options import check_positive
 from isolayer.spec import Buffer, Layer, SpecError, Tensor, buffer, init, ops, shaped, static
 
 
-def _for_each_row(x: Tensor, log_det: Any) -> Tensor:
+def _for_each_row(x: Tensor, log_det: Tensor | float) -> Tensor:
     return ops.full(x.shape[:-1], log_det, float)
 
 
-def _given(field: Any) -> Any:
+def _given(field: object) -> NDArray[np.float64]:
     """A field's declared numbers, or none for an initialiser or what is refused later."""
     try:
         return np.asarray(field, float)
@@ -25,7 +25,14 @@ def _given(field: Any) -> Any:
 
 
 class Scale(Layer):
-    """`x * factor`."""
+    """`x * factor`.
+
+    Like every bijector, it returns the result and the log-determinant of its Jacobian.
+
+    >>> y, log_det = lower(layers.Scale(2), "numpy")([1, 2])
+    >>> y, log_det.round(3).item()
+    (array([2., 4.]), 1.386)
+    """
 
     factor: float = static()
 
@@ -43,7 +50,11 @@ class Scale(Layer):
 
 
 class StandardScaler(Layer):
-    """`(x - mean) / std`. Both are buffers: saved with the model, and never trained."""
+    """`(x - mean) / std`. Both are buffers: saved with the model, and never trained.
+
+    >>> lower(layers.StandardScaler(2, mean=[170, 70], std=[10, 15]), "numpy")([180, 40])[0]
+    array([ 1., -2.])
+    """
 
     n: int = static()
     mean: Buffer = buffer("n", default=init.zeros)
@@ -63,7 +74,11 @@ class StandardScaler(Layer):
 
 
 class ShiftBounds(Layer):
-    """Takes each column from [low, high] to [-bound, bound]."""
+    """Takes each column from [low, high] to [-bound, bound].
+
+    >>> lower(layers.ShiftBounds(1, low=[0], high=[100]), "numpy")([[0], [70]])[0].round(3)
+    array([[-5.], [ 2.]])
+    """
 
     n: int = static()
     low: Buffer = buffer("n")
@@ -105,7 +120,7 @@ class _OnColumns(Layer):
         check_columns("columns", self.columns, self.n)
 
     @property
-    def chosen(self) -> Any:
+    def chosen(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(self.n), self.columns)
 
 
@@ -113,6 +128,9 @@ class InverseSoftplus(_OnColumns):
     """Takes positive `columns` to any number, so that a flow's samples of them are positive.
 
     A row with an entry that is not positive has the log-determinant -inf, and so the density 0.
+
+    >>> lower(layers.InverseSoftplus(2, columns=[1]), "numpy").inverse([-1, -1])[0].round(3)
+    array([-1.   ,  0.313])
     """
 
     sharpness: float = static(default=1.0)
@@ -138,7 +156,11 @@ class InverseSoftplus(_OnColumns):
 
 
 class Dequantizer(_OnColumns):
-    """Adds uniform noise to `columns` of whole numbers, in either mode; `inverse` rounds down."""
+    """Adds uniform noise to `columns` of whole numbers, in either mode; `inverse` rounds down.
+
+    >>> lower(layers.Dequantizer(2, columns=[1]), "numpy").inverse([1.5, 2.5])[0]
+    array([1.5, 2. ])
+    """
 
     @shaped("... n")
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

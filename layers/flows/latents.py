@@ -7,7 +7,11 @@ from isolayer.spec import Layer, Tensor, ops, shaped, static
 
 
 class Normal(Layer):
-    """`n` independent standard normal numbers."""
+    """`n` independent standard normal numbers.
+
+    >>> lower(layers.Normal(1), "numpy").log_prob([[0], [1]]).round(3)
+    array([-0.919, -1.419])
+    """
 
     n: int = static()
 
@@ -24,7 +28,11 @@ class Normal(Layer):
 
 
 class Uniform(Layer):
-    """`n` independent numbers from -bound to bound. Outside, `log_prob` is -inf."""
+    """`n` independent numbers from -bound to bound. Outside, `log_prob` is -inf.
+
+    >>> np.exp(lower(layers.Uniform(1, bound=2), "numpy").log_prob([[0], [3]]))
+    array([0.25, 0.  ])
+    """
 
     n: int = static()
     bound: float = static(default=5.0)

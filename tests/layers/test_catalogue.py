@@ -1,21 +1,51 @@
 """Every ready-made layer: on each backend, and beside its peer in `torch.nn`."""
 
+import importlib
+import pkgutil
+
 import numpy as np
 import pytest
-from catalogue import CHECKED, SPECS, input_of, model_of
+from catalogue import CHECKED, IMAGE, SEQUENCE, SPECS, example_of, input_of, model_of, sample_shape
 from frameworks import each_backend, run_training
 from installed import nn, torch
 
 from isolayer import layers
 from isolayer.backends import load, lower, state
 from isolayer.conformance import suite
-from isolayer.spec import SpecError
+from isolayer.spec import Layer, SpecError
 from isolayer.spec.structure import first_paths
 
 
 def test_none_is_left_out():
     used = {type(layer).__name__ for spec in CHECKED.values() for layer in first_paths(spec)}
     assert set(layers.__all__) <= used
+
+
+def test_every_documented_layer_class_is_exported():
+    """A file that the list in layers/__init__.py forgot would have no tests and no docs."""
+    for found in pkgutil.walk_packages(layers.__path__, "isolayer.layers."):
+        for name, member in vars(importlib.import_module(found.name)).items():
+            if isinstance(member, type) and issubclass(member, Layer) and member is not Layer:
+                assert (name in layers.__all__) == (">>>" in (member.__doc__ or "")), name
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("MLP", SEQUENCE),
+        ("Flatten", SEQUENCE),
+        ("GRU", SEQUENCE),
+        ("Reverse", None),
+        ("Normal", None),
+    ],
+)
+def test_a_docstring_gives_an_instance_to_test(name, shape):
+    spec = example_of(getattr(layers, name))
+    assert (type(spec).__name__, sample_shape(spec)) == (name, shape)
+
+
+def test_a_layer_of_images_is_given_images():
+    assert sample_shape(layers.Conv(4, 2, 2)) == IMAGE
 
 
 test_conformance = pytest.mark.slow(suite(CHECKED))

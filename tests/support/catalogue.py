@@ -1,10 +1,29 @@
-"""Every ready-made layer and a user's own, each with the shape of one sample."""
+"""Every ready-made layer and a user's own, each with the shape of one sample.
+
+A new layer needs no entry here: `_add_the_rest` takes the instance in its docstring's example.
+"""
+
+import contextlib
+import doctest
+import inspect
 
 import numpy as np
 
 from isolayer import layers
 from isolayer.backends import load, lower, native, state
-from isolayer.spec import Buffer, Layer, Trainable, buffer, init, ops, shaped, static, trainable
+from isolayer.spec import (
+    Buffer,
+    Layer,
+    SpecError,
+    Trainable,
+    buffer,
+    init,
+    ops,
+    shaped,
+    static,
+    trainable,
+)
+from isolayer.spec.structure import first_paths
 
 
 class Gate(Layer):
@@ -76,6 +95,50 @@ HARD = {
         ]
     ),
 }
+
+
+def example_of(cls):
+    """The first spec that a layer's docstring lowers and that holds such a layer."""
+    lowered = []
+
+    def recording(spec, *arguments, **options):
+        lowered.append(spec)
+        return lower(spec, *arguments, **options)
+
+    scope = {"np": np}
+    exec("from isolayer import *", scope)
+    scope["lower"] = recording
+    for example in doctest.DocTestParser().get_examples(inspect.cleandoc(cls.__doc__ or "")):
+        exec(example.source, scope)
+        for spec in lowered:
+            if cls in map(type, first_paths(spec)):
+                return spec
+    raise LookupError(f"{cls.__name__} needs a docstring with a `>>> lower(...)` example.")
+
+
+def sample_shape(spec):
+    """SEQUENCE or IMAGE, if the spec takes a batch of those and gives one array; or else None."""
+    model = lower(spec, "numpy")
+    for shape in (SEQUENCE, IMAGE) if callable(getattr(spec, "forward", None)) else ():
+        with contextlib.suppress(SpecError):
+            y = model(np.full((5, *shape), 0.5))
+            if isinstance(y, np.ndarray) and y.ndim > 1 and len(y) == 5:
+                return shape
+    return None
+
+
+def _add_the_rest():
+    listed = [*HARD.values(), *(spec for spec, _ in SPECS.values())]
+    covered = {type(layer).__name__ for spec in listed for layer in first_paths(spec)}
+    for name in sorted({*layers.__all__} - covered):
+        spec = example_of(getattr(layers, name))
+        if shape := sample_shape(spec):
+            SPECS[name] = spec, shape
+        else:
+            HARD[name] = spec
+
+
+_add_the_rest()
 CHECKED = {
     **HARD,
     **{name: spec for name, (spec, _) in SPECS.items()},
