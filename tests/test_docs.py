@@ -2,19 +2,19 @@
 
 import functools
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from frameworks import INSTALLED, gradients
 from installed import needs
 
-from isolayer.backends import lower
+from isolayer import layers, lower, ops
 from isolayer.cli import main
-from isolayer.layers import Sequential
-from isolayer.spec import ops
 from isolayer.spec.ops.record import unary
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def test_the_op_in_contributing():
     [example] = examples(ROOT / "CONTRIBUTING.md")
     exec(example, scope := {"np": np, "unary": functools.partial(unary, is_listed=False)})
     for backend in INSTALLED:
-        y, slopes = gradients(lower(Sequential([scope["softsign"]]), backend), [-1.0, 3.0])
+        y, slopes = gradients(lower(layers.Sequential([scope["softsign"]]), backend), [-1.0, 3.0])
         np.testing.assert_allclose([y, slopes["x"]], [[-0.5, 0.75], [0.25, 0.0625]])
 
 
@@ -64,9 +64,24 @@ def test_a_pages_examples_and_their_assertions(page):
         exec(compile(example, page.name, "exec"), {"__name__": "example"})
 
 
-def test_every_op_is_listed_and_every_link_outside_the_manual_leads_somewhere():
-    listed = re.findall(r"`(\w+)`", (ROOT / "docs/ops.md").read_text("utf-8"))
-    assert set(ops.__all__) <= set(listed)
+def test_the_generated_pages_list_every_op_and_layer_and_show_examples_as_code(monkeypatch):
+    pytest.importorskip("mkdocs")
+    monkeypatch.syspath_prepend(ROOT / "docs/reference")
+    write = runpy.run_path(str(ROOT / "docs/reference/hook.py"))["on_page_markdown"]
+
+    def page(name):
+        source = (ROOT / "docs" / name).read_text("utf-8")
+        return write(source, SimpleNamespace(file=SimpleNamespace(src_uri=name)))
+
+    names = {*ops.__all__, *(f"random.{name}" for name in ops.random.__all__)} - {"random"}
+    assert set(re.findall(r"\[`([\w.]+)`\]\(reference/ops.md#", page("ops.md"))) == names
+    assert set(re.findall(r"^\| `(\w+)\(", page("layers.md"), re.M)) == set(layers.__all__)
+    for text in map(page, ("reference/api.md", "reference/ops.md")):
+        assert "```pycon\n>>> " in text
+        assert not re.search(r"^ *>>>", re.sub(r"```.*?```", "", text, flags=re.DOTALL), re.M)
+
+
+def test_every_link_outside_the_manual_leads_somewhere():
     for page in ROOT.glob("*.md"):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), target

@@ -1,19 +1,24 @@
 """A hook for MkDocs, which writes the reference pages from the code."""
 
-import importlib
+import ast
+import dataclasses
 import inspect
 import re
-from collections.abc import Iterator
-from typing import Any
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
+from docstrings import PARTS, docstrings, module_of
+from mkdocs.structure.pages import Page
 
-from isolayer.spec import Layer, ops
-from isolayer.spec.ops.fused_ops import FUSED_OPS
+from isolayer import Layer, child, layers, ops
+from isolayer.spec.fields import tag_of
+from isolayer.spec.ops.fused_ops import FUSED_OPS, FusedOp
 from isolayer.spec.ops.record import OPS, Op
 from isolayer.spec.structure import methods_of
 
-PARTS = ("spec", "spec.init", "layers", "backends", "conformance", "conformance.strategies")
+OP_PARTS = {"spec.ops": "", "spec.ops.random": "random."}
 BACKENDS = ("torch", "jax", "tensorflow")
 POINTS = np.array([-1.0, 0.0, 0.5, 2.0])
 ROUNDING = {
@@ -24,40 +29,105 @@ ROUNDING = {
 }
 
 
-def on_page_markdown(markdown: str, page: Any, **context: Any) -> str:
-    writers = {"reference/api.md": api_reference, "reference/ops.md": op_reference}
+def on_page_markdown(markdown: str, page: Page, **context: object) -> str:
+    writers = {
+        "layers.md": layer_table,
+        "ops.md": op_table,
+        "reference/api.md": api_reference,
+        "reference/ops.md": op_reference,
+    }
     write = writers.get(page.file.src_uri)
-    return markdown.replace("<!-- generated -->", "\n\n".join(write())) if write else markdown
+    return (
+        re.sub("<!-- generated.*-->", lambda _: "\n\n".join(write()), markdown)
+        if write
+        else markdown
+    )
 
 
-def signature(name: str, member: Any) -> str:
+def as_markdown(docstring: str) -> str:
+    """Each `>>>` example becomes a block of code, and a `*` outside code stays a star."""
+    pieces = re.split(r"(^ *>>>.*(?:\n.+)*)", docstring, flags=re.MULTILINE)
+    for at, piece in enumerate(pieces):
+        if at % 2:
+            pieces[at] = f"\n```pycon\n{textwrap.dedent(piece)}\n```\n"
+        else:
+            pieces[at] = re.sub(r"(`[^`]*`)|\*", lambda found: found[1] or r"\*", piece)
+    return "".join(pieces)
+
+
+def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
+
+
+def signature(
+    name: str, member: Callable[..., object], without: Collection[str] = ("self",)
+) -> str:
     try:
         found = inspect.signature(member)
     except (TypeError, ValueError):
         return name
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    bare = [
+        p.replace(annotation=p.empty) for p in found.parameters.values() if p.name not in without
+    ]
     text = str(inspect.Signature(bare))
     return name + re.sub(r"<(?:(?:function |class ')(\w+))?[^<>]*>", lambda m: m[1] or "...", text)
 
 
-def entry(name: str, member: Any) -> Iterator[str]:
+def entry(name: str, member: object, docstring: str) -> Iterator[str]:
     yield f"### `{name}`"
     if callable(member):
         yield f"```python\n{signature(name, member)}\n```"
-        yield inspect.cleandoc(member.__doc__ or "")
+    yield as_markdown(docstring)
+
+
+def op_table() -> Iterator[str]:
+    """A row for each file that the list in spec/ops/__init__.py imports from."""
+    families = defaultdict(list)
+    for statement in ast.parse(inspect.getsource(ops)).body:
+        if isinstance(statement, ast.ImportFrom) and statement.module != ops.__name__:
+            family = statement.module.rpartition(".")[2].replace("_", " ")
+            families[family] += [alias.name for alias in statement.names]
+    families["random"] += [f"random.{name}" for name in ops.random.__all__]
+
+    def link(name: str) -> str:
+        return f"[`{name}`](reference/ops.md#{name.replace('.', '')})"
+
+    rows = ((family, " ".join(map(link, names))) for family, names in families.items())
+    yield table(("family", "ops"), rows)
+
+
+def layer_table() -> Iterator[str]:
+    def row(name: str, docstring: str) -> tuple[str, str, str]:
+        cls = getattr(layers, name)
+        arrays = [field for field in dataclasses.fields(cls) if tag_of(field)]
+        optional = [field.name for field in arrays if field.default is not dataclasses.MISSING]
+        children = [key for key, member in inspect.getmembers(cls) if isinstance(member, child)]
+        members = ", ".join(f"`{each}`" for each in (*(field.name for field in arrays), *children))
+        summary = as_markdown(docstring.partition("\n\n")[0].replace("\n", " "))
+        return f"`{signature(name, cls, without=optional)}`", summary, members
+
+    for title, of_flows in (("For networks", False), ("For flows", True)):
+        rows = (
+            row(name, docstring)
+            for name, docstring in docstrings("layers").items()
+            if (".flows." in getattr(layers, name).__module__) == of_flows
+        )
+        yield from (f"### {title}", table(("layer", "does", "arrays, and derived children"), rows))
 
 
 def api_reference() -> Iterator[str]:
     for part in PARTS:
-        module = importlib.import_module(f"isolayer.{part}")
-        yield from (f"## `{module.__name__}`", inspect.getdoc(module) or "")
-        for name in module.__all__:
-            if not inspect.ismodule(member := getattr(module, name)):
-                yield from entry(name, member)
-                yield "\n".join(methods(member))
+        if part in OP_PARTS:
+            continue
+        module = module_of(part)
+        yield from (f"## `{module.__name__}`", as_markdown(inspect.getdoc(module) or ""))
+        for name, docstring in docstrings(part).items():
+            member = getattr(module, name)
+            yield from entry(name, member, docstring)
+            yield "\n".join(methods(member))
 
 
-def methods(cls: Any) -> Iterator[str]:
+def methods(cls: object) -> Iterator[str]:
     is_layer = isinstance(cls, type) and issubclass(cls, Layer)
     found = methods_of(object.__new__(cls)) if is_layer else {}
     for name, method in found.items():
@@ -68,17 +138,16 @@ def methods(cls: Any) -> Iterator[str]:
 
 
 def op_reference() -> Iterator[str]:
-    members = {name: getattr(ops, name) for name in ops.__all__ if name != "random"}
-    members |= {f"random.{name}": getattr(ops.random, name) for name in ops.random.__all__}
-    yield "## Ops"
-    for name, function in members.items():
-        yield from entry(name, function)
-        record = OPS.get({"pow": "power"}.get(name, name)) or FUSED_OPS.get(name)
-        if record:
-            yield "\n".join(["| | |", "|---|---|", *(f"| {k} | {v} |" for k, v in facts(record))])
+    yield from (as_markdown(inspect.getdoc(ops)), "## Ops")
+    for part, prefix in OP_PARTS.items():
+        for name, docstring in docstrings(part).items():
+            yield from entry(prefix + name, getattr(module_of(part), name), docstring)
+            key = "power" if name == "pow" else prefix + name
+            if record := OPS.get(key) or FUSED_OPS.get(key):
+                yield table(("", ""), facts(record))
 
 
-def facts(record: Any) -> Iterator[tuple[str, str]]:
+def facts(record: Op | FusedOp) -> Iterator[tuple[str, str]]:
     if isinstance(record, Op):
         pairs = zip(record.operands, record.pullbacks, strict=True)
         yield (
