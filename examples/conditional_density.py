@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from training import options, trainer_for
 
-from isolayer.layers import SplineFlow
+from isolayer import layers
 
 NOISE = 0.25
 CONTEXTS, GRID = (np.linspace(-end, end, 200, dtype=np.float32) for end in (1, 3))
@@ -33,7 +33,7 @@ def main() -> int:
     best, gaps = np.log(true_density(*held_out)).mean(), []
     densities = {"truth": true_density(GRID, CONTEXTS[:, None])}
     for backend in given.backend:
-        trainer = trainer_for(SplineFlow(1, n_context=1), backend, "log_prob", sign=-1)
+        trainer = trainer_for(layers.SplineFlow(1, n_context=1), backend, "log_prob", sign=-1)
         trainer.fit(drawn(10_000, seed=0), steps=400, size=256, rate=5e-3)
         gaps.append(best - trainer.evaluate("log_prob", *held_out).mean())
         print(

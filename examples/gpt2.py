@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.backends import CheckpointError, load, lower
-from isolayer.layers import MLP, Dense, Embedding, LayerNorm, Residual, Sequential
-from isolayer.spec import Layer, SpecError, Tensor, child, ops, shaped, static
+from isolayer import Layer, Tensor, child, layers, load, lower, ops, shaped, static
+from isolayer.backends import CheckpointError
+from isolayer.spec import SpecError
 
 BACKENDS = ["torch", "jax", "tensorflow"]
 FILES = ["config.json", "tokenizer.json", "model.safetensors"]
@@ -28,12 +28,12 @@ class Attention(Layer):
     heads: int = static()
 
     @child
-    def query_key_value(self) -> Dense:
-        return Dense(self.n, 3 * self.n)
+    def query_key_value(self) -> layers.Dense:
+        return layers.Dense(self.n, 3 * self.n)
 
     @child
-    def output(self) -> Dense:
-        return Dense(self.n, self.n)
+    def output(self) -> layers.Dense:
+        return layers.Dense(self.n, self.n)
 
     @shaped("batch time n")
     def forward(self, x: Tensor) -> Tensor:
@@ -51,26 +51,28 @@ class GPT2(Layer):
     depth: int = static(default=6)
 
     @child
-    def words(self) -> Embedding:
-        return Embedding(self.vocabulary, self.n)
+    def words(self) -> layers.Embedding:
+        return layers.Embedding(self.vocabulary, self.n)
 
     @child
-    def positions(self) -> Embedding:
-        return Embedding(self.context, self.n)
+    def positions(self) -> layers.Embedding:
+        return layers.Embedding(self.context, self.n)
 
     @child
-    def blocks(self) -> list[dict[str, Residual]]:
+    def blocks(self) -> list[dict[str, layers.Residual]]:
         return [self._block() for _ in range(self.depth)]
 
     @child
-    def norm(self) -> LayerNorm:
-        return LayerNorm(self.n)
+    def norm(self) -> layers.LayerNorm:
+        return layers.LayerNorm(self.n)
 
-    def _block(self) -> dict[str, Residual]:
-        mlp = MLP([self.n, 4 * self.n, self.n], lambda x: ops.gelu(x, approximate=True))
+    def _block(self) -> dict[str, layers.Residual]:
+        mlp = layers.MLP([self.n, 4 * self.n, self.n], lambda x: ops.gelu(x, approximate=True))
         return {
-            "attention": Residual(Sequential([LayerNorm(self.n), Attention(self.n, self.heads)])),
-            "mlp": Residual(Sequential([LayerNorm(self.n), mlp])),
+            "attention": layers.Residual(
+                layers.Sequential([layers.LayerNorm(self.n), Attention(self.n, self.heads)])
+            ),
+            "mlp": layers.Residual(layers.Sequential([layers.LayerNorm(self.n), mlp])),
         }
 
     @shaped("int[batch time]")

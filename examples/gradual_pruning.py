@@ -6,8 +6,7 @@ import numpy as np
 from models import classifier
 from training import batches, digits, options, schedule, trainer_for
 
-from isolayer.backends import prune, state
-from isolayer.spec import Layer, Tensor, ops, shaped
+from isolayer import Layer, Tensor, ops, prune, shaped, state
 
 STEPS = 1500
 SPARSITY = 0.925  # of the masked layers, which with the dense last one makes 90%
@@ -26,7 +25,8 @@ class Supervised(Layer):
 
 
 def main() -> int:
-    (x, held_out, labels, answers), is_good = digits(), True
+    x, held_out, labels, answers = digits()
+    is_good = True
     for backend in options(__doc__).backend:
         trainer, rates = trainer_for(Supervised(classifier), backend), schedule(STEPS)
         for step, rows in enumerate(batches(len(x), STEPS, 64)):

@@ -1,14 +1,13 @@
 """A sparse classifier for scikit-learn's 8 x 8 digits, declared once."""
 
-from isolayer.layers import Dense, MaskedDense, Sequential, TopK
-from isolayer.spec import init
+from isolayer import init, layers
 
-classifier = Sequential(
+classifier = layers.Sequential(
     [
-        MaskedDense(64, 256, mask=init.bernoulli(0.5), activation="relu"),
-        TopK(fraction=0.25),
-        MaskedDense(256, 128, mask=init.bernoulli(0.5), activation="relu"),
-        TopK(fraction=0.25),
-        Dense(128, 10),
+        layers.MaskedDense(64, 256, mask=init.bernoulli(0.5), activation="relu"),
+        layers.TopK(fraction=0.25),
+        layers.MaskedDense(256, 128, mask=init.bernoulli(0.5), activation="relu"),
+        layers.TopK(fraction=0.25),
+        layers.Dense(128, 10),
     ]
 )

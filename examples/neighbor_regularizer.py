@@ -5,21 +5,20 @@ import sys
 import numpy as np
 from training import digits, options, trainer_for
 
-from isolayer.layers import MLP, Dense, NearestNeighbors
-from isolayer.spec import Layer, Tensor, child, ops, shaped
+from isolayer import Layer, Tensor, child, layers, ops, shaped
 
 
 class Classifier(Layer):
     pull: float
-    neighbors: Layer = NearestNeighbors(k=4)
+    neighbors: Layer = layers.NearestNeighbors(k=4)
 
     @child
-    def embed(self) -> MLP:
-        return MLP([64, 128, 16])
+    def embed(self) -> layers.MLP:
+        return layers.MLP([64, 128, 16])
 
     @child
-    def head(self) -> Dense:
-        return Dense(16, 10)
+    def head(self) -> layers.Dense:
+        return layers.Dense(16, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.embed(x))
@@ -32,12 +31,13 @@ class Classifier(Layer):
 
     @shaped("batch 64", "int[batch]")
     def loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        surprise = -ops.sum(ops.one_hot(labels, 10) * ops.log_softmax(self(x)), axis=-1)
-        return surprise + self.pull * self.spread(x)
+        cross_entropy = -ops.sum(ops.one_hot(labels, 10) * ops.log_softmax(self(x)), axis=-1)
+        return cross_entropy + self.pull * self.spread(x)
 
 
 def main() -> int:
-    (x, held_out, labels, answers), is_good = digits(), True
+    x, held_out, labels, answers = digits()
+    is_good = True
     for backend in options(__doc__).backend:
         spreads = []
         for pull in (0, 1):

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from training import digits, options, trainer_for
 
-from isolayer.layers import SparseAutoencoder
+from isolayer import layers
 
 
 def main() -> int:
@@ -14,7 +14,7 @@ def main() -> int:
     for backend in options(__doc__).backend:
         dead = []
         for revival in (0, 1 / 4):
-            spec = SparseAutoencoder(64, 512, k=8, dead_after=20, revival=revival)
+            spec = layers.SparseAutoencoder(64, 512, k=8, dead_after=20, revival=revival)
             trainer = trainer_for(spec, backend)
             trainer.fit((x,), steps=600, size=128, rate=4e-3)
             error = np.mean((trainer.evaluate("forward", held_out) - held_out) ** 2)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.backends import lower
-from isolayer.spec import Layer
+from isolayer import Layer, lower
 
 BACKENDS = ("torch", "jax", "tensorflow")
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.datasets import make_moons
 from training import Trainer, options, trainer_for
 
-from isolayer.layers import SplineFlow
+from isolayer import layers
 
 LINE = np.linspace(-3, 4, 351, dtype=np.float32)
 
@@ -16,7 +16,7 @@ def moons(count: int, seed: int) -> np.ndarray:
 
 
 def trained(backend: str) -> Trainer:
-    trainer = trainer_for(SplineFlow(2), backend, "log_prob", sign=-1)
+    trainer = trainer_for(layers.SplineFlow(2), backend, "log_prob", sign=-1)
     trainer.fit((moons(10_000, seed=0),), steps=1200, size=256, rate=5e-3)
     return trainer
 
@@ -25,7 +25,8 @@ def main() -> int:
     from matplotlib.figure import Figure
 
     given = options(__doc__, "two_moons.png")
-    figure, is_good = Figure((4 * len(given.backend), 6), layout="constrained"), True
+    figure = Figure((4 * len(given.backend), 6), layout="constrained")
+    is_good = True
     columns = figure.subplots(2, len(given.backend), squeeze=False, sharex=True, sharey=True).T
     for backend, (above, below) in zip(given.backend, columns, strict=True):
         trainer = trained(backend)

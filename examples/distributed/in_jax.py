@@ -9,7 +9,7 @@ from common import BATCHES, RATE, classifier, report
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from isolayer.backends import lower
+from isolayer import lower
 
 jax.config.update("jax_num_cpu_devices", 2)
 mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))

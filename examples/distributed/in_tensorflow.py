@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from common import BATCHES, RATE, classifier, report
 
-from isolayer.backends import lower
+from isolayer import lower
 
 [cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -8,7 +8,7 @@ from common import BATCHES, RATE, classifier, report
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
-from isolayer.backends import lower
+from isolayer import lower
 
 
 def train(model: torch.nn.Module, rank: int = 0, processes: int = 1) -> list[float]:
