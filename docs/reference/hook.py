@@ -24,8 +24,8 @@ POINTS = np.array([-1.0, 0.0, 0.5, 2.0])
 ROUNDING = {
     "exact": "never rounds",
     "exact_if_short": "exact on numbers of few bits",
-    "relative": "errs in proportion to its result",
-    "absolute": "errs near zero too",
+    "relative": "the error is relative to the result",
+    "absolute": "the error is absolute, so it remains near zero",
 }
 
 
