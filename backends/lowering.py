@@ -27,9 +27,15 @@ def lower(
     kernels: str = "auto",
     random: str = "native",
 ) -> Any:
-    """A model of "torch", "jax", "tensorflow", "nnx", "keras" or "numpy" (the float64 reference).
+    """Makes a model of one framework from a spec, as calling an `nn.Module`'s class would.
 
-    `kernels` is "auto", "off", "require" or "interpret".
+    `backend` is "torch", "jax", "tensorflow", "nnx", "keras" or "numpy" (the float64 reference).
+    One `seed` gives the same initial values on all of them. `kernels` is "auto", "off", "require"
+    or "interpret". With `random="portable"`, every backend also draws the same random numbers.
+
+    >>> model = lower(layers.Dense(3, 2, weight=init.ones), "numpy")
+    >>> model([1, 2, 3]).tolist()
+    [6.0, 6.0]
     """
     return model_maker(_traced(spec, backend), backend)(
         seed=seed, dtype=dtype, kernels=kernels, random=random
@@ -74,7 +80,12 @@ def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
 
 
 def native(spec_class: type[Layer], backend: str) -> Any:
-    """A framework's class whose constructor is the spec's, plus the keywords of `lower`."""
+    """A framework's class whose constructor is the spec's, plus the keywords of `lower`.
+
+    >>> Dense = native(layers.Dense, "numpy")
+    >>> Dense(3, 2, seed=1).weight.shape
+    (3, 2)
+    """
     if not (isinstance(spec_class, type) and issubclass(spec_class, Layer)):
         raise SpecError(
             f"native takes a subclass of Layer, not {spec_class!r}. For an instance, use lower."

@@ -184,9 +184,12 @@ def _numbered_names(model: Any) -> dict[int, str]:
         return tuple(own)
 
     visit(model)
-    names = getattr(model, "_keras_names", ())  # a file of several models numbers them together
-    if len(names) != len(distinct):
-        names = numbered([spec_name(cls) for cls, _, _ in distinct], [type(model).__name__])
+    specs = [spec_name(cls) for cls, _, _ in distinct]
+    names = numbered(specs, [type(model).__name__])
+    # A file of several models numbers their layers together.
+    numbers = model._keras_numbers.split(",") if hasattr(model, "_keras_numbers") else []
+    if len(numbers) == len(specs):
+        names = [spec + number for spec, number in zip(specs, numbers, strict=True)]
     return {identity: names[position] for identity, position in positions.items()}
 
 

@@ -8,23 +8,24 @@ from rich.table import Table
 
 from benchmarks.timing import milliseconds, with_spread
 from examples.gpt2 import BACKENDS, GPT2
-from isolayer.backends.lowering import model_maker
+from isolayer.backends.lowering import _traced, model_maker
 from isolayer.backends.runtime import recipes
-from isolayer.spec.tracing.tracer import trace
 
 DEPTHS = [6, 12, 120]
 
 
-def lower_afresh(depth: int, backend: str) -> None:
-    """Makes the spec, traces it, prints its code and runs that."""
+def lower_afresh(spec: GPT2, backend: str) -> None:
+    """Traces the spec, looks for lost gradients, prints its code and runs that."""
     recipes._load.cache_clear()
-    model_maker(trace(GPT2(depth=depth)), backend)
+    model_maker(_traced(spec, backend), backend)
 
 
 def main() -> None:
     table = Table("backend", *(f"{n} blocks, ms" for n in DEPTHS), "120 / 12", box=box.MARKDOWN)
     for backend in BACKENDS:
-        times = milliseconds({n: functools.partial(lower_afresh, n, backend) for n in DEPTHS}, 3)
+        times = milliseconds(
+            {n: functools.partial(lower_afresh, GPT2(depth=n), backend) for n in DEPTHS}, 3
+        )
         ratio = f"{min(times[120]) / min(times[12]):.1f}"
         table.add_row(backend, *(with_spread(times[n], 0) for n in DEPTHS), ratio)
     Console().print(table)

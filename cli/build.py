@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from isolayer.backends.codegen.files import HEADER, Arrays, print_file
+from isolayer.backends.codegen.files import HEADER, print_file
+from isolayer.backends.codegen.hierarchy import Arrays
 from isolayer.backends.registry import find_generated_backend, generated_backends
 from isolayer.backends.runtime import array_files
 from isolayer.cli.spec_files import load_specs, module_stem, own_imports
@@ -19,7 +20,10 @@ def generate(
     file: Path, folder: Path, names: Sequence[str] | None, standalone: bool = False
 ) -> dict[Path, bytes]:
     backends = [*map(find_generated_backend, names)] if names else generated_backends()
-    programs = {name: trace(spec, not standalone) for name, spec in load_specs(file).items()}
+    programs = {
+        name: trace(spec, not standalone, twins_once=True)
+        for name, spec in load_specs(file).items()
+    }
     for name, program in programs.items():
         for message in warnings_of(program):
             print(f"warning: in {name}, {message}", file=sys.stderr)

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 from isolayer.backends.codegen.syntax import is_name
 from isolayer.backends.codegen.templates import Template
-from isolayer.spec.structure import structure_of
+from isolayer.spec.structure import Structure, structure_of
 
 _MOST_CHILDREN_NAMED, _LONGEST_WORD = 3, 32
 
@@ -32,11 +32,11 @@ def class_names(families: Sequence[Sequence[Template]], taken: Set[str]) -> list
 
 
 # What tells most comes first.
-_OPTIONS, _METHODS, _CHILDREN, _PLACE, _NUMBERS = range(5)
+_OPTIONS, _METHODS, _CHILDREN, _PLACE, _NUMBERS, _INHERITED = range(6)
 
 
 def _shared_traits(members: Sequence[Template]) -> dict[tuple[int, str], str]:
-    first, *others = map(_traits, members)
+    first, *others = map(_all_traits, members)
     return {
         key: word
         for key, word in first.items()
@@ -46,8 +46,7 @@ def _shared_traits(members: Sequence[Template]) -> dict[tuple[int, str], str]:
     }
 
 
-def _traits(template: Template) -> dict[tuple[int, str], str]:
-    structure = structure_of(template.layer)
+def _own_traits(structure: Structure) -> dict[tuple[int, str], str]:
     traits = {(_OPTIONS, name): f"Without{_camel(name)}" for name in structure.absent}
     traits |= {(_OPTIONS, name): f"With{_camel(name)}" for name in structure.holders}
     for name, value in structure.statics.items():
@@ -58,6 +57,18 @@ def _traits(template: Template) -> dict[tuple[int, str], str]:
             traits[_NUMBERS, name] = _camel(name) + "x".join(
                 re.findall(r"[\d.]+", str(value))
             ).replace(".", "_")
+    return traits
+
+
+def _all_traits(template: Template) -> dict[tuple[int, str], str]:
+    structure = structure_of(template.layer)
+    traits = _own_traits(structure)
+    # A container is often told by what it starts with.
+    first = structure
+    while first.children:
+        first = structure_of(next(iter(first.children.values())))
+        for (_, name), word in _own_traits(first).items():
+            traits.setdefault((_INHERITED, name), word)
     for function in template.functions:
         if function.name.startswith("_after_top"):
             traits[_METHODS, "top-k"] = "AfterTopK"

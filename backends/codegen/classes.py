@@ -30,9 +30,9 @@ from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.structure import join, structure_of
 
 _LONGEST_INLINE_CONSTANT = 60
-_OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)
+OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)
 # Released specs could use these, so a static of such a name is only left out of the class.
-_NOT_FOR_STATICS = ("_spec", "_keras_names")
+_NOT_FOR_STATICS = ("_spec", "_keras_numbers")
 
 
 class Draft(NamedTuple):
@@ -66,7 +66,7 @@ class ClassPrinter:
         )
 
     def _is_free(self, name: str) -> bool:
-        is_ours = name.startswith(("__", "_constant_")) or name in _OUR_ATTRIBUTES
+        is_ours = name.startswith(("__", "_constant_")) or name in OUR_ATTRIBUTES
         return is_name(name) and not is_ours and name not in self._dialect.reserved
 
     def _check_names(self, names: list[str]) -> None:

@@ -11,7 +11,7 @@ import ast
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from isolayer.backends.codegen.loops import free_name
@@ -35,7 +35,7 @@ class Argument:
 
 
 class Family:
-    def __init__(self, members: Sequence[Template], takes_arguments: bool) -> None:
+    def __init__(self, members: Sequence[Template]) -> None:
         self.members, self.first = members, members[0]
         self.arguments: dict[str, Argument] = {}
         self._replacements: dict[ast.AST, tuple[str, bool]] = {}
@@ -47,8 +47,6 @@ class Family:
         self._sizes = [
             name for name in self._numbers if name in _names_in(" ".join(self._declared))
         ]
-        if takes_arguments:
-            self._find_arguments()
 
     @property
     def is_readable(self) -> bool:
@@ -101,18 +99,20 @@ class Family:
         value = holes[0].value
         if holes[0].is_index or type(value) is not int or value <= _LARGEST_AXIS:
             return None
-        sizes = [name for name in self._sizes if min(self._numbers[name]) > _LARGEST_AXIS]
-        matches = [code for code, own in self._candidates(sizes) if repr(own) == values]
-        is_unclear = len({*matches} & {*sizes}) > 1
+        large = [name for name, own in self._numbers.items() if min(own) > _LARGEST_AXIS]
+        candidates = self._candidates(large if self._sizes else [])
+        matches = [code for code, own in candidates if repr(own) == values]
+        is_unclear = len({*matches} & {*large}) > 1
         return matches[0] if matches and not is_unclear else None
 
-    def _find_arguments(self) -> None:
+    def with_arguments(self, reserved: Set[str]) -> Family:
+        """Without this, the class keeps its one member's numbers. `reserved` has attributes."""
         used: set[str] = set()
         for holes in zip(*(member.holes for member in self.members), strict=True):
             if code := self._explained(holes):
                 used.update(name for name in _names_in(code) if name in self._sizes)
             elif len({repr(hole.value) for hole in holes}) > 1:
-                code = self._extra(holes).name
+                code = self._extra(holes, reserved).name
             if code:
                 self._replacements[holes[0].node] = code, holes[0].in_constructor
         for name in self._statics[0]:
@@ -126,11 +126,14 @@ class Family:
                 )
                 self.arguments[name] = Argument(local, name, values, kind, is_size)
         self.arguments |= {extra.name: extra for extra in self._extras.values()}
+        return self
 
-    def _extra(self, holes: Sequence[Hole]) -> Argument:
+    def _extra(self, holes: Sequence[Hole], reserved: Set[str]) -> Argument:
         hole, key = holes[0], repr([hole.value for hole in holes])
-        taken = {"setup", "range", "layer", "i", *vars(self.first.layer), *self._statics[0]}
-        taken |= {name.lstrip("_") for name in taken} | {x.name for x in self._extras.values()}
+        taken = {"setup", "range", "layer", "i", "spec", *vars(self.first.layer), *self._statics[0]}
+        taken |= {
+            name.lstrip("_") for name in {*taken, *reserved, *dir(type(self.first.layer))}
+        } | {x.name for x in self._extras.values()}
         if key not in self._extras:
             kind = None if isinstance(hole.value, str) else type(hole.value).__name__
             wish = hole.hint if hole.is_passed_on else None
@@ -139,7 +142,7 @@ class Family:
             self._extras[key] = Argument(name, None, values, kind)
         extra = self._extras[key]
         if not hole.is_passed_on:
-            extra.attribute = f"_{extra.name}_"  # no framework's own name has this form
+            extra.attribute = f"_{extra.name}"
         return extra
 
     def call_arguments(self, member: Template) -> Iterator[tuple[Argument, bool, ast.expr]]:
@@ -157,13 +160,16 @@ class Family:
         if self.first.draft.other_statics:
             lines.append(f"_other_statics = {literal(self.first.draft.other_statics)}")
         filler = _Filler(self._replacements, self.arguments)
-        constructor, *methods = [filler.visit(function) for function in self.first.functions]
+        constructor, *methods = self.first.functions
+        for function in self.first.functions:
+            filler.visit(function)
+        start = next(node for node in ast.walk(constructor.body[0]) if isinstance(node, ast.Call))
         for argument in self._in_order():
             kind = ast.Name(argument.kind) if argument.kind else None
             constructor.args.args.append(ast.arg(argument.name, kind))
             if argument.attribute:
                 kept = ast.keyword(argument.attribute, ast.Name(argument.name))
-                constructor.body[0].value.keywords.append(kept)
+                start.keywords.append(kept)
         return [*ast.parse("\n".join(lines)).body, constructor, *methods]
 
     def _attributes(self) -> Iterator[tuple[str, str]]:

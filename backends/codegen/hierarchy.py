@@ -2,14 +2,14 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.codegen.class_names import class_names
-from isolayer.backends.codegen.classes import ClassPrinter, Draft
+from isolayer.backends.codegen.classes import OUR_ATTRIBUTES, ClassPrinter, Draft
 from isolayer.backends.codegen.families import Family
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.syntax import literal
@@ -100,7 +100,7 @@ class Hierarchy:
         return [*(_child_class(name, family) for family, name in name_of.items()), *roots]
 
     def _families(self) -> tuple[list[Family], list[tuple[ast.Name, Family]]]:
-        """And each place that names one. A parent's code shows its children's, so those go first."""
+        """And each place that names one. Children go first, since a parent's code shows them."""
         everyone = [*self._templates, *self._roots.values()]
         references = {template: [*template.references()] for template in everyone}
         heights: dict[Template, int] = {}
@@ -118,6 +118,7 @@ class Hierarchy:
             for _, node, number in references[template]:
                 child = self._templates[number]
                 name, family = getattr(node, "func", node), family_of[child]
+                assert isinstance(name, ast.Name)
                 name.id = f"__family_{families[family]}__"
                 mentions.append((name, family))
                 if isinstance(node, ast.Call):
@@ -131,12 +132,19 @@ class Hierarchy:
                 key = draft.spec, draft.summary, statics, draft.other_statics, template.skeleton()
                 alike[template if template in pinned else key].append(template)
             for members in alike.values():
-                for family in _split(members, takes_arguments=members[0] not in pinned):
+                for family in [Family(members)] if members[0] in pinned else self._split(members):
                     families[family] = len(families)
                     family_of |= dict.fromkeys(family.members, family)
         for template in self._roots.values():
             link(template)
         return [*families], mentions
+
+    def _split(self, members: list[Template]) -> list[Family]:
+        reserved = self._file.dialect.reserved | {*OUR_ATTRIBUTES}
+        family = Family(members).with_arguments(reserved)
+        if family.is_readable:
+            return [family]
+        return [Family([each]).with_arguments(reserved) for each in members]
 
     def _root(self, name: str, template: Template) -> ast.ClassDef:
         """It takes the model's options, and makes the `Setup` that it hands down."""
@@ -146,26 +154,22 @@ class Hierarchy:
         assert isinstance(start, ast.FunctionDef)
         start.body += template.functions[0].body
         template.functions[0] = start
-        return _class(name, template, [*self._keras_names(name), *Family([template], False).body()])
+        return _class(name, template, [*self._keras_numbers(name), *Family([template]).body()])
 
-    def _keras_names(self, model: str) -> list[ast.stmt]:
+    def _keras_numbers(self, model: str) -> list[ast.stmt]:
         """Layers are numbered across a file, which a model of it could not work out by itself."""
         specs, own = [each.draft.spec for each in self._templates], self._drafts_of[model]
         in_file = numbered(specs, self._roots)
         names = [in_file[at] for at in own]
         if names == numbered([specs[at] for at in own], [model]):
             return []
-        return ast.parse(f"_keras_names = {literal(tuple(names))}").body
+        numbers = ",".join(in_file[at].removeprefix(specs[at]) for at in own)
+        return ast.parse(f"_keras_numbers = {literal(numbers)}").body
 
 
 def _given_fields(layer: Layer) -> _Given:
     fields = structure_of(layer).arrays.values()
     return {f.name: f.initial for f in fields if not isinstance(f.initial, Initializer)}
-
-
-def _split(members: list[Template], takes_arguments: bool) -> Iterator[Family]:
-    family = Family(members, takes_arguments)
-    yield from [family] if family.is_readable else (Family([each], True) for each in members)
 
 
 def _pass_arguments(call: ast.Call, family: Family, child: Template, parent: Template) -> None:

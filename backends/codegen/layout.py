@@ -95,8 +95,14 @@ def _wrapped(prefix: str, node: ast.expr, suffix: str, width: int) -> list[str]:
             if len(opening) > width and prefix:
                 inner = _wrapped("", node, "", width - len(INDENT))
                 return [f"{prefix}(", *indented(inner), f"){suffix}"]
-            items = [*map(unparse, node.args), *map(unparse, node.keywords)]
-            return bracketed(opening, items, f"){suffix}", width)
+            joined = ", ".join([*map(unparse, node.args), *map(unparse, node.keywords)])
+            if len(INDENT + joined) <= width:
+                return [opening, INDENT + joined, f"){suffix}"]
+            labels = ["" for _ in node.args] + [
+                f"{k.arg}=" if k.arg else "**" for k in node.keywords
+            ]
+            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            return _listed(opening, given, f"){suffix}", width, labels)
         case ast.List(elts=items_):
             return _listed(f"{prefix}[", items_, f"]{suffix}", width)
         case ast.Tuple(elts=items_):
@@ -115,6 +121,9 @@ def _wrapped(prefix: str, node: ast.expr, suffix: str, width: int) -> list[str]:
                 )
                 inner += [f"if {unparse(test)}" for test in loop.ifs]
             return [prefix + opening, *indented(inner), closing + suffix]
+        case ast.Name() | ast.Constant():  # nothing can make a long text fit
+            if len(INDENT + unparse(node)) > width or not prefix:
+                return [line]
     return [f"{prefix}(", INDENT + unparse(node), f"){suffix}"]
 
 

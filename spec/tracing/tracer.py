@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import Any
 
 from isolayer.spec import ops
 from isolayer.spec.errors import SpecError, UnmetError, warn_at
@@ -88,11 +88,12 @@ class _LearnedShapes(BaseException):
         )
 
 
-class _Use(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Use:
     """A method that was asked for, and what the tracer gave."""
 
     layer: Layer
-    method: Method
+    name: str  # in the spec
     from_caller: tuple[Parameter, ...] | None
     traced: TracedMethod
 
@@ -114,16 +115,16 @@ class _Tracer:
     def method(
         self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None = None
     ) -> TracedMethod:
-        name = self._name_for(layer, method, from_caller)
+        name = self._name_for(layer, method.name, from_caller)
         traced, outer = self.program.methods[layer], self._uses
         if name not in traced and not self._reuse(layer, method, from_caller):
             self._uses = []
             try:
                 traced[name] = self._new_method(layer, method, name, from_caller)
-                self._offer(_Use(layer, method, from_caller, traced[name]))
+                self._offer(_Use(layer, method.name, from_caller, traced[name]))
             finally:
                 self._uses = outer
-        outer.append(_Use(layer, method, from_caller, traced[name]))
+        outer.append(_Use(layer, method.name, from_caller, traced[name]))
         return traced[name]
 
     def _offer(self, use: _Use) -> None:
@@ -135,7 +136,7 @@ class _Tracer:
             and not any(_is_particular(n, use.layer) for g in graphs for n in g.all_nodes())
         ):
             self._uses_of[use.traced] = [*{(u.layer, u.traced): u for u in self._uses}.values()]
-            key = self.program.twins[use.layer], use.method.name
+            key = self.program.twins[use.layer], use.name
             self._reusable.setdefault(key, []).append(use)
 
     def _reuse(
@@ -152,7 +153,7 @@ class _Tracer:
     def _adopt(self, layer: Layer, use: _Use) -> bool:
         """Also gives its descendants what that calls. False if a name is already taken there."""
         name, methods = use.traced.name, self.program.methods[layer]
-        if self._name_for(layer, use.method, use.from_caller) != name:
+        if self._name_for(layer, use.name, use.from_caller) != name:
             return False
         if name in methods:
             return True
@@ -167,7 +168,7 @@ class _Tracer:
         return True
 
     def has_shared_an_assigned_layer(self) -> bool:
-        """How a buffer is read depends on whether anything assigns it, in which twins may differ."""
+        """A buffer is read otherwise if anything assigns it, and twins may differ in that."""
         nodes = (node for _, graph in graphs_of(self.program) for node in graph.nodes)
         assigned = {node.layer for node in nodes if isinstance(node, Store)}
         return bool(assigned) and any(assigned & {*first_paths(each)} for each in self._sharing)
@@ -195,9 +196,9 @@ class _Tracer:
         return dataclasses.replace(result, name=name, is_overload=name != method.name, layer=layer)
 
     def _name_for(
-        self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None
+        self, layer: Layer, method: str, from_caller: tuple[Parameter, ...] | None
     ) -> str:
-        names = itertools.chain([method.name], (f"_{method.name}_{n}" for n in itertools.count(2)))
+        names = itertools.chain([method], (f"_{method}_{n}" for n in itertools.count(2)))
         return next(n for n in names if self.callers.get((layer, n), from_caller) == from_caller)
 
     def for_call(
@@ -207,7 +208,7 @@ class _Tracer:
         parameters = _parameters_for(method, arguments)
         if parameters is None:
             return None
-        is_first = self._name_for(layer, method, parameters) == method.name
+        is_first = self._name_for(layer, method.name, parameters) == method.name
         if is_first and len(parameters) == len(arguments):
             return self.method(layer, method, parameters)
         if any(layer is running for running, _ in self._open):
@@ -310,6 +311,7 @@ class _MethodRecorder(Recorder):
         self.owner = self._layer = layer
         self._tracer = tracer
         self._family = first_paths(layer)
+        self._result_types: dict[tuple[Graph, str], list[TensorType]] = {}
         self._open = {p.name: p.pattern for p in parameters if method.shapes is None}
 
     def knows(self, layer: Layer) -> bool:
@@ -337,15 +339,19 @@ class _MethodRecorder(Recorder):
         except SpecError as error:
             raise SpecError(f"calling {subject}: {error}") from None
         graph = traced.graphs[Variant(self._training, frozenset(arguments.keys() - passed.keys()))]
-        given = Arguments(
-            {k: v.type.shape if isinstance(v, Tensor) else v for k, v in passed.items()}
-        )
-        if problem := broken_limit(graph, given):
+        shapes = {k: v.type.shape if isinstance(v, Tensor) else v for k, v in passed.items()}
+        given, key = Arguments(shapes), (graph, repr(shapes))
+        is_new = key not in self._result_types  # twins in a row are called alike
+        if is_new and (problem := broken_limit(graph, given)):
             raise SpecError(f"calling {subject}: {problem}")
         if (layer, traced.name) in self._tracer.inlined:
             return self._inline(layer, method, written | passed)
         self.graph.reads_training |= traced.reads_training
-        types = [TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results]
+        if is_new:
+            self._result_types[key] = [
+                TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results
+            ]
+        types = self._result_types[key]
         results = self.add(Call, [*passed.values()], types, layer, traced, graph, tuple(passed))
         if graph.named_tuple:
             return graph.named_tuple._make(results)

@@ -30,7 +30,7 @@ def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
 
 def _layer_key(layer: Layer, children: Mapping[int, int]) -> Hashable:
     arrays = structure_of(layer).arrays
-    entries: list[Hashable] = [type(layer)]
+    entries: list[object] = [type(layer)]
     for name, value in vars(layer).items():
         if name in arrays:
             is_drawn = dataclasses.is_dataclass(arrays[name].initial)
@@ -49,7 +49,7 @@ def _key(value: object, children: Mapping[int, int], depth: int) -> Hashable:
     if parts is None:
         return id(value)
     identity = (value.__code__, id(value.__globals__)) if isinstance(value, FunctionType) else None
-    return type(value), identity, *(_key(part, children, depth + 1) for part in parts)
+    return id(type(value)), identity, *(_key(part, children, depth + 1) for part in parts)
 
 
 def _parts(value: object) -> Iterable[object] | None:

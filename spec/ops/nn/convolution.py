@@ -17,6 +17,7 @@ from isolayer.spec.ops.nn.window_shapes import (
     PerAxis,
     checked_padding,
     checked_steps,
+    convolution_call,
     image_shape,
     padded,
     result_sizes,
@@ -146,13 +147,13 @@ CONV = Op(
     _conv_type,
     _conv,
     (_conv_input_pullback, _conv_weight_pullback),
-    everywhere(runtime_call("iso.conv(x, weight")),
+    everywhere(convolution_call("iso.conv(x, weight")),
     rounding="absolute",
     trials=_CONVOLUTIONS,
 )
 
 
-@fused(_CONVOLUTIONS[0], torch=runtime_call("iso.conv(x, weight, bias"))
+@fused(_CONVOLUTIONS[0], torch=convolution_call("iso.conv(x, weight, bias"))
 def _conv_with_bias(
     x: Tensor,
     weight: Tensor,

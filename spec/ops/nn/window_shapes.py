@@ -9,7 +9,7 @@ import numpy as np
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
-from isolayer.spec.ir.shapes import Dims, demand, show, with_rank
+from isolayer.spec.ir.shapes import Dims, TensorType, demand, show, with_rank
 
 # As a user gives them: one number, or one for each axis. Padding may also be a name, or pairs.
 PerAxis: TypeAlias = int | Sequence[int]
@@ -93,5 +93,16 @@ def runtime_call(start: str) -> Callable[..., str]:
     def spelling(*operands: object, **options: object) -> str:
         given = [f"{k}={k}" for k, usual in _DEFAULTS.items() if options.get(k, usual) != usual]
         return f"{', '.join([start, *given])})"
+
+    return spelling
+
+
+def convolution_call(start: str) -> Callable[..., str]:
+    """Always gives the stride and the padding, so that layers that differ in them share a class."""
+
+    def spelling(*operands: TensorType, stride: object, padding: object, **options: Any) -> str:
+        axes = len((operands[1] if operands else options["weight"]).shape) - 2
+        cells = tuple((0, 0) for _ in range(axes)) if padding == "valid" else "padding"
+        return runtime_call(f"{start}, stride=stride, padding={cells}")(**options)
 
     return spelling

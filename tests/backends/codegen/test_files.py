@@ -1,4 +1,3 @@
-import ast
 import dataclasses
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from isolayer.backends import lower
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.conformance.trials import as_layer
-from isolayer.layers import Dense, Sequential
+from isolayer.layers import Sequential
 from isolayer.spec import Buffer, Layer, SpecError, buffer, ops, shaped
 from isolayer.spec.tracing.tracer import trace
 
@@ -74,15 +73,6 @@ def test_a_long_chain_is_cut_into_readable_lines():
 
     assert max(map(len, source(as_layer(function, "n")).splitlines())) <= 100
     assert run(lower(as_layer(function, "n"), "torch"), [1.0]) == 79_800
-
-
-def test_like_children_share_a_class():
-    text = source(Sequential([Dense(2, 2), Dense(2, 2), Dense(2, 3)]))
-    assert [node.name for node in ast.parse(text).body if isinstance(node, ast.ClassDef)] == [
-        "Dense1",
-        "Dense2",
-        "Model",
-    ]
 
 
 HOSTILE = '"""\'\\\n\r\x000\x00 {x} é\u2028"); raise SystemExit #"'

@@ -1,0 +1,167 @@
+"""One class for each kind of layer, and a loop for what repeats."""
+
+import ast
+import pickle
+import re
+
+import numpy as np
+import pytest
+from frameworks import each_framework, run
+from installed import jax, needs
+
+from isolayer import Layer, init, lower, ops, shaped, state, static
+from isolayer.backends import wrap
+from isolayer.backends.codegen.files import print_file
+from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.recipes import load_class
+from isolayer.layers import LSTM, MLP, BatchNorm, Conv, Dense, Dropout, Residual, Sequential, TopK
+from isolayer.spec import SpecError
+from isolayer.spec.tracing.tracer import trace
+
+X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(2, 8)
+
+
+def source(*specs, backend="torch"):
+    programs = {f"Model{at or ''}": trace(spec) for at, spec in enumerate(specs)}
+    return print_file(programs, find_backend(backend).dialect).source
+
+
+def classes(spec):
+    return [node.name for node in ast.parse(source(spec)).body if isinstance(node, ast.ClassDef)]
+
+
+def assert_like_the_reference(spec, backend, x=X):
+    np.testing.assert_allclose(run(lower(spec, backend), x), lower(spec, "numpy")(x), 1e-4, 1e-5)
+
+
+def test_sizes_and_initialisers_are_arguments():
+    spec = Sequential([Dense(8, 8), Dense(8, 5, weight=init.he), Dense(5, 10)])
+    assert classes(spec) == ["Dense", "Model"]
+    assert 'Dense(setup.at("layers.2"), 5, 10, initial_weight=init.glorot)' in source(spec)
+    assert 'Dense(setup.at("layers.0"), 512, 10)' in source(Sequential([Dense(512, 10)]))
+
+
+def test_a_class_is_split_where_its_code_differs_and_is_named_for_that():
+    spec = Sequential([Dense(8, 8, "relu"), Dense(8, 8, bias=None), Dense(8, 2), Dense(2, 2)])
+    assert classes(spec) == ["DenseRelu", "DenseWithoutBias", "Dense", "Model"]
+
+
+@each_framework
+def test_convolutions_of_any_window_and_stride_share_a_class(backend):
+    spec = Sequential([Conv(3, 6, 5, 2, padding=2), Conv(6, 6, 3, padding=1), Conv(6, 7, 1, 2, 0)])
+    assert classes(spec) == ["Conv", "Model"]
+    assert_like_the_reference(spec, backend, np.random.default_rng(0).random((1, 9, 9, 3), "f"))
+
+
+class Scaled(Layer):
+    n: int = static()
+    range: int = static()
+    setup: str = static(default="")
+
+    @shaped("batch width")
+    def forward(self, x):
+        ops.require(x.shape[0] <= self.n, f"give {{at most}} {self.n} rows.")
+        return x * self.n**-0.5 + self.range**3
+
+
+@each_framework
+def test_each_layer_keeps_its_own_numbers_statics_and_messages(backend):
+    spec = Sequential([Scaled(7, 2, "a"), Scaled(3, 5, "b"), Dense(8, 2), Dense(2, 3)])
+    assert classes(spec) == ["Scaled", "Dense", "Model"]
+    assert_like_the_reference(spec, backend)
+    model = pickle.loads(pickle.dumps(lower(spec, backend)))
+    assert [(x.n, x.range, x.setup) for x in model.layers[:2]] == [(7, 2, "a"), (3, 5, "b")]
+    assert "n_in=2, n_out=3" in repr(model)
+    with pytest.raises(SpecError, match=r"give \{at most\} 3 rows"):
+        run(model, np.ones((4, 8), np.float32))
+    with pytest.raises(SpecError, match="'n' is part of the code"):
+        model.layers[0].n = 3
+
+
+def test_on_jax_statics_are_structure():
+    first, second = lower(Sequential([Scaled(7, 2), Scaled(3, 2)]), "jax").layers
+    call = jax.jit(lambda layer: layer(X))
+    assert jax.tree.leaves(first) == []
+    np.testing.assert_allclose([call(first), call(second)], [first(X), second(X)], 1e-6)
+    assert not np.allclose(first(X), second(X))
+
+
+@pytest.mark.parametrize("wrapper", ["nnx", "keras"])
+def test_a_wrapper_has_each_layers_statics(wrapper):
+    needs({"nnx": "flax"}.get(wrapper, wrapper))
+    spec = Sequential([Dense(8, 4), Dense(4, 2)])
+    model = lower(spec, wrapper)
+    assert [layer.n_out for layer in model.layers] == [4, 2]
+    np.testing.assert_allclose(model(X), lower(spec, "numpy")(X), 1e-5)
+
+
+@each_framework
+def test_a_fused_top_k_that_is_swapped_for_its_sibling_is_noticed(backend):
+    spec = Sequential([TopK(k=1), Dense(32, 32), TopK(k=2), Dense(32, 2)])
+    model, x = lower(spec, backend), np.random.default_rng(0).random((2, 32), "f")
+    model.layers[0] = model.layers[2]
+    expected = lower(Sequential([TopK(k=2), *spec.layers[1:]]), "numpy")(x)
+    np.testing.assert_allclose(run(model, x), expected, 1e-4)
+
+
+class Stack(Layer):
+    blocks: list
+
+    @shaped("batch 8")
+    def forward(self, x):
+        for block in reversed(self.blocks):
+            x = x + ops.tanh(block["inner"](x))
+        return x
+
+
+SHARED = Dense(8, 8)
+REPEATS = {
+    "equal blocks": lambda n: Sequential([Residual(MLP([8, 16, 8])) for _ in range(n)]),
+    "pairs": lambda n: Sequential(
+        [x for _ in range(n) for x in (Dense(8, 8), ops.tanh, Dropout())]
+    ),
+    "between others": lambda n: Sequential([Dense(8, 4), *(Dense(4, 4) for _ in range(n)), abs]),
+    "dicts, backwards": lambda n: Stack([{"inner": Dense(8, 8)} for _ in range(n)]),
+    "with state": lambda n: Sequential([BatchNorm(8) for _ in range(n)]),
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_forty_blocks_take_no_more_lines_than_four(name):
+    few, many = (source(REPEATS[name](n)).count("\n") for n in (4, 40))
+    assert many <= few
+
+
+@each_framework
+@pytest.mark.parametrize("name", REPEATS)
+def test_a_loop_makes_and_calls_each_block_once(backend, name):
+    spec = REPEATS[name](5)
+    assert_like_the_reference(spec, backend)
+    assert [*state(lower(spec, backend))] == [*state(lower(spec, "numpy"))]
+
+
+@each_framework
+def test_a_layer_that_a_list_repeats_is_shared(backend):
+    spec = Sequential([SHARED] * 5)
+    assert_like_the_reference(spec, backend)
+    assert len(state(lower(spec, backend))) == 2
+
+
+def test_a_step_is_printed_once_and_no_value_is_named_for_being_a_result():
+    text = source(Sequential([LSTM(4, 8), LSTM(8, 16)]))
+    assert text.count("def step(") == 1
+    assert not re.search(r"\w_result|scanned", text)
+
+
+def test_keras_still_files_weights_under_the_released_names():
+    needs("keras", "tensorflow")
+    first = Sequential([Dense(8, 8), Dense(8, 8, weight=init.he), Dense(8, 8), Dropout()])
+    second = Sequential([Sequential([Dense(8, 2)]), Dense(2, 2, "relu"), Dropout()])
+
+    def names(model):
+        return [type(layer).__name__ for layer in model.layers]
+
+    assert names(lower(first, "keras")) == ["Dense1", "Dense2", "Dense1", "Dropout"]
+    assert names(lower(second, "keras")) == ["Sequential1", "Dense2", "Dropout"]
+    built = load_class(source(first, second, backend="tensorflow"), "Model1")
+    assert names(wrap(built(), "keras")) == ["Sequential", "Dense4", "Dropout"]

@@ -1,0 +1,101 @@
+"""Equal layers are traced once, and that changes no line of the generated code."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import pytest
+from catalogue import CHECKED
+from stacks import random_stack
+
+from isolayer import Buffer, Layer, buffer, init, lower, ops, shaped, state, static
+from isolayer.backends.codegen.files import print_file
+from isolayer.backends.registry import find_backend
+from isolayer.layers import MLP, Dense, Dropout, Residual, Sequential, TopK
+from isolayer.spec import GradientWarning
+from isolayer.spec.passes.lost_gradients import lost_gradients
+from isolayer.spec.tracing.tracer import trace
+
+
+class Holder(Layer):
+    use: object = static()
+    parts: list
+
+    @shaped("batch 32")
+    def forward(self, x):
+        return self.use(x, *self.parts)
+
+
+class Level(Layer):
+    level: Buffer = buffer("", default=1.0)
+
+    def forward(self, x, step=0):
+        if step:
+            self.level.assign(self.level + step)
+        return x * self.level
+
+
+def raising_one(x, first, second):
+    return first(x) + second(x) + second(x, 1)
+
+
+def scaled(factor):
+    return Sequential([Dense(32, 32), lambda x: x * factor])
+
+
+def twice(make, use=lambda x, a, b: b(a(x))):
+    return Holder(use, [make(), make()])
+
+
+def around(child):
+    return Holder(lambda x, a, b, c: c(b(a(x))), [Residual(child), Residual(child), Dense(32, 32)])
+
+
+SPECS = {
+    "blocks": twice(lambda: Residual(Sequential([MLP([32, 8, 32]), Dropout()]))),
+    "other shapes": twice(lambda: MLP([32, 32]), lambda x, a, b: a(x) + b(x[0]) + b(x)),
+    "a child of one": twice(
+        lambda: Residual(MLP([32, 32])), lambda x, a, b: a.body(x[0]) + a(b(x))
+    ),
+    "closures": Holder(lambda x, *parts: sum(f(x) for f in parts), [*map(scaled, (2, 3, 2, 2.0))]),
+    "top-k inside": twice(lambda: Sequential([TopK(k=2), Dense(32, 32)])),
+    "top-k before": twice(lambda: Dense(32, 32), lambda x, a, b: b(ops.keep_top_k(a(x), 2))),
+    "one is assigned": twice(Level, raising_one),
+    "a shared child": around(Dense(32, 32)),
+    "one is unused": twice(lambda: Residual(Dense(32, 32)), lambda x, a, b: (a(x), b(x))[1]),
+    "given arrays": Sequential([Dense(2, 2, weight=np.eye(2) * n) for n in (1, 2)]),
+    **{f"stack {number}": random_stack(number) for number in range(8)},
+    "a flow": CHECKED["SplineFlow"],
+}
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_code_the_arrays_and_the_lost_gradients_are_the_same(name):
+    programs = [trace(SPECS[name], twins_once=once) for once in (False, True)]
+    usual, quick = (print_file({"Model": p}, find_backend("torch").dialect) for p in programs)
+    assert quick.source == usual.source
+    np.testing.assert_equal(quick.arrays, usual.arrays)
+    assert lost_gradients(programs[1]) == lost_gradients(programs[0])
+
+
+def test_equal_layers_run_their_code_once_and_keep_their_own_values():
+    runs = []
+
+    @dataclasses.dataclass
+    class Options:
+        activation: object
+
+    class Block(Dense):
+        options: Options = static(default=None)
+
+        @shaped("... n_in")
+        def forward(self, x):
+            runs.append(self)
+            return self.options.activation(x @ self.weight + self.bias)
+
+    blocks = [Block(2, 2, options=Options(lambda x: -x)) for _ in range(9)]
+    other = Block(2, 2, weight=init.ones, options=Options(abs))
+    with warnings.catch_warnings(action="error", category=GradientWarning):
+        values = state(lower(Sequential([*blocks, other]), "torch"))
+    assert {*runs} == {blocks[0], other}
+    assert len({values[f"layers.{at}.weight"].tobytes() for at in range(10)}) == 10
