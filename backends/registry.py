@@ -52,11 +52,6 @@ class Backend:
         return self._part("runtime")
 
     @property
-    def driver(self) -> Any:
-        """How the conformance suite differentiates, trains and moves this backend's models."""
-        return self._part("driver").Driver
-
-    @property
     def storage(self) -> Any:
         """How `load` and `cast` change this backend's arrays."""
         return self._part("storage")

@@ -14,14 +14,14 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
-from isolayer.conformance import exporting
-from isolayer.conformance.experiments import TIMEOUT
-from isolayer.conformance.report import NOT_APPLICABLE, NOT_RUN, Report
-from isolayer.conformance.running import run
+from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.variations import static_paths
+from isolayer.conformance.reports import page
+from isolayer.conformance.reports.report import NOT_APPLICABLE, NOT_RUN, Report
+from isolayer.conformance.runner import run
 from isolayer.conformance.settings import Settings, settings_of
-from isolayer.conformance.subject import Subject
-from isolayer.conformance.varying import static_paths
-from isolayer.conformance.worker import Workers
+from isolayer.conformance.workers.executor import TIMEOUT
+from isolayer.conformance.workers.process import Workers
 from isolayer.spec import Layer, SpecError
 
 
@@ -56,7 +56,7 @@ def check_file(options: argparse.Namespace) -> list[Report]:
             reports.append(_with_progress(name, specs[name], own, workers))
             console.print(reports[-1], "")
     console.print(_conclusion(reports))
-    for path, export in ((options.json, exporting.as_json), (options.html, exporting.as_html)):
+    for path, export in ((options.json, page.as_json), (options.html, page.as_html)):
         if path:
             _write(path, export(reports))
     for report in reports if options.scripts else ():
@@ -74,7 +74,7 @@ def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[
 
 
 def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Settings]:
-    from isolayer.conformance.drawing import domain_names  # Hypothesis is an extra
+    from isolayer.conformance.cases.generator import domain_names  # Hypothesis is an extra
 
     domains = _shared_out(settings.domains, specs, lambda spec: domain_names(Subject(spec)))
     vary = _shared_out(settings.vary, specs, static_paths)

@@ -12,11 +12,11 @@ from rich.table import Table
 
 from isolayer.backends.jax.releases import known_fault
 from isolayer.backends.registry import generated_backends, install_command
-from isolayer.conformance.report import FAILED, PASSED, Report
-from isolayer.conformance.running import run
+from isolayer.conformance.cases.trials import as_layer
+from isolayer.conformance.reports.report import FAILED, PASSED, Report
+from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
-from isolayer.conformance.trials import as_layer
-from isolayer.conformance.worker import UnavailableError, Workers
+from isolayer.conformance.workers.process import UnavailableError, Workers
 from isolayer.kernels.machinery.machine import Cuda, driver_release
 from isolayer.layers import MaskedDense
 from isolayer.spec import Layer, init, ops

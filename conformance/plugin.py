@@ -6,10 +6,10 @@ from typing import Any
 import pytest
 
 from isolayer.backends.registry import find_native_backend, install_command
-from isolayer.conformance import report
-from isolayer.conformance.running import run
+from isolayer.conformance.reports import report
+from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
-from isolayer.conformance.worker import Workers
+from isolayer.conformance.workers.process import Workers
 from isolayer.spec import Layer
 
 

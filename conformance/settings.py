@@ -9,11 +9,11 @@ from typing import Any
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_native_backend, generated_backends, install_command
 from isolayer.backends.runtime.setup import KERNEL_MODES
-from isolayer.conformance.cases import Case
-from isolayer.conformance.experiments import TIMEOUT, Maker
-from isolayer.conformance.ports import Port, as_port
-from isolayer.conformance.report import CHECKS
-from isolayer.conformance.styles import Domain
+from isolayer.conformance.cases.case import Case
+from isolayer.conformance.cases.styles import Domain
+from isolayer.conformance.reports.report import CHECKS
+from isolayer.conformance.workers.executor import TIMEOUT, Maker
+from isolayer.conformance.workers.ports import Port, as_port
 from isolayer.spec import SpecError
 
 EXAMPLES, DEEP_EXAMPLES = 25, 100

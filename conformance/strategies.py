@@ -8,10 +8,10 @@ from hypothesis import strategies
 from hypothesis.strategies import SearchStrategy
 from numpy.typing import NDArray
 
-from isolayer.conformance import drawing, styles
-from isolayer.conformance.cases import Case
-from isolayer.conformance.styles import Domain
-from isolayer.conformance.subject import Subject, stored_as
+from isolayer.conformance.cases import generator, styles
+from isolayer.conformance.cases.case import Case
+from isolayer.conformance.cases.styles import Domain
+from isolayer.conformance.cases.traced_spec import Subject, stored_as
 from isolayer.spec import Layer
 from isolayer.spec.ir import dtypes
 
@@ -35,16 +35,16 @@ def arrays(
         x = np.array(style(rng, like), like.dtype)
         return x if domain is None else styles.within(domain, x, rng)
 
-    return strategies.builds(make, strategies.sampled_from(choices), drawing.numbers(16))
+    return strategies.builds(make, strategies.sampled_from(choices), generator.numbers(16))
 
 
 def _drawers(
     spec: Layer, method: str, domains: Mapping[str, Domain] | None
-) -> list[drawing.Drawer]:
+) -> list[generator.Drawer]:
     subject = Subject(spec)
-    drawing.check_domains(subject, domains or {})
+    generator.check_domains(subject, domains or {})
     traced = subject.method(method)
-    return [drawing.Drawer(subject, traced, form, domains or {}, True) for form in traced.graphs]
+    return [generator.Drawer(subject, traced, form, domains or {}, True) for form in traced.graphs]
 
 
 def shapes(
@@ -64,5 +64,5 @@ def cases(
         lambda drawer, turn, recipe: drawer.case(turn, recipe, drawer.variant.training),
         strategies.sampled_from(drawers),
         strategies.sampled_from(range(50)),
-        drawing.recipes(len(drawers[0].subject.fields)),
+        generator.recipes(len(drawers[0].subject.fields)),
     )

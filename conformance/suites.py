@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from isolayer.backends.registry import generated_backends
-from isolayer.conformance.report import CHECKS
+from isolayer.conformance.reports.report import CHECKS
 from isolayer.spec import Layer, SpecError
 
 

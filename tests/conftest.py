@@ -9,7 +9,7 @@ from installed import FRAMEWORKS, MISSING, needs, needs_a_framework
 
 from isolayer.backends.registry import Backend, all_backends
 from isolayer.backends.runtime import dispatch
-from isolayer.conformance.running import run
+from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
 from isolayer.kernels.machinery.kernel import Kernel
 

@@ -28,8 +28,8 @@ _ALWAYS_NEEDED = ("numpy", "ml_dtypes", "safetensors", "rich", "triton")
 _FOR_TESTS = ("pytest", "hypothesis", "cloudpickle", "threadpoolctl")
 _NAMING_GPUS = """
 import sys
-from isolayer.backends.registry import find_backend
-print(*find_backend(sys.argv[1]).driver.prepare()[:1])
+from isolayer.conformance.workers.drivers import find_driver
+print(*find_driver(sys.argv[1]).prepare()[:1])
 """
 
 

@@ -21,7 +21,7 @@ from benchmarks import memory
 from benchmarks.kernels.calls import CALLS, copies, own_work, torch_device
 from benchmarks.kernels.cases import BACKENDS, Case, cases
 from benchmarks.timing import milliseconds, with_spread
-from isolayer.backends.registry import find_backend
+from isolayer.conformance.workers.drivers import find_driver
 
 
 def measure(case: Case, backends: list[str], options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -150,7 +150,7 @@ def main() -> None:
     options = parser.parse_args()
     backends = options.backend or [name for name in BACKENDS if importlib.util.find_spec(name)]
     for backend in backends if options.gpu else ():
-        find_backend(backend).driver.prepare()
+        find_driver(backend).prepare()
     device, measured = device_name(backends), []
     options.output.mkdir(parents=True, exist_ok=True)
     for case in (case for case in cases(options.gpu) if options.only in case.name):

@@ -10,7 +10,7 @@ from pretend_gpu import claim_gpu, trust_kernels
 
 from isolayer.backends import lower
 from isolayer.backends.runtime import recipes
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.kernels.machinery import ptx
 from isolayer.kernels.machinery.ptx import XlaCall, entry_parameters
 from isolayer.spec import ops

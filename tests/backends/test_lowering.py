@@ -25,7 +25,7 @@ from specimens import Classifier, Counter, Offset, SparseDense
 
 from isolayer.backends import lower, move, native, state
 from isolayer.backends.runtime.models import places
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, Trainable, init, ops, shaped, trainable
 

@@ -7,9 +7,9 @@ import pytest
 from catalogue import CHECKED
 from stacks import random_stack
 
-from isolayer.conformance.running import run
+from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
-from isolayer.conformance.worker import Workers
+from isolayer.conformance.workers.process import Workers
 
 pytestmark = pytest.mark.fuzz
 

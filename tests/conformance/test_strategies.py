@@ -5,9 +5,9 @@ import specimens
 
 from isolayer.backends import load, lower
 from isolayer.conformance import strategies
-from isolayer.conformance.cases import LAYOUTS, laid_out
-from isolayer.conformance.drawing import draw_cases
-from isolayer.conformance.subject import Subject
+from isolayer.conformance.cases.case import LAYOUTS, laid_out
+from isolayer.conformance.cases.generator import draw_cases
+from isolayer.conformance.cases.traced_spec import Subject
 from isolayer.layers import Dense, Embedding, Sequential, TopK
 
 quick = hypothesis.settings(max_examples=20, derandomize=True, database=None, deadline=None)

@@ -12,9 +12,9 @@ from installed import torch
 from rows import awkward
 
 from isolayer.backends import lower
-from isolayer.backends.driving import Invocation
-from isolayer.backends.registry import find_backend
-from isolayer.conformance.trials import _pattern, as_layer
+from isolayer.conformance.cases.trials import _pattern, as_layer
+from isolayer.conformance.workers.drivers import find_driver
+from isolayer.conformance.workers.drivers.base import Invocation
 from isolayer.kernels.machinery.kernel import find
 from isolayer.kernels.machinery.workloads import WORKLOADS
 from isolayer.kernels.spline import LEAST_SIZE
@@ -133,7 +133,7 @@ CASES = {
 
 
 def both_passes(backend, spec, arrays, upstream, dtype, kernels):
-    kind = find_backend(backend).driver
+    kind = find_driver(backend)
     call = Invocation("forward", False, dict(zip("abcd", arrays, strict=False)), upstream, 4, {})
     with kind.allowing(dtype):
         driver = kind(functools.partial(lower, spec, backend, dtype=dtype, kernels=kernels), ())

@@ -12,7 +12,7 @@ from kernel_uses import USES, X, assert_close
 from isolayer.backends import lower
 from isolayer.backends.runtime import recipes
 from isolayer.backends.runtime.dispatch import KernelWarning
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, NearestNeighbors
 from isolayer.spec import ops
 

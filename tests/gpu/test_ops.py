@@ -6,7 +6,7 @@ from modes import MODES, run_all
 from rows import awkward
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import ops
 
 RANKINGS = {

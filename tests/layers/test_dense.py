@@ -3,7 +3,7 @@ import pytest
 from frameworks import each_backend, each_framework, gradients, run, stored, train_with_adamw
 
 from isolayer.backends import lower, state
-from isolayer.backends.registry import find_backend
+from isolayer.conformance.workers.drivers import find_driver
 from isolayer.layers import Dense, MaskedDense, Sequential
 from isolayer.spec import SpecError, init, ops
 
@@ -43,7 +43,7 @@ def test_sequential_takes_a_list_of_layers(layers):
 def test_a_masked_weight_reads_as_zero_whatever_is_stored(backend):
     model = lower(MaskedDense(2, 1, [[1], [0]], weight=[[1], [np.nan]]), backend)
     assert stored(model, "weight").tolist() == [[1], [0]]
-    driver = find_backend(backend).driver(lambda: model, ["weight"])
+    driver = find_driver(backend)(lambda: model, ["weight"])
     driver.write({"weight": np.float32([[1], [np.nan]])})
     model = driver.model
     y, found = gradients(model, [2, 3])

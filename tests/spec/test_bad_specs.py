@@ -9,7 +9,7 @@ from installed import jnp, tf, torch
 from specimens import SparseDense
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import (
     Buffer,

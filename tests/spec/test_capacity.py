@@ -7,7 +7,7 @@ import pytest
 from frameworks import each_backend, gradients, run
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Residual, Sequential
 from isolayer.spec import Layer, SpecError, capacity, child, ops
 

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Sequential
 from isolayer.spec import Layer, MethodWarning, SpecError, ops, shaped, static
 from isolayer.spec.tracing.tracer import trace

@@ -2,7 +2,7 @@
 
 import functools
 
-from isolayer.backends.registry import find_backend
+from isolayer.conformance.workers.drivers import find_driver
 
 MODE = None  # "real" or "rehearsal", from --gpu
 
@@ -14,5 +14,5 @@ def torch_device():
 @functools.cache
 def prepare(backend):
     """Turns TF32 off, and makes sure that no test passes on the CPU by mistake."""
-    gpus = find_backend(backend).driver.prepare()
+    gpus = find_driver(backend).prepare()
     assert bool(gpus) == (MODE == "real"), f"{backend} sees these GPUs: {gpus}"

@@ -8,8 +8,8 @@ import pytest
 from frameworks import tensor
 from installed import jax, tf, torch
 
-from isolayer.backends.driving import as_outputs
 from isolayer.backends.registry import find_backend
+from isolayer.conformance.workers.drivers.base import as_outputs
 
 MODES = [
     "torch-eager",

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from installed import FRAMEWORKS, MISSING
 
-from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime import dispatch
+from isolayer.conformance.workers.drivers import find_driver
 from isolayer.kernels.machinery import interpreter
 from isolayer.kernels.machinery.architectures import find_architecture
 
@@ -59,10 +59,10 @@ def interpret_launches(monkeypatch, architecture=90):
 
 def in_a_worker(architecture=90, wrong_in=None):
     """For the start of a conformance worker. Its first use of a kernel finds `wrong_in` wrong."""
-    if "isolayer.conformance.worker" not in sys.orig_argv:
+    if "isolayer.conformance.workers.process" not in sys.orig_argv:
         return
     backend, monkeypatch = sys.orig_argv[-1], pytest.MonkeyPatch()
-    driver = find_backend(backend).driver
+    driver = find_driver(backend)
 
     def prepare(real=driver.prepare):
         real()

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from isolayer.backends import lower
-from isolayer.backends.driving import as_outputs
-from isolayer.conformance.drawing import drawers
-from isolayer.conformance.extremes import special_cases
-from isolayer.conformance.shapes import admissible
-from isolayer.conformance.subject import Subject
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.extremes import special_cases
+from isolayer.conformance.cases.generator import drawers
+from isolayer.conformance.cases.shapes import admissible
+from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.trials import as_layer
+from isolayer.conformance.workers.drivers.base import as_outputs
 from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, ops, shaped, trainable
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Apply, Fused

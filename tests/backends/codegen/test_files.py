@@ -11,7 +11,7 @@ from frameworks import each_backend, each_framework, run
 from isolayer.backends import lower
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Sequential
 from isolayer.spec import Buffer, Layer, SpecError, buffer, ops, shaped
 from isolayer.spec.tracing.tracer import trace

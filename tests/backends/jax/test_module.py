@@ -7,7 +7,7 @@ from frameworks import gradients
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower, trainable_filter
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import AvgPool, BatchNorm, Dense, MaskedDense, Sequential
 from isolayer.spec import SpecError, init, ops
 

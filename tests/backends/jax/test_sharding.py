@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import GRU, Conv, Embedding, Flatten, GroupNorm, MaxPool, Sequential
 from isolayer.spec import Layer, Trainable, init, ops, shaped, trainable
 

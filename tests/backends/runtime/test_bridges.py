@@ -7,7 +7,7 @@ from installed import jax, jnp, tf, torch
 from kernel_uses import USES, X, assert_close
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 
 each_use = pytest.mark.parametrize("name", USES)
 

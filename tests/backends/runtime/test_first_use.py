@@ -11,7 +11,7 @@ from pretend_gpu import claim_gpu, interpret_launches, trust_kernels
 from isolayer.backends import lower
 from isolayer.backends.runtime import dispatch, recipes
 from isolayer.backends.runtime.dispatch import KernelWarning
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.kernels.machinery import machine
 from isolayer.kernels.machinery.kernel import Kernel, LaunchError, as_launch_error
 from isolayer.layers import MaskedDense, TopK

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import GRU, LSTM, Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, Trainable, child, init, ops, shaped, trainable
 

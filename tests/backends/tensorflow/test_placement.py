@@ -9,7 +9,7 @@ from pretend_gpu import interpret_launches, trust_kernels
 from isolayer.backends import lower
 from isolayer.backends.runtime import recipes
 from isolayer.backends.tensorflow import bridge
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.kernels.machinery.ptx import XlaCall
 from isolayer.layers import TopK
 from isolayer.spec import SpecError, ops

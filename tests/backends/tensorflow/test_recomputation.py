@@ -10,7 +10,7 @@ from specimens import shared_centre
 
 from isolayer.backends import lower, state
 from isolayer.backends.tensorflow import recomputation
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import BatchNorm, Dropout, Sequential
 from isolayer.spec import SpecError, ops
 

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import Buffer, Layer, Trainable, buffer, init, ops, shaped, trainable
 
 

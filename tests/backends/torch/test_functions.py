@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import ops
 
 NORMS = {

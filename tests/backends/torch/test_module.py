@@ -6,7 +6,7 @@ from stream_holders import positions, stream_holder
 
 from isolayer.backends import lower, move, state
 from isolayer.backends.torch import BACKEND
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, SpecError
 

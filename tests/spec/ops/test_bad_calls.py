@@ -3,7 +3,7 @@
 import pytest
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 

@@ -8,7 +8,7 @@ from installed import jax, tf, torch
 from modes import MODES, run_all
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense
 from isolayer.spec import Layer, SpecError, Trainable, child, init, ops, shaped, trainable
 

@@ -9,7 +9,7 @@ from frameworks import each_backend, each_framework, run
 from modes import MODES, run_all
 
 from isolayer.backends import cast, lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 

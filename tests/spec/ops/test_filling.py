@@ -5,7 +5,7 @@ import pytest
 from frameworks import each_framework, gradients
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import SpecError, ops
 
 

@@ -7,8 +7,8 @@ import scipy.special
 from frameworks import run
 
 from isolayer.backends import lower
-from isolayer.backends.driving import as_outputs
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
+from isolayer.conformance.workers.drivers.base import as_outputs
 from isolayer.spec import ops
 
 RNG = np.random.default_rng(0)

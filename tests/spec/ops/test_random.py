@@ -7,7 +7,7 @@ from frameworks import each_framework, run_training
 from installed import jax, tf, torch
 
 from isolayer.backends import load, lower, save
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Dropout, Sequential
 from isolayer.spec import SpecError, ops
 

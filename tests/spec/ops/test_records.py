@@ -6,10 +6,10 @@ from programs import RECORDS, TRIALS, records_in
 
 from isolayer.backends import lower
 from isolayer.backends.registry import generated_backends
-from isolayer.conformance.drawing import draw_cases
-from isolayer.conformance.oracle import expect, gradient_sources
-from isolayer.conformance.subject import Subject
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.generator import draw_cases
+from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.trials import as_layer
+from isolayer.conformance.oracle.expectations import expect, gradient_sources
 from isolayer.spec import ops
 from isolayer.spec.ops.record import OPS
 

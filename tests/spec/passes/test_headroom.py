@@ -6,7 +6,7 @@ from installed import jax
 from modes import MODES, run_all
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import ops
 
 SCORES = np.float16([[1, 2, -30], [0.5, -1, 3], [0, 0, 0]])

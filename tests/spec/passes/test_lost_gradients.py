@@ -8,7 +8,7 @@ import pytest
 from isolayer import layers
 from isolayer.backends import lower, native
 from isolayer.cli import main
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import (
     Buffer,
     GradientWarning,

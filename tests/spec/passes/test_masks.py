@@ -6,7 +6,7 @@ from frameworks import gradients
 from installed import torch
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import MaskedDense
 from isolayer.spec import init, ops
 from isolayer.spec.passes.kernel_forms import kernel_forms

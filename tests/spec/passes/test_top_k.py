@@ -6,7 +6,7 @@ from frameworks import each_framework, gradients, run
 from installed import torch
 
 from isolayer.backends import lower, state
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import init, ops
 from isolayer.spec.passes.kernel_forms import kernel_choices

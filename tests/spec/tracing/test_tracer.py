@@ -5,7 +5,7 @@ import pytest
 from specimens import Centre
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
 from isolayer.spec.ir.graph import Apply, Call

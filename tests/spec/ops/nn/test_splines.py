@@ -5,7 +5,7 @@ import pytest
 from frameworks import each_backend, each_framework, gradients, run
 
 from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import Layer, SpecError, Trainable, ops, shaped, static, trainable
 from isolayer.spec.ops.nn import splines
 

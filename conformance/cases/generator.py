@@ -1,0 +1,197 @@
+"""Makes cases from recipes that Hypothesis draws."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies
+from numpy.typing import NDArray
+
+from isolayer.conformance.cases import styles
+from isolayer.conformance.cases.case import Case
+from isolayer.conformance.cases.costs import Cost, cost_of
+from isolayer.conformance.cases.shapes import Shapes, admissible, has_no_entries, size_names
+from isolayer.conformance.cases.styles import Domain, Style
+from isolayer.conformance.cases.traced_spec import Subject, stored_as
+from isolayer.spec import SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import TracedMethod, Variant
+from isolayer.spec.structure import label
+
+_LAYOUTS = {5: "transposed", 9: "gapped", 12: "broadcast", 15: "transposed", 19: "gapped"}
+_ROUND = 25  # the turns after which offsets and layouts repeat
+
+
+class Recipe(NamedTuple):
+    entropy: int
+    is_dirty: bool  # weights hold other values than 0 under their masks
+    picks: Sequence[int]  # of styles
+
+
+def numbers(bits: int) -> strategies.SearchStrategy[int]:
+    """`integers` would mix in constants from the imported source files, so no seed would repeat."""
+    flags = strategies.tuples(*[strategies.booleans()] * bits)
+    return flags.map(lambda drawn: sum(flag << place for place, flag in enumerate(drawn)))
+
+
+def recipes(fields: int) -> strategies.SearchStrategy[Recipe]:
+    # Large models reuse picks, since Hypothesis bounds the size of an example.
+    picks = strategies.tuples(*[numbers(3)] * min(fields + 3, 64))
+    return strategies.builds(Recipe, numbers(24), strategies.booleans(), picks)
+
+
+def _sizes(subject: Subject) -> set[str]:
+    return {name for method in subject.methods.values() for name in size_names(method)}
+
+
+def domain_names(subject: Subject) -> list[str]:
+    arguments = (p.name for method in subject.methods.values() for p in method.parameters)
+    return list(dict.fromkeys([*arguments, *sorted(_sizes(subject)), *subject.fields]))
+
+
+def check_domains(subject: Subject, domains: Mapping[str, Domain]) -> None:
+    sizes, known = _sizes(subject), domain_names(subject)
+    for name, domain in domains.items():
+        if name not in known:
+            raise SpecError(
+                f"{name!r} has a domain, but is no argument, run-time size or field. "
+                f"Use one of: {', '.join(known)}."
+            )
+        styles.check_domain(name, domain)
+        if name in sizes and callable(domain):
+            raise SpecError(f"the size {name} has a function as its domain. Give (least, most).")
+
+
+@dataclass
+class Drawer:
+    """Cases of one method, in one mode and with one set of optional arguments."""
+
+    subject: Subject
+    method: TracedMethod
+    variant: Variant
+    domains: Mapping[str, Domain]
+    deep: bool = False
+    recipes: Sequence[Recipe] = ()  # of the usual cases, by turn
+
+    def __post_init__(self) -> None:
+        self.graph, self.turns = self.method.graphs[self.variant], len(self.recipes)
+        self.shapes = admissible(
+            self.method, self.variant, self.subject.seed, self.domains, self.deep
+        )
+        if not self.shapes:
+            raise SpecError(
+                f"{label(self.subject.spec, '')}: no drawn shapes meet the limits of "
+                f"{self.method.name}. State its fixed sizes in @shaped, or give each run-time "
+                'size a domain, as in domains={"time": (64, 64)}.'
+            )
+        operands = (x for node in self.subject.applied() for x in node.inputs)
+        self._numbers = sorted(
+            {float(x) for x in operands if isinstance(x, int | float) and x == x}
+        )
+
+    def shape_at(self, turn: int) -> int:
+        """The first two shapes come twice, and an empty batch only once."""
+        order = [0, 1, 0, 1, *range(2, len(self.shapes))]
+        if turn < len(order):
+            return order[turn] % len(self.shapes)
+        filled = [at for at, shapes in enumerate(self.shapes) if not has_no_entries(shapes)] or [0]
+        return filled[turn % len(filled)]
+
+    def mode_at(self, index: int) -> bool:
+        """A port may have modes where the spec has none. Each shape keeps to one of them, so that
+        it is compiled once."""
+        return self.variant.training if self.method.reads_training else bool(index % 2)
+
+    def cost(self, shapes: Shapes) -> Cost:
+        return cost_of(self.graph, shapes)
+
+    def usual_case(self, turn: int) -> Case:
+        training = self.mode_at(self.shape_at(turn) if self.shapes[1:] else turn)
+        return self.case(turn, self.recipes[turn], training)
+
+    def case(self, turn: int, recipe: Recipe, training: bool, shapes: Shapes | None = None) -> Case:
+        """The turn sees to it that each shape, style and layout occurs. Chance does the rest."""
+        rng = np.random.default_rng([self.subject.seed, turn, recipe.entropy])
+        picks, layout = itertools.cycle(recipe.picks), _LAYOUTS.get(turn % _ROUND, "contiguous")
+
+        def draw(name: str, choices: Sequence[Style], pick: int, like: NDArray[Any]) -> Any:
+            # A tie survives a layer only if every array has few bits, which chance seldom gives.
+            is_tied = turn % 4 == 2 and styles.tied in choices
+            style = styles.tied if is_tied else choices[pick % len(choices)]
+            x = np.array(style(rng, like), like.dtype)
+            return styles.within(self.domains[name], x, rng) if name in self.domains else x
+
+        arguments = dict(shapes or self.shapes[self.shape_at(turn)])
+        led: set[str] = set()  # the first argument of each dtype takes the styles in turn
+        for parameter in self.method.parameters:
+            name, shape = parameter.name, arguments[parameter.name]
+            if parameter.pattern is None or shape is None:
+                continue
+            dtype, pick = parameter.pattern.dtype, next(picks)
+            choices = styles.of_argument(dtype, self._numbers)
+            if dtype not in led:
+                pick = turn * (turn > 1)
+                if dtype == dtypes.FLOAT and turn % _ROUND in (3, 20):
+                    choices = (styles.offset,)
+            x = draw(name, choices, pick, np.ones(shape, stored_as(dtype)))
+            is_repeated = layout == "broadcast" and not led and x.ndim > 1
+            arguments[name] = np.repeat(x[:1], len(x), 0) if is_repeated else x
+            led.add(dtype)
+        fields: dict[str, NDArray[Any]] = {}
+        for path, field in self.subject.fields.items() if turn else ():
+            pick = turn - 1 if field.dtype == dtypes.BOOL and not fields else next(picks)
+            fields[path] = draw(path, styles.of_field(field), pick, self.subject.initial[path])
+            if field.mask and not recipe.is_dirty:
+                fields[path][~fields[field.mask]] = 0
+        seed = int(rng.integers(2**16))
+        return Case(arguments, self.method.name, training, fields, layout, seed)
+
+
+def draw_cases(
+    subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
+) -> Iterator[Case]:
+    for drawer in drawers(subject, examples, domains, deep):
+        yield from map(drawer.usual_case, range(drawer.turns))
+
+
+def drawers(
+    subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
+) -> Iterator[Drawer]:
+    """Of so many cases for each public method, in each mode and form that has code of its own.
+
+    More than two sets of optional arguments get half as many each, unless the run is deep.
+    """
+    check_domains(subject, domains)
+    drawn = _recipes_for(len(subject.fields), examples, subject.seed) if examples else []
+    for method in subject.methods.values() if drawn else ():
+        has_many_forms = len({variant.absent for variant in method.graphs}) > 2
+        own = drawn[: math.ceil(examples / 2)] if has_many_forms and not deep else drawn
+        for variant in method.graphs:
+            if method.reads_training or not variant.training:
+                yield Drawer(subject, method, variant, domains, deep, own)
+
+
+@functools.lru_cache(64)
+def _recipes_for(fields: int, count: int, seed: int) -> list[Recipe]:
+    found: list[Any] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(recipes(fields))
+    def collect(example: Any) -> None:
+        found.append(example)
+
+    collect()
+    return found

@@ -1,0 +1,99 @@
+"""Makes a failing case small. Hypothesis could shrink only its recipe, and not its arrays."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from isolayer.conformance.cases.case import Case, shapes_of
+from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.passes.requirements import broken_limit
+
+_MOST_TRIES = 48  # each new shape may cost a compilation
+_MOST_WORK = 40_000_000
+
+
+def shrunk(
+    subject: Subject, case: Case, fails: Callable[[Case], bool], fixed: Collection[str]
+) -> Case:
+    """Arguments, fields and sizes named in `fixed` have a domain, which a change might leave."""
+    tries = work = 0
+    for simpler in (_plainer, _smaller, _plainer, _rounder):
+        refused: set[Any] = set()
+        has_shrunk = True
+        while has_shrunk:
+            has_shrunk = False
+            for key, candidate in simpler(subject, case, fixed):
+                if key in refused or not _meets_limits(subject, candidate):
+                    continue
+                if (tries := tries + 1) > _MOST_TRIES or work > _MOST_WORK:
+                    return case
+                work += subject.cost(candidate).work
+                if has_shrunk := fails(candidate):
+                    case = candidate
+                    break
+                refused.add(key)
+    return case
+
+
+def _meets_limits(subject: Subject, case: Case) -> bool:
+    return not broken_limit(subject.graph(case), Arguments(shapes_of(case)))
+
+
+def _plainer(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
+    if case.layout != "contiguous":
+        yield "layout", dataclasses.replace(case, layout="contiguous")
+    if case.loss_scale not in (0, 1):
+        yield "scale", dataclasses.replace(case, loss_scale=1)
+    if case.training:
+        yield "mode", dataclasses.replace(case, training=False)
+    free = [path for path in case.fields if path not in fixed]
+    for dropped in (free, *([path] for path in free[:8])) if free else ():
+        fields = {path: x for path, x in case.fields.items() if path not in dropped}
+        yield tuple(dropped), dataclasses.replace(case, fields=fields)
+
+
+def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
+    def changed(arguments: dict[str, Any]) -> Case:
+        return dataclasses.replace(case, arguments={**case.arguments, **arguments})
+
+    def cut(axes: dict[str, list[int]], part: Any) -> Case:
+        arrays = {name: case.arguments[name] for name in axes}
+        keys = {
+            name: tuple(part if axis in axes[name] else slice(None) for axis in range(x.ndim))
+            for name, x in arrays.items()
+        }
+        return changed({name: np.array(x[keys[name]]) for name, x in arrays.items()})
+
+    for name, given in case.arguments.items():
+        for size in (1, given // 2) if isinstance(given, int) and name not in fixed else ():
+            if 0 < size < given:
+                yield (name, given, size), changed({name: size})
+    for label, axes in subject.run_time_axes(case).items():
+        (name, [axis, *_]), *_ = axes.items()
+        size, half = case.arguments[name].shape[axis], (case.arguments[name].shape[axis] + 1) // 2
+        # A domain's function may tie a row together, as a simplex does.
+        if label[0] in fixed or (axis and not axes.keys().isdisjoint(fixed)):
+            continue
+        if size == 1 and is_group(label[0]) and case.arguments[name].ndim > 2:
+            yield (label, 1), cut(axes, 0)
+        spans = [(0, 1), (0, half), (size - half, size), (0, size - 1), (1, size)]
+        for start, stop in dict.fromkeys(spans) if size > 1 else ():
+            yield (label, size, start, stop), cut(axes, slice(start, stop))
+
+
+def _rounder(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
+    for group in ("arguments", "fields"):
+        arrays = getattr(case, group)
+        for name, x in arrays.items():
+            if name in fixed or getattr(x, "dtype", None) != np.float32:
+                continue
+            for digits in (0, 1, 3):
+                rounded = np.asarray(np.round(x, digits))
+                if np.array_equal(rounded, x):
+                    break
+                changes: Any = {group: {**arrays, name: rounded}}
+                yield (group, name, digits), dataclasses.replace(case, **changes)

@@ -1,0 +1,133 @@
+"""`Subject`: a spec under test, with what every part of the suite needs to know about it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.backends import state
+from isolayer.backends.lowering import model_maker
+from isolayer.conformance.cases.case import LAYOUTS, Case, shapes_of
+from isolayer.conformance.cases.costs import Cost, cost_of
+from isolayer.conformance.cases.shapes import Label, run_time_axes
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.fields import checked_initial
+from isolayer.spec.ir import dtypes, streams
+from isolayer.spec.ir.graph import Apply, Graph, TracedMethod, Variant
+from isolayer.spec.structure import array_fields, join
+from isolayer.spec.tracing.tracer import trace
+
+_LARGE = 256
+
+
+def stored_as(dtype: str, precision: str = "float32") -> np.dtype[Any]:
+    """How a model of this precision holds a spec's dtype."""
+    wide = "float64" if precision == "float64" else "float32"
+    return dtypes.as_numpy_dtype({dtypes.FLOAT: precision, dtypes.WIDE: wide}.get(dtype, dtype))
+
+
+class Subject:
+    def __init__(self, spec: Layer, seed: int = 0) -> None:
+        self.spec, self.seed, self.program = spec, seed, trace(spec)
+        self.fields = array_fields(spec)
+        self._make_reference = model_maker(self.program, "numpy")
+        self.initial = {
+            path: array.astype(stored_as(self.fields[path].dtype))
+            for path, array in state(self.reference()).items()
+        }
+        self.weights = sum(x.size for x in self.initial.values())
+        paths = [self.program.paths[layer] for layer in self.program.drawing]
+        self.streams = {join(p, streams.STREAM): streams.first_position(seed, p) for p in paths}
+        own = self.program.methods[spec].items()
+        self.methods = {name: method for name, method in own if not name.startswith("_")}
+
+    def reference(self, seed_offset: int = 0) -> Any:
+        options = {"dtype": "float32", "kernels": "off", "random": "portable"}
+        return self._make_reference(seed=self.seed + seed_offset, **options)
+
+    def method(self, name: str) -> TracedMethod:
+        if name not in self.methods:
+            raise SpecError(f"there is no method {name!r}. Use one of: {', '.join(self.methods)}.")
+        return self.methods[name]
+
+    def variant(self, case: Case) -> Variant:
+        """Modes that have the same code are one variant."""
+        absent = frozenset(name for name, x in case.arguments.items() if x is None)
+        return Variant(case.training and self.methods[case.method].reads_training, absent)
+
+    def graph(self, case: Case) -> Graph:
+        return self.methods[case.method].graphs[self.variant(case)]
+
+    def cost(self, case: Case) -> Cost:
+        return cost_of(self.graph(case), shapes_of(case))
+
+    def run_time_axes(self, case: Case) -> dict[Label, dict[str, list[int]]]:
+        return run_time_axes(self.methods[case.method], shapes_of(case))
+
+    def is_large(self, case: Case) -> bool:
+        """Whether a run-time size is far above the usual ones."""
+        sizes = [x for x in case.arguments.values() if isinstance(x, int)]
+        for places in self.run_time_axes(case).values():
+            sizes += [case.arguments[name].shape[axes[0]] for name, axes in places.items()]
+        return max(sizes, default=0) > _LARGE
+
+    def arrays(self, case: Case) -> dict[str, NDArray[Any]]:
+        return {**self.initial, **case.fields}
+
+    def applied(self) -> list[Apply]:
+        nodes = (node for layer in self.program.paths for node in self.program.nodes(layer))
+        return [node for node in nodes if isinstance(node, Apply)]
+
+    def checked(self, case: Case) -> Case:
+        """A user's case, with every argument named and every array in its stored dtype."""
+        if not (isinstance(case, Case) and isinstance(case.arguments, Mapping)):
+            raise SpecError(
+                f'{case!r} is not a Case with arguments by name. Write Case({{"x": array}}).'
+            )
+        if case.layout not in LAYOUTS:
+            raise SpecError(f"layout={case.layout!r} is unknown. Use one of: {', '.join(LAYOUTS)}.")
+        if not isinstance(case.seed, Integral) or case.seed < 0:
+            raise SpecError(f"a case has seed={case.seed!r}. Give a whole number from 0 up.")
+        if not (isinstance(case.loss_scale, Real) and 0 <= float(case.loss_scale) < math.inf):
+            raise SpecError(
+                f"a case has loss_scale={case.loss_scale!r}. Give a finite number from 0 up."
+            )
+        parameters = self.method(case.method).parameters
+        arguments = getattr(type(self.spec), case.method).bind(**case.arguments)
+        # The reference says what is wrong with an argument.
+        getattr(self.reference(), case.method)(**arguments, training=case.training)
+        for parameter in parameters:
+            if parameter.pattern and (given := arguments[parameter.name]) is not None:
+                arguments[parameter.name] = np.array(given, stored_as(parameter.pattern.dtype))
+            elif arguments[parameter.name] is not None:
+                arguments[parameter.name] = int(arguments[parameter.name])
+        fields = {}
+        for path, given in case.fields.items():
+            if (field := self.fields.get(path)) is None:
+                raise SpecError(f"{path!r} is no field. Use one of: {', '.join(self.fields)}.")
+            try:
+                values = checked_initial(given, field.shape, field.dtype)
+            except SpecError as error:
+                raise SpecError(f"the case's field {path!r}: {error}") from None
+            fields[path] = np.array(values, stored_as(field.dtype))
+        scale = float(case.loss_scale)
+        return dataclasses.replace(case, arguments=arguments, fields=fields, loss_scale=scale)
+
+    def rounded(self, case: Case, precision: str) -> Case:
+        """With numbers that a model of this precision holds exactly."""
+        if precision == "float32":
+            return case
+        narrow = dtypes.as_numpy_dtype(precision)
+        arguments = {
+            name: x.astype(narrow) if getattr(x, "dtype", None) == np.float32 else x
+            for name, x in case.arguments.items()
+        }
+        fields = {
+            path: x.astype(narrow).astype(x.dtype) if self.fields[path].dtype == dtypes.FLOAT else x
+            for path, x in self.arrays(case).items()
+        }
+        return dataclasses.replace(case, arguments=arguments, fields=fields)

@@ -1,0 +1,1 @@
+"""Works out what each case should give, and within what tolerance. It uses only NumPy."""
