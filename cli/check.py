@@ -8,21 +8,24 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.variations import static_paths
-from isolayer.conformance.reports import page
-from isolayer.conformance.reports.report import NOT_APPLICABLE, NOT_RUN, Report
+from isolayer.conformance.reports.page import as_html
+from isolayer.conformance.reports.report import Report, as_json
+from isolayer.conformance.reports.results import NOT_APPLICABLE, NOT_RUN
 from isolayer.conformance.runner import run
 from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.workers.executor import TIMEOUT
 from isolayer.conformance.workers.process import Workers
 from isolayer.spec import Layer, SpecError
+
+_Value = TypeVar("_Value")
 
 
 def check_file(options: argparse.Namespace) -> list[Report]:
@@ -56,7 +59,7 @@ def check_file(options: argparse.Namespace) -> list[Report]:
             reports.append(_with_progress(name, specs[name], own, workers))
             console.print(reports[-1], "")
     console.print(_conclusion(reports))
-    for path, export in ((options.json, page.as_json), (options.html, page.as_html)):
+    for path, export in ((options.json, as_json), (options.html, as_html)):
         if path:
             _write(path, export(reports))
     for report in reports if options.scripts else ():
@@ -76,7 +79,7 @@ def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[
 def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Settings]:
     from isolayer.conformance.cases.generator import domain_names  # Hypothesis is an extra
 
-    domains = _shared_out(settings.domains, specs, lambda spec: domain_names(Subject(spec)))
+    domains = _shared_out(settings.domains, specs, lambda spec: domain_names(TracedSpec(spec)))
     vary = _shared_out(settings.vary, specs, static_paths)
     return {
         name: dataclasses.replace(settings, domains=domains[name], vary=vary[name])
@@ -85,9 +88,9 @@ def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Setti
 
 
 def _shared_out(
-    given: Mapping[str, Any], specs: Mapping[str, Layer], keys_of: Callable[[Layer], list[str]]
-) -> dict[str, dict[str, Any]]:
-    """An entry is for the specs that have its key. One that none has stays, and is refused."""
+    given: Mapping[str, _Value], specs: Mapping[str, Layer], keys_of: Callable[[Layer], list[str]]
+) -> dict[str, dict[str, _Value]]:
+    """Gives each spec the entries whose key it has. All get an unknown key, and refuse it."""
     known = {name: keys_of(spec) if given else [] for name, spec in specs.items()}
     used = {key for keys in known.values() for key in keys}
     return {
@@ -96,7 +99,7 @@ def _shared_out(
     }
 
 
-def _port(text: str) -> tuple[str, Any]:
+def _port(text: str) -> tuple[str, object]:
     backend, _, place = text.partition("=")
     file, _, name = place.rpartition(":")
     if not (file and name.isidentifier()):
@@ -120,7 +123,7 @@ def _domain(text: str) -> tuple[str, tuple[float, float]]:
         ) from None
 
 
-def _variation(text: str) -> tuple[str, list[Any]]:
+def _variation(text: str) -> tuple[str, list[object]]:
     """Python's literals, in which a bare word is a string."""
     path, _, values = text.partition("=")
     try:

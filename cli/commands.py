@@ -73,11 +73,7 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
         check.add_argument(flag, action="append", metavar=metavar, help=f"{text}; may be repeated")
 
     repeated("--layer", "NAME", "only this spec of the file")
-    repeated(
-        "--check",
-        "NAME",
-        "only values, gradients, roles, placement, sparsity, dtype, state, compiled or kernels",
-    )
+    repeated("--check", "NAME", "only this row of the report, such as values or gradients")
     repeated("--against", "BACKEND=FILE:NAME", "check the hand-written model that NAME() builds")
     repeated("--domain", "NAME=LOW:HIGH", "narrow an argument, a field or a run-time size")
     repeated("--vary", "PATH=A,B", "check each of these values of a static field")
@@ -106,6 +102,17 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the `isolayer` command, by default with `sys.argv`, and returns its exit code.
+
+    >>> import pathlib, tempfile
+    >>> from isolayer.cli import main
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = pathlib.Path(folder, "models.py")
+    ...     _ = file.write_text("from isolayer import layers; head = layers.Dense(4, 2)")
+    ...     main(["build", str(file), "--backend", "torch"])  # doctest: +ELLIPSIS
+    wrote ...models_torch.py
+    0
+    """
     options = _parser().parse_args(arguments)
     from isolayer.spec import SpecError
 
@@ -131,7 +138,10 @@ def _build(options: argparse.Namespace) -> int:
     if not options.check:
         write_all(stale)
     for path in files:
-        print(f"{('stale' if options.check else 'wrote') if path in stale else 'current'} {path}")
+        if path not in stale:
+            print(f"current {path}")
+        else:
+            print(f"stale {path}" if options.check else f"wrote {path}")
     return DISAGREES if options.check and stale else AGREES
 
 

@@ -13,10 +13,12 @@ from rich.table import Table
 from isolayer.backends.jax.releases import known_fault
 from isolayer.backends.registry import generated_backends, install_command
 from isolayer.conformance.cases.trials import as_layer
-from isolayer.conformance.reports.report import FAILED, PASSED, Report
+from isolayer.conformance.checks.experiments import UnavailableError
+from isolayer.conformance.reports.report import Report
+from isolayer.conformance.reports.results import FAILED, PASSED
 from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
-from isolayer.conformance.workers.process import UnavailableError, Workers
+from isolayer.conformance.workers.process import Workers
 from isolayer.kernels.machinery.machine import Cuda, driver_release
 from isolayer.layers import MaskedDense
 from isolayer.spec import Layer, init, ops
@@ -110,10 +112,10 @@ def _try_kernels(console: Console) -> bool:
 
 def _summary(workers: Workers, backend: str) -> tuple[str, str]:
     try:
-        traits = workers[backend].open()
+        framework = workers[backend].open()
     except UnavailableError:
         return "did not start", ""
-    return traits.version, ", ".join(["CPU", *traits.gpus])
+    return framework.version, ", ".join(["CPU", *framework.gpus])
 
 
 def _verdict(report: Report, backend: str) -> str:

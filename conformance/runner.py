@@ -1,27 +1,30 @@
-"""`check`: draws the cases once, and has each backend judged on them."""
+"""`check`: plans the cases, draws them once, and has each backend judged on them."""
 
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import kernel_trials
 from isolayer.conformance.cases.variations import variations
-from isolayer.conformance.checks.base import ON_EVERY_CASE
-from isolayer.conformance.checks.gradients import Reach
-from isolayer.conformance.checks.model import Checks
+from isolayer.conformance.checks import CHECKS
+from isolayer.conformance.checks.experiments import UnavailableError
+from isolayer.conformance.checks.gradients import GradientReach
+from isolayer.conformance.checks.model import ModelUnderTest, Partner
+from isolayer.conformance.checks.samples import SampledCheck
 from isolayer.conformance.judge import Judge
-from isolayer.conformance.oracle.rounds import Agenda
-from isolayer.conformance.reports.report import Report, Tally
+from isolayer.conformance.oracle.rounds import Round
+from isolayer.conformance.reports.report import Report
+from isolayer.conformance.reports.results import Tally
 from isolayer.conformance.settings import Settings, settings_of
 from isolayer.conformance.workers.executor import TIMEOUT, Job
-from isolayer.conformance.workers.ports import Port, homes
-from isolayer.conformance.workers.process import UnavailableError, Workers
+from isolayer.conformance.workers.ports import Port, locations
+from isolayer.conformance.workers.process import Workers
 from isolayer.spec import Layer
 from isolayer.spec.passes.kernel_forms import KernelForm, kernel_forms
 
@@ -35,7 +38,7 @@ def check(
     spec: Layer,
     backends: Iterable[str] | None = None,
     *,
-    against: Mapping[str, Port | Callable[..., Any]] | None = None,
+    against: Mapping[str, Port | Callable[..., object]] | None = None,
     checks: Iterable[str] | None = None,
     seed: int = 0,
     examples: int | None = None,
@@ -43,17 +46,25 @@ def check(
     deep: bool = False,
     domains: Mapping[str, Domain] | None = None,
     cases: Iterable[Case] = (),
-    vary: Mapping[str, Iterable[Any]] | None = None,
+    vary: Mapping[str, Iterable[object]] | None = None,
     timeout: float = TIMEOUT,
 ) -> Report:
-    """Compares each backend, by default each installed one, with the reference.
+    """Compares a spec's generated or hand-written models with its float64 NumPy reference.
 
-    `against` has, by backend, a function that builds a hand-written model to check instead.
-    `examples` cases are drawn for each method and mode: 25, or with `deep` 100, or fewer for a
-    costly model. From 25 up, special values and large sizes are tried too. The same seed draws the
-    same cases, and `cases` adds your own. `domains` narrows arguments, fields and run-time sizes,
-    by name. `vary` lists values for static fields, by path, and each combination is checked.
-    A backend that spends more than `timeout` seconds on one case is stopped, and fails it.
+    - `backends`: by default, each installed framework.
+    - `against`: by backend, a `Port` or a function that builds a hand-written model to check.
+    - `checks`: the names of the checks to run; by default, all.
+    - `seed`: the same seed draws the same cases.
+    - `examples`: cases for each method and mode: 25, or 100 with `deep`, or fewer for a costly
+      model. From 25 up, special values and large sizes are tried too.
+    - `domains`: by name, a range for an argument, a field or a run-time size.
+    - `cases`: your own, beside the drawn ones.
+    - `vary`: by path, values for static fields. Each combination is checked.
+    - `timeout`: a backend that spends more seconds on one case is stopped, and fails it.
+
+    >>> from isolayer import check, layers
+    >>> check(layers.Dense(4, 2), ["jax"], checks=["values"], examples=2).ok
+    True
     """
     settings = settings_of(
         backends, against=against, checks=checks, seed=seed, examples=examples, kernels=kernels,
@@ -66,7 +77,7 @@ def check(
 def run(
     name: str, spec: Layer, settings: Settings, workers: Workers, progress: Progress | None = None
 ) -> Report:
-    """Workers outlive a run, so that many specs cost one start of each framework."""
+    """`check` with workers that outlive it, so that many specs start each framework once."""
     from threadpoolctl import threadpool_limits  # an extra
 
     for backend in settings.backends:
@@ -93,77 +104,84 @@ def _run(
             progress(backend, effort / efforts[backend])
 
     for plan, own, variation in parts:
-        _assign(plan.subject, own, workers)
-        reach, rounds = Reach(plan.subject), plan.rounds()
+        _assign(plan.traced, own, workers)
+        reach, rounds = GradientReach(plan.traced), plan.rounds()
         for planned in rounds:
-            agenda = Agenda(plan.subject, planned, "gradients" in own.checks)
-            judges = _judge(agenda, own, variation, workers, tallies, advance)
+            round_ = Round(plan.traced, planned, "gradients" in own.checks)
+            judges = _judge(round_, own, variation, workers, tallies, advance)
             if judges and "gradients" in own.checks:
-                reach.add(agenda)
+                reach.add(round_)
                 for judge in judges if planned is rounds[-1] else ():
                     judge.report_unreached(reach.unreached())
-            del agenda, judges  # before the next round is drawn
+            del round_, judges  # before the next round is drawn
     return Report(name, settings.seed, tallies, [x for plan, *_ in parts for x in plan.left_out])
 
 
 def _effort(plan: "Plan", settings: Settings) -> float:
-    sampled = sum(check not in ON_EVERY_CASE for check in settings.checks)
+    sampled = sum(issubclass(CHECKS[check], SampledCheck) for check in settings.checks)
     return sum(
         each.effort + sampled * each.sample_effort for part in plan.rounds() for each in part
     )
 
 
 def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, str]]:
+    """A plan for each variation of the spec, and then for each of its kernels alone."""
     from isolayer.conformance.planner import Plan  # Hypothesis is an extra
 
     forms: dict[KernelForm, None] = {}
     for varied, variation in variations(spec, settings.vary):
-        subject = Subject(varied, settings.seed)
+        traced = TracedSpec(varied, settings.seed)
         for port in settings.ports.values():
-            homes(port, subject.fields)  # refuses a bad mapping at once
-        yield Plan(subject, settings), settings, variation
-        forms |= dict.fromkeys(kernel_forms(subject.program))
+            locations(port, traced.fields)  # refuses a bad mapping at once
+        yield Plan(traced, settings), settings, variation
+        forms |= dict.fromkeys(kernel_forms(traced.program))
     generated = [backend for backend in settings.backends if backend not in settings.ports]
     alone = dataclasses.replace(settings, backends=generated, checks=["kernels"], domains={})
     if generated and settings.examples and "kernels" in settings.checks:
         for form in forms:
             for layer, case in kernel_trials(form):
                 given = dataclasses.replace(alone, examples=0, cases=[case])
-                plan = Plan(Subject(layer, settings.seed), given)
+                plan = Plan(TracedSpec(layer, settings.seed), given)
                 yield plan, given, f" of the {form.op.name} kernel alone"
 
 
-def _assign(subject: Subject, settings: Settings, workers: Workers) -> None:
+def _assign(traced: TracedSpec, settings: Settings, workers: Workers) -> None:
     from isolayer.conformance.workers.pickler import dumps  # cloudpickle is an extra
 
     for backend in settings.backends:
         port = settings.ports.get(backend)
-        job = Job(subject.spec, settings.seed, port, settings.maker, settings.timeout)
-        workers[backend].assign(dumps(job, subject.spec, port and port.make, settings.maker))
+        job = Job(traced.spec, settings.seed, port, settings.maker, settings.timeout)
+        workers[backend].assign(dumps(job, traced.spec, port and port.make, settings.maker))
 
 
 def _judge(
-    agenda: Agenda,
+    round_: Round,
     settings: Settings,
     variation: str,
     workers: Workers,
     tallies: Mapping[str, dict[str, Tally]],
     advance: Progress,
 ) -> list[Judge]:
-    """Gives the judges whose backends could go on."""
+    """Judges one round on every backend at once, and returns the judges that could finish."""
     backends = settings.backends
     savers = [backend for backend in backends if backend not in settings.ports]
     partners = {b: savers[at - 1] for at, b in enumerate(savers) if len(savers) > 1}
 
     def judge(backend: str) -> Judge | None:
-        partner = (partners[backend], workers[partners[backend]]) if backend in partners else None
-        made = None
+        other, made = partners.get(backend), None
         try:
-            checks = Checks(
-                agenda.subject, workers[backend], settings.kernels, settings.checks,
-                backend in settings.ports, partner,
-            )  # fmt: skip
-            made = Judge(agenda, backend, checks, settings, tallies[backend], variation)
+            model = ModelUnderTest(
+                round_,
+                workers[backend],
+                settings.kernels,
+                settings.checks,
+                trains=any(CHECKS[check].needs_training for check in settings.checks),
+                is_port=backend in settings.ports,
+                partner=Partner(other, workers[other]) if other else None,
+                deep=settings.deep,
+                draws_cases=settings.examples > 0,
+            )
+            made = Judge(backend, model, settings, tallies[backend], variation)
             made.run(lambda effort: advance(backend, effort))
         except UnavailableError as error:
             for check in made.unfinished if made else settings.checks:

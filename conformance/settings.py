@@ -1,4 +1,4 @@
-"""The options of a run, checked."""
+"""`Settings`: the options of `check`, validated and with their defaults filled in."""
 
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from isolayer.backends.registry import find_native_backend, generated_backends, 
 from isolayer.backends.runtime.setup import KERNEL_MODES
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
-from isolayer.conformance.reports.report import CHECKS
+from isolayer.conformance.checks import CHECKS
 from isolayer.conformance.workers.executor import TIMEOUT, Maker
 from isolayer.conformance.workers.ports import Port, as_port
 from isolayer.spec import SpecError
@@ -24,14 +24,14 @@ _FOREVER = 1e6  # seconds; neither the timer nor a failure's script takes infini
 class Settings:
     backends: Sequence[str]
     ports: Mapping[str, Port] = field(default_factory=dict)
-    checks: Sequence[str] = CHECKS
+    checks: Sequence[str] = tuple(CHECKS)
     seed: int = 0
     examples: int = EXAMPLES
     kernels: str = "auto"
     deep: bool = False
     domains: Mapping[str, Domain] = field(default_factory=dict)
     cases: Sequence[Case] = ()
-    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    vary: Mapping[str, Sequence[object]] = field(default_factory=dict)
     timeout: float = TIMEOUT
     scales: bool = True  # the number of examples may fall with the cost of a case
     enlarges: bool = True
@@ -42,7 +42,7 @@ class Settings:
 def settings_of(
     backends: Iterable[str] | None = None,
     *,
-    against: Mapping[str, Any] | None = None,
+    against: Mapping[str, object] | None = None,
     checks: Iterable[str] | None = None,
     seed: int = 0,
     examples: int | None = None,
@@ -50,10 +50,11 @@ def settings_of(
     deep: bool = False,
     domains: Mapping[str, Domain] | None = None,
     cases: Iterable[Case] = (),
-    vary: Mapping[str, Iterable[Any]] | None = None,
+    vary: Mapping[str, Iterable[object]] | None = None,
     timeout: float = TIMEOUT,
     **private: Any,
 ) -> Settings:
+    """Takes the keywords of `check`, and any other field of `Settings`."""
     for option, given in (("against", against), ("domains", domains), ("vary", vary)):
         if not isinstance(given, Mapping | None):
             raise SpecError(f"{option}= got a {type(given).__name__}. Give a dict, by name.")
@@ -70,7 +71,7 @@ def settings_of(
         raise SpecError(f"timeout={timeout!r} is not valid. Give a number of seconds above 0.")
     if kernels not in KERNEL_MODES:
         raise SpecError(f"kernels={kernels!r} is unknown. Use one of: {', '.join(KERNEL_MODES)}.")
-    chosen = _listed(CHECKS if checks is None else checks)
+    chosen = listed(CHECKS if checks is None else checks)
     if not chosen or not set(chosen) <= set(CHECKS):
         raise SpecError(f"checks={chosen!r} is not valid. Choose among: {', '.join(CHECKS)}.")
     names = _backends(backends, ports)
@@ -97,9 +98,11 @@ def settings_of(
     )
 
 
-def _listed(names: Any) -> list[str]:
-    is_many = isinstance(names, Iterable) and not isinstance(names, str)
-    return list(dict.fromkeys(names if is_many else [names]))
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list with no repeats."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return [names]
+    return list(dict.fromkeys(names))
 
 
 def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:
@@ -109,7 +112,7 @@ def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list
             raise SpecError(
                 f"no framework is installed. Run, for example: {install_command('torch')}"
             )
-    names = _listed([*_listed(backends or ()), *ports])
+    names = listed([*listed(backends or ()), *ports])
     if not names:
         raise SpecError("no backend was named. Leave `backends` out to check each installed one.")
     for name in names:

@@ -1,7 +1,7 @@
 """Models of a real size, for `isolayer check`."""
 
+from isolayer import Layer, Tensor, ops, shaped, static
 from isolayer.layers import BatchNorm, Conv, Dense, Flatten, MaxPool, Residual, Sequential
-from isolayer.spec import Layer, Tensor, ops, shaped, static
 
 
 class Classifier(Layer):

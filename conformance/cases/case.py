@@ -6,19 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.shapes import Shapes
 from isolayer.spec.ir.shapes import show
-
-LAYOUTS = ("contiguous", "transposed", "gapped", "broadcast")
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`arguments` go by name. Any field that `fields` lacks has its initial value.
+    """The inputs and weights of one call, to give to `check(cases=...)` or read from a failure.
 
-    `layout` gives arrays other strides. `seed` draws the upstream gradients, and `loss_scale`
-    multiplies them; with 0, no gradient is judged.
+    `arguments` go by name, and `fields` by path; a field that is left out has its initial value.
+    `layout` is "contiguous", "transposed", "gapped" or "broadcast", and sets the arrays' strides.
+    `seed` draws the upstream gradients, and `loss_scale` multiplies them; with 0, no gradient is
+    judged.
+
+    >>> import numpy as np
+    >>> from isolayer.conformance import Case
+    >>> print(Case({"x": np.zeros((2, 4), np.float32)}, training=True, fields={"bias": [1, 2]}))
+    forward(x=float32[2, 4], training=True)
     """
 
     arguments: Mapping[str, Any]
@@ -37,25 +42,15 @@ class Case:
         ]
         strides = "" if self.layout == "contiguous" else f" with {self.layout} arrays"
         scale = "" if self.loss_scale in (0, 1) else f" with the loss times {self.loss_scale:g}"
-        shown += ["training=True"] * self.training
+        if self.training:
+            shown.append("training=True")
         return f"{self.method}({', '.join(shown)}){strides}{scale}"
 
 
 def is_empty(case: Case) -> bool:
-    """Such a case can fail a check, but is no evidence that it passes."""
+    """Whether an argument has no entries. Such a case can fail, but is no evidence of a pass."""
     return any(isinstance(x, np.ndarray) and not x.size for x in case.arguments.values())
 
 
-def shapes_of(case: Case) -> dict[str, Any]:
+def shapes_of(case: Case) -> Shapes:
     return {name: getattr(x, "shape", x) for name, x in case.arguments.items()}
-
-
-def laid_out(array: NDArray[Any], layout: str) -> NDArray[Any]:
-    """The same values. Only an array whose rows are all equal can be a broadcast."""
-    if layout == "contiguous" or array.size < 2:
-        return array
-    if layout == "transposed":
-        return np.asfortranarray(array)
-    if layout == "broadcast" and (array == array[:1]).all():
-        return np.broadcast_to(array[:1], array.shape)
-    return np.repeat(array, 2, -1)[..., ::2]

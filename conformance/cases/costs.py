@@ -1,4 +1,4 @@
-"""What a case will cost, counted from the graph. No clock takes part, so a seed repeats a run."""
+"""`Cost`: a case's work, counted on the graph and never timed, so that a seed repeats a run."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
     @property
     def work(self) -> int:
-        """Of the reference."""
+        """The work of running the reference once."""
         return self.entries + self.products // _PRODUCTS_PER_UNIT + _STEP * self.repeats
 
     @property
@@ -38,7 +38,7 @@ def cost_of(graph: Graph, shapes: Shapes) -> Cost:
 
 
 @functools.lru_cache(64)
-def _of_call(graph: Graph, items: tuple[Any, ...]) -> Cost:
+def _of_call(graph: Graph, items: tuple[tuple[str, object], ...]) -> Cost:
     return _total([Cost(entries(dict(items))), _of_graph(graph, Arguments(dict(items)), {})])
 
 
@@ -46,11 +46,11 @@ def _total(costs: Iterable[Cost]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
-def _of_graph(graph: Graph, given: Arguments, calls: dict[Any, Cost]) -> Cost:
+def _of_graph(graph: Graph, given: Arguments, calls: dict[object, Cost]) -> Cost:
     return _total(_of_node(node, given, calls) for node in graph.nodes)
 
 
-def _of_node(node: Node, given: Arguments, calls: dict[Any, Cost]) -> Cost:
+def _of_node(node: Node, given: Arguments, calls: dict[object, Cost]) -> Cost:
     shapes: list[Any] = [
         given.shape(x.type.shape) if isinstance(x, Value) else () for x in node.inputs
     ]
@@ -72,10 +72,10 @@ def _of_node(node: Node, given: Arguments, calls: dict[Any, Cost]) -> Cost:
     if node.bodies:
         return inside
     within = _within(node, shapes, results) if isinstance(node, Apply) else Cost()
-    return _total([Cost(results, ops=isinstance(node, Apply)), within])
+    return _total([Cost(results, ops=1 if isinstance(node, Apply) else 0), within])
 
 
-def _within(node: Apply, shapes: Sequence[Any], results: int) -> Cost:
+def _within(node: Apply, shapes: Sequence[tuple[int, ...]], results: int) -> Cost:
     """What the size of an op's result does not show."""
     name, sizes = node.op.name, [*map(math.prod, shapes)]
     if node.op.is_users:
@@ -92,7 +92,7 @@ def _within(node: Apply, shapes: Sequence[Any], results: int) -> Cost:
     return _of_einsum(node.attributes["equation"], shapes) if name == "einsum" else Cost()
 
 
-def _of_einsum(equation: str, shapes: Sequence[Any]) -> Cost:
+def _of_einsum(equation: str, shapes: Sequence[tuple[int, ...]]) -> Cost:
     letters: dict[str, int] = {}
     batch, named = 1, 0
     for term, shape in zip(equation.partition("->")[0].split(","), shapes, strict=True):

@@ -1,23 +1,23 @@
-"""Makes cases from recipes that Hypothesis draws."""
+"""`CaseGenerator`: makes the usual cases, from recipes that Hypothesis draws."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import hypothesis
 import numpy as np
 from hypothesis import strategies
-from numpy.typing import NDArray
 
 from isolayer.conformance.cases import styles
+from isolayer.conformance.cases.arrays import Array, stored_as
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.costs import Cost, cost_of
-from isolayer.conformance.cases.shapes import Shapes, admissible, has_no_entries, size_names
+from isolayer.conformance.cases.shapes import Shapes, admissible_shapes, has_no_entries, size_names
 from isolayer.conformance.cases.styles import Domain, Style
-from isolayer.conformance.cases.traced_spec import Subject, stored_as
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import TracedMethod, Variant
@@ -28,13 +28,15 @@ _ROUND = 25  # the turns after which offsets and layouts repeat
 
 
 class Recipe(NamedTuple):
+    """The random choices behind one case."""
+
     entropy: int
     is_dirty: bool  # weights hold other values than 0 under their masks
     picks: Sequence[int]  # of styles
 
 
 def numbers(bits: int) -> strategies.SearchStrategy[int]:
-    """`integers` would mix in constants from the imported source files, so no seed would repeat."""
+    """Random ints. `integers` would mix in constants from source files, and no seed repeat."""
     flags = strategies.tuples(*[strategies.booleans()] * bits)
     return flags.map(lambda drawn: sum(flag << place for place, flag in enumerate(drawn)))
 
@@ -45,17 +47,17 @@ def recipes(fields: int) -> strategies.SearchStrategy[Recipe]:
     return strategies.builds(Recipe, numbers(24), strategies.booleans(), picks)
 
 
-def _sizes(subject: Subject) -> set[str]:
-    return {name for method in subject.methods.values() for name in size_names(method)}
+def _sizes(traced: TracedSpec) -> set[str]:
+    return {name for method in traced.methods.values() for name in size_names(method)}
 
 
-def domain_names(subject: Subject) -> list[str]:
-    arguments = (p.name for method in subject.methods.values() for p in method.parameters)
-    return list(dict.fromkeys([*arguments, *sorted(_sizes(subject)), *subject.fields]))
+def domain_names(traced: TracedSpec) -> list[str]:
+    arguments = (p.name for method in traced.methods.values() for p in method.parameters)
+    return list(dict.fromkeys([*arguments, *sorted(_sizes(traced)), *traced.fields]))
 
 
-def check_domains(subject: Subject, domains: Mapping[str, Domain]) -> None:
-    sizes, known = _sizes(subject), domain_names(subject)
+def check_domains(traced: TracedSpec, domains: Mapping[str, Domain]) -> None:
+    sizes, known = _sizes(traced), domain_names(traced)
     for name, domain in domains.items():
         if name not in known:
             raise SpecError(
@@ -68,10 +70,10 @@ def check_domains(subject: Subject, domains: Mapping[str, Domain]) -> None:
 
 
 @dataclass
-class Drawer:
+class CaseGenerator:
     """Cases of one method, in one mode and with one set of optional arguments."""
 
-    subject: Subject
+    traced: TracedSpec
     method: TracedMethod
     variant: Variant
     domains: Mapping[str, Domain]
@@ -80,16 +82,16 @@ class Drawer:
 
     def __post_init__(self) -> None:
         self.graph, self.turns = self.method.graphs[self.variant], len(self.recipes)
-        self.shapes = admissible(
-            self.method, self.variant, self.subject.seed, self.domains, self.deep
+        self.shapes = admissible_shapes(
+            self.method, self.variant, self.traced.seed, self.domains, self.deep
         )
         if not self.shapes:
             raise SpecError(
-                f"{label(self.subject.spec, '')}: no drawn shapes meet the limits of "
+                f"{label(self.traced.spec, '')}: no drawn shapes meet the limits of "
                 f"{self.method.name}. State its fixed sizes in @shaped, or give each run-time "
                 'size a domain, as in domains={"time": (64, 64)}.'
             )
-        operands = (x for node in self.subject.applied() for x in node.inputs)
+        operands = (x for node in self.traced.applied() for x in node.inputs)
         self._numbers = sorted(
             {float(x) for x in operands if isinstance(x, int | float) and x == x}
         )
@@ -103,8 +105,10 @@ class Drawer:
         return filled[turn % len(filled)]
 
     def mode_at(self, index: int) -> bool:
-        """A port may have modes where the spec has none. Each shape keeps to one of them, so that
-        it is compiled once."""
+        """Whether to train. A port may have modes where the spec has none, so those alternate.
+
+        Each shape keeps to one mode, so that it is compiled once.
+        """
         return self.variant.training if self.method.reads_training else bool(index % 2)
 
     def cost(self, shapes: Shapes) -> Cost:
@@ -115,11 +119,11 @@ class Drawer:
         return self.case(turn, self.recipes[turn], training)
 
     def case(self, turn: int, recipe: Recipe, training: bool, shapes: Shapes | None = None) -> Case:
-        """The turn sees to it that each shape, style and layout occurs. Chance does the rest."""
-        rng = np.random.default_rng([self.subject.seed, turn, recipe.entropy])
+        """The case's number, `turn`, cycles through shapes, styles and layouts."""
+        rng = np.random.default_rng([self.traced.seed, turn, recipe.entropy])
         picks, layout = itertools.cycle(recipe.picks), _LAYOUTS.get(turn % _ROUND, "contiguous")
 
-        def draw(name: str, choices: Sequence[Style], pick: int, like: NDArray[Any]) -> Any:
+        def draw(name: str, choices: Sequence[Style], pick: int, like: Array) -> Array:
             # A tie survives a layer only if every array has few bits, which chance seldom gives.
             is_tied = turn % 4 == 2 and styles.tied in choices
             style = styles.tied if is_tied else choices[pick % len(choices)]
@@ -135,17 +139,17 @@ class Drawer:
             dtype, pick = parameter.pattern.dtype, next(picks)
             choices = styles.of_argument(dtype, self._numbers)
             if dtype not in led:
-                pick = turn * (turn > 1)
+                pick = turn if turn > 1 else 0
                 if dtype == dtypes.FLOAT and turn % _ROUND in (3, 20):
                     choices = (styles.offset,)
             x = draw(name, choices, pick, np.ones(shape, stored_as(dtype)))
             is_repeated = layout == "broadcast" and not led and x.ndim > 1
             arguments[name] = np.repeat(x[:1], len(x), 0) if is_repeated else x
             led.add(dtype)
-        fields: dict[str, NDArray[Any]] = {}
-        for path, field in self.subject.fields.items() if turn else ():
+        fields: dict[str, Array] = {}
+        for path, field in self.traced.fields.items() if turn else ():
             pick = turn - 1 if field.dtype == dtypes.BOOL and not fields else next(picks)
-            fields[path] = draw(path, styles.of_field(field), pick, self.subject.initial[path])
+            fields[path] = draw(path, styles.of_field(field), pick, self.traced.initial[path])
             if field.mask and not recipe.is_dirty:
                 fields[path][~fields[field.mask]] = 0
         seed = int(rng.integers(2**16))
@@ -153,32 +157,32 @@ class Drawer:
 
 
 def draw_cases(
-    subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
+    traced: TracedSpec, examples: int, domains: Mapping[str, Domain], deep: bool = False
 ) -> Iterator[Case]:
-    for drawer in drawers(subject, examples, domains, deep):
-        yield from map(drawer.usual_case, range(drawer.turns))
+    for generator in generators(traced, examples, domains, deep):
+        yield from map(generator.usual_case, range(generator.turns))
 
 
-def drawers(
-    subject: Subject, examples: int, domains: Mapping[str, Domain], deep: bool = False
-) -> Iterator[Drawer]:
-    """Of so many cases for each public method, in each mode and form that has code of its own.
+def generators(
+    traced: TracedSpec, examples: int, domains: Mapping[str, Domain], deep: bool = False
+) -> Iterator[CaseGenerator]:
+    """A generator of `examples` cases for each method, mode and set of optional arguments.
 
     More than two sets of optional arguments get half as many each, unless the run is deep.
     """
-    check_domains(subject, domains)
-    drawn = _recipes_for(len(subject.fields), examples, subject.seed) if examples else []
-    for method in subject.methods.values() if drawn else ():
+    check_domains(traced, domains)
+    drawn = _recipes_for(len(traced.fields), examples, traced.seed) if examples else []
+    for method in traced.methods.values() if drawn else ():
         has_many_forms = len({variant.absent for variant in method.graphs}) > 2
         own = drawn[: math.ceil(examples / 2)] if has_many_forms and not deep else drawn
         for variant in method.graphs:
             if method.reads_training or not variant.training:
-                yield Drawer(subject, method, variant, domains, deep, own)
+                yield CaseGenerator(traced, method, variant, domains, deep, own)
 
 
 @functools.lru_cache(64)
 def _recipes_for(fields: int, count: int, seed: int) -> list[Recipe]:
-    found: list[Any] = []
+    found: list[Recipe] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -190,7 +194,7 @@ def _recipes_for(fields: int, count: int, seed: int) -> list[Recipe]:
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(recipes(fields))
-    def collect(example: Any) -> None:
+    def collect(example: Recipe) -> None:
         found.append(example)
 
     collect()

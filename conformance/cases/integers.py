@@ -3,16 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.conformance.cases import styles
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
 from isolayer.conformance.cases.tape import Slot, Source, Tape
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec.ir import dtypes
 
 # An index is compared with the length of its axis, so these ops show that length too.
@@ -21,18 +20,18 @@ _BOUNDING |= {"maximum", "minimum", "remainder", "one_hot"}
 _MOST_BOUNDS, _LARGEST = 5, 2**31 - 1  # JAX's ints have 32 bits
 
 
-def with_wide_integers(subject: Subject, case: Case, domains: Mapping[str, Domain]) -> Case:
-    """Each reaches as far as it can with no new NaN, which is what an index out of range reads."""
+def with_wide_integers(traced: TracedSpec, case: Case, domains: Mapping[str, Domain]) -> Case:
+    """Widens each int argument as far as gives no new NaN, which an index out of range would."""
     names = [
         k for k, x in case.arguments.items() if isinstance(x, np.ndarray) and x.dtype.kind == "i"
     ]
     if not names:
         return case
-    rng, tape = np.random.default_rng([case.seed, 2]), Tape(subject, case)
+    rng, tape = np.random.default_rng([case.seed, 2]), Tape(traced, case)
     bounds, most = {name: _bounds(tape, name) for name in names}, _count_unsound(tape)
     del tape
 
-    def changed(name: str, x: NDArray[Any]) -> Case:
+    def changed(name: str, x: Array) -> Case:
         return dataclasses.replace(case, arguments={**case.arguments, name: x})
 
     for name in names:
@@ -47,7 +46,7 @@ def with_wide_integers(subject: Subject, case: Case, domains: Mapping[str, Domai
             x = _spanning(like, reached, signed, rng)
             x = styles.within(domain, x, rng) if callable(domain) else np.clip(x, *domain)
             wider = changed(name, np.asarray(x).astype(like.dtype))
-            if _count_unsound(Tape(subject, wider)) <= most:
+            if _count_unsound(Tape(traced, wider)) <= most:
                 case = wider
                 break
     return case
@@ -80,9 +79,7 @@ def _count_unsound(tape: Tape) -> int:
     return int(overflows + sum(np.count_nonzero(~np.isfinite(y.value)) for y in tape.outputs))
 
 
-def _spanning(
-    like: NDArray[Any], bounds: Sequence[int], signed: bool, rng: np.random.Generator
-) -> NDArray[Any]:
+def _spanning(like: Array, bounds: Sequence[int], signed: bool, rng: np.random.Generator) -> Array:
     x = np.asarray(rng.integers(0, rng.choice(bounds, like.shape)))
     edges = [*(bound - 1 for bound in bounds[::-1]), *bounds[:-1], 0]
     if signed:
@@ -90,9 +87,7 @@ def _spanning(
     return _with_entries(x, edges, rng)
 
 
-def _with_entries(
-    x: NDArray[Any], entries: Sequence[int], rng: np.random.Generator
-) -> NDArray[Any]:
+def _with_entries(x: Array, entries: Sequence[int], rng: np.random.Generator) -> Array:
     count, x = min(len(entries), math.ceil(x.size / 2)), np.array(x)
     x.put(rng.choice(x.size, count, replace=False), entries[:count])
     return x

@@ -1,4 +1,4 @@
-"""Finds shapes that a method accepts, with one run-time size as large as in real use."""
+"""Shapes that a method accepts, with one run-time size as large as in real use."""
 
 import itertools
 import math
@@ -41,7 +41,7 @@ def enlargements(
 ) -> Iterator[Enlargement]:
     """One for each size that is free to grow. The batch is the first, or the one of that name."""
     by_ranks = {tuple(len(x) for x in s.values() if isinstance(x, tuple)): s for s in usual[::-1]}
-    bases = [_Base(method, graph, shapes, domains) for shapes in by_ranks.values()]
+    bases = [_RunTimeSizes(method, graph, shapes, domains) for shapes in by_ranks.values()]
     labels = list(
         dict.fromkeys(x for b in sorted(bases, key=lambda b: -len(b.sizes)) for x in b.sizes)
     )
@@ -71,7 +71,7 @@ def _name(label: Label) -> str:
     return "..." if is_group(label[0]) else label[0]
 
 
-class _Base:
+class _RunTimeSizes:
     """Shapes that meet every limit, seen as their run-time sizes."""
 
     def __init__(

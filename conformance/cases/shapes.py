@@ -1,12 +1,12 @@
-"""Finds real shapes and sizes that a method accepts."""
+"""Concrete shapes and sizes that meet a method's limits."""
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from isolayer.spec.ir.graph import Call, Graph, TracedMethod, Variant
-from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.patterns import Pattern, is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.ir.sizes import terms_of
 from isolayer.spec.passes.requirements import broken_limit
@@ -15,21 +15,28 @@ Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
 Label = tuple[str, int]  # of a run-time size: its name, and its place if that is `...`
 
 
-class _Wish(NamedTuple):
+class _Preference(NamedTuple):
     batch: int | None  # the first run-time size
     group_rank: int  # the number of axes in `...`
 
 
 # Each distinct shape costs a compilation on JAX, so there are only a few. A batch of 33 or 129 is
 # one more than a kernel's block of rows.
-_WISHES = (_Wish(3, 2), _Wish(4, 1), _Wish(0, 1), _Wish(1, 1), _Wish(33, 1), _Wish(None, 0))
-_DEEP_WISHES = (_Wish(129, 1), _Wish(2, 3), _Wish(None, 2))
+_PREFERENCES = (
+    _Preference(3, 2),
+    _Preference(4, 1),
+    _Preference(0, 1),
+    _Preference(1, 1),
+    _Preference(33, 1),
+    _Preference(None, 0),
+)
+_DEEP_PREFERENCES = (_Preference(129, 1), _Preference(2, 3), _Preference(None, 2))
 _ATTEMPTS = 600
 _SIZES = (1, 2, 3, 4, 5, 7, 12, 17)
 _MOST_ENTRIES = 1 << 20
 
 
-def admissible(
+def admissible_shapes(
     method: TracedMethod,
     variant: Variant,
     seed: int,
@@ -41,13 +48,13 @@ def admissible(
     # A limit such as k <= n tells which sizes are worth a try.
     hinted = sorted({size for n in limit_numbers(graph) for size in (n, n + 1, 2 * n + 1)})
     found: list[Shapes] = []
-    for wish in _WISHES + _DEEP_WISHES * deep:
+    for preference in _PREFERENCES + _DEEP_PREFERENCES if deep else _PREFERENCES:
         refused = []
         for attempt in range(_ATTEMPTS):
             sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
             if attempt >= _ATTEMPTS // 5:
-                wish = _Wish(None, draw.choice((0, 1, 2, 3)))
-            shapes = _draw(method, variant, draw, sizes, wish, domains)
+                preference = _Preference(None, draw.choice((0, 1, 2, 3)))
+            shapes = _draw(method, variant, draw, sizes, preference, domains)
             if shapes in found or shapes in refused or entries(shapes) > _MOST_ENTRIES:
                 continue
             if not broken_limit(graph, Arguments(shapes)):
@@ -62,7 +69,7 @@ def _draw(
     variant: Variant,
     draw: random.Random,
     sizes: tuple[int, ...],
-    wish: _Wish,
+    preference: _Preference,
     domains: Mapping[str, Any],
 ) -> Shapes:
     named: dict[str, tuple[int, ...]] = {}
@@ -78,8 +85,11 @@ def _draw(
         if isinstance(entry, int):
             return (entry,)
         if entry not in named:
-            count, is_first = wish.group_rank if is_group(entry) else 1, not any(named.values())
-            wanted = [wish.batch if is_first and not axis else None for axis in range(count)]
+            count, is_first = (
+                preference.group_rank if is_group(entry) else 1,
+                not any(named.values()),
+            )
+            wanted = [preference.batch if is_first and not axis else None for axis in range(count)]
             named[entry] = tuple(size("..." if is_group(entry) else entry, n) for n in wanted)
         return named[entry]
 
@@ -109,25 +119,30 @@ def has_no_entries(shapes: Shapes) -> bool:
     return any(isinstance(shape, tuple) and 0 in shape for shape in shapes.values())
 
 
+def with_entries(choices: Iterable[Shapes]) -> list[Shapes]:
+    return [shapes for shapes in choices if not has_no_entries(shapes)]
+
+
+def axis_labels(pattern: Pattern, rank: int) -> list[tuple[int | str, int]]:
+    """For each axis, the pattern's entry that stands for it, and its place if that is `...`."""
+    in_group = rank - len(pattern.entries) + 1
+    return [(x, place) for x in pattern.entries for place in range(in_group if is_group(x) else 1)]
+
+
 def run_time_axes(method: TracedMethod, shapes: Shapes) -> dict[Label, dict[str, list[int]]]:
     """For each run-time size, the axes of each argument that have it."""
     found: dict[Label, dict[str, list[int]]] = {}
     for parameter in method.parameters:
         if parameter.pattern is None or (shape := shapes[parameter.name]) is None:
             continue
-        extra = len(shape) - len(parameter.pattern.entries)
-        labels = [
-            (entry, place)
-            for entry in parameter.pattern.entries
-            for place in range(extra + 1 if is_group(entry) else 1)
-        ]
-        for axis, (entry, place) in enumerate(labels):
+        for axis, (entry, place) in enumerate(axis_labels(parameter.pattern, len(shape))):
             if isinstance(entry, str):
                 found.setdefault((entry, place), {}).setdefault(parameter.name, []).append(axis)
     return found
 
 
 def limit_numbers(graph: Graph) -> Iterator[int]:
+    """The numbers that occur in the graph's limits and in its children's fixed sizes."""
     for condition, _ in graph.requirements:
         for side in (condition.left, condition.right):
             yield from (abs(factor) for _, factor in terms_of(side))

@@ -1,4 +1,4 @@
-"""Makes a failing case small. Hypothesis could shrink only its recipe, and not its arrays."""
+"""The shrinker, which makes a failing case small. Hypothesis could shrink only its recipe."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from isolayer.conformance.cases.case import Case, shapes_of
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec.ir.patterns import is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.passes.requirements import broken_limit
@@ -16,22 +16,22 @@ _MOST_TRIES = 48  # each new shape may cost a compilation
 _MOST_WORK = 40_000_000
 
 
-def shrunk(
-    subject: Subject, case: Case, fails: Callable[[Case], bool], fixed: Collection[str]
+def shrink(
+    traced: TracedSpec, case: Case, fails: Callable[[Case], bool], fixed: Collection[str]
 ) -> Case:
-    """Arguments, fields and sizes named in `fixed` have a domain, which a change might leave."""
+    """A simpler case that still `fails`. Names in `fixed` have a domain, so they do not change."""
     tries = work = 0
     for simpler in (_plainer, _smaller, _plainer, _rounder):
-        refused: set[Any] = set()
+        refused: set[object] = set()
         has_shrunk = True
         while has_shrunk:
             has_shrunk = False
-            for key, candidate in simpler(subject, case, fixed):
-                if key in refused or not _meets_limits(subject, candidate):
+            for key, candidate in simpler(traced, case, fixed):
+                if key in refused or not _meets_limits(traced, candidate):
                     continue
                 if (tries := tries + 1) > _MOST_TRIES or work > _MOST_WORK:
                     return case
-                work += subject.cost(candidate).work
+                work += traced.cost(candidate).work
                 if has_shrunk := fails(candidate):
                     case = candidate
                     break
@@ -39,11 +39,13 @@ def shrunk(
     return case
 
 
-def _meets_limits(subject: Subject, case: Case) -> bool:
-    return not broken_limit(subject.graph(case), Arguments(shapes_of(case)))
+def _meets_limits(traced: TracedSpec, case: Case) -> bool:
+    return not broken_limit(traced.graph(case), Arguments(shapes_of(case)))
 
 
-def _plainer(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
+def _plainer(
+    traced: TracedSpec, case: Case, fixed: Collection[str]
+) -> Iterator[tuple[object, Case]]:
     if case.layout != "contiguous":
         yield "layout", dataclasses.replace(case, layout="contiguous")
     if case.loss_scale not in (0, 1):
@@ -56,11 +58,13 @@ def _plainer(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[t
         yield tuple(dropped), dataclasses.replace(case, fields=fields)
 
 
-def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
-    def changed(arguments: dict[str, Any]) -> Case:
+def _smaller(
+    traced: TracedSpec, case: Case, fixed: Collection[str]
+) -> Iterator[tuple[object, Case]]:
+    def changed(arguments: dict[str, object]) -> Case:
         return dataclasses.replace(case, arguments={**case.arguments, **arguments})
 
-    def cut(axes: dict[str, list[int]], part: Any) -> Case:
+    def cut(axes: dict[str, list[int]], part: int | slice) -> Case:
         arrays = {name: case.arguments[name] for name in axes}
         keys = {
             name: tuple(part if axis in axes[name] else slice(None) for axis in range(x.ndim))
@@ -72,7 +76,7 @@ def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[t
         for size in (1, given // 2) if isinstance(given, int) and name not in fixed else ():
             if 0 < size < given:
                 yield (name, given, size), changed({name: size})
-    for label, axes in subject.run_time_axes(case).items():
+    for label, axes in traced.run_time_axes(case).items():
         (name, [axis, *_]), *_ = axes.items()
         size, half = case.arguments[name].shape[axis], (case.arguments[name].shape[axis] + 1) // 2
         # A domain's function may tie a row together, as a simplex does.
@@ -85,7 +89,9 @@ def _smaller(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[t
             yield (label, size, start, stop), cut(axes, slice(start, stop))
 
 
-def _rounder(subject: Subject, case: Case, fixed: Collection[str]) -> Iterator[tuple[Any, Case]]:
+def _rounder(
+    traced: TracedSpec, case: Case, fixed: Collection[str]
+) -> Iterator[tuple[object, Case]]:
     for group in ("arguments", "fields"):
         arrays = getattr(case, group)
         for name, x in arrays.items():

@@ -3,56 +3,59 @@
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.spec import SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.ir import dtypes
 
-Style: TypeAlias = Callable[[np.random.Generator, NDArray[Any]], Any]
+Style: TypeAlias = Callable[[np.random.Generator, Array], Array]
 # The least and the greatest value, or a function that takes any array into the domain.
-Domain: TypeAlias = tuple[float, float] | Callable[[NDArray[Any]], Any]
+Domain: TypeAlias = tuple[float, float] | Callable[[Array], ArrayLike]
 
 
-def _scale(like: NDArray[Any]) -> float:
-    return float(np.sqrt(np.mean(like.astype(float) ** 2))) or 1.0 if like.size else 1.0
+def _scale(like: Array) -> float:
+    """The root mean square, or 1 in place of 0."""
+    size = float(np.sqrt(np.mean(like.astype(float) ** 2))) if like.size else 0.0
+    return size or 1.0
 
 
-def normal(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def normal(rng: np.random.Generator, like: Array) -> Array:
     return _scale(like) * rng.normal(size=like.shape)
 
 
-def tiny(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def tiny(rng: np.random.Generator, like: Array) -> Array:
     """Small enough for an eps to matter."""
     return normal(rng, like) / 512
 
 
-def large(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def large(rng: np.random.Generator, like: Array) -> Array:
     return normal(rng, like) * 4
 
 
-def offset(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def offset(rng: np.random.Generator, like: Array) -> Array:
     """A variance that is taken in one pass drowns in it."""
     return normal(rng, like) + 1024 * _scale(like)
 
 
-def positive(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def positive(rng: np.random.Generator, like: Array) -> Array:
     return _scale(like) * rng.uniform(0.25, 2, like.shape)
 
 
-def tied(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def tied(rng: np.random.Generator, like: Array) -> Array:
     """Few distinct values, zero among them. Sums of these are exact, so ties stay exact."""
     return 2.0 ** np.round(np.log2(_scale(like))) * rng.integers(-2, 3, like.shape)
 
 
-def mostly_zero(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def mostly_zero(rng: np.random.Generator, like: Array) -> Array:
     return np.where(rng.random(like.shape) < 0.3, normal(rng, like), 0)
 
 
-def unchanged(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+def unchanged(rng: np.random.Generator, like: Array) -> Array:
     return like
 
 
@@ -70,7 +73,7 @@ def _flags(share: float) -> Style:
 def _dead_rows(axis: int) -> Style:
     """Some rows are false all along this axis."""
 
-    def style(rng: np.random.Generator, like: NDArray[Any]) -> Any:
+    def style(rng: np.random.Generator, like: Array) -> Array:
         rows = like.sum(axis, keepdims=True).shape if like.ndim else ()
         return (rng.random(like.shape) < 0.7) & (rng.random(rows) < 0.6)
 
@@ -100,9 +103,9 @@ def of_field(field: ArrayField) -> tuple[Style, ...]:
     return (normal, tied, unchanged, normal)
 
 
-def check_domain(name: str, domain: Any) -> None:
-    is_pair = isinstance(domain, tuple | list) and len(domain) == 2
-    is_interval = is_pair and all(isinstance(x, Real) for x in domain) and domain[0] <= domain[1]
+def check_domain(name: str, domain: object) -> None:
+    ends = domain if isinstance(domain, tuple | list) and len(domain) == 2 else None
+    is_interval = ends and all(isinstance(x, Real) for x in ends) and ends[0] <= ends[1]
     if not (is_interval or callable(domain)):
         raise SpecError(
             f"the domain of {name} is {domain!r}. Give the least and the greatest value, as in "
@@ -110,16 +113,20 @@ def check_domain(name: str, domain: Any) -> None:
         )
 
 
-def within(domain: Domain, x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-    """Equal floats stay equal, and an interval's bounds occur."""
+def within(domain: Domain, x: Array, rng: np.random.Generator) -> Array:
+    """Maps an array into a domain. Equal floats stay equal, and an interval's bounds occur."""
     if callable(domain):
         narrowed = np.asarray(domain(x))
         if narrowed.shape != x.shape:
             raise SpecError(f"a domain's function turned shape {x.shape} into {narrowed.shape}.")
         return narrowed.astype(x.dtype)
     low, high = domain
-    if math.isinf(low) or math.isinf(high):
-        inside = x if low == -high else low + np.abs(x) if math.isinf(high) else high - np.abs(x)
+    if low == -high and math.isinf(high):
+        inside = x
+    elif math.isinf(high):
+        inside = low + np.abs(x)
+    elif math.isinf(low):
+        inside = high - np.abs(x)
     elif x.dtype.kind in "bi":
         inside = rng.integers(math.ceil(low), math.floor(high) + 1, x.shape)
     else:

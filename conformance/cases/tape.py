@@ -1,16 +1,16 @@
-"""Runs a case on the reference once, and keeps each op, for gradients and for cheap replays."""
+"""`Tape`: every op of one run of a case on the reference, for gradients and cheap replays."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import Layer, Tensor
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
@@ -25,7 +25,7 @@ _NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "standardize", "
 
 
 class Source(NamedTuple):
-    """What can have a gradient."""
+    """An argument or a field: what can have a gradient."""
 
     name: str
     is_field: bool
@@ -35,41 +35,43 @@ class Source(NamedTuple):
 class Slot:
     """One array of a run, with its exact value."""
 
-    value: NDArray[Any]
+    value: Array
     dtype: str
     is_float: bool
 
 
 @dataclass(eq=False)
 class Step:
+    """One op of a run."""
+
     op: Op
     operands: Sequence[Any]  # Slots and Python numbers
     attributes: Mapping[str, Any]
     result: Slot
     is_declared: bool = False  # its gradient is a user's rule, and not its slope
 
-    def choices(self, operands: Sequence[Any], result: NDArray[Any]) -> Any:
+    def choices(self, operands: Sequence[Any], result: Array) -> Any:
         """What rounding could flip, if anything."""
         if self.op.choices:
             return self.op.choices(*operands, **self.attributes)
         return None if self.result.is_float else result
 
 
-def is_float(operand: Any) -> bool:
+def is_float(operand: object) -> TypeGuard[Slot]:
     return isinstance(operand, Slot) and operand.is_float
 
 
 class Tape(Reference):
-    def __init__(self, subject: Subject, case: Case) -> None:
-        arrays = {**subject.arrays(case), **subject.streams}
-        super().__init__(subject.spec, arrays, training=case.training)
+    def __init__(self, traced: TracedSpec, case: Case) -> None:
+        arrays = {**traced.arrays(case), **traced.streams}
+        super().__init__(traced.spec, arrays, training=case.training)
         self._slots: dict[object, Slot] = {}
         self.steps: list[Step] = []
         self.sources: dict[Slot, Source] = {}
         self.stored: dict[str, Slot] = {}
         # Whether a fused op met an infinity, and made NaN of it. Each has its own way with those.
         self.fuses_infinity = self.fuses_nan = False
-        self.undefined: dict[Slot, NDArray[Any]] = {}  # entries of the results of fused ops
+        self.undefined: dict[Slot, Array] = {}  # entries of the results of fused ops
         arrays_given = (x for x in case.arguments.values() if isinstance(x, np.ndarray))
         self.has_special_input = not all(np.isfinite(x).all() for x in arrays_given)
         result = self.run(case.method, case.arguments)
@@ -99,7 +101,7 @@ class Tape(Reference):
             self._slots[tensor.key] = Slot(tensor.value, dtype, dtypes.is_float(dtype))
         return self._slots[tensor.key]
 
-    def input(self, name: str, array: NDArray[Any]) -> Tensor:
+    def input(self, name: str, array: Array) -> Tensor:
         tensor = super().input(name, array)
         self.sources[self._slot(tensor)] = Source(name, is_field=False)
         return tensor

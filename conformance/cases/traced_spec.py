@@ -1,17 +1,17 @@
-"""`Subject`: a spec under test, with what every part of the suite needs to know about it."""
+"""`TracedSpec`: a spec with its graphs, its fields and their initial values."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends import state
 from isolayer.backends.lowering import model_maker
-from isolayer.conformance.cases.case import LAYOUTS, Case, shapes_of
+from isolayer.conformance.cases.arrays import LAYOUTS, Array, stored_as
+from isolayer.conformance.cases.case import Case, shapes_of
 from isolayer.conformance.cases.costs import Cost, cost_of
 from isolayer.conformance.cases.shapes import Label, run_time_axes
 from isolayer.spec import Layer, SpecError
@@ -22,18 +22,14 @@ from isolayer.spec.structure import array_fields, join
 from isolayer.spec.tracing.tracer import trace
 
 _LARGE = 256
+Form: TypeAlias = tuple[str, Variant]  # a method, in one mode and with one set of arguments
 
 
-def stored_as(dtype: str, precision: str = "float32") -> np.dtype[Any]:
-    """How a model of this precision holds a spec's dtype."""
-    wide = "float64" if precision == "float64" else "float32"
-    return dtypes.as_numpy_dtype({dtypes.FLOAT: precision, dtypes.WIDE: wide}.get(dtype, dtype))
-
-
-class Subject:
+class TracedSpec:
     def __init__(self, spec: Layer, seed: int = 0) -> None:
         self.spec, self.seed, self.program = spec, seed, trace(spec)
         self.fields = array_fields(spec)
+        self.masks = {path: field.mask for path, field in self.fields.items() if field.mask}
         self._make_reference = model_maker(self.program, "numpy")
         self.initial = {
             path: array.astype(stored_as(self.fields[path].dtype))
@@ -46,6 +42,7 @@ class Subject:
         self.methods = {name: method for name, method in own if not name.startswith("_")}
 
     def reference(self, seed_offset: int = 0) -> Any:
+        """A new model on the NumPy backend."""
         options = {"dtype": "float32", "kernels": "off", "random": "portable"}
         return self._make_reference(seed=self.seed + seed_offset, **options)
 
@@ -58,6 +55,10 @@ class Subject:
         """Modes that have the same code are one variant."""
         absent = frozenset(name for name, x in case.arguments.items() if x is None)
         return Variant(case.training and self.methods[case.method].reads_training, absent)
+
+    def form(self, case: Case) -> Form:
+        """Cases of one form run the same code."""
+        return case.method, self.variant(case)
 
     def graph(self, case: Case) -> Graph:
         return self.methods[case.method].graphs[self.variant(case)]
@@ -75,10 +76,12 @@ class Subject:
             sizes += [case.arguments[name].shape[axes[0]] for name, axes in places.items()]
         return max(sizes, default=0) > _LARGE
 
-    def arrays(self, case: Case) -> dict[str, NDArray[Any]]:
+    def arrays(self, case: Case) -> dict[str, Array]:
+        """The value of every field in a case."""
         return {**self.initial, **case.fields}
 
     def applied(self) -> list[Apply]:
+        """Every use of an op, in any layer."""
         nodes = (node for layer in self.program.paths for node in self.program.nodes(layer))
         return [node for node in nodes if isinstance(node, Apply)]
 

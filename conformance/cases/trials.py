@@ -1,19 +1,19 @@
-"""Wraps a plain function of tensors as a layer, so that one op can be checked by itself."""
+"""Layers of one function, so that an op or a kernel can be checked by itself."""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from isolayer.backends.runtime.dispatch import edge_cases
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
-from isolayer.spec import Layer, shaped
+from isolayer.spec import Layer, Tensor, shaped
 from isolayer.spec.passes.kernel_forms import KernelForm
 
 
-def as_layer(function: Callable[..., Any], *shapes: str) -> Layer:
-    forwards: list[Callable[..., Any]] = [
+def as_layer(function: Callable[..., object], *shapes: str) -> Layer:
+    forwards: list[Callable[..., object]] = [
         lambda self: function(),
         lambda self, a: function(a),
         lambda self, a, b: function(a, b),
@@ -32,10 +32,10 @@ def kernel_trials(form: KernelForm) -> Iterator[tuple[Layer, Case]]:
         yield layer, Case(dict(zip("abcd", arrays, strict=False)))
 
 
-def _pattern(x: Any) -> str:
+def _pattern(x: Array) -> str:
     sizes = " ".join(map(str, x.shape))
     return f"bool[{sizes}]" if x.dtype == bool else sizes
 
 
-def _call(form: KernelForm, sizes: tuple[int, ...], *arrays: Any) -> Any:
+def _call(form: KernelForm, sizes: tuple[int, ...], *arrays: Tensor) -> object:
     return form.call(*arrays, *sizes)

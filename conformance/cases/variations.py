@@ -9,7 +9,7 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.structure import first_paths, join, structure_of
 
 
-def variations(spec: Layer, vary: Mapping[str, Sequence[Any]]) -> list[tuple[Layer, str]]:
+def variations(spec: Layer, vary: Mapping[str, Sequence[object]]) -> list[tuple[Layer, str]]:
     """Each combination, with words for it. A bad one is refused before any is checked."""
     if not (vary and isinstance(spec, Layer)):
         return [(spec, "")]
@@ -29,13 +29,13 @@ def variations(spec: Layer, vary: Mapping[str, Sequence[Any]]) -> list[tuple[Lay
 
 
 def static_paths(spec: Layer) -> list[str]:
-    """Those of a derived child are left out: its parent would make it anew."""
+    """The static fields that can vary. Not a derived child's: its parent would make it anew."""
     paths = first_paths(spec)
     given = dict.fromkeys(_given(spec))
     return [join(paths[layer], name) for layer in given for name in structure_of(layer).statics]
 
 
-def _holders(layer: Any) -> dict[str, Any]:
+def _holders(layer: Any) -> dict[str, object]:
     fields = {field.name for field in dataclasses.fields(layer) if field.init}
     return {name: held for name, held in structure_of(layer).holders.items() if name in fields}
 
@@ -47,7 +47,7 @@ def _given(layer: Layer) -> Iterator[Layer]:
             yield from _given(member)
 
 
-def _changed(spec: Layer, changes: Mapping[str, Any]) -> Layer:
+def _changed(spec: Layer, changes: Mapping[str, object]) -> Layer:
     paths = first_paths(spec)
     made: dict[Layer, Layer] = {}  # so that a shared layer stays shared
 

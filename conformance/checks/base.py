@@ -1,149 +1,85 @@
-"""Which cases the costly checks run on, and with which compilers, dtypes and kernels."""
+"""The base classes of the checks."""
 
-import dataclasses
-import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Protocol, Self
 
-from isolayer.backends.runtime.dispatch import has_cpu_kernel, missing_compiler
 from isolayer.conformance.cases.case import Case
-from isolayer.conformance.cases.costs import BULKY
-from isolayer.conformance.checks.model import Checks
-from isolayer.conformance.checks.verdicts import Verdict
+from isolayer.conformance.checks.experiments import Observation
+from isolayer.conformance.checks.model import ModelUnderTest
+from isolayer.conformance.checks.verdicts import Verdict, like
 from isolayer.conformance.oracle.expectations import Expectation
-from isolayer.conformance.oracle.rounds import GIVEN, LARGE, SPECIAL, Agenda
-from isolayer.conformance.reports.report import Tally
-from isolayer.conformance.settings import Settings
-from isolayer.spec.passes.kernel_forms import kernel_forms
 
-ON_EVERY_CASE = ("values", "gradients", "roles", "sparsity")
-_SAMPLE, _DEEP_SAMPLE = 2, 5
-_PRECISIONS = ("bfloat16", "float16", "float64")
-_LONG = 2_000  # ops that loops run
-_LONG_LOOPS = "large cases with long loops were left out, since compiling may unroll them"
+
+class Findings(Protocol):
+    """What the report holds of one check on one backend so far."""
+
+    notes: set[str]
+    lacks: set[str]  # packages that a part of the check needs
+
+    @property
+    def failures(self) -> Sequence[object]: ...
+
+
+class Check:
+    """One row of the report, for one model. Derive from `EveryCaseCheck` or `SampledCheck`."""
+
+    name: ClassVar[str]
+    needs_training: ClassVar[bool] = False  # it reads `Observation.trained` of the plain run
+    names_op: ClassVar[bool] = False  # a wrong number is followed back to the first diverging op
+    verifies_ties: ClassVar[bool] = False  # in a recorded eager run, before one is excused
+
+    def __init__(self, model: ModelUnderTest, findings: Findings) -> None:
+        self.model, self.traced, self.findings = model, model.traced, findings
+
+    def overrides_for_recording(self, expected: Expectation) -> dict[str, str]:
+        """Those of the run that records every array, to find an op or to verify a tie."""
+        return self.model.baseline(expected).overrides
 
 
 class Task(NamedTuple):
-    check: str
-    probe: Callable[[Expectation], Verdict]
+    """One comparison to make. `judge` runs again on smaller cases if it fails."""
+
+    check: Check
+    judge: Callable[[Expectation], Verdict]
     case: Case
     precision: str = "float32"
-    rival: str | None = None  # the other backend, where two take part
+    other_backend: str | None = None  # where two take part
     kernels: str | None = None  # the mode under test, if it is not the run's
     is_counted: bool = True
 
 
-class Sampler:
-    def __init__(
-        self, agenda: Agenda, checks: Checks, settings: Settings, tallies: Mapping[str, Tally]
-    ) -> None:
-        self._agenda, self._subject, self._settings = agenda, agenda.subject, settings
-        self._checks, self._tallies = checks, tallies
+class EveryCaseCheck(Check, ABC):
+    """A check that reads the plain run, and so is cheap enough for every case."""
 
-    def tasks(self, check: str) -> Iterator[Task]:
-        """Each should be judged before the next is asked for."""
-        cases = self._agenda.sample(_DEEP_SAMPLE if self._settings.deep else _SAMPLE)
-        # Their plain run pointed at this check, so no other one reports them.
-        suspects = [case for case, name in self._checks.suspects.items() if name == check]
-        cases = list(dict.fromkeys([*suspects[:_SAMPLE], *cases]))
-        cases += self._in_the_other_mode if self._checks.is_port else []
-        yield from self._tasks(check, cases)
-        if check in ("compiled", "kernels"):
-            # No compiled model of that size is kept for another case.
-            kinds = [LARGE] if self._subject.weights > BULKY else [SPECIAL, LARGE]
-            extremes = [case for case in self._agenda.of_kind(*kinds) if case not in cases]
-            yield from self._extreme_tasks(check, extremes)
-        # The first few may have been excused. The rest are no fair sample, so they are not counted.
-        for task in self._tasks(check, [case for case in suspects if case not in cases]):
-            if not self._tallies[check].failures:
-                yield task._replace(is_counted=False)
+    verifies_ties = True
 
-    def _extreme_tasks(self, check: str, cases: Sequence[Case]) -> Iterator[Task]:
-        traits, large = self._checks.traits, self._agenda.of_kind(LARGE)
-        if check == "kernels":  # a large case takes the kernels in its plain run
-            tasks = self._tasks(check, [case for case in cases if case not in large])
-            yield from (task for task in tasks if task.kernels == "require")
-            return
-        # A port may write any loop in Python.
-        unrolls = traits.unrolls_loops or self._checks.is_port
-        long = [case for case in large if unrolls and self._subject.cost(case).repeats > _LONG]
-        self._tallies[check].notes.update([_LONG_LOOPS] if long else [])
-        yield from self._tasks(check, [case for case in cases if case not in long])
-        probe = functools.partial(self._checks.compiled, compiler=traits.compilers[-1], infers=True)
-        for case in [*self._agenda.of_kind(GIVEN), *large]:
-            if case not in long:
-                yield Task(check, probe, case)
+    @abstractmethod
+    def judge(self, expected: Expectation) -> Verdict: ...
 
-    def _tasks(self, check: str, cases: Sequence[Case]) -> Iterator[Task]:
-        checks, traits, deep = self._checks, self._checks.traits, self._settings.deep
-        options: list[dict[str, Any]] = [{}]
-        if check == "dtype":
-            failures = (f for tally in self._tallies.values() for f in tally.failures)
-            is_sound = not any(
-                f.check in ON_EVERY_CASE and f.expected is not None for f in failures
-            )
-            planned = self._agenda.cases
-            cases = [case for case in cases if case not in planned or planned[case].is_cast]
-            for dtype, case in itertools.product(_PRECISIONS, cases):
-                seen, sound = checks.baseline(self._agenda.expected(case))
-                probe = functools.partial(checks.dtype, are_numbers_sound=is_sound, options=sound)
-                if seen.error:
-                    yield Task(check, checks.without_baseline, case)
-                else:
-                    yield Task(check, probe, case, dtype)
-            return
-        if check == "state":
-            options = [
-                {"is_own_format": own} for own in (True, False)[: 1 if checks.is_port else 2]
-            ]
-        elif check == "compiled":
-            slow = [] if deep else traits.deep_compilers
-            self._tallies[check].notes.update(f"{name} runs only under --deep" for name in slow)
-            options = [
-                {"compiler": name} for name in traits.compilers + traits.deep_compilers * deep
-            ]
-        elif check == "kernels":
-            options = self._kernel_options() if checks.has_kernels else []
-        for each in options:
-            probe = functools.partial(getattr(checks, check), **each)
-            loads_theirs = check == "state" and not each["is_own_format"]
-            rival = checks.partner[0] if loads_theirs and checks.partner else None
-            for case in cases:
-                if each.get("mode") == "interpret" and case in self._agenda.of_kind(LARGE):
-                    continue  # the interpreter would take hours
-                yield Task(check, probe, case, rival=rival, kernels=each.get("mode"))
-        if check == "kernels" and checks.has_kernels and self._uses_gpu_kernels:
-            for dtype, case in itertools.product(_PRECISIONS, cases[:1]):
-                yield Task(check, checks.first_use, case, dtype, is_counted=False)
+    def plain_run(
+        self, expected: Expectation, skipped: str | None = None
+    ) -> tuple[Observation, Verdict | None]:
+        """The plain run, and the verdict to return at once if it did not finish."""
+        seen, verdict = self.model.baseline(expected).seen, Verdict.unless_skipped(skipped)
+        if not verdict.has_failed_to_run(seen):
+            return seen, None
+        return seen, Verdict.left_to_values() if "values" in self.model.checks else verdict
 
-    @property
-    def _uses_gpu_kernels(self) -> bool:
-        return bool(self._checks.traits.gpus) and not missing_compiler("gpu")
 
-    @functools.cached_property
-    def _in_the_other_mode(self) -> list[Case]:
-        """A port may have modes where the spec has none, and a sample may be all of one mode."""
-        by_form = defaultdict(list)
-        for case in self._agenda.sample(_SAMPLE):
-            if not self._subject.methods[case.method].reads_training:
-                by_form[self._agenda.form(case)].append(case)
-        return [
-            dataclasses.replace(first, training=not first.training)
-            for first, *others in by_form.values()
-            if all(case.training == first.training for case in others)
-            and (others or self._settings.examples)  # a failure's script runs just its case
-        ]
+class CrossBackendCheck(EveryCaseCheck):
+    """A check that also holds any two backends to each other."""
 
-    def _kernel_options(self) -> list[dict[str, Any]]:
-        options, gpus = [], self._checks.traits.gpus
-        on_cpu = any(has_cpu_kernel(form.op.name) for form in kernel_forms(self._subject.program))
-        for mode, route in (("require", "cpu"), ("interpret", "interpret"))[not on_cpu :]:
-            if missing := missing_compiler(route):
-                self._tallies["kernels"].lacks.add(missing)
-            else:  # with a GPU, a model starts there, and a move takes it to the CPU
-                options.append({"mode": mode, "moves": bool(gpus)})
-        if self._uses_gpu_kernels:  # last, since an unfit machine ends the check
-            options.append({"mode": "require", "moves": False})
-        return options
+    names_op = True
+
+    @abstractmethod
+    def compare(self, verdict: Verdict, seen: Observation, expected: Expectation) -> Verdict:
+        """Adds to the verdict how the arrays that this check covers differ."""
+
+    def agreement(self, expected: Expectation, other: Self, backend: str) -> Verdict:
+        """Two backends that each pass may be twice the tolerance apart. The further one fails."""
+        own, theirs, verdict = self.judge(expected), other.judge(expected), Verdict.unjudged()
+        if own.is_judged and theirs.is_judged and theirs.error <= own.error:
+            around_theirs = like(other.model.baseline(expected).seen, expected)
+            self.compare(verdict, self.model.baseline(expected).seen, around_theirs)
+        return verdict.prefixed(f"compared with {backend}")

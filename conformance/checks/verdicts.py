@@ -1,17 +1,17 @@
-"""Compares what a model gave with its targets, and says how they differ."""
+"""`Verdict`: the outcome of one check on one case, and the array comparisons that fill it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Source
+from isolayer.conformance.checks.experiments import Observation
 from isolayer.conformance.oracle.expectations import Expectation
 from isolayer.conformance.oracle.targets import Target, centred_on
-from isolayer.conformance.workers.executor import Observation
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import show
 
@@ -21,29 +21,54 @@ _NAN_HINT = (
 )
 
 
+Comparison: TypeAlias = Callable[[Array, Target], str | None]  # how they differ, if they do
+ZeroPattern: TypeAlias = tuple[Array, Target]
+
+
 class Problem(NamedTuple):
     field: str | None  # a path or an argument
     text: str
-    got: NDArray[Any] | None = None
-    expected: NDArray[Any] | None = None
-    locus: int | Source | None = None  # the output or the gradient, if it is one
+    got: Array | None = None
+    expected: Array | None = None
+    origin: int | Source | None = None  # the output or the gradient, if it is one
 
 
 @dataclass
 class Verdict:
-    """One check on one case."""
+    """The outcome of one check on one case. Its comparisons add problems, and return it."""
 
     is_judged: bool = True
-    doubt: str | None = None  # why some or all of it was not
+    skipped: str | None = None  # why some or all of it was not
     problems: list[Problem] = field(default_factory=list)
     error: float = 0.0  # the largest, as a share of its tolerance
     notes: list[str] = field(default_factory=list)
     has_crashed: bool = False
-    patterns: dict[str, tuple[NDArray[Any], Target]] = field(default_factory=dict)
+    patterns: dict[str, ZeroPattern] = field(default_factory=dict)
 
-    def add(self, field: str | None, text: str | None, *details: Any) -> None:
+    @classmethod
+    def unjudged(cls, reason: str | None = None) -> Self:
+        """For a case that the check does not apply to, or must skip for a reason."""
+        return cls(is_judged=False, skipped=reason)
+
+    @classmethod
+    def unless_skipped(cls, reason: str | None) -> Self:
+        return cls.unjudged(reason) if reason else cls()
+
+    @classmethod
+    def left_to_values(cls) -> Self:
+        note = "some cases were not judged, because the plain call fails; see values"
+        return cls(is_judged=False, skipped="did not run", notes=[note])
+
+    def add(
+        self,
+        field: str | None,
+        text: str | None,
+        got: Array | None = None,
+        expected: Array | None = None,
+        origin: int | Source | None = None,
+    ) -> None:
         if text:
-            self.problems.append(Problem(field, text, *details))
+            self.problems.append(Problem(field, text, got, expected, origin))
 
     def has_failed_to_run(self, seen: Observation) -> bool:
         self.add(None, seen.error)
@@ -53,8 +78,8 @@ class Verdict:
             self.notes.append(seen.refusal)
         return bool(seen.error or seen.refusal)
 
-    def compare(self, got: NDArray[Any], target: Target) -> str | None:
-        """Also notes the error."""
+    def compare(self, got: Array, target: Target) -> str | None:
+        """Says how an array misses its tolerance, if it does, and keeps the largest error."""
         if problem := wrong_type(got, target):
             return problem
         got, expected = got.astype(np.float64), np.asarray(target.values, np.float64)
@@ -71,43 +96,56 @@ class Verdict:
         within = f" to within {tolerance:.1e}" if tolerance else ""
         return first_of(shares > 1, got, expected, within)
 
-    def outputs(self, seen: Observation, expected: Expectation, compare: "Comparison") -> Self:
+    def outputs(self, seen: Observation, expected: Expectation, compare: Comparison) -> Self:
         if (count := len(expected.outputs)) != len(seen.outputs):
             self.add(None, f"it gives {len(seen.outputs)} outputs, and should give {count}")
             return self
         for index, (got, target) in enumerate(zip(seen.outputs, expected.outputs, strict=True)):
-            name, problem = output_name(index, count), compare(got, target)
-            self.add(None, problem and f"{name} {problem}", got, target.values, index)
+            if problem := compare(got, target):
+                self.add(None, f"{output_name(index, count)} {problem}", got, target.values, index)
         return self
 
-    def gradients(self, seen: Observation, expected: Expectation, compare: "Comparison") -> Self:
+    def gradients(self, seen: Observation, expected: Expectation, compare: Comparison) -> Self:
         for source, target in expected.gradients.items():
             if (got := seen.gradients.get(source)) is None:
                 is_due = np.any(np.abs(target.values) > target.tolerance)
-                problem = "it got no gradient" if is_due and not expected.gradient_doubt else None
+                problem = (
+                    "it got no gradient" if is_due and not expected.gradients_skipped else None
+                )
             elif problem := compare(got, target):
-                problem = f"its gradient {problem}" + _NAN_HINT * bool(np.isnan(got).any())
+                problem = f"its gradient {problem}" + (_NAN_HINT if np.isnan(got).any() else "")
             self.add(source.name, problem, got, target.values, source)
         return self
 
-    def buffers(self, arrays: Mapping[str, NDArray[Any]], expected: Expectation) -> Self:
+    def buffers(self, arrays: Mapping[str, Array], expected: Expectation) -> Self:
         for path, target in expected.buffers.items():
             got = arrays[path]  # a port may keep a mask as floats
-            problem = self.compare(got, dataclasses.replace(target, dtype=got.dtype))
-            self.add(path, problem and f"after the call, this buffer {problem}", got, target.values)
+            if problem := self.compare(got, dataclasses.replace(target, dtype=got.dtype)):
+                self.add(path, f"after the call, this buffer {problem}", got, target.values)
+        return self
+
+    def same_fields(
+        self,
+        what: str,
+        got: Mapping[str, Array],
+        given: Mapping[str, Array],
+        masks: Mapping[str, str],
+    ) -> Self:
+        """Fields must be exactly equal, except where their mask in `masks` is false."""
+        for path, array in got.items():
+            where = given[masks[path]] if path in masks else True
+            if problem := inequality(array, given[path], where):
+                self.add(path, f"{what} {problem}", array, given[path])
         return self
 
     def results(self, seen: Observation, expected: Expectation) -> Self:
         """Outputs and buffers, and gradients where they are defined."""
         self.outputs(seen, expected, self.compare).buffers(seen.after_call, expected)
-        return self if expected.gradient_doubt else self.gradients(seen, expected, self.compare)
+        return self if expected.gradients_skipped else self.gradients(seen, expected, self.compare)
 
     def prefixed(self, text: str) -> Self:
         self.problems = [p._replace(text=f"{text}, {p.text}") for p in self.problems]
         return self
-
-
-Comparison = Callable[[NDArray[Any], Target], str | None]
 
 
 def output_name(index: int, count: int) -> str:
@@ -128,13 +166,13 @@ def like(seen: Observation, expected: Expectation) -> Expectation:
     )
 
 
-def wrong_shape(got: NDArray[Any], target: Target) -> str | None:
+def wrong_shape(got: Array, target: Target) -> str | None:
     if got.shape != target.values.shape:
         return f"has shape {show(got.shape)}, should have {show(target.values.shape)}"
     return None
 
 
-def wrong_type(got: NDArray[Any], target: Target) -> str | None:
+def wrong_type(got: Array, target: Target) -> str | None:
     if problem := wrong_shape(got, target):
         return problem
     is_int = dtypes.kind_of(got.dtype) == dtypes.kind_of(target.dtype) == dtypes.INT
@@ -143,7 +181,7 @@ def wrong_type(got: NDArray[Any], target: Target) -> str | None:
     return None
 
 
-def broken_zeros(got: NDArray[Any], target: Target) -> str | None:
+def broken_zeros(got: Array, target: Target) -> str | None:
     """Structural zeros must be exactly 0, and what is clearly not 0 must not be."""
     if got.shape != target.values.shape or dtypes.kind_of(target.dtype) != dtypes.FLOAT:
         return None
@@ -151,18 +189,18 @@ def broken_zeros(got: NDArray[Any], target: Target) -> str | None:
     return first_of(leaked | vanished, got, target.values)
 
 
-def zero_faults(got: NDArray[Any], target: Target) -> tuple[NDArray[Any], NDArray[Any]]:
+def zero_faults(got: Array, target: Target) -> tuple[Array, Array]:
     return target.zeros & (got != 0), (got == 0) & (np.abs(target.values) > target.tolerance)
 
 
-def inequality(got: NDArray[Any], expected: NDArray[Any], where: Any = True) -> str | None:
+def inequality(got: Array, expected: Array, where: Array | bool = True) -> str | None:
     if got.dtype == expected.dtype and np.array_equal(got, expected):
         return None
     a, b = got.astype(np.float64), expected.astype(np.float64)
     return first_of((a != b) & ~(np.isnan(a) & np.isnan(b)) & where, a, b)
 
 
-def first_of(wrong: Any, got: NDArray[Any], expected: NDArray[Any], suffix: str = "") -> str | None:
+def first_of(wrong: Array, got: Array, expected: Array, suffix: str = "") -> str | None:
     if not np.any(wrong):
         return None
     index = tuple(map(int, np.argwhere(wrong)[0]))

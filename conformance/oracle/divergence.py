@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.tape import Slot, Source, Step, Tape
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.oracle.expectations import Expectation
-from isolayer.conformance.oracle.noise import Look, Rounding, noises
+from isolayer.conformance.oracle.noise import NoiseLevel, Rounding, noises
 from isolayer.conformance.oracle.replay import Backward, Replay
 from isolayer.conformance.oracle.targets import target_of
 from isolayer.spec import Tensor, ops
@@ -26,13 +27,13 @@ from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ops.record import Op
 from isolayer.spec.structure import label
 
-_LOOK = Look(pairs=3, strength=2)
+_LEVEL = NoiseLevel(pairs=3, strength=2)
 
 
-class _Located(Tape):
-    def __init__(self, *arguments: Any) -> None:
+class _LocatedTape(Tape):
+    def __init__(self, traced: TracedSpec, case: Case) -> None:
         self.places: dict[Step, str] = {}
-        super().__init__(*arguments)
+        super().__init__(traced, case)
 
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
@@ -51,34 +52,34 @@ class _Located(Tape):
 
 
 def first_diverging_op(
-    subject: Subject, expected: Expectation, locus: int | Source, computed: Iterable[NDArray[Any]]
+    traced: TracedSpec, expected: Expectation, origin: int | Source, computed: Iterable[Array]
 ) -> str | None:
-    case, look = expected.case, _LOOK.for_work(subject.cost(expected.case).work)
-    tape, rounding = _Located(subject, case), Rounding(expected.precision, look)
-    runs = [Replay(tape, noise) for noise in (None, *noises(expected.precision, case.seed, look))]
+    case, level = expected.case, _LEVEL.for_work(traced.cost(expected.case).work)
+    tape, rounding = _LocatedTape(traced, case), Rounding(expected.precision, level)
+    runs = [Replay(tape, noise) for noise in (None, *noises(expected.precision, case.seed, level))]
     by_size = defaultdict(list)
     for array in computed:
         by_size[array.size].append(array)
 
-    def is_computed(values: Sequence[Any], dtype: str) -> bool:
+    def is_computed(values: Sequence[Array], dtype: str) -> bool:
         target = target_of(
-            values, dtype, rounding, case.loss_scale if isinstance(locus, Source) else 1
+            values, dtype, rounding, case.loss_scale if isinstance(origin, Source) else 1
         )
         wanted = target.values.astype(np.float64)
         with np.errstate(invalid="ignore"):  # an array that is not filled yet may hold anything
             alike = (x.astype(np.float64) for x in by_size[wanted.size])
             return any(_matches(x, wanted, target.tolerance) for x in alike)
 
-    if isinstance(locus, Source):
+    if isinstance(origin, Source):
         step = _in_backward(
-            tape, [run.backward(expected.upstream) for run in runs], locus, is_computed
+            tape, [run.backward(expected.upstream) for run in runs], origin, is_computed
         )
     else:
-        step = _in_forward(runs, tape.outputs[locus], is_computed)
+        step = _in_forward(runs, tape.outputs[origin], is_computed)
     return tape.places.get(step) if step else None
 
 
-def _matches(x: NDArray[Any], wanted: NDArray[Any], tolerance: NDArray[Any]) -> bool:
+def _matches(x: Array, wanted: Array, tolerance: Array) -> bool:
     if x.shape != wanted.shape:  # a port may lay it out otherwise
         x, wanted, tolerance = np.sort(x, None), np.sort(wanted, None), tolerance.max(initial=0)
     is_near = (x == wanted) | (np.abs(x - wanted) <= tolerance)
@@ -93,27 +94,27 @@ def _is_a_number(step: Step) -> bool:
 def _in_forward(
     runs: Sequence[Replay], wrong: Slot, is_computed: Callable[..., bool]
 ) -> Step | None:
-    doubted, first = {wrong}, None
+    suspects, first = {wrong}, None
     for step in reversed(runs[0].tape.steps):
-        if (y := step.result) not in doubted or _is_a_number(step):
+        if (y := step.result) not in suspects or _is_a_number(step):
             continue
         if y is wrong or not is_computed([run.value(y) for run in runs], y.dtype):
             first = step
-            doubted.update(x for x in step.operands if isinstance(x, Slot))
+            suspects.update(x for x in step.operands if isinstance(x, Slot))
     return first
 
 
 def _in_backward(
     tape: Tape, backwards: Sequence[Backward], source: Source, is_computed: Callable[..., bool]
 ) -> Step | None:
-    doubted = {slot for slot, own in tape.sources.items() if own == source}
+    suspects = {slot for slot, own in tape.sources.items() if own == source}
     last = nearest = None
     for step, at in reversed(backwards[0].shares):
-        if (x := step.operands[at]) not in doubted:
+        if (x := step.operands[at]) not in suspects:
             continue
         nearest, y = nearest or step, step.result
         if not is_computed([back.shares[step, at] for back in backwards], x.dtype):
             last = step
             if y not in tape.outputs and not is_computed([b.totals[y] for b in backwards], y.dtype):
-                doubted.add(y)
+                suspects.add(y)
     return last or nearest

@@ -1,30 +1,30 @@
 """Finite differences of the reference, with stopped values and discrete choices held fixed."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Source, is_float
 from isolayer.conformance.oracle.replay import Backward, Replay
 from isolayer.spec.ops.record import ASTYPE
 
 STEP = 1e-6
-# Unequal, or a cubic term would be the same on both sides, and would not show in the doubt.
+# Unequal, or a cubic term would be the same on both sides, and would not show in the uncertainty.
 _STEPS = STEP, -2 * STEP
 
 
 class Slope(NamedTuple):
-    direction: NDArray[Any]
+    direction: Array
     value: float
-    doubt: float  # how far the two one-sided differences are apart
+    uncertainty: float  # how far the two one-sided differences are apart
 
 
 def slope_along(
     exact: Replay,
     backward: Backward,
-    upstream: Sequence[NDArray[Any] | None],
+    upstream: Sequence[Array | None],
     source: Source,
     seed: int,
 ) -> Slope | None:
@@ -42,10 +42,10 @@ def slope_along(
                 rises += [np.sum((end - y.value) * g) for end in ends[y]]
         ahead, behind = rises / _STEPS
     slope = Slope(direction, (2 * ahead + behind) / 3, abs(ahead - behind))
-    return slope if np.isfinite(slope.doubt) else None
+    return slope if np.isfinite(slope.uncertainty) else None
 
 
-def _carried(exact: Replay, backward: Backward, ends: dict[Slot, list[Any]]) -> NDArray[Any]:
+def _carried(exact: Replay, backward: Backward, ends: dict[Slot, list[Array]]) -> Array:
     """Adds each step's results to `ends`, and gives what held steps add to the loss at each end.
 
     A step is held at a kink, a tie, a cast or a user's own gradient, and counts with the gradient

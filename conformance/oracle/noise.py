@@ -1,4 +1,4 @@
-"""Rounding errors for the reference to suffer, so that it shows how much they matter."""
+"""Simulated rounding errors, with which the reference measures how much rounding matters."""
 
 import functools
 import math
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
+from isolayer.conformance.cases.arrays import Array, stored_as
 from isolayer.conformance.cases.costs import BULKY
-from isolayer.conformance.cases.traced_spec import stored_as
 from isolayer.spec.ir import dtypes
 
 # Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
@@ -18,21 +18,23 @@ from isolayer.spec.ir import dtypes
 _EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
 
 
-class Look(NamedTuple):
+class NoiseLevel(NamedTuple):
+    """How many noisy runs a case gets, and how hard they push."""
+
     pairs: int  # of noisy runs
     strength: int
     # A library may give equal entries unequal results, from its vector loop and its last few.
     trusts_libraries: bool = True
     holds_ties: bool = False  # those that are exact in the reference
 
-    def for_work(self, work: int) -> "Look":
+    def for_work(self, work: int) -> "NoiseLevel":
         """A bulky case has so many entries that a few runs show what noise can do to it."""
         return self._replace(pairs=math.ceil(self.pairs / 4)) if work > BULKY else self
 
 
-USUAL = Look(pairs=3, strength=1)
-# Before any blame, since a few runs can miss a near tie.
-CLOSER = Look(pairs=16, strength=4, trusts_libraries=False)
+USUAL_NOISE = NoiseLevel(pairs=3, strength=1)
+# For the recheck before a failure is reported, since a few runs can miss a near tie.
+STRONG_NOISE = NoiseLevel(pairs=16, strength=4, trusts_libraries=False)
 
 
 class _Format(NamedTuple):
@@ -59,11 +61,11 @@ class Rounding:
 
     spares_exact_ops = False
 
-    def __init__(self, precision: str, look: Look) -> None:
-        self.precision, self.look = precision, look
+    def __init__(self, precision: str, level: NoiseLevel) -> None:
+        self.precision, self.level = precision, level
 
     def error(self, dtype: str) -> float:
-        return self.look.strength * _format(dtype, self.precision).error
+        return self.level.strength * _format(dtype, self.precision).error
 
     def least(self, dtype: str) -> float:
         """What happens to smaller numbers is not defined."""
@@ -73,36 +75,36 @@ class Rounding:
         """What every zero that arithmetic gives becomes, if anything: its sign is not defined."""
         return None
 
-    def anything(self, like: NDArray[Any]) -> NDArray[Any] | None:
+    def anything(self, like: Array) -> Array | None:
         """What stands for entries that are not defined, if they are not the reference's."""
         return None
 
-    def is_short(self, x: Any, dtype: str) -> NDArray[Any]:
+    def is_short(self, x: ArrayLike, dtype: str) -> Array:
         """Which entries have so few bits that the dtype adds and multiplies them exactly."""
         fraction, whole = (1, 4) if _format(dtype, self.precision).dtype.itemsize == 2 else (10, 10)
         scaled = np.multiply(x, 2.0**fraction, dtype=np.float64)
         return np.asarray((scaled == np.rint(scaled)) & (np.abs(scaled) < 2 ** (whole + fraction)))
 
     def __call__(
-        self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
-    ) -> NDArray[Any]:
+        self, x: ArrayLike, dtype: str, floor: Array | float = 0, keeps_ties: bool = False
+    ) -> Array:
         """The error is in proportion to each value, or to `floor` if that is larger."""
         held = _format(dtype, self.precision).dtype
         return np.asarray(x, np.float64).astype(held).astype(np.float64)
 
 
 class Noise(Rounding):
-    """Two noises with one seed and opposite signs push every near tie both ways."""
+    """Random errors. Two with one seed and opposite signs push every near tie both ways."""
 
     spares_exact_ops = True
 
-    def __init__(self, precision: str, look: Look, seed: Sequence[int], sign: int) -> None:
-        super().__init__(precision, look)
+    def __init__(self, precision: str, level: NoiseLevel, seed: Sequence[int], sign: int) -> None:
+        super().__init__(precision, level)
         self._rng, self._sign = np.random.default_rng(seed), sign
 
     def __call__(
-        self, x: Any, dtype: str, floor: Any = 0, keeps_ties: bool = False
-    ) -> NDArray[Any]:
+        self, x: ArrayLike, dtype: str, floor: Array | float = 0, keeps_ties: bool = False
+    ) -> Array:
         x, held = np.asarray(x, np.float64), _format(dtype, self.precision)
         error = self._sign * self.error(dtype)
         draws = np.asarray(self._by_value(x) if keeps_ties else self._rng.uniform(-1, 1, x.shape))
@@ -115,7 +117,7 @@ class Noise(Rounding):
         sizes = np.abs(x)
         scale = np.copysign(np.maximum(sizes, np.maximum(floor, held.least)), x)
         noisy = np.where((x != 0) & np.isfinite(x), x + draws * scale, x)
-        if self._sign > 0 and not self.look.trusts_libraries:
+        if self._sign > 0 and not self.level.trusts_libraries:
             # An error near zero may be that the result is zero, which noise would never hit.
             noisy = np.where(sizes < self.error(dtype) * floor, 0 * x, noisy)
         if is_in_range:
@@ -127,21 +129,23 @@ class Noise(Rounding):
         return np.where(np.isfinite(x), noisy, x)
 
     def zero(self) -> float | None:
-        return None if self.look.trusts_libraries else self._sign * 0.0
+        return None if self.level.trusts_libraries else self._sign * 0.0
 
-    def anything(self, like: NDArray[Any]) -> NDArray[Any] | None:
-        if self.look.trusts_libraries:
+    def anything(self, like: Array) -> Array | None:
+        if self.level.trusts_libraries:
             return None
-        choices = (0, 1, 2**30) + (np.inf, np.nan) * (like.dtype.kind == "f")
+        choices = (0, 1, 2**30, np.inf, np.nan) if like.dtype.kind == "f" else (0, 1, 2**30)
         return self._sign * self._rng.choice(choices, like.shape)
 
-    def _by_value(self, x: NDArray[Any]) -> NDArray[Any]:
+    def _by_value(self, x: Array) -> Array:
         """From -1 to 1, and equal for entries of equal size: a multiplicative hash."""
         bits = np.abs(x.reshape(-1)).view(np.uint64) ^ self._rng.bit_generator.random_raw()
         mixed = (bits ^ (bits >> 32)) * (self._rng.bit_generator.random_raw() | 1)
         return mixed.view(np.int64).reshape(x.shape) * 2.0**-63
 
 
-def noises(precision: str, seed: int, look: Look) -> list[Rounding]:
-    drawn = (Noise(precision, look, [seed, n], sign) for n in range(look.pairs) for sign in (1, -1))
-    return [Rounding(precision, look), *drawn]
+def noises(precision: str, seed: int, level: NoiseLevel) -> list[Rounding]:
+    drawn = (
+        Noise(precision, level, [seed, n], sign) for n in range(level.pairs) for sign in (1, -1)
+    )
+    return [Rounding(precision, level), *drawn]

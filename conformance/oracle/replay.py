@@ -1,12 +1,12 @@
-"""Goes through a tape again, forwards and backwards: exactly, or with rounding errors."""
+"""`Replay`: a tape run again, forwards and backwards, exactly or with rounding errors."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Source, Step, Tape, is_float
 from isolayer.conformance.oracle.noise import Rounding
 from isolayer.conformance.oracle.undefined import undefined_entries
@@ -19,16 +19,16 @@ _TINY = 2.0**-12
 
 
 class Backward(NamedTuple):
-    totals: dict[Slot, NDArray[Any]]  # the gradient of each array that one reaches
-    shares: dict[tuple[Step, int], NDArray[Any]]  # what each step sends to each of its operands
-    gradients: dict[Source, NDArray[Any]]
+    totals: dict[Slot, Array]  # the gradient of each array that one reaches
+    shares: dict[tuple[Step, int], Array]  # what each step sends to each of its operands
+    gradients: dict[Source, Array]
 
 
 class Replay:
     def __init__(self, tape: Tape, noise: Rounding | None = None) -> None:
         self.tape, self._noise = tape, noise
-        self._changed: dict[Slot, NDArray[Any]] = {}
-        self._rounded: set[Slot] = set()  # in a closer look, changed by more than a zero's sign
+        self._changed: dict[Slot, Array] = {}
+        self._rounded: set[Slot] = set()  # in a recheck, changed by more than a zero's sign
         self.operands: dict[Step, list[Any]] = {}  # as each step used them
         self._choices: dict[Step, Any] = {}
         with np.errstate(all="ignore"):
@@ -38,12 +38,12 @@ class Replay:
                     self._disturb(noise, step, values)
 
     def _disturb(self, noise: Rounding, step: Step, values: list[Any]) -> None:
-        result, y = step.result, self._suffered(noise, step, values)
-        if y is not None and noise.look.holds_ties and noise.spares_exact_ops and result.is_float:
-            # A closer look keeps the ties of a choice, and lets all others show their conditioning.
-            is_held = noise.look.trusts_libraries or self.tape.is_chosen_from(result)
+        result, y = step.result, self._noisy_result(noise, step, values)
+        if y is not None and noise.level.holds_ties and noise.spares_exact_ops and result.is_float:
+            # A recheck keeps the ties of a choice, and lets all others show their conditioning.
+            is_held = noise.level.trusts_libraries or self.tape.is_chosen_from(result)
             y = _with_ties_of(result, y, noise) if is_held else y
-        if not (y is None or noise.look.trusts_libraries or np.array_equal(y, result.value)):
+        if not (y is None or noise.level.trusts_libraries or np.array_equal(y, result.value)):
             self._rounded.add(result)
         if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:
             y = result.value if y is None else y
@@ -62,11 +62,11 @@ class Replay:
             self._choices[step] = step.choices(self.operands[step], self.value(step.result))
         return self._choices[step]
 
-    def _suffered(self, noise: Rounding, step: Step, values: list[Any]) -> Any:
+    def _noisy_result(self, noise: Rounding, step: Step, values: list[Any]) -> Array | None:
         """None if the result is the exact one. It leaves in `values` the operands that it used."""
         op, result = step.op, step.result
         dtype = next((x.dtype for x in (result, *step.operands) if is_float(x)), None)
-        if not noise.look.trusts_libraries and noise.spares_exact_ops and not result.is_float:
+        if not noise.level.trusts_libraries and noise.spares_exact_ops and not result.is_float:
             # A compiler may compute a value twice, so it need not equal itself.
             rounded = [
                 at for at, x in enumerate(step.operands) if is_float(x) and x in self._rounded
@@ -94,13 +94,13 @@ class Replay:
         ]
         return np.where(is_spared, y, noisy)
 
-    def backward(self, upstream: Sequence[NDArray[Any] | None], keeps: bool = True) -> Backward:
+    def backward(self, upstream: Sequence[Array | None], keeps: bool = True) -> Backward:
         """Unless it `keeps` them, totals and shares are freed once they have been passed on."""
         found = Backward({}, {}, {})
         # False where only untaken branches of `where` lead to an entry.
         taken: dict[Slot, Any] = {}
 
-        def add(slot: Slot, gradient: Any, is_taken: Any, floor: Any = 0) -> NDArray[Any]:
+        def add(slot: Slot, gradient: Array, is_taken: Any, floor: Array | float = 0) -> Array:
             gradient, shape = np.asarray(gradient, np.float64), slot.value.shape
             if self._noise:
                 gradient = self._noise(gradient, slot.dtype, floor)
@@ -141,7 +141,7 @@ class Replay:
                 found.gradients[source] = total if earlier is None else earlier + total
         return found
 
-    def _left_out(self, mean: Step, found: Backward) -> Any:
+    def _left_out(self, mean: Step, found: Backward) -> Array | int:
         """Takes back what a variance sends to its own mean, which only rounding keeps from 0.
 
         The closed formula of a norm's gradient has no such term. So its entries share one error,
@@ -154,7 +154,7 @@ class Replay:
         return sum(_summed_to(share, mean.result.value.shape) for share in shares)
 
 
-def _with_ties_of(exact: Slot, noisy: Any, noise: Rounding) -> NDArray[Any]:
+def _with_ties_of(exact: Slot, noisy: Array, noise: Rounding) -> Array:
     """Entries that are equal without noise stay so, and round numbers stay as they are."""
     _, firsts, groups = np.unique(exact.value, return_index=True, return_inverse=True)
     tied = np.ravel(noisy)[firsts][groups].reshape(exact.value.shape)
@@ -162,12 +162,12 @@ def _with_ties_of(exact: Slot, noisy: Any, noise: Rounding) -> NDArray[Any]:
     return np.where(held == noisy, noisy, held)  # a zero keeps the sign that the noise gave it
 
 
-def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Any:
+def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Array:
     """The result with errors in it, and in `values` too: they show what cancellation does."""
     op = step.op
     is_arithmetic = op.elementwise and op.rounding == "exact_if_short"
     keeps_ties = is_arithmetic or (
-        noise.look.trusts_libraries and (op.elementwise or bool(op.error_scale))
+        noise.level.trusts_libraries and (op.elementwise or bool(op.error_scale))
     )
     for at, x in enumerate(step.operands):
         if is_float(x):
@@ -190,7 +190,7 @@ def _unit(step: Step) -> float:
     return largest if 0 < largest < _TINY else 1
 
 
-def _summed_to(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     """Undoes broadcasting."""
     if x.shape == shape:
         return x

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from isolayer.conformance.cases.traced_spec import stored_as
+from isolayer.conformance.cases.arrays import Array, stored_as
 from isolayer.conformance.oracle.noise import Rounding
 from isolayer.spec.ir import dtypes
 
@@ -19,10 +18,10 @@ _STEADY = 16  # times the noise, of an array's largest entry
 
 @dataclass(frozen=True)
 class Target:
-    values: NDArray[Any]
+    values: Array
     dtype: np.dtype[Any]
-    tolerance: NDArray[Any]  # for each entry; infinite where any value will do
-    zeros: NDArray[Any]  # entries that are 0 by structure: no noise moves them
+    tolerance: Array  # for each entry; infinite where any value will do
+    zeros: Array  # entries that are 0 by structure: no noise moves them
     is_steady: bool  # no noise moves any entry by more than rounding would
 
     @property
@@ -33,13 +32,13 @@ class Target:
 class Spread:
     """How far the noisy runs moved each entry. It takes them one at a time, and keeps none."""
 
-    def __init__(self, exact: Any, dtype: str, unit: float = 1) -> None:
+    def __init__(self, exact: Array, dtype: str, unit: float = 1) -> None:
         """`unit` is the size of an ordinary entry."""
         self._dtype, self._unit, self._is_float = dtype, unit, dtypes.is_float(dtype)
         self._exact = np.asarray(exact, np.float64 if self._is_float else None)
         self._changes = np.zeros(self._exact.shape)
 
-    def add(self, run: Any) -> None:
+    def add(self, run: Array) -> None:
         exact = self._exact
         with np.errstate(invalid="ignore"):
             change = np.abs(run - exact) if self._is_float else np.where(run == exact, 0, np.inf)
@@ -71,16 +70,16 @@ class Spread:
         return Target(exact, stored, tolerance, zeros, is_steady)
 
 
-def target_of(runs: Sequence[Any], dtype: str, rounding: Rounding, unit: float = 1) -> Target:
-    """From the exact run, followed by the noisy ones."""
+def target_of(runs: Sequence[Array], dtype: str, rounding: Rounding, unit: float = 1) -> Target:
+    """The target that these runs give: the exact one, followed by the noisy ones."""
     spread = Spread(runs[0], dtype, unit)
     for run in runs[1:]:
         spread.add(run)
     return spread.target(rounding)
 
 
-def centred_on(target: Target, values: NDArray[Any] | None) -> Target:
-    """For comparing two results with each other, as closely as either with the reference."""
+def centred_on(target: Target, values: Array | None) -> Target:
+    """The same tolerance around other values, for comparing two runs with each other."""
     if values is None or values.shape != target.values.shape:
         return target
     zeros = target.zeros & (values == 0)

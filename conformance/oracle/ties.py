@@ -5,33 +5,30 @@ shows in the arrays that it computed.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Step, Tape, is_float
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.oracle.expectations import Expectation
-from isolayer.conformance.oracle.noise import CLOSER, Rounding, noises
+from isolayer.conformance.oracle.noise import STRONG_NOISE, Rounding, noises
 from isolayer.conformance.oracle.replay import Replay
 from isolayer.conformance.oracle.targets import Target, target_of
 from isolayer.conformance.oracle.undecided import flipped
 
 
-def kept_every_tie(
-    subject: Subject, expected: Expectation, computed: Sequence[NDArray[Any]]
-) -> bool:
+def kept_every_tie(traced: TracedSpec, expected: Expectation, computed: Sequence[Array]) -> bool:
     """Whether each choice that rounding could flip got, among `computed`, the reference's ties."""
     case, precision = expected.case, expected.precision
-    tape = Tape(subject, case)
-    runs = [Replay(tape, noise) for noise in (None, *noises(precision, case.seed, CLOSER))]
+    tape = Tape(traced, case)
+    runs = [Replay(tape, noise) for noise in (None, *noises(precision, case.seed, STRONG_NOISE))]
     steps = {step for step, _ in flipped(runs)}
-    return all(_has_ties(step, runs, Rounding(precision, CLOSER), computed) for step in steps)
+    return all(_has_ties(step, runs, Rounding(precision, STRONG_NOISE), computed) for step in steps)
 
 
 def _has_ties(
-    step: Step, runs: Sequence[Replay], rounding: Rounding, computed: Sequence[NDArray[Any]]
+    step: Step, runs: Sequence[Replay], rounding: Rounding, computed: Sequence[Array]
 ) -> bool:
     pairs = [np.array([[x, x]], float) for x in step.operands if isinstance(x, int | float)]
     for x in filter(is_float, step.operands):
@@ -47,7 +44,7 @@ def _has_ties(
     return len(distinct) == len(np.unique(distinct[:, 0]))
 
 
-def _copies(target: Target, computed: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+def _copies(target: Target, computed: Sequence[Array]) -> Iterator[Array]:
     """The arrays that hold these values in any layout, each sorted."""
     exact = np.sort(target.values, None)
     for array in computed:

@@ -1,10 +1,10 @@
-"""Signs in the replays of a case that rounding, and not the definition, decides its result."""
+"""Tests for an undecided case: one whose result rounding decides, and not the definition."""
 
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Step, Tape, is_float
 from isolayer.conformance.oracle.replay import Backward, Replay
 from isolayer.spec.ops.elementwise.arithmetic import ADD
@@ -62,7 +62,7 @@ def _shaped_by(choice: Step, tape: Tape) -> Sequence[Step]:
 
 
 def _jumps(step: Step, choice: Step, exact: Replay, noisy: Replay) -> bool:
-    def distance(a: Any, b: Any) -> Any:
+    def distance(a: Array, b: Array) -> float:
         differences = np.abs(np.subtract(a, b, dtype=float))
         return np.max(differences, initial=0, where=np.not_equal(a, b))
 

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Step, is_float
 from isolayer.spec.ir import windows
 
+_Flags: TypeAlias = Array | np.bool | bool
 
-def undefined_entries(step: Step, values: Sequence[Any]) -> Any:
+
+def undefined_entries(step: Step, values: Sequence[Array]) -> _Flags:
     """Flags that broadcast against the result. `values` are the operands."""
     name = step.op.name
     if step.op.is_users or not any(map(is_float, step.operands)):
@@ -35,27 +38,32 @@ def undefined_entries(step: Step, values: Sequence[Any]) -> Any:
     return False
 
 
-def _times_zero(step: Step, values: Sequence[Any]) -> Any:
+def _times_zero(step: Step, values: Sequence[Array]) -> _Flags:
     """A sparse kernel skips a zero, where a dense product makes NaN of it."""
-    found: Any = False
+    found: _Flags = False
     for special, zero in itertools.permutations(range(len(values)), 2):
         flags = [np.ones(np.shape(x)) for x in values]
-        flags[special], flags[zero] = 1.0 * ~np.isfinite(values[special]), 1.0 * (values[zero] == 0)
+        flags[special], flags[zero] = (
+            np.where(np.isfinite(values[special]), 0.0, 1.0),
+            np.where(values[zero] == 0, 1.0, 0.0),
+        )
         if np.any(flags[special]) and np.any(flags[zero]):
             found = found | (step.op.numpy(*flags, **step.attributes) > 0)
     return found
 
 
-def _times_gaps(step: Step, x: Any, weight: Any) -> Any:
+def _times_gaps(step: Step, x: Array, weight: Array) -> _Flags:
     """A library may skip the zeros of padding, strides and dilation, or multiply by them."""
     options, found = step.attributes, ~np.isfinite(weight).reshape(-1, weight.shape[-1]).all(0)
     if options["dilation"] == 1 or np.isfinite(x).all():
         return found
     filled = np.ones((*windows.spans(weight.shape[:-2], options["dilation"]), *weight.shape[-2:]))
-    spanned = step.op.numpy(1.0 * ~np.isfinite(x), filled, **{**options, "dilation": 1}) > 0
+    spanned = (
+        step.op.numpy(np.where(np.isfinite(x), 0.0, 1.0), filled, **{**options, "dilation": 1}) > 0
+    )
     return found | spanned
 
 
-def _reached_by_infinity(step: Step, values: Sequence[Any]) -> Any:
+def _reached_by_infinity(step: Step, values: Sequence[Array]) -> _Flags:
     finite = step.op.numpy(*(np.where(np.isinf(x), np.nan, 1) for x in values), **step.attributes)
     return np.isnan(finite)

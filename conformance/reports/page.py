@@ -1,55 +1,18 @@
-"""Reports as JSON, and as one HTML page."""
+"""The HTML report, which `page.html` lays out."""
 
-import dataclasses
-import json
 import math
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 import numpy as np
 
 from isolayer.backends.registry import install_command
+from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.reports.pictures import KINDS, Picture
-from isolayer.conformance.reports.report import Failure, Report, cell
+from isolayer.conformance.reports.results import cell
 from isolayer.spec import SpecError
 
-FORMAT_VERSION = 1
-_MOST_ENTRIES = 256
 _DECADES = (-4, 2)  # of error over tolerance, from one end of a plot to the other
-
-
-def _numbers(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those are strings. A large array gives only its shape."""
-    if isinstance(value, np.ndarray):
-        values = value if value.dtype.kind in "bi" else value.astype(float)
-        shown = _numbers(values.tolist()) if value.size <= _MOST_ENTRIES else None
-        return {"shape": list(value.shape), "dtype": value.dtype.name, "values": shown}
-    if isinstance(value, list | tuple):
-        return [*map(_numbers, value)]
-    if isinstance(value, dict):
-        return {key: _numbers(item) for key, item in value.items()}
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _failure(failure: Failure) -> dict[str, Any]:
-    return {**vars(failure), "case": failure.case and dict(vars(failure.case))}
-
-
-def as_json(reports: Sequence[Report]) -> str:
-    layers = [
-        {
-            "name": report.name,
-            "seed": report.seed,
-            "ok": report.ok,
-            "results": [*map(dataclasses.asdict, report.results)],
-            "failures": [*map(_failure, report.failures)],
-            "left_out": report.left_out,
-        }
-        for report in reports
-    ]
-    whole = {"version": FORMAT_VERSION, "ok": all(r.ok for r in reports), "layers": layers}
-    return json.dumps(_numbers(whole), indent=2, allow_nan=False) + "\n"
 
 
 def _position(error: float) -> float:
@@ -68,7 +31,8 @@ def _paths(picture: Picture) -> list[str]:
     return paths
 
 
-def as_html(reports: Sequence[Report]) -> str:
+def as_html(reports: Sequence[object]) -> str:
+    """One page for several `Report`s, which only the template reads."""
     try:
         import jinja2
     except ImportError:
@@ -85,6 +49,6 @@ def as_html(reports: Sequence[Report]) -> str:
     )
 
 
-def _preview(array: Any) -> str:
+def _preview(array: Array) -> str:
     values = array if array.dtype.kind in "bi" else array.astype(float)
     return np.array2string(values, 88, 7, threshold=60, separator=", ")

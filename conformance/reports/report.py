@@ -1,129 +1,43 @@
-"""What a run found, as data and as a table."""
-
-from __future__ import annotations
+"""`Report`: all the results of a run, as a table or as JSON."""
 
 import dataclasses
 import io
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
-from numpy.typing import NDArray
+import numpy as np
 from rich import box
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from isolayer.conformance.cases.case import Case
 from isolayer.conformance.oracle.expectations import UNDECIDED, UNDEFINED
-
-if TYPE_CHECKING:
-    from isolayer.conformance.reports.pictures import Picture
-
-CHECKS = (
-    *("values", "gradients", "roles", "placement", "sparsity"),
-    *("dtype", "state", "compiled", "kernels"),
+from isolayer.conformance.reports.page import as_html
+from isolayer.conformance.reports.results import (
+    FAILED,
+    NOT_APPLICABLE,
+    PASSED,
+    TOO_FEW,
+    Failure,
+    Result,
+    Tally,
+    cell,
 )
-PASSED, FAILED, TOO_FEW, NOT_RUN, NOT_APPLICABLE = (
-    "passed",
-    "failed",
-    "too few",
-    "not run",
-    "not applicable",
-)
+
+FORMAT_VERSION = 1
 _MOST_FAILURES_SHOWN = 12
-_LEAST_JUDGED_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One disagreement. `field` is a field's path, an argument, or None for an output."""
-
-    check: str
-    backend: str
-    field: str | None
-    message: str
-    script: str = dataclasses.field(repr=False)  # Python source that runs into the same failure
-    op: str | None = None  # the first one that diverges, with its line in the spec
-    case: Case | None = dataclasses.field(default=None, repr=False, compare=False)
-    got: NDArray[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
-    expected: NDArray[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    def __str__(self) -> str:
-        subject = f", {self.field}" if self.field else ""
-        op = f"\n  first diverging op: {self.op}" if self.op else ""
-        return f"{self.check} on {self.backend}{subject}: {self.message}{op}"
-
-
-@dataclass(frozen=True)
-class Result:
-    """One check on one backend. The counts leave out empty batches."""
-
-    check: str
-    backend: str
-    status: str  # "passed", "failed", "too few", "not run" or "not applicable"
-    judged: int
-    undecided: int  # rounding may decide some or all of the result
-    undefined: int  # the gradient meets a NaN or an infinity
-    errors: tuple[float, ...] = field(repr=False)  # each case's largest, over its tolerance
-    notes: tuple[str, ...]
-
-
-@dataclass
-class Tally:
-    """A result in the making."""
-
-    counts: Counter[str | None] = field(default_factory=Counter)
-    forms: dict[Any, list[bool]] = field(default_factory=dict)  # whether each case was judged
-    errors: list[float] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    notes: set[str] = field(default_factory=set)
-    lacks: set[str] = field(default_factory=set)  # packages that a part of the check needs
-    obstacle: str | None = None  # why the check could not run
-    has_left_out: bool = False  # cases that the model cannot be held to
-    shrinks: int = 0
-    pictures: dict[str, Picture] = field(default_factory=dict)
-
-    def count(self, form: Any, is_judged: bool, doubt: str | None, error: float) -> None:
-        """A case with no `form` is an extreme one, whose doubt says little about the others."""
-        self.counts[doubt] += 1
-        if form and (is_judged or doubt):
-            self.forms.setdefault(form, []).append(is_judged)
-        self.errors += [error] * is_judged
-
-    @property
-    def status(self) -> str:
-        if self.failures:
-            return FAILED
-        if self.obstacle or self.lacks:
-            return NOT_RUN
-        if any(sum(each) < _LEAST_JUDGED_SHARE * len(each) for each in self.forms.values()):
-            return TOO_FEW
-        if self.has_left_out:
-            return TOO_FEW
-        return PASSED if self.errors else NOT_APPLICABLE
-
-    def result(self, check: str, backend: str) -> Result:
-        notes = (*filter(None, [self.obstacle]), *sorted(self.lacks), *sorted(self.notes))
-        doubts = self.counts[UNDECIDED], self.counts[UNDEFINED]
-        return Result(
-            check, backend, self.status, len(self.errors), *doubts, tuple(self.errors), notes
-        )
-
-
-def cell(result: Result) -> str:
-    return {
-        PASSED: f"ok ({result.judged})",
-        FAILED: "FAILED",
-        TOO_FEW: f"too few ({result.judged})" if result.judged else "not judged",
-        NOT_RUN: "not run",
-        NOT_APPLICABLE: "-",
-    }[result.status]
+_MOST_ENTRIES = 256  # of an array in JSON
 
 
 class Report:
-    """The result of `check`. Printing it gives a table of checks by backend."""
+    """What `check` returns. Printing it gives a table of checks by backend, and the failures.
+
+    >>> from isolayer import check, layers
+    >>> report = check(layers.Dense(4, 2), ["jax"], checks=["roles"], examples=1)
+    >>> report.ok, report.failures, [result.status for result in report.results]
+    (True, [], ['passed'])
+    """
 
     def __init__(
         self,
@@ -141,15 +55,14 @@ class Report:
         self.ok = not any(t.obstacle or t.status in (FAILED, TOO_FEW) for *_, t in each)
         """Whether nothing failed, and every check ran whose packages are installed."""
 
-    def to_json(self) -> str:
-        from isolayer.conformance.reports.page import as_json
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        vars(self).update({"left_out": [], **state})  # which a released pickle lacks
 
+    def to_json(self) -> str:
         return as_json([self])
 
     def to_html(self) -> str:
         """One page that needs no other file."""
-        from isolayer.conformance.reports.page import as_html
-
         return as_html([self])
 
     def _rows(self) -> dict[str, list[Result]]:
@@ -198,3 +111,37 @@ class Report:
         return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
     __repr__ = __str__
+
+
+def _numbers(value: object) -> object:
+    """JSON has no NaN or infinity, so those are strings. A large array gives only its shape."""
+    if isinstance(value, np.ndarray):
+        values = value if value.dtype.kind in "bi" else value.astype(float)
+        shown = _numbers(values.tolist()) if value.size <= _MOST_ENTRIES else None
+        return {"shape": list(value.shape), "dtype": value.dtype.name, "values": shown}
+    if isinstance(value, list | tuple):
+        return [*map(_numbers, value)]
+    if isinstance(value, dict):
+        return {key: _numbers(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _failure(failure: Failure) -> dict[str, object]:
+    return {**vars(failure), "case": vars(failure.case) if failure.case else None}
+
+
+def as_json(reports: Sequence[Report]) -> str:
+    """The text that `isolayer check --json` writes."""
+    layers = [
+        {
+            "name": report.name,
+            "seed": report.seed,
+            "ok": report.ok,
+            "results": [*map(dataclasses.asdict, report.results)],
+            "failures": [*map(_failure, report.failures)],
+            "left_out": report.left_out,
+        }
+        for report in reports
+    ]
+    whole = {"version": FORMAT_VERSION, "ok": all(r.ok for r in reports), "layers": layers}
+    return json.dumps(_numbers(whole), indent=2, allow_nan=False) + "\n"

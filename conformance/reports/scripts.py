@@ -1,8 +1,7 @@
-"""Writes a script that runs into a failure again, with a small case in plain sight."""
+"""The stand-alone Python script that reproduces a failure."""
 
 import base64
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -19,15 +18,15 @@ def script(
     spec: Layer,
     backends: Mapping[str, Port | None],
     case: Case | None,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     domains: Mapping[str, Domain],
 ) -> str:
     """A failure with no case is one of all drawn cases, which `domains` narrowed."""
     from isolayer.conformance.workers.pickler import dumps  # cloudpickle is an extra
 
-    large: list[Any] = []
+    large: list[object] = []
 
-    def value(x: Any) -> str:
+    def value(x: object) -> str:
         if not isinstance(x, np.ndarray):
             return repr(x)
         if not 0 < x.size <= _MOST_ENTRIES_SHOWN or not np.isfinite(x).all():
@@ -37,13 +36,14 @@ def script(
         numbers = x.astype(str).astype(float) if x.dtype == np.float32 else x
         return repr(numbers.tolist())
 
-    def entries(arrays: Mapping[str, Any]) -> str:
+    def entries(arrays: Mapping[str, object]) -> str:
         lines = "".join(f"\n        {literal(name)}: {value(x)}," for name, x in arrays.items())
         return f"{{{lines}\n    }}" if lines else "{}"
 
     keywords = [f"{name}={literal(given)}" for name, given in options.items()]
     ports = {backend: port for backend, port in backends.items() if port}
-    keywords += ["against=ports"] if ports else []
+    if ports:
+        keywords.append("against=ports")
     lines = []
     if case:
         keywords += ["examples=0", "cases=[case]"]

@@ -1,18 +1,16 @@
-"""Keeps generated models that have been compiled, for the next case of the same shape."""
-
-from typing import Any
+"""A cache of compiled generated models, for the next case of the same shape."""
 
 import numpy as np
 
 from isolayer.backends.runtime.models import places
 from isolayer.conformance.cases.case import Case
-from isolayer.conformance.workers.drivers.base import Driver
+from isolayer.conformance.workers.drivers.base import AnyDriver
 
 # Only those of the latest class, since graphs take much memory.
-_KEPT: dict[type, dict[Any, Driver]] = {}
+_KEPT: dict[type, dict[object, AnyDriver]] = {}
 
 
-def warm_twin(driver: Driver, case: Case, *options: object) -> Driver:
+def reuse_compiled(driver: AnyDriver, case: Case, *options: object) -> AnyDriver:
     """An earlier model that differs only in its fields and streams, or else this one."""
     if (kind := type(driver.model)) not in _KEPT:
         _KEPT.clear()

@@ -1,4 +1,4 @@
-"""Pickles specs by value, so that those from a notebook or a script reach another process."""
+"""A pickler that sends specs by value, so that those from a notebook reach another process."""
 
 import functools
 import io
@@ -8,7 +8,6 @@ import threading
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import cloudpickle
 
@@ -23,7 +22,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.added: list[ModuleType] = []
 
-    def take_along(self, part: Any, unless_importable: bool = False) -> None:
+    def take_along(self, part: object, unless_importable: bool = False) -> None:
         name = getattr(part, "__module__", None) or ""
         file = getattr(sys.modules.get(name), "__file__", None)
         if not file or name.startswith("isolayer.") or _is_installed(file):
@@ -33,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self.added.append(sys.modules[name])
 
-    def reducer_override(self, part: Any) -> Any:
+    def reducer_override(self, part: object) -> object:
         if isinstance(part, FunctionType | type):
             self.take_along(part, unless_importable=True)
         if isinstance(part, CodeType):  # cloudpickle hides the file, which failures should name
@@ -42,7 +41,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(part)
 
 
-def dumps(value: Any, spec: Layer, *functions: Any) -> bytes:
+def dumps(value: object, spec: Layer, *functions: object) -> bytes:
     """The modules that define the spec and the functions go along, unless they are installed."""
     layers, file = first_paths(spec), io.BytesIO()
     parts = [part for x in layers for part in (*type(x).__mro__, *structure_of(x).statics.values())]

@@ -8,25 +8,34 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.ir.shapes import show
 
-Name: TypeAlias = str | tuple[str, Callable[..., Any]]
+Name: TypeAlias = str | tuple[str, Callable[..., Array]]
 
 
 @dataclass(frozen=True)
 class Port:
-    """`make()` builds the model. If it has a parameter named `spec`, it gets the spec.
+    """A hand-written model for `check(against=...)`, with its own names for the spec's fields.
+
+    `make()` builds the model. If it has a parameter named `spec`, it gets the spec.
 
     `names` is a dict or a function. It takes a path of the spec to the model's own, or to
     `(path, rearrange)`, where a function such as `np.transpose` gives the model's layout. A key may
     be a tuple of paths, whose arrays `rearrange` joins into one.
+
+    >>> import numpy as np
+    >>> from isolayer.conformance import Port
+    >>> def make(spec):
+    ...     import torch
+    ...     return torch.nn.Linear(spec.n_in, spec.n_out)
+    >>> against = {"torch": Port(make, names={"weight": ("weight", np.transpose)})}
     """
 
-    make: Callable[..., Any]
+    make: Callable[..., object]
     names: Mapping[Any, Name] | Callable[[str], Name] | None = None
 
 
@@ -42,37 +51,37 @@ def as_port(given: Any) -> Port:
     return port
 
 
-def build(port: Port, spec: Layer) -> Any:
+def build(port: Port, spec: Layer) -> object:
     takes_spec = "spec" in inspect.signature(port.make).parameters
     return port.make(spec=spec) if takes_spec else port.make()
 
 
-class Home(NamedTuple):
+class Location(NamedTuple):
     """The array in which a model keeps a field, perhaps among others."""
 
     path: str
     shape: tuple[int, ...]
-    places: NDArray[Any] | None = None  # for each entry of the field, its flat index there
+    places: Array | None = None  # for each entry of the field, its flat index there
 
-    def field_in(self, array: NDArray[Any]) -> NDArray[Any]:
+    def field_in(self, array: Array) -> Array:
         return array if self.places is None else np.asarray(array.ravel()[self.places])
 
 
-def stored(homes: Mapping[str, Home], fields: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def stored(locations: Mapping[str, Location], fields: Mapping[str, Array]) -> dict[str, Array]:
     """The model's arrays, by its own paths. Fields that share one must all be given."""
     arrays = {}
     for path, values in fields.items():
-        if (home := homes[path]).places is None:
-            arrays[home.path] = values
+        if (location := locations[path]).places is None:
+            arrays[location.path] = values
         else:
-            whole = arrays.get(home.path, np.zeros(home.shape, values.dtype))
-            arrays[home.path] = whole = whole.astype(np.result_type(whole, values))
-            whole.put(home.places, values)
+            whole = arrays.get(location.path, np.zeros(location.shape, values.dtype))
+            arrays[location.path] = whole = whole.astype(np.result_type(whole, values))
+            whole.put(location.places, values)
     return arrays
 
 
-def homes(port: Port | None, fields: Mapping[str, ArrayField]) -> dict[str, Home]:
-    names = (port and port.names) or {}
+def locations(port: Port | None, fields: Mapping[str, ArrayField]) -> dict[str, Location]:
+    names = port.names if port and port.names else {}
     if not (callable(names) or isinstance(names, Mapping)):
         raise SpecError(f"the port's names is a {type(names).__name__}. Give a dict or a function.")
     pairs = [(path, names(path)) for path in fields] if callable(names) else names.items()
@@ -87,10 +96,10 @@ def homes(port: Port | None, fields: Mapping[str, ArrayField]) -> dict[str, Home
         if named.count(path) > 1:
             raise SpecError(f"the port's names has {path!r} twice. Keep one.")
     groups += [((path,), path) for path in fields if path not in named]
-    found: dict[str, Home] = {}
+    found: dict[str, Location] = {}
     for paths, name in groups:
-        found |= _homes_in(name, {path: fields[path].shape for path in paths})
-    if len({home.path for home in found.values()}) < len(groups):
+        found |= _locations_in(name, {path: fields[path].shape for path in paths})
+    if len({location.path for location in found.values()}) < len(groups):
         raise SpecError(
             "the port's names gives two fields one path. If one array holds both, say how: "
             '{("first", "second"): ("own.path", lambda a, b: np.concatenate([a, b]))}.'
@@ -98,9 +107,9 @@ def homes(port: Port | None, fields: Mapping[str, ArrayField]) -> dict[str, Home
     return {path: found[path] for path in fields}
 
 
-def _homes_in(name: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Home]:
+def _locations_in(name: Name, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Location]:
     if isinstance(name, str) and len(shapes) == 1:
-        return {path: Home(name, shape) for path, shape in shapes.items()}
+        return {path: Location(name, shape) for path, shape in shapes.items()}
     label = " and ".join(shapes)
     if not (isinstance(name, tuple) and len(name) == 2 and callable(name[1])):
         wanted = "a path, or (path, np.transpose)" if len(shapes) == 1 else "(path, join)"
@@ -123,6 +132,6 @@ def _homes_in(name: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Hom
         )
     places = np.argsort(order, axis=None)
     return {
-        path: Home(name[0], order.shape, np.asarray(places[part]))
+        path: Location(name[0], order.shape, np.asarray(places[part]))
         for path, part in zip(shapes, parts, strict=True)
     }

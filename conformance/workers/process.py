@@ -1,5 +1,8 @@
-"""A process for each backend: a second device must precede the framework, and a crash or a hang
-must not take the other results with it."""
+"""`Worker`: the process in which one backend's models run.
+
+A process, because a second device must be set up before the framework starts, and because a crash
+or a hang must not take the other results with it.
+"""
 
 import contextlib
 import faulthandler
@@ -15,33 +18,24 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, Self
 
 from isolayer.backends.registry import find_backend
+from isolayer.conformance.checks.experiments import (
+    Experiment,
+    FrameworkInfo,
+    Observation,
+    UnavailableError,
+)
 from isolayer.conformance.oracle import memory
 from isolayer.conformance.workers.drivers import find_driver
-from isolayer.conformance.workers.executor import Bench, Experiment, Job, Observation, described
+from isolayer.conformance.workers.executor import Executor, Job, describe_error
 from isolayer.spec import SpecError
 
 _MOST_CRASHES = 3  # in one job; each costs the start of a framework
-_MOST_MAPPINGS, _EXPERIMENTS_PER_LOOK = 40_000, 16  # Linux allows 65,530 by default
+_MOST_MAPPINGS, _EXPERIMENTS_PER_POLL = 40_000, 16  # Linux allows 65,530 by default
 _LAST_LINES = 5
 _OBJECTS_PER_COLLECTION = 100_000
-
-
-class Traits(NamedTuple):
-    """What only the framework can say. The last names are those of `Driver`."""
-
-    version: str
-    gpus: list[str]
-    baseline: str
-    compilers: tuple[str, ...]
-    deep_compilers: tuple[str, ...]
-    unrolls_loops: bool
-
-
-class UnavailableError(Exception):
-    """The backend cannot go on with this job."""
 
 
 class _DiedError(Exception):
@@ -49,7 +43,7 @@ class _DiedError(Exception):
 
 
 class Worker:
-    """Any thread may use it. After a crash it starts again, and also before it wears out."""
+    """A thread-safe handle to a process, which restarts after a crash and before it wears out."""
 
     def __init__(self, backend: str) -> None:
         self._backend, self._lock = backend, threading.RLock()
@@ -82,7 +76,8 @@ class Worker:
         """`job` is a pickled `Job`, which the next call sends."""
         self._job, self._is_open, self._crashes = job, False, 0
 
-    def open(self) -> Traits:
+    def open(self) -> FrameworkInfo:
+        """Sends the job, unless the process has it already."""
         with self._lock:
             if self._crashes >= _MOST_CRASHES or self._is_closed:
                 raise UnavailableError(f"its process has crashed or hung {self._crashes} times")
@@ -96,12 +91,12 @@ class Worker:
                     raise UnavailableError(str(error)) from None
                 if isinstance(reply, str):
                     raise UnavailableError(reply)
-                self._traits, self._is_open = Traits(*reply), True
-            return self._traits
+                self._framework, self._is_open = FrameworkInfo(*reply), True
+            return self._framework
 
     def observe(self, experiment: Experiment) -> Observation:
         with self._lock:
-            if not next(self._experiments) % _EXPERIMENTS_PER_LOOK and self._is_worn():
+            if not next(self._experiments) % _EXPERIMENTS_PER_POLL and self._is_worn():
                 self._stop()
             self.open()
             try:
@@ -118,7 +113,7 @@ class Worker:
             return False
         return mappings.count(b"\n") > _MOST_MAPPINGS
 
-    def _ask(self, request: Any) -> Any:
+    def _ask(self, request: object) -> Any:
         process, log = self._process, self._log
         assert process and process.stdin and process.stdout and log
         start = os.fstat(log.fileno()).st_size  # what it printed before has no bearing on a crash
@@ -131,7 +126,7 @@ class Worker:
         log.seek(start if self._is_open else 0)
         printed = log.read().decode(errors="replace")
         self._release()
-        raise _DiedError(_obituary(code, printed))
+        raise _DiedError(_crash_message(code, printed))
 
     def _release(self) -> None:
         if self._process and self._log:
@@ -167,7 +162,7 @@ class Workers(dict[str, Worker]):
             self.popitem()[1].close()
 
 
-def _obituary(code: int, printed: str) -> str:
+def _crash_message(code: int, printed: str) -> str:
     if hang := re.search(r"^Timeout \((.+)\)!$", printed, re.MULTILINE):
         # The main thread comes last, with its innermost frame first.
         frames = printed.rpartition("(most recent call first):")[2].strip("\n").splitlines()
@@ -198,15 +193,15 @@ def _serve(backend: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     driver = find_driver(backend)
-    traits = (
+    framework = (
         str(sys.modules[find_backend(backend).package].__version__),
         driver.prepare(),
-        *(getattr(driver, name) for name in Traits._fields[2:]),
+        *(getattr(driver, name) for name in FrameworkInfo._fields[2:]),
     )
     # Tracing makes millions of objects, and each full collection would walk the framework's too.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    reply: Any
+    reply: object
     while requests.peek(1):
         request = pickle.load(requests)
         if isinstance(request, tuple):
@@ -214,16 +209,18 @@ def _serve(backend: str) -> None:
             try:
                 job: Job = pickle.loads(shipped)
                 with _time_limit(job.timeout):
-                    bench, reply = Bench(backend, job), traits
+                    executor, reply = Executor(backend, job), framework
             except Exception as error:
                 is_ours = isinstance(error, SpecError)
-                reply = str(error) if is_ours else f"making the model raised {described(error)}"
+                reply = (
+                    str(error) if is_ours else f"making the model raised {describe_error(error)}"
+                )
         else:
             with _time_limit(job.timeout):
-                reply = bench.observe(request)
+                reply = executor.observe(request)
         pickle.dump(reply, replies)
         replies.flush()
-        if isinstance(reply, Observation) and bench.is_bulky:
+        if isinstance(reply, Observation) and executor.is_bulky:
             request = reply = None
             memory.release()
 

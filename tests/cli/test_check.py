@@ -32,21 +32,8 @@ mine = Mine()
 )
 def test_exit_codes(name, extra, code, printed, tmp_path, capsys):
     (tmp_path / "models.py").write_text(SPEC.format(name=name, extra=extra))
-    assert (
-        main(
-            [
-                "check",
-                str(tmp_path / "models.py"),
-                "--backend",
-                "jax",
-                "--examples",
-                "2",
-                "--check",
-                "values,roles",
-            ]
-        )
-        == code
-    )
+    flags = ["--backend", "jax", "--examples", "2", "--check", "values,roles"]
+    assert main(["check", str(tmp_path / "models.py"), *flags]) == code
     out = capsys.readouterr().out
     assert printed in out
     assert "roles" in out
@@ -134,3 +121,15 @@ def test_a_static_field_varies_in_the_specs_that_have_it(tmp_path, monkeypatch):
     assert main(f"check models.py {flags}".split()) == 0
     layers = json.loads(Path("out.json").read_text())["layers"]
     assert [layer["results"][0]["judged"] for layer in layers] == [2, 1]
+
+
+def test_the_failure_of_one_varied_value_names_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = SPEC.format(name="scale", extra="self.shift * isinstance(x.shape[0], int)")
+    source = source.replace("\n    @shaped", "    shift: int = static(default=0)\n\n    @shaped")
+    Path("models.py").write_text(source.replace("shaped, ", "shaped, static, "))
+    flags = "--backend jax --check values --examples 1 --json out.json --vary shift=0,5"
+    assert main(f"check models.py {flags}".split()) == 1
+    [failure] = json.loads(Path("out.json").read_text())["layers"][0]["failures"]
+    assert failure["message"].endswith(", shift=5")
+    assert failure["expected"]["values"][0] - failure["got"]["values"][0] == pytest.approx(5)

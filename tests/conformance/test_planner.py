@@ -11,10 +11,10 @@ from faults import with_edits
 
 from isolayer.conformance import Case, planner
 from isolayer.conformance.cases.tape import Tape
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.conformance.oracle.expectations import expect
-from isolayer.conformance.oracle.noise import Look
+from isolayer.conformance.oracle.noise import NoiseLevel
 from isolayer.conformance.oracle.rounds import LARGE, SPECIAL, USUAL
 from isolayer.conformance.runner import run
 from isolayer.conformance.settings import Settings, settings_of
@@ -25,7 +25,7 @@ MODELS = Path(__file__).parents[2] / "benchmarks/checking/models.py"
 
 
 def plan_of(spec, **options):
-    return planner.Plan(Subject(spec), Settings([], **options))
+    return planner.Plan(TracedSpec(spec), Settings([], **options))
 
 
 def of_kind(plan, kind):
@@ -90,9 +90,9 @@ def test_a_large_batch_reads_every_row():
 
 
 def test_the_cost_counts_what_the_reference_holds():
-    subject = Subject(Sequential([Conv(2, 8, 3, activation="relu"), MLP([8, 16, 4], "tanh")]))
-    case = subject.checked(Case({"x": np.ones((5, 9, 7, 2))}))
-    tape, cost = Tape(subject, case), subject.cost(case)
+    traced = TracedSpec(Sequential([Conv(2, 8, 3, activation="relu"), MLP([8, 16, 4], "tanh")]))
+    case = traced.checked(Case({"x": np.ones((5, 9, 7, 2))}))
+    tape, cost = Tape(traced, case), traced.cost(case)
     assert cost.entries == sum(
         x.value.size for x in [*tape.sources, *(s.result for s in tape.steps)]
     )
@@ -100,13 +100,13 @@ def test_the_cost_counts_what_the_reference_holds():
 
 
 def test_the_references_memory_does_not_grow_with_its_runs():
-    subject = Subject(MLP([100, 100, 100], "tanh"))
-    case = subject.checked(Case({"x": np.ones((8, 100))}))
+    traced = TracedSpec(MLP([100, 100, 100], "tanh"))
+    case = traced.checked(Case({"x": np.ones((8, 100))}))
 
     def peak(pairs):
         tracemalloc.start()
         try:
-            expect(subject, case, look=Look(pairs, 1))
+            expect(traced, case, level=NoiseLevel(pairs, 1))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -115,12 +115,13 @@ def test_the_references_memory_does_not_grow_with_its_runs():
 
 
 def test_a_costly_model_gets_fewer_cases_unless_their_number_is_given():
-    subject = Subject(Dense(2000, 2000))
-    plan = planner.Plan(subject, Settings([]))
+    traced = TracedSpec(Dense(2000, 2000))
+    plan = planner.Plan(traced, Settings([]))
     count = len(of_kind(plan, USUAL))
     assert 2 <= count < 25 and f"all but {count} of the 25 usual cases" in plan.left_out[0]
+    assert [each.turn for each in of_kind(plan, USUAL)] == list(range(count))
     assert max(map(len, plan.rounds())) == 1
-    assert len(of_kind(planner.Plan(subject, Settings([], scales=False)), USUAL)) == 25
+    assert len(of_kind(planner.Plan(traced, Settings([], scales=False)), USUAL)) == 25
     assert not plan_of(Dense(2, 2)).left_out
 
 

@@ -3,6 +3,8 @@ import sys
 
 from installed import needs
 
+from isolayer.conformance.checks import CHECKS
+
 TESTS = """
 from isolayer.conformance import suite
 from isolayer.layers import Dense, Sequential
@@ -24,7 +26,8 @@ def test_one_line_gives_a_test_for_each_layer_check_and_backend(tmp_path):
         "test_layers[right-values-torch] PASSED",
         "test_layers[right-kernels-torch] SKIPPED",
         "test_layers[wrong-values-torch] FAILED",
+        "values on torch: the output at",
         "with seed 7",
-        "1 failed, 1 passed, 2 skipped, 50 deselected",
+        f"1 failed, 1 passed, 2 skipped, {2 * len(CHECKS) * 3 - 4} deselected",
     ):
         assert line in done.stdout, done.stdout

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -7,10 +8,11 @@ from faults import SPARSE, with_edits
 from frameworks import INSTALLED
 
 from isolayer.conformance import Case
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import as_layer
+from isolayer.conformance.checks import CHECKS
 from isolayer.conformance.oracle.expectations import expect
-from isolayer.conformance.oracle.noise import CLOSER
+from isolayer.conformance.oracle.noise import STRONG_NOISE
 from isolayer.layers import BatchNorm, Dense, Sequential, TopK
 from isolayer.spec import Layer, SpecError, ops, shaped
 
@@ -38,10 +40,10 @@ def test_and_passes_every_check(checked, name):
     assert report.ok, str(report)
 
 
-def test_all_nine_checks_judge_a_sparse_network(checked):
+def test_every_check_judges_a_sparse_network(checked):
     report = checked(SPARSE, examples=2)
-    statuses = [result.status for result in report.results]
-    assert statuses == ["passed"] * 9 * len(INSTALLED), str(report)
+    statuses = {(result.backend, result.check): result.status for result in report.results}
+    assert statuses == dict.fromkeys(itertools.product(INSTALLED, CHECKS), "passed"), str(report)
 
 
 class TwoFaced(Layer):
@@ -132,7 +134,7 @@ def test_cases_whose_numbers_are_undecided_are_not_counted_as_judged(checked):
 def test_two_backends_that_each_pass_can_be_too_far_apart(checked):
     case = Case({"a": [1.0]})
     [target] = expect(
-        subject := Subject(as_layer(ops.exp, "n")), subject.checked(case), look=CLOSER
+        traced := TracedSpec(as_layer(ops.exp, "n")), traced.checked(case), level=STRONG_NOISE
     ).outputs
     near = target.tolerance.item()
 
@@ -141,7 +143,7 @@ def test_two_backends_that_each_pass_can_be_too_far_apart(checked):
         return with_edits(edits, program, backend)
 
     options = {"checks": ["values"], "examples": 0, "cases": [case], "maker": maker}
-    [failure] = checked(subject.spec, ["torch", "jax"], shrinks=False, **options).failures
+    [failure] = checked(traced.spec, ["torch", "jax"], shrinks=False, **options).failures
     assert (failure.backend, failure.message[:19]) == ("jax", "compared with torch")
     assert 'check(spec, ["jax", "torch"]' in failure.script
 

@@ -5,16 +5,16 @@ import specimens
 
 from isolayer.backends import load, lower
 from isolayer.conformance import strategies
-from isolayer.conformance.cases.case import LAYOUTS, laid_out
+from isolayer.conformance.cases.arrays import LAYOUTS, laid_out
 from isolayer.conformance.cases.generator import draw_cases
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.layers import Dense, Embedding, Sequential, TopK
 
 quick = hypothesis.settings(max_examples=20, derandomize=True, database=None, deadline=None)
 
 
 def cases(spec, seed=0, **domains):
-    return list(draw_cases(Subject(spec, seed), 25, domains))
+    return list(draw_cases(TracedSpec(spec, seed), 25, domains))
 
 
 def test_cases_cover_shapes_masks_inputs_and_strides():

@@ -9,9 +9,9 @@ import numpy as np
 
 from isolayer.backends import lower
 from isolayer.conformance.cases.extremes import special_cases
-from isolayer.conformance.cases.generator import drawers
-from isolayer.conformance.cases.shapes import admissible
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.generator import generators
+from isolayer.conformance.cases.shapes import admissible_shapes
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.conformance.workers.drivers.base import as_outputs
 from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, ops, shaped, trainable
@@ -80,7 +80,7 @@ def _alone(name):
     """A trial's reference, its patterns, and shapes that suit it."""
     spec = as_layer(TRIALS[name].call, *TRIALS[name].shapes)
     method = trace(spec).methods[spec]["forward"]
-    choices = admissible(method, next(iter(method.graphs)), 0, deep=True)
+    choices = admissible_shapes(method, next(iter(method.graphs)), 0, deep=True)
     shapes = [c["a"] for c in choices if 1 < np.prod(c["a"]) <= _MOST_ENTRIES]
     return lower(spec, "numpy"), [p.pattern for p in method.parameters], shapes
 
@@ -172,10 +172,10 @@ def random_program(number):
             spec = Program(sizes, tuple(builder.steps), builder.fields)
             domains = {name: (n, n) for name, n in zip(sizes, shape, strict=True) if name != n}
             try:
-                [drawer] = drawers(Subject(spec, number % 4), 25, domains)
+                [generator] = generators(TracedSpec(spec, number % 4), 25, domains)
             except SpecError:  # for example, a run-time size of 1 does not broadcast
                 continue
-            cases = [*map(drawer.usual_case, range(number % 5, 25, 5))]
-            cases += [special.draw() for special in special_cases(drawer)][number % 3 :: 3]
+            cases = [*map(generator.usual_case, range(number % 5, 25, 5))]
+            cases += [special.draw() for special in special_cases(generator)][number % 3 :: 3]
             return spec, [dataclasses.replace(case, training=False) for case in cases]
     raise AssertionError(f"no program fits around {focus}")

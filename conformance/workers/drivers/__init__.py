@@ -3,10 +3,10 @@
 import importlib
 
 from isolayer.backends.registry import find_backend
-from isolayer.conformance.workers.drivers.base import Driver
+from isolayer.conformance.workers.drivers.base import AnyDriver
 
 
-def find_driver(backend: str) -> type[Driver]:
+def find_driver(backend: str) -> type[AnyDriver]:
     """The backend's driver class. This imports its framework."""
     find_backend(backend).require_installed()
     return importlib.import_module(f"{__name__}.{backend}").Driver

@@ -1,22 +1,21 @@
-"""`Driver`: how conformance handles one model, generated or hand-written. It uses nothing else.
-
-Each backend's `driver` module has a subclass of that name.
-"""
+"""`Driver`: the operations that the checks need on one model, generated or hand-written."""
 
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.checks.experiments import EAGER
 from isolayer.spec.errors import SpecError
 
-LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, STEPS = 0.0625, 0.875, 0.5, 3
-EAGER = "eager"
+ModelT = TypeVar("ModelT")
+TensorT = TypeVar("TensorT")
+DeviceT = TypeVar("DeviceT")
 
 
 class NotApplicableError(Exception):
@@ -29,35 +28,44 @@ class Invocation:
 
     method: str
     training: bool
-    arguments: Mapping[str, Any]  # arrays and ints, in the method's order
-    upstream: Sequence[NDArray[Any] | None]
+    arguments: Mapping[str, Array | int | None]  # , in the method's order
+    upstream: Sequence[Array | None]
     positional: int  # how many arguments go by position
     open_shapes: Mapping[str, Sequence[int | None]]  # None for a size that may change
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
+    def arrays(self) -> dict[str, Array]:
         return {name: x for name, x in self.arguments.items() if isinstance(x, np.ndarray)}
 
     def float_names(self) -> list[str]:
         return [name for name, x in self.arrays().items() if x.dtype.kind not in "bi"]
 
-    def split(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def split(self, tensors: Mapping[str, object]) -> tuple[list[object], dict[str, object]]:
         """The positional and keyword arguments, with tensors in place of the arrays."""
         given = list({**self.arguments, **tensors}.items())
         return [x for _, x in given[: self.positional]], dict(given[self.positional :])
 
+    def on(self, model: object, tensors: Mapping[str, object]) -> object:
+        """Makes the call, with `training=` if the method takes it."""
+        method, (args, kwargs) = bound_method(model, self.method), self.split(tensors)
+        if takes_training(method):
+            kwargs["training"] = self.training
+        return method(*args, **kwargs)
 
-class Outcome(NamedTuple):
+
+class Outcome(NamedTuple, Generic[TensorT]):
     """The framework's own arrays. A gradient that it did not compute is None, or left out."""
 
-    outputs: Sequence[Any]
-    input_gradients: Mapping[str, Any]
-    field_gradients: Mapping[str, Any]
+    outputs: Sequence[TensorT]
+    input_gradients: Mapping[str, TensorT | None]
+    field_gradients: Mapping[str, TensorT | None]
     overwritten: Sequence[str] = ()  # the arguments whose values the call changed
-    used: Sequence[Any] = ()  # variables, where the framework reads across devices in silence
+    used: Sequence[TensorT] = ()  # variables, where the framework reads across devices in silence
     tracked: Sequence[str] = ()  # the paths whose arrays require a gradient after the call
 
 
-class Driver(ABC):
+class Driver(ABC, Generic[ModelT, TensorT, DeviceT]):
+    """Holds one model. Each file beside this one has a subclass of the same name."""
+
     wanted: ClassVar[str]  # the kind of model that it handles
     # Ways to run a call: the quickest for a few small cases, the compilers, and the slow compilers.
     baseline: ClassVar[str] = EAGER
@@ -65,7 +73,7 @@ class Driver(ABC):
     deep_compilers: ClassVar[tuple[str, ...]] = ()
     unrolls_loops: ClassVar[bool] = False  # so that compiling a long `scan` takes minutes
 
-    def __init__(self, make: Callable[..., Any], paths: Collection[str]) -> None:
+    def __init__(self, make: Callable[..., ModelT], paths: Collection[str]) -> None:
         """`paths` lead to the model's fields, attribute by attribute."""
         self._make, self.paths = make, paths
         self.model = make()
@@ -83,26 +91,31 @@ class Driver(ABC):
         """Runs before the framework starts, and gives the names of its GPUs."""
 
     @abstractmethod
-    def second_device(self) -> AbstractContextManager[tuple[Any, str]]:
-        """Gives a device, and its description."""
+    def second_device(self) -> AbstractContextManager[tuple[DeviceT, str]]:
+        """A device to move the model to, and its description for the report."""
 
     @staticmethod
-    def allowing(dtype: str) -> AbstractContextManager[Any]:
+    def allowing(dtype: str) -> AbstractContextManager[object]:
+        """A context in which the framework computes in this dtype."""
         return nullcontext()
 
     @staticmethod
     @abstractmethod
-    def to_numpy(array: Any) -> NDArray[Any]: ...
+    def to_numpy(array: TensorT) -> Array: ...
 
     @staticmethod
     @abstractmethod
-    def device_of(array: Any) -> Any: ...
+    def device_of(array: TensorT) -> DeviceT: ...
 
-    def array(self, path: str) -> Any:
+    def array(self, path: str) -> TensorT:
         return attribute(self.model, path)
 
+    def _paths_by_id(self) -> dict[int, str]:
+        """For telling which field an array that the framework lists is."""
+        return {id(self.array(path)): path for path in self.paths}
+
     @abstractmethod
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, arrays: Mapping[str, Array]) -> None:
         """Stores values as they are, masked or not, in the dtype that each array has."""
 
     @abstractmethod
@@ -110,7 +123,7 @@ class Driver(ABC):
         """The paths of what an optimiser would get, with some name for any that has none."""
 
     @abstractmethod
-    def move(self, device: Any) -> None: ...
+    def move(self, device: DeviceT) -> None: ...
 
     @abstractmethod
     def cast(self, dtype: str, fixed: Collection[str]) -> None:
@@ -121,7 +134,9 @@ class Driver(ABC):
         """Takes another model's values through the framework's own kind of checkpoint."""
 
     @abstractmethod
-    def differentiate(self, call: Invocation, manner: str, device: Any = None) -> Outcome:
+    def differentiate(
+        self, call: Invocation, execution: str, device: DeviceT | None = None
+    ) -> Outcome[TensorT]:
         """Afterwards the model has its buffers' new values."""
 
     @abstractmethod
@@ -129,11 +144,15 @@ class Driver(ABC):
         """Takes steps of SGD with momentum and weight decay, along the last gradients."""
 
     @abstractmethod
-    def record(self, call: Invocation) -> tuple[Outcome, Iterable[Any]]:
+    def record(self, call: Invocation) -> tuple[Outcome[TensorT], Iterable[TensorT]]:
         """Differentiates a call, and also gives every array that the framework computes in it."""
 
 
+AnyDriver: TypeAlias = Driver[Any, Any, Any]
+
+
 def attribute(holder: Any, path: str) -> Any:
+    """Follows a dotted path through attributes, keys and indices."""
     for key in path.split(".") if path else ():
         try:
             if hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
@@ -148,7 +167,7 @@ def attribute(holder: Any, path: str) -> Any:
     return holder
 
 
-def replace_attribute(model: Any, path: str, value: Any) -> None:
+def replace_attribute(model: object, path: str, value: object) -> None:
     """For an array that the framework does not know of, even in a frozen dataclass."""
     parent, _, key = path.rpartition(".")
     holder = attribute(model, parent)
@@ -160,18 +179,16 @@ def replace_attribute(model: Any, path: str, value: Any) -> None:
         holder[key if hasattr(holder, "keys") else int(key)] = value
 
 
-def bound_method(model: Any, name: str) -> Any:
+def bound_method(model: object, name: str) -> Callable[..., object]:
     return model if name == "forward" and callable(model) else getattr(model, name)
 
 
-def mode_keyword(method: Any, training: bool) -> dict[str, bool]:
-    """`training=`, for a method that takes it."""
+def takes_training(method: Callable[..., object]) -> bool:
     parameters = inspect.signature(method).parameters.values()
-    takes_it = any(p.name == "training" or p.kind is p.VAR_KEYWORD for p in parameters)
-    return {"training": training} if takes_it else {}
+    return any(p.name == "training" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def as_outputs(result: Any) -> tuple[Any, ...]:
+def as_outputs(result: object) -> tuple[Any, ...]:
     outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
     for y in outputs:
         if not hasattr(y, "shape"):

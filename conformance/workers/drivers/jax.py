@@ -1,4 +1,4 @@
-"""Differentiates, trains and places JAX pytrees for the conformance suite.
+"""The driver of JAX pytrees.
 
 A pytree with `params` and `bind` names its trainables; in any other they are all the float leaves.
 One with `apply(..., training=)` gives back its new buffers, as a generated model does.
@@ -8,27 +8,35 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.example_libraries import optimizers
 from jax.extend import core
-from numpy.typing import NDArray
 
 from isolayer.backends import cast, move
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.checks.experiments import (
+    EAGER,
+    LEARNING_RATE,
+    MOMENTUM,
+    STEPS,
+    WEIGHT_DECAY,
+)
 from isolayer.conformance.workers.drivers import base
+from isolayer.conformance.workers.drivers.base import Invocation, ModelT, Outcome
 
 QUICK = "quick"  # jit, with less of XLA's work on the machine code
 _QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> TypeGuard[jax.Array | Array]:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
@@ -37,11 +45,11 @@ def _is_float(leaf: Any) -> bool:
 class _Parts:
     """A pytree, with any leaves that are no arrays out of `jit`'s sight."""
 
-    arrays: list[Any]
-    rest: Any
+    arrays: list[jax.Array | Array | None]
+    rest: tuple[jax.tree_util.PyTreeDef, tuple[object, ...]]
 
     @classmethod
-    def of(cls, model: Any) -> Self:
+    def of(cls, model: object) -> Self:
         leaves, structure = jax.tree.flatten(model)
         others = tuple(None if _is_array(x) else x for x in leaves)
         return cls([x if _is_array(x) else None for x in leaves], (structure, others))
@@ -58,30 +66,43 @@ def _params(model: Any) -> Any:
     return {at: x for at, x in enumerate(jax.tree.leaves(model)) if _is_float(x)}
 
 
-def _bind(model: Any, params: Any) -> Any:
+def _bind(model: ModelT, params: Any) -> ModelT:
     return model.bind(params) if hasattr(model, "bind") else _with_leaves(model, params)
 
 
-def _with_leaves(model: Any, new: Mapping[int, Any]) -> Any:
+def _with_leaves(model: ModelT, new: Mapping[int, object]) -> ModelT:
     leaves, structure = jax.tree.flatten(model)
     return jax.tree.unflatten(structure, [new.get(at, x) for at, x in enumerate(leaves)])
 
 
-def _gradients(form: Any, parts: _Parts, varied: Any, fixed: Any, upstream: Any) -> Any:
-    name, training, positional, given = form
-    call, model = (
-        base.Invocation(name, training, dict(given), (), positional, {}),
-        parts.joined(),
-    )
+class _Signature(NamedTuple):
+    """The part of a call that is static under `jit`."""
 
-    def loss(params: Any, varied: Any) -> Any:
-        (args, kwargs), after = call.split({**fixed, **varied}), _bind(model, params)
-        if hasattr(after, "apply") and base.mode_keyword(after.apply, training):
-            kwargs |= {} if name == "forward" else {"method": name}
+    method: str
+    training: bool
+    positional: int
+    sizes: tuple[tuple[str, int | None], ...]  # every argument, with None for an array
+
+
+def _gradients(
+    signature: _Signature,
+    parts: _Parts,
+    varied: dict[str, jax.Array],
+    fixed: dict[str, jax.Array],
+    upstream: list[jax.Array | None],
+) -> Any:
+    name, training, positional, sizes = signature
+    call, model = Invocation(name, training, dict(sizes), (), positional, {}), parts.joined()
+
+    def loss(params: object, varied: dict[str, jax.Array]) -> tuple[object, object]:
+        tensors, after = {**fixed, **varied}, _bind(model, params)
+        if hasattr(after, "apply") and base.takes_training(after.apply):
+            args, kwargs = call.split(tensors)
+            if name != "forward":
+                kwargs["method"] = name
             result, after = after.apply(*args, **kwargs, training=training)
         else:
-            method = base.bound_method(after, name)
-            result = method(*args, **kwargs, **base.mode_keyword(method, training))
+            result = call.on(after, tensors)
         outputs = base.as_outputs(result)
         products = [(y * g.astype(y.dtype)).sum() for y, g in base.with_upstream(outputs, upstream)]
         return sum(products) + 0.0, (outputs, _Parts.of(after))
@@ -89,17 +110,17 @@ def _gradients(form: Any, parts: _Parts, varied: Any, fixed: Any, upstream: Any)
     return jax.grad(loss, (0, 1), has_aux=True)(_params(model), varied)
 
 
-def _descend(params: Any, gradients: Any) -> Any:
-    start, update, read = optimizers.momentum(base.LEARNING_RATE, base.MOMENTUM)
+def _descend(params: object, gradients: object) -> object:
+    start, update, read = optimizers.momentum(LEARNING_RATE, MOMENTUM)
     state = start(params)
-    for step in range(base.STEPS):
-        decayed = jax.tree.map(lambda g, p: g + base.WEIGHT_DECAY * p, gradients, read(state))
+    for step in range(STEPS):
+        decayed = jax.tree.map(lambda g, p: g + WEIGHT_DECAY * p, gradients, read(state))
         state = update(step, decayed, state)
     return read(state)
 
 
 @functools.cache
-def _quick_options() -> dict[str, Any]:
+def _quick_options() -> dict[str, int]:
     try:
         jax.jit(abs, compiler_options=_QUICK_OPTIONS)(1)
     except (ValueError, RuntimeError):  # this XLA no longer has them
@@ -108,17 +129,19 @@ def _quick_options() -> dict[str, Any]:
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], manner: str, static: tuple[int, ...] = ()) -> Any:
-    options = _quick_options() if manner == QUICK else None
+def _jitted(
+    function: Callable[..., object], execution: str, static: tuple[int, ...] = ()
+) -> Callable[..., Any]:
+    options = _quick_options() if execution == QUICK else None
     return jax.jit(function, static_argnums=static, compiler_options=options)
 
 
-class Driver(base.Driver):
+class Driver(base.Driver[Any, jax.Array, jax.Device]):
     baseline = QUICK  # an eager call compiles each op by itself
     compilers = ("jit",)
     wanted = "a pytree, such as an Equinox module or a class that is registered with jax.tree_util"
 
-    def __init__(self, make: Callable[[], Any], paths: Collection[str]) -> None:
+    def __init__(self, make: Callable[[], object], paths: Collection[str]) -> None:
         super().__init__(make, paths)
         self._tell_leaves_apart()
 
@@ -131,7 +154,7 @@ class Driver(base.Driver):
         }
         self.model = _with_leaves(self.model, repeats)
 
-    def _pytree(self) -> Any:
+    def _pytree(self) -> object:
         return self.model
 
     def _follow(self, pytree: Any) -> None:
@@ -152,29 +175,29 @@ class Driver(base.Driver):
         return [each.device_kind for each in jax.devices() if each.platform != "cpu"]
 
     @contextmanager
-    def second_device(self) -> Iterator[tuple[Any, str]]:
+    def second_device(self) -> Iterator[tuple[jax.Device, str]]:
         """Models start on the default device, which is the GPU if there is one."""
         device = jax.devices("cpu")[-1]
         yield device, f"{device}, moved from {jax.devices()[0].device_kind}"
 
     @staticmethod
-    def allowing(dtype: str) -> AbstractContextManager[Any]:
+    def allowing(dtype: str) -> AbstractContextManager[object]:
         return jax.enable_x64(dtype == "float64" or jax.config.read("jax_enable_x64"))
 
     @staticmethod
-    def to_numpy(array: Any) -> NDArray[Any]:
+    def to_numpy(array: jax.Array) -> Array:
         return np.array(array)
 
     @staticmethod
-    def device_of(array: Any) -> Any:
+    def device_of(array: jax.Array) -> jax.Device:
         return array.device
 
-    def array(self, path: str) -> Any:
+    def array(self, path: str) -> jax.Array:
         found = super().array(path)
         leaves = jax.tree.leaves(found)  # some libraries keep each array in a box
         return leaves[0] if len(leaves) == 1 else found
 
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, arrays: Mapping[str, Array]) -> None:
         places, new = {id(x): at for at, x in enumerate(jax.tree.leaves(self.model))}, {}
         for path, values in arrays.items():
             old = self.array(path)
@@ -190,13 +213,13 @@ class Driver(base.Driver):
         paths = {
             id(x): jax.tree_util.keystr(key) for key, x in jax.tree.leaves_with_path(self.model)
         }
-        paths |= {id(self.array(path)): path for path in self.paths}
+        paths |= self._paths_by_id()
         return [paths.get(id(x), "params()") for x in jax.tree.leaves(_params(self.model))]
 
     def trainables(self) -> set[str]:
         return set(self._trainable_paths())
 
-    def move(self, device: Any) -> None:
+    def move(self, device: jax.Device) -> None:
         if self.is_generated:
             self.model = move(self.model, device)
         else:
@@ -215,29 +238,35 @@ class Driver(base.Driver):
         saved = jax.device_get(_Parts.of(source.model).arrays)
         self.model = _Parts(jax.device_put(saved), _Parts.of(self.model).rest).joined()
 
-    def _arguments(self, call: base.Invocation, device: Any = None) -> tuple[Any, ...]:
+    def _arguments(self, call: Invocation, device: jax.Device | None = None) -> tuple[Any, ...]:
         fixed = jax.device_put(call.arrays(), device)
-        given = tuple((name, None if name in fixed else x) for name, x in call.arguments.items())
+        sizes = tuple(
+            (name, None if isinstance(x, np.ndarray) else x) for name, x in call.arguments.items()
+        )
         varied = {name: fixed.pop(name) for name in call.float_names()}
-        form = call.method, call.training, call.positional, given
+        signature = _Signature(call.method, call.training, call.positional, sizes)
         upstream = jax.device_put(list(call.upstream), device)
-        return form, _Parts.of(self._pytree()), varied, fixed, upstream
+        return signature, _Parts.of(self._pytree()), varied, fixed, upstream
 
-    def differentiate(self, call: base.Invocation, manner: str, device: Any = None) -> base.Outcome:
-        run = _gradients if manner == base.EAGER else _jitted(_gradients, manner, (0,))
+    def differentiate(
+        self, call: Invocation, execution: str, device: jax.Device | None = None
+    ) -> Outcome[jax.Array]:
+        run = _gradients if execution == EAGER else _jitted(_gradients, execution, (0,))
         return self._outcome(run(*self._arguments(call, device)))
 
-    def _outcome(self, result: Any) -> base.Outcome:
+    def _outcome(self, result: Any) -> Outcome[jax.Array]:
         paths = self._trainable_paths()
-        (self._slopes, by_input), (outputs, after) = result
+        (self._last_gradients, by_input), (outputs, after) = result
         self._follow(after.joined())
-        by_path = dict(zip(paths, jax.tree.leaves(self._slopes), strict=True))
-        return base.Outcome(outputs, by_input, by_path)
+        by_path = dict(zip(paths, jax.tree.leaves(self._last_gradients), strict=True))
+        return Outcome(outputs, by_input, by_path)
 
     def train(self) -> None:
-        self.model = _bind(self.model, _jitted(_descend, QUICK)(_params(self.model), self._slopes))
+        self.model = _bind(
+            self.model, _jitted(_descend, QUICK)(_params(self.model), self._last_gradients)
+        )
 
-    def record(self, call: base.Invocation) -> tuple[base.Outcome, Iterable[Any]]:
+    def record(self, call: Invocation) -> tuple[Outcome[jax.Array], Iterable[jax.Array]]:
         run = functools.partial(_gradients, *self._arguments(call))
         with jax.disable_jit():  # which also unrolls loops
             traced, like = jax.make_jaxpr(run, return_shape=True)()

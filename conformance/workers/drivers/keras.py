@@ -1,9 +1,9 @@
-"""Drives Keras layers for the conformance suite. They run on TensorFlow there."""
+"""The driver of Keras layers, which a worker runs on TensorFlow."""
 
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import keras
 
@@ -21,16 +21,16 @@ class Driver(tensorflow.Driver):
     def _is_a_model(self) -> bool:
         return isinstance(self.model, keras.layers.Layer)
 
-    def _remake(self, **options: Any) -> None:
+    def _remake(self, **options: str) -> None:
         """A Keras variable keeps its device and its dtype, so those take a new layer."""
         paths = [*self.paths]
         if self.is_generated:
             paths += [path for path, x in places(self.model).items() if x.slot.role == "stream"]
-        values = {path: self.to_numpy(self.array(path)) for path in paths}
+        values = self._values(paths)
         self.model = self._make(**options)
         self.write(values)
 
-    def move(self, device: Any) -> None:
+    def move(self, device: str) -> None:
         with keras.device(device.removeprefix("/device:").lower()):
             self._remake()
 
@@ -46,7 +46,7 @@ class Driver(tensorflow.Driver):
             _in_a_model(self.model).load_weights(file)
 
 
-def _in_a_model(layer: Any) -> Any:
+def _in_a_model(layer: keras.layers.Layer) -> keras.Model:
     model = keras.Model()
     model.inner, model.built = layer, True
     return model

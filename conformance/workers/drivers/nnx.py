@@ -1,19 +1,22 @@
-"""Differentiates and trains NNX modules for the conformance suite, with NNX's own functions."""
+"""The driver of NNX modules. It trains and restores them with NNX's own functions."""
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
-from numpy.typing import NDArray
 
 from isolayer.backends import cast, move
 from isolayer.backends.nnx import runtime
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.checks.experiments import LEARNING_RATE, MOMENTUM, STEPS, WEIGHT_DECAY
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import jax as driver
+
+_State: TypeAlias = nnx.State[Any, Any]
 
 
 @functools.partial(
@@ -22,18 +25,23 @@ from isolayer.conformance.workers.drivers import jax as driver
 class _Split:
     """A module as the kind of pytree that JAX's driver knows."""
 
-    def __init__(self, graph: Any, trained: Any, rest: Any) -> None:
+    def __init__(self, graph: nnx.GraphDef[nnx.Module], trained: _State, rest: _State) -> None:
         self.graph, self.trained, self.rest = graph, trained, rest
 
-    def params(self) -> Any:
+    def params(self) -> _State:
         return self.trained
 
-    def bind(self, params: Any) -> "_Split":
+    def bind(self, params: _State) -> "_Split":
         return _Split(self.graph, params, self.rest)
 
-    def apply(self, *args: Any, training: bool, method: str = "forward", **kwargs: Any) -> Any:
+    def apply(
+        self, *args: object, training: bool, method: str = "forward", **kwargs: object
+    ) -> tuple[object, "_Split"]:
         model = nnx.merge(self.graph, self.trained, self.rest, copy=True)
-        (model.train if training else model.eval)()
+        if training:
+            model.train()
+        else:
+            model.eval()
         result = base.bound_method(model, method)(*args, **kwargs)
         return result, _Split(self.graph, *nnx.state(model, nnx.Param, ...))
 
@@ -48,13 +56,13 @@ class Driver(driver.Driver):
     def _tell_leaves_apart(self) -> None:
         """Each variable is an object of its own already."""
 
-    def _pytree(self) -> Any:
+    def _pytree(self) -> _Split:
         return _Split(*nnx.split(self.model, nnx.Param, ...))
 
-    def _follow(self, pytree: Any) -> None:
+    def _follow(self, pytree: _Split) -> None:
         nnx.update(self.model, pytree.trained, pytree.rest)
 
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, arrays: Mapping[str, Array]) -> None:
         for path, values in arrays.items():
             variable = base.attribute(self.model, path)
             variable.set_value(jax.device_put(np.array(values, variable.dtype)))
@@ -64,8 +72,11 @@ class Driver(driver.Driver):
         found = nnx.to_flat_state(nnx.state(self.model, nnx.Param))
         return [paths.get(id(variable), ".".join(map(str, path))) for path, variable in found]
 
-    def move(self, device: Any) -> None:
-        (move if self.is_generated else runtime.move)(self.model, device)
+    def move(self, device: jax.Device) -> None:
+        if self.is_generated:
+            move(self.model, device)
+        else:
+            runtime.move(self.model, device)
 
     def cast(self, dtype: str, fixed: Collection[str]) -> None:
         if not self.is_generated:
@@ -78,8 +89,8 @@ class Driver(driver.Driver):
         nnx.update(self.model, state)
 
     def train(self) -> None:
-        decay = optax.add_decayed_weights(base.WEIGHT_DECAY)
-        rule = optax.chain(decay, optax.sgd(base.LEARNING_RATE, base.MOMENTUM))
+        decay = optax.add_decayed_weights(WEIGHT_DECAY)
+        rule = optax.chain(decay, optax.sgd(LEARNING_RATE, MOMENTUM))
         optimizer = nnx.Optimizer(self.model, rule, wrt=nnx.Param)
-        for _ in range(base.STEPS):
-            optimizer.update(self.model, self._slopes)
+        for _ in range(STEPS):
+            optimizer.update(self.model, self._last_gradients)

@@ -4,7 +4,7 @@ The `meta` device would not do: it lets a matmul mix devices.
 """
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -22,7 +22,7 @@ def register() -> torch.device:
 class _Remote(torch.Tensor):
     held: torch.Tensor
 
-    def __new__(cls, held: torch.Tensor) -> Any:
+    def __new__(cls, held: torch.Tensor) -> Self:
         tensor: Any = private.wrapper_like(cls, held, register())
         tensor.held = held
         return tensor
@@ -32,22 +32,26 @@ class _Remote(torch.Tensor):
         return ["held"], None
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, torch.Tensor], *details: Any) -> torch.Tensor:
+    def __tensor_unflatten__(parts: dict[str, torch.Tensor], *details: object) -> torch.Tensor:
         return _Remote(parts["held"])
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return _run(op, args, kwargs or {})
 
 
 class Active(private.DispatchMode):
     """While this is entered, tensors can be made on the device."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return _run(op, args, kwargs or {})
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> object:
     tensors = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     remote = {id(x.held): x for x in tensors if isinstance(x, _Remote)}
     # As on a GPU, only scalars and explicit copies cross over.
@@ -61,7 +65,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     inner = private.tree_map(lambda x: x.held if isinstance(x, _Remote) else x, (args, kwargs))
     result = op(*inner[0], **inner[1])
 
-    def placed(x: Any) -> Any:
+    def placed(x: object) -> object:
         if not stays or not isinstance(x, torch.Tensor) or any(x is given for given in tensors):
             return x
         return remote[id(x)] if id(x) in remote else _Remote(x)

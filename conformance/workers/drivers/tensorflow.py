@@ -1,36 +1,46 @@
-"""Differentiates, trains and places TensorFlow modules for the conformance suite."""
+"""The driver of TensorFlow modules."""
 
 import functools
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from isolayer.backends import cast, move
 from isolayer.backends.tensorflow import arguments, private
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.checks.experiments import (
+    EAGER,
+    LEARNING_RATE,
+    MOMENTUM,
+    STEPS,
+    WEIGHT_DECAY,
+)
 from isolayer.conformance.workers.drivers import base
+from isolayer.conformance.workers.drivers.base import Invocation, Outcome
+
+# The outputs, and the gradients of the arguments and of the trainable variables.
+_Gradients: TypeAlias = tuple[Sequence[tf.Tensor], tuple[dict[str, tf.Tensor], list[tf.Tensor]]]
 
 
-class Driver(base.Driver):
+class Driver(base.Driver[tf.Module, tf.Tensor, str]):
     compilers = ("tf.function", "XLA")
     wanted = "a tf.Module or a Keras layer"
-    _compiled: Any = None
+    _compiled: Callable[..., _Gradients] | None = None
 
     def _is_a_model(self) -> bool:
         return hasattr(self.model, "trainable_variables")
 
     @staticmethod
     def prepare() -> list[str]:
-        [cpu], logical = (
-            tf.config.list_physical_devices("CPU"),
-            tf.config.LogicalDeviceConfiguration(),
+        [cpu] = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
         )
-        tf.config.set_logical_device_configuration(cpu, [logical] * 2)
         tf.config.experimental.enable_tensor_float_32_execution(False)
         gpus = map(
             tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")
@@ -38,21 +48,21 @@ class Driver(base.Driver):
         return [details.get("device_name", "GPU") for details in gpus]
 
     @contextmanager
-    def second_device(self) -> Iterator[tuple[Any, str]]:
+    def second_device(self) -> Iterator[tuple[str, str]]:
         """Models start on the default device, which is the GPU if there is one."""
         device = tf.config.list_logical_devices("CPU")[-1].name
         yield device, f"{device}, moved from {Driver.device_of(tf.identity(0.0))}"
 
     @staticmethod
-    def to_numpy(array: Any) -> NDArray[Any]:
+    def to_numpy(array: tf.Tensor) -> Array:
         return np.array(arguments.to_numpy(tf.convert_to_tensor(array)))
 
     @staticmethod
-    def device_of(array: Any) -> str:
+    def device_of(array: tf.Tensor) -> str:
         spec = tf.DeviceSpec.from_string(_unboxed(array).device)
         return f"/device:{spec.device_type}:{spec.device_index}"
 
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, arrays: Mapping[str, Array]) -> None:
         for path, values in arrays.items():
             old = self.array(path)
             values = values.astype(tf.as_dtype(old.dtype).as_numpy_dtype)
@@ -63,22 +73,24 @@ class Driver(base.Driver):
                 base.replace_attribute(self.model, path, new)
 
     def _trainable_paths(self) -> list[str]:
-        paths = {id(self.array(path)): path for path in self.paths}
-        variables = enumerate(self.model.trainable_variables)
+        paths, variables = self._paths_by_id(), enumerate(self.model.trainable_variables)
         # A name alone may be a field's path too: Keras calls every bias "bias".
         return [paths.get(id(x), f"trainable_variables[{at}] ({x.name})") for at, x in variables]
 
     def trainables(self) -> set[str]:
         return set(self._trainable_paths())
 
-    def move(self, device: Any) -> None:
+    def move(self, device: str) -> None:
         if self.is_generated:
             move(self.model, device)
             return
-        values = {path: self.to_numpy(self.array(path)) for path in self.paths}
+        values = self._values(self.paths)
         with tf.device(device):  # a variable stays where it was made
             self.model = self._make()
             self.write(values)
+
+    def _values(self, paths: Iterable[str]) -> dict[str, Array]:
+        return {path: self.to_numpy(self.array(path)) for path in paths}
 
     def cast(self, dtype: str, fixed: Collection[str]) -> None:
         if not self.is_generated:
@@ -90,15 +102,15 @@ class Driver(base.Driver):
             file = tf.train.Checkpoint(model=source.model).write(str(Path(folder, "model")))
             tf.train.Checkpoint(model=self.model).read(file).assert_consumed()
 
-    def _gradients(self, call: base.Invocation, tensors: Any, upstream: Any) -> Any:
+    def _gradients(
+        self, call: Invocation, tensors: Mapping[str, tf.Tensor], upstream: Sequence[tf.Tensor]
+    ) -> _Gradients:
         varied = {name: tensors[name] for name in call.float_names()}
-        method, (args, kwargs) = base.bound_method(self.model, call.method), call.split(tensors)
         given = iter(upstream)
         upstream = [None if g is None else next(given) for g in call.upstream]
         with tf.GradientTape() as tape:
             tape.watch(varied)
-            result = method(*args, **kwargs, **base.mode_keyword(method, call.training))
-            outputs = base.as_outputs(result)
+            outputs = base.as_outputs(call.on(self.model, tensors))
             pairs = [
                 (y, g) for y, g in base.with_upstream(outputs, upstream) if y.dtype.is_floating
             ]
@@ -108,30 +120,35 @@ class Driver(base.Driver):
         seeds = [tf.cast(g, y.dtype) for y, g in pairs]
         return outputs, tape.gradient([y for y, _ in pairs], sources, seeds)
 
-    def differentiate(self, call: base.Invocation, manner: str, device: Any = None) -> base.Outcome:
+    def differentiate(
+        self, call: Invocation, execution: str, device: str | None = None
+    ) -> Outcome[tf.Tensor]:
         with tf.device(device):
             given = call.arrays(), [g for g in call.upstream if g is not None]
             tensors, upstream = tf.nest.map_structure(lambda x: tf.identity(x.copy()), given)
-            run = functools.partial(self._gradients, call)
-            if manner != base.EAGER:
-                run = self._compiled = self._compiled or self._compile(call, manner, upstream)
-            outputs, (by_input, self._slopes) = run(tensors, upstream)
-        by_path = dict(zip(self._trainable_paths(), self._slopes, strict=True))
+            run: Callable[..., _Gradients] = functools.partial(self._gradients, call)
+            if execution != EAGER:
+                run = self._compiled = self._compiled or self._compile(call, execution, upstream)
+            outputs, (by_input, self._last_gradients) = run(tensors, upstream)
+        by_path = dict(zip(self._trainable_paths(), self._last_gradients, strict=True))
         used = self._variables_of(call, tensors) if device else ()
-        return base.Outcome(outputs, by_input, by_path, used=used)
+        return Outcome(outputs, by_input, by_path, used=used)
 
-    def _variables_of(self, call: base.Invocation, tensors: Any) -> Sequence[Any]:
+    def _variables_of(
+        self, call: Invocation, tensors: Mapping[str, tf.Tensor]
+    ) -> Sequence[tf.Variable]:
         """Eager mode copies a misplaced variable in silence, where XLA would raise."""
-        method, (args, kwargs) = base.bound_method(self.model, call.method), call.split(tensors)
-        run = functools.partial(method, *args, **kwargs, **base.mode_keyword(method, call.training))
         try:
-            return tf.function(lambda: run(), autograph=False).get_concrete_function().variables
+            run = tf.function(lambda: call.on(self.model, tensors), autograph=False)
+            return run.get_concrete_function().variables
         except Exception:  # whether it can be traced is for another check
             return getattr(self.model, "variables", ())
 
-    def _compile(self, call: base.Invocation, manner: str, upstream: Any) -> Any:
+    def _compile(
+        self, call: Invocation, execution: str, upstream: Sequence[tf.Tensor]
+    ) -> Callable[..., _Gradients]:
         signature = None
-        if self.is_generated and manner != "XLA":
+        if self.is_generated and execution != "XLA":
             arrays = call.arrays().items()
             specs = {name: tf.TensorSpec(call.open_shapes[name], x.dtype) for name, x in arrays}
             signature = [specs, [*map(tf.TensorSpec.from_tensor, upstream)]]
@@ -139,26 +156,26 @@ class Driver(base.Driver):
             lambda tensors, upstream: self._gradients(call, tensors, upstream),
             signature,
             autograph=not self.is_generated,  # generated code has no use for it, and it is slow
-            jit_compile=manner == "XLA",
+            jit_compile=execution == "XLA",
         )
 
     def train(self) -> None:
-        pairs = zip(self._slopes, self.model.trainable_variables, strict=True)
+        pairs = zip(self._last_gradients, self.model.trainable_variables, strict=True)
         given = [(g, variable) for g, variable in pairs if g is not None]
         # Keras's own is ten times as slow, but only it knows the constraints of its variables.
         is_keras = any(_unboxed(variable) is not variable for _, variable in given)
         kind = tf.keras.optimizers.SGD if is_keras else tf.compat.v1.train.MomentumOptimizer
-        optimizer = kind(base.LEARNING_RATE, base.MOMENTUM)
-        for _ in range(base.STEPS if given else 0):
-            optimizer.apply_gradients([(base.WEIGHT_DECAY * x + g, x) for g, x in given])
+        optimizer = kind(LEARNING_RATE, MOMENTUM)
+        for _ in range(STEPS if given else 0):
+            optimizer.apply_gradients([(WEIGHT_DECAY * x + g, x) for g, x in given])
 
-    def record(self, call: base.Invocation) -> tuple[base.Outcome, Iterable[Any]]:
+    def record(self, call: Invocation) -> tuple[Outcome[tf.Tensor], Iterable[tf.Tensor]]:
         with private.recording() as tensors:
-            outcome = self.differentiate(call, base.EAGER)
+            outcome = self.differentiate(call, EAGER)
         return outcome, (x for x in tensors if x.dtype.is_numeric or x.dtype.is_bool)
 
 
-def _unboxed(array: Any) -> Any:
+def _unboxed(array: tf.Tensor | tf.Variable) -> tf.Tensor | tf.Variable:
     """Keras keeps each of TensorFlow's variables in one of its own."""
     is_boxed = not isinstance(array, tf.Variable | tf.Tensor) and hasattr(array, "value")
     return array.value if is_boxed else array

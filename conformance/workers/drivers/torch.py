@@ -1,4 +1,4 @@
-"""Differentiates, trains and places PyTorch modules for the conformance suite."""
+"""The driver of PyTorch modules."""
 
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -7,23 +7,31 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from isolayer.backends.torch import arrays, private
+from isolayer.conformance.cases.arrays import Array
+from isolayer.conformance.checks.experiments import (
+    EAGER,
+    LEARNING_RATE,
+    MOMENTUM,
+    STEPS,
+    WEIGHT_DECAY,
+)
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import second_device as stand_in
+from isolayer.conformance.workers.drivers.base import Invocation, Outcome
 
 _MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would stop compiling
 
 
-class Driver(base.Driver):
+class Driver(base.Driver[torch.nn.Module, torch.Tensor, torch.device]):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
     unrolls_loops = True
     wanted = "a torch.nn.Module"
     _last_compiled: ClassVar[type | None] = None
     _gpu: ClassVar[torch.device | None] = None
 
-    def __init__(self, make: Callable[..., Any], paths: Collection[str]) -> None:
+    def __init__(self, make: Callable[..., torch.nn.Module], paths: Collection[str]) -> None:
         super().__init__(make, paths)
         # A port stays on the CPU, so that a tensor which it leaves behind fails `placement` alone.
         self._home = self._gpu if self.is_generated else None
@@ -46,7 +54,7 @@ class Driver(base.Driver):
         return [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
 
     @contextmanager
-    def second_device(self) -> Iterator[tuple[Any, str]]:
+    def second_device(self) -> Iterator[tuple[torch.device, str]]:
         if self._home:
             yield torch.device("cpu"), f"cpu, moved from {self._home}"
         elif self._gpu:
@@ -56,23 +64,22 @@ class Driver(base.Driver):
                 yield stand_in.register(), "a second device, emulated on the CPU"
 
     @staticmethod
-    def to_numpy(array: Any) -> NDArray[Any]:
+    def to_numpy(array: torch.Tensor) -> Array:
         return np.array(arrays.to_numpy(array) if isinstance(array, torch.Tensor) else array)
 
     @staticmethod
-    def device_of(array: Any) -> Any:
+    def device_of(array: torch.Tensor) -> torch.device:
         return array.device
 
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def write(self, arrays: Mapping[str, Array]) -> None:
         for path, values in arrays.items():
             torch.as_tensor(self.array(path)).detach().copy_(_tensor(values))
 
     def trainables(self) -> set[str]:
-        paths = {id(self.array(path)): path for path in self.paths}
-        named = self.model.named_parameters()
+        paths, named = self._paths_by_id(), self.model.named_parameters()
         return {paths.get(id(array), name) for name, array in named if array.requires_grad}
 
-    def move(self, device: Any) -> None:
+    def move(self, device: torch.device) -> None:
         self.model.to(device)
 
     def cast(self, dtype: str, fixed: Collection[str]) -> None:
@@ -84,7 +91,9 @@ class Driver(base.Driver):
         file.seek(0)
         self.model.load_state_dict(torch.load(file, weights_only=True))
 
-    def differentiate(self, call: base.Invocation, manner: str, device: Any = None) -> base.Outcome:
+    def differentiate(
+        self, call: Invocation, execution: str, device: torch.device | None = None
+    ) -> Outcome[torch.Tensor]:
         device = device or self._home
         tensors = {name: _tensor(array, device) for name, array in call.arrays().items()}
         varied = {name: tensors[name].requires_grad_() for name in call.float_names()}
@@ -92,11 +101,11 @@ class Driver(base.Driver):
         self.model.zero_grad()
         args, kwargs = call.split(tensors)
         with torch.set_grad_enabled(any(g is not None for g in call.upstream)):
-            outputs = base.as_outputs(self._method(call.method, manner)(*args, **kwargs))
+            outputs = base.as_outputs(self._method(call.method, execution)(*args, **kwargs))
         pairs = [(y, g) for y, g in base.with_upstream(outputs, call.upstream) if y.requires_grad]
         results = [y.detach().clone() for y in outputs]
         torch.autograd.backward([y for y, _ in pairs], [_tensor(g).to(y) for y, g in pairs])
-        return base.Outcome(
+        return Outcome(
             results,
             {name: tensor.grad for name, tensor in varied.items()},
             {path: getattr(self.array(path), "grad", None) for path in self.paths},
@@ -108,29 +117,27 @@ class Driver(base.Driver):
             tracked=[p for p in self.paths if getattr(self.array(p), "requires_grad", False)],
         )
 
-    def _method(self, name: str, manner: str) -> Any:
+    def _method(self, name: str, execution: str) -> Callable[..., object]:
         method = base.bound_method(self.model, name)
-        if manner == base.EAGER:
+        if execution == EAGER:
             return method
         if Driver._last_compiled is not type(self.model):  # models of one class share their graphs
             torch.compiler.reset()
             Driver._last_compiled = type(self.model)
-        return torch.compile(method, fullgraph=self.is_generated, dynamic=False, backend=manner)
+        return torch.compile(method, fullgraph=self.is_generated, dynamic=False, backend=execution)
 
     def train(self) -> None:
         if parameters := list(self.model.parameters()):
-            optimizer = torch.optim.SGD(
-                parameters, base.LEARNING_RATE, base.MOMENTUM, 0, base.WEIGHT_DECAY
-            )
-            for _ in range(base.STEPS):
+            optimizer = torch.optim.SGD(parameters, LEARNING_RATE, MOMENTUM, 0, WEIGHT_DECAY)
+            for _ in range(STEPS):
                 optimizer.step()
 
-    def record(self, call: base.Invocation) -> tuple[base.Outcome, Iterable[Any]]:
+    def record(self, call: Invocation) -> tuple[Outcome[torch.Tensor], Iterable[torch.Tensor]]:
         with _Recording() as recording:
-            return self.differentiate(call, base.EAGER), recording.tensors
+            return self.differentiate(call, EAGER), recording.tensors
 
 
-def _tensor(array: NDArray[Any], device: Any = None) -> torch.Tensor:
+def _tensor(array: Array, device: torch.device | None = None) -> torch.Tensor:
     """A copy with the same strides."""
     if array.flags.c_contiguous:
         return arrays.from_numpy(array.copy()).to(device)
@@ -145,7 +152,9 @@ class _Recording(private.DispatchMode):
         super().__init__()
         self.tensors: list[torch.Tensor] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = op(*args, **(kwargs or {}))
         leaves = private.tree_leaves(result)
         self.tensors += [x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)]

@@ -136,7 +136,10 @@ def against(checked, pair, function, **options):
 def test_the_wrong_port_fails(checked, name):
     pair = PAIRS[name]
     options = {"checks": [pair.check], "shrinks": False, "enlarges": pair.is_large}
-    assert against(checked, pair, pair.wrong, **options).failures
+    failures = against(checked, pair, pair.wrong, **options).failures
+    assert failures
+    for failure in failures:  # a wrong number, and not a port that raised
+        assert failure.got is not None, failure.message
 
 
 @pytest.mark.slow

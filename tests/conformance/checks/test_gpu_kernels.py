@@ -78,18 +78,19 @@ def test_doctor_fails_and_names_the_cause(options, word, cause, pretending, monk
 
 
 ON_THE_GPU = """
-from isolayer.backends.torch import second_device
+from isolayer.conformance.workers.drivers import second_device
 from isolayer.conformance.workers.drivers.torch import Driver
 from isolayer.conformance.cases.generator import draw_cases
-from isolayer.conformance.workers.executor import Bench, Experiment, Job
+from isolayer.conformance.workers.executor import Executor, Job
+from isolayer.conformance.checks.experiments import Experiment
 from isolayer.conformance.oracle.expectations import expect
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from catalogue import Gate
 
 Driver.prepare()
 Driver._gpu, spec, seen_on = second_device.register(), Gate(4), []
-case = list(draw_cases(Subject(spec), 2, {}))[-1]
-upstream = expect(Subject(spec), case).upstream
+case = list(draw_cases(TracedSpec(spec), 2, {}))[-1]
+upstream = expect(TracedSpec(spec), case).upstream
 
 
 def differentiate(*details, real=Driver.differentiate):
@@ -100,9 +101,9 @@ def differentiate(*details, real=Driver.differentiate):
 
 Driver.differentiate = differentiate
 with second_device.Active():
-    bench = Bench("torch", Job(spec, 0))
+    executor = Executor("torch", Job(spec, 0))
     for options in ({"trains": True}, {"moves": True}):
-        seen = bench.observe(Experiment(case, upstream, "eager", "auto", **options))
+        seen = executor.observe(Experiment(case, upstream, "eager", "auto", **options))
         assert not (seen.error or seen.misplaced), seen.error or seen.misplaced
 assert seen_on == ["second", "cpu"], seen_on
 """

@@ -1,11 +1,12 @@
 """Each planted fault must fail the right check at the right field."""
 
-from collections import Counter
+import itertools
 
 import pytest
 from faults import FAULTS
+from installed import FRAMEWORKS
 
-from isolayer.conformance.reports.report import CHECKS
+from isolayer.conformance.checks import CHECKS
 
 USUAL_ONLY = 24  # with no special or large case
 
@@ -21,10 +22,9 @@ def failure_of(checked, name, **options):
     return found[0], {failure.check for failure in report.failures}
 
 
-def test_each_check_has_faults_on_several_backends():
-    backends = Counter(check for check, _ in {(f.check, n.split()[0]) for n, f in FAULTS.items()})
-    assert len(FAULTS) >= 30
-    assert backends == dict.fromkeys(CHECKS, 3)
+def test_each_check_has_a_fault_on_each_framework():
+    covered = {(fault.check, name.partition(":")[0]) for name, fault in FAULTS.items()}
+    assert covered == set(itertools.product(CHECKS, FRAMEWORKS))
 
 
 @pytest.mark.parametrize("name", FAULTS)

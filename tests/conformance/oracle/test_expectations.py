@@ -6,40 +6,40 @@ import numpy as np
 import pytest
 
 from isolayer.conformance import Case
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.conformance.checks.verdicts import Verdict
 from isolayer.conformance.oracle.expectations import expect, gradient_sources
-from isolayer.conformance.oracle.noise import CLOSER
+from isolayer.conformance.oracle.noise import STRONG_NOISE
 from isolayer.spec import SpecError, ops
 
 
 def expected(function, x, precision="float32", **options):
-    subject = Subject(as_layer(function, "n"))
-    case = subject.rounded(subject.checked(Case({"a": x})), precision)
-    return expect(subject, case, precision, gradient_sources(subject, case), **options)
+    traced = TracedSpec(as_layer(function, "n"))
+    case = traced.rounded(traced.checked(Case({"a": x})), precision)
+    return expect(traced, case, precision, gradient_sources(traced, case), **options)
 
 
 @pytest.mark.parametrize(
-    ("x", "doubt"),
+    ("x", "skipped"),
     [([1, 1], None), ([0.1, 0.1], None), ([0.1, 0.2], None), ([0.1, 0.10000002], "undecided")],
 )
 @pytest.mark.parametrize("before", [lambda x: x * 3, ops.tanh])
-def test_an_exact_tie_is_judged_and_a_near_tie_is_not(before, x, doubt):
-    assert expected(lambda x: ops.keep_top_k(before(x), 1), x).value_doubt == doubt
+def test_an_exact_tie_is_judged_and_a_near_tie_is_not(before, x, skipped):
+    assert expected(lambda x: ops.keep_top_k(before(x), 1), x).values_skipped == skipped
 
 
 @pytest.mark.parametrize(
-    ("function", "doubt"),
+    ("function", "skipped"),
     [
         (ops.relu, None),
         (lambda x: ops.where(x > 0, x, 0), None),
         (lambda x: ops.where(x > 0, x + 1, 0), "undecided"),
     ],
 )
-def test_near_a_kink_only_the_gradient_is_undecided_and_near_a_step_both(function, doubt):
+def test_near_a_kink_only_the_gradient_is_undecided_and_near_a_step_both(function, skipped):
     found = expected(lambda x: function(x * 3e3 - 300), [0.1, 0.10005])
-    assert (found.value_doubt, found.gradient_doubt) == (doubt, "undecided")
+    assert (found.values_skipped, found.gradients_skipped) == (skipped, "undecided")
 
 
 @pytest.mark.parametrize(
@@ -54,18 +54,18 @@ def test_near_a_kink_only_the_gradient_is_undecided_and_near_a_step_both(functio
     ids=["one exact entry", "equal exact sums", "an idle flip", "a chosen infinity", "a held clip"],
 )
 def test_what_rounding_cannot_change_is_judged(function, x):
-    assert expected(function, x).gradient_doubt is None
+    assert expected(function, x).gradients_skipped is None
 
 
 def test_a_tie_after_rounding_is_held_until_a_backend_breaks_it():
-    subject = Subject(as_layer(lambda x: ops.argmax(ops.cumsum(ops.sin(x))), "n"))
-    case = subject.checked(Case({"a": [0.3, 0]}))
-    assert expect(subject, case).value_doubt is None
-    assert expect(subject, case, look=CLOSER).value_doubt == "undecided"
+    traced = TracedSpec(as_layer(lambda x: ops.argmax(ops.cumsum(ops.sin(x))), "n"))
+    case = traced.checked(Case({"a": [0.3, 0]}))
+    assert expect(traced, case).values_skipped is None
+    assert expect(traced, case, level=STRONG_NOISE).values_skipped == "undecided"
 
 
 @pytest.mark.parametrize(
-    ("function", "x", "doubt"),
+    ("function", "x", "skipped"),
     [
         (ops.layer_norm, [1e3, 1e3 + 1], None),
         (ops.layer_norm, [1e8, 1e8], "undecided"),
@@ -78,22 +78,29 @@ def test_a_tie_after_rounding_is_held_until_a_backend_breaks_it():
         (lambda x: ops.signbit(ops.cumsum(x)), [-0.0], "undecided"),
     ],
 )
-def test_what_is_not_defined_is_excused(function, x, doubt):
-    subject = Subject(as_layer(function, "n"))
-    assert expect(subject, subject.checked(Case({"a": x})), look=CLOSER).value_doubt == doubt
+def test_what_is_not_defined_is_excused(function, x, skipped):
+    traced = TracedSpec(as_layer(function, "n"))
+    assert (
+        expect(traced, traced.checked(Case({"a": x})), level=STRONG_NOISE).values_skipped == skipped
+    )
 
 
-def test_holding_the_ties_of_a_choice_leaves_other_doubts():
-    subject = Subject(as_layer(lambda x: ops.layer_norm(ops.exp(x)) + ops.argmax(ops.sin(x)), "n"))
-    held = CLOSER._replace(holds_ties=True)
-    found = [expect(subject, subject.checked(Case({"a": [x, x]})), look=held) for x in (0.3, 18.3)]
-    assert [each.value_doubt for each in found] == [None, "undecided"]
+def test_holding_the_ties_of_a_choice_leaves_the_rest_undecided():
+    traced = TracedSpec(
+        as_layer(lambda x: ops.layer_norm(ops.exp(x)) + ops.argmax(ops.sin(x)), "n")
+    )
+    held = STRONG_NOISE._replace(holds_ties=True)
+    found = [expect(traced, traced.checked(Case({"a": [x, x]})), level=held) for x in (0.3, 18.3)]
+    assert [each.values_skipped for each in found] == [None, "undecided"]
 
 
 def test_and_the_sign_of_a_computed_zero():
-    subject = Subject(as_layer(lambda x: ops.signbit(ops.flip(ops.cumsum(x))), "n"))
-    case = subject.checked(Case({"a": [-0.0]}))
-    assert expect(subject, case, look=CLOSER._replace(holds_ties=True)).value_doubt == "undecided"
+    traced = TracedSpec(as_layer(lambda x: ops.signbit(ops.flip(ops.cumsum(x))), "n"))
+    case = traced.checked(Case({"a": [-0.0]}))
+    assert (
+        expect(traced, case, level=STRONG_NOISE._replace(holds_ties=True)).values_skipped
+        == "undecided"
+    )
 
 
 def test_the_tolerance_follows_the_conditioning_and_the_dtype():
@@ -114,7 +121,7 @@ def test_one_huge_entry_does_not_excuse_the_others():
 def test_a_random_number_in_a_method_cannot_widen_the_tolerance():
     rng = np.random.default_rng(0)
     with pytest.raises(SpecError, match="other numbers each time"):
-        expected(lambda x: x + rng.random(), [1], look=CLOSER)
+        expected(lambda x: x + rng.random(), [1], level=STRONG_NOISE)
 
 
 @pytest.mark.parametrize(
@@ -134,15 +141,15 @@ def test_finite_differences_hold_stopped_values_and_choices_fixed(function, grad
     assert slope.value == pytest.approx(by_hand, rel=1e-6)
 
 
-def test_a_cubic_term_is_within_the_doubt_of_a_finite_difference():
+def test_a_cubic_term_is_within_the_uncertainty_of_a_finite_difference():
     [slope] = expected(ops.prod, [0, 0, 0]).slopes.values()
-    assert 0 < abs(slope.value) <= slope.doubt
+    assert 0 < abs(slope.value) <= slope.uncertainty
 
 
 def test_the_gradient_of_an_infinity_that_a_fused_op_passes_by_is_excused():
-    subject = Subject(as_layer(lambda x: ops.spline(ops.cosh(x), [0], [0], [0], 3)[1], "n"))
-    found = expect(subject, subject.checked(Case({"a": [1e3, 1]})), look=CLOSER)
-    assert (found.value_doubt, found.gradient_doubt) == (None, "undecided")
+    traced = TracedSpec(as_layer(lambda x: ops.spline(ops.cosh(x), [0], [0], [0], 3)[1], "n"))
+    found = expect(traced, traced.checked(Case({"a": [1e3, 1]})), level=STRONG_NOISE)
+    assert (found.values_skipped, found.gradients_skipped) == (None, "undecided")
 
 
 def test_the_slope_in_an_activations_far_tail_may_be_zero():

@@ -269,7 +269,7 @@ def test_one_array_of_a_port_may_hold_several_fields(checked, order, is_right):
         shrinks=False,
     )
     assert report.ok == is_right, str(report)
-    assert bool(report.failures) != is_right
+    assert ("values" in {failure.check for failure in report.failures}) != is_right
 
 
 def test_a_port_may_not_train_what_a_spec_with_no_fields_holds_fixed(checked):

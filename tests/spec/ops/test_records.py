@@ -7,7 +7,7 @@ from programs import RECORDS, TRIALS, records_in
 from isolayer.backends import lower
 from isolayer.backends.registry import generated_backends
 from isolayer.conformance.cases.generator import draw_cases
-from isolayer.conformance.cases.traced_spec import Subject
+from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.conformance.oracle.expectations import expect, gradient_sources
 from isolayer.spec import ops
@@ -19,7 +19,7 @@ SPECS = {name: as_layer(trial.call, *trial.shapes) for name, trial in TRIALS.ite
 @pytest.mark.parametrize("name", SPECS)
 def test_every_backend_agrees_with_the_reference(checked, name):
     # Ordinary numbers and tied ones, in one shape: each shape costs JAX a compilation.
-    cases = list(draw_cases(Subject(SPECS[name]), 3, {}))[::2]
+    cases = list(draw_cases(TracedSpec(SPECS[name]), 3, {}))[::2]
     report = checked(
         SPECS[name], checks=["values", "gradients", "sparsity"], examples=0, cases=cases
     )
@@ -47,12 +47,12 @@ def test_a_records_trials_use_it(op):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_pullbacks_match_finite_differences(name):
-    subject = Subject(SPECS[name])
+    subject = TracedSpec(SPECS[name])
     for case in draw_cases(subject, 3, {}):
         expected = expect(subject, case, probed=gradient_sources(subject, case))
-        for source, slope in expected.slopes.items() if not expected.gradient_doubt else ():
+        for source, slope in expected.slopes.items() if not expected.gradients_skipped else ():
             got = np.sum(expected.gradients[source].values * slope.direction)
-            assert got == pytest.approx(slope.value, rel=1e-5, abs=1e-5 + slope.doubt)
+            assert got == pytest.approx(slope.value, rel=1e-5, abs=1e-5 + slope.uncertainty)
 
 
 def test_the_public_functions_are_those_listed():
