@@ -111,7 +111,6 @@ class Judge:
             is_extreme = task.case in self._round.of_kind(SPECIAL, LARGE)
             form = None if is_extreme else (self._variation, self._traced.form(task.case))
             tally.count(form, verdict.is_judged, verdict.skipped, verdict.error)
-        if not is_empty(task.case):
             pictures.collect(tally.pictures, verdict.patterns)
         if self._new(task.check.name, verdict):
             self._report(task, expected, verdict)

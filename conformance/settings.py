@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -34,7 +34,7 @@ class Settings:
     vary: Mapping[str, Sequence[object]] = field(default_factory=dict)
     timeout: float = TIMEOUT
     scales: bool = True  # the number of examples may fall with the cost of a case
-    enlarges: bool = True
+    enlarges: bool = True  # large sizes are tried
     maker: Maker = model_maker
     shrinks: bool = True
 
@@ -44,24 +44,21 @@ def settings_of(
     *,
     against: Mapping[str, object] | None = None,
     checks: Iterable[str] | None = None,
-    seed: int = 0,
     examples: int | None = None,
-    kernels: str = "auto",
-    deep: bool = False,
     domains: Mapping[str, Domain] | None = None,
-    cases: Iterable[Case] = (),
     vary: Mapping[str, Iterable[object]] | None = None,
-    timeout: float = TIMEOUT,
-    **private: Any,
+    **others: Any,
 ) -> Settings:
     """Takes the keywords of `check`, and any other field of `Settings`."""
-    for option, given in (("against", against), ("domains", domains), ("vary", vary)):
-        if not isinstance(given, Mapping | None):
-            raise SpecError(f"{option}= got a {type(given).__name__}. Give a dict, by name.")
+    for option, mapping in (("against", against), ("domains", domains), ("vary", vary)):
+        if not isinstance(mapping, Mapping | None):
+            raise SpecError(f"{option}= got a {type(mapping).__name__}. Give a dict, by name.")
+    given = Settings([], scales=examples is None, **others)
+    seed, timeout, kernels = given.seed, given.timeout, given.kernels
     ports = {name: as_port(port) for name, port in (against or {}).items()}
-    cases = [cases] if isinstance(cases, Case) else list(cases)
-    scales = examples is None
-    examples = (DEEP_EXAMPLES if deep else EXAMPLES) if examples is None else examples
+    cases = [given.cases] if isinstance(given.cases, Case) else list(given.cases)
+    if examples is None:
+        examples = DEEP_EXAMPLES if given.deep else EXAMPLES
     for option, value, least in (("seed", seed, 0), ("examples", examples, 0 if cases else 1)):
         if not isinstance(value, Integral) or value < least:
             raise SpecError(
@@ -81,20 +78,18 @@ def settings_of(
     for name, values in (vary or {}).items():
         if not isinstance(values, list | tuple | range) or not values:
             raise SpecError(f"vary= gives {name} {values!r}. Give a list of its values.")
-    return Settings(
-        names,
-        ports,
-        [check for check in CHECKS if check in chosen],
-        int(seed),
-        int(examples),
-        kernels,
-        bool(deep),
-        dict(domains or {}),
-        cases,
-        {name: list(values) for name, values in (vary or {}).items()},
-        min(float(timeout), _FOREVER),
-        scales,
-        **private,
+    return replace(
+        given,
+        backends=names,
+        ports=ports,
+        checks=[check for check in CHECKS if check in chosen],
+        seed=int(seed),
+        examples=int(examples),
+        deep=bool(given.deep),
+        domains=dict(domains or {}),
+        cases=cases,
+        vary={name: list(values) for name, values in (vary or {}).items()},
+        timeout=min(float(timeout), _FOREVER),
     )
 
 

@@ -21,16 +21,9 @@ class _Preference(NamedTuple):
 
 
 # Each distinct shape costs a compilation on JAX, so there are only a few. A batch of 33 or 129 is
-# one more than a kernel's block of rows.
-_PREFERENCES = (
-    _Preference(3, 2),
-    _Preference(4, 1),
-    _Preference(0, 1),
-    _Preference(1, 1),
-    _Preference(33, 1),
-    _Preference(None, 0),
-)
-_DEEP_PREFERENCES = (_Preference(129, 1), _Preference(2, 3), _Preference(None, 2))
+# one more than a kernel's block of rows. Each pair is a `_Preference`.
+_USUAL = ((3, 2), (4, 1), (0, 1), (1, 1), (33, 1), (None, 0))
+_DEEP = ((129, 1), (2, 3), (None, 2))
 _ATTEMPTS = 600
 _SIZES = (1, 2, 3, 4, 5, 7, 12, 17)
 _MOST_ENTRIES = 1 << 20
@@ -48,8 +41,8 @@ def admissible_shapes(
     # A limit such as k <= n tells which sizes are worth a try.
     hinted = sorted({size for n in limit_numbers(graph) for size in (n, n + 1, 2 * n + 1)})
     found: list[Shapes] = []
-    for preference in _PREFERENCES + _DEEP_PREFERENCES if deep else _PREFERENCES:
-        refused = []
+    for batch, group_rank in _USUAL + _DEEP if deep else _USUAL:
+        preference, refused = _Preference(batch, group_rank), []
         for attempt in range(_ATTEMPTS):
             sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
             if attempt >= _ATTEMPTS // 5:
@@ -85,10 +78,8 @@ def _draw(
         if isinstance(entry, int):
             return (entry,)
         if entry not in named:
-            count, is_first = (
-                preference.group_rank if is_group(entry) else 1,
-                not any(named.values()),
-            )
+            count = preference.group_rank if is_group(entry) else 1
+            is_first = not any(named.values())
             wanted = [preference.batch if is_first and not axis else None for axis in range(count)]
             named[entry] = tuple(size("..." if is_group(entry) else entry, n) for n in wanted)
         return named[entry]

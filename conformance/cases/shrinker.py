@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from isolayer.spec.passes.requirements import broken_limit
 
 _MOST_TRIES = 48  # each new shape may cost a compilation
 _MOST_WORK = 40_000_000
+_Candidates: TypeAlias = Iterator[tuple[object, Case]]  # each with a key, to try it only once
 
 
 def shrink(
@@ -43,9 +44,7 @@ def _meets_limits(traced: TracedSpec, case: Case) -> bool:
     return not broken_limit(traced.graph(case), Arguments(shapes_of(case)))
 
 
-def _plainer(
-    traced: TracedSpec, case: Case, fixed: Collection[str]
-) -> Iterator[tuple[object, Case]]:
+def _plainer(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candidates:
     if case.layout != "contiguous":
         yield "layout", dataclasses.replace(case, layout="contiguous")
     if case.loss_scale not in (0, 1):
@@ -58,9 +57,7 @@ def _plainer(
         yield tuple(dropped), dataclasses.replace(case, fields=fields)
 
 
-def _smaller(
-    traced: TracedSpec, case: Case, fixed: Collection[str]
-) -> Iterator[tuple[object, Case]]:
+def _smaller(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candidates:
     def changed(arguments: dict[str, object]) -> Case:
         return dataclasses.replace(case, arguments={**case.arguments, **arguments})
 
@@ -78,7 +75,8 @@ def _smaller(
                 yield (name, given, size), changed({name: size})
     for label, axes in traced.run_time_axes(case).items():
         (name, [axis, *_]), *_ = axes.items()
-        size, half = case.arguments[name].shape[axis], (case.arguments[name].shape[axis] + 1) // 2
+        size = case.arguments[name].shape[axis]
+        half = (size + 1) // 2
         # A domain's function may tie a row together, as a simplex does.
         if label[0] in fixed or (axis and not axes.keys().isdisjoint(fixed)):
             continue
@@ -89,9 +87,7 @@ def _smaller(
             yield (label, size, start, stop), cut(axes, slice(start, stop))
 
 
-def _rounder(
-    traced: TracedSpec, case: Case, fixed: Collection[str]
-) -> Iterator[tuple[object, Case]]:
+def _rounder(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candidates:
     for group in ("arguments", "fields"):
         arrays = getattr(case, group)
         for name, x in arrays.items():

@@ -10,7 +10,12 @@ from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.tape import Source
 
 EAGER = "eager"
-LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, STEPS = 0.0625, 0.875, 0.5, 3  # of an experiment's SGD
+
+
+class SGD:
+    """The optimiser of an experiment that trains."""
+
+    rate, momentum, weight_decay, steps = 0.0625, 0.875, 0.5, 3
 
 
 @dataclass(frozen=True)

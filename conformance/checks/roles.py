@@ -5,7 +5,7 @@ import numpy as np
 from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Source
 from isolayer.conformance.checks.base import EveryCaseCheck
-from isolayer.conformance.checks.experiments import LEARNING_RATE, WEIGHT_DECAY, Observation
+from isolayer.conformance.checks.experiments import SGD, Observation
 from isolayer.conformance.checks.verdicts import Verdict, inequality
 from isolayer.conformance.oracle.expectations import Expectation
 
@@ -62,6 +62,6 @@ def _is_due_to_change(expected: Expectation, path: str, before: Array) -> bool:
     target = expected.gradients.get(Source(path, is_field=True))
     if target is None or expected.gradients_skipped:
         return False
-    step = LEARNING_RATE * (target.values + WEIGHT_DECAY * before)
+    step = SGD.rate * (target.values + SGD.weight_decay * before)
     is_visible = np.abs(step) > np.abs(before) / 64
     return bool(np.any(is_visible & (np.abs(target.values) > target.tolerance)))

@@ -160,9 +160,8 @@ def _with_noise(exact: _ExactRun, rounding: Rounding) -> _NoisyRuns:
             elif not jumps:
                 bend, jumps = undecided.flips([exact.run, run], exact.reached)
                 bends |= bend
-            normalizes_noise |= not level.trusts_libraries and undecided.normalizes_noise(
-                [exact.run, run]
-            )
+            if not level.trusts_libraries:
+                normalizes_noise |= undecided.normalizes_noise([exact.run, run])
         del run
     results = [spread.target(rounding, by_entry) for spread in outputs]
     stored = {path: spread.target(rounding, by_entry) for path, spread in buffers.items()}

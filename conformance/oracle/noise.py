@@ -145,7 +145,6 @@ class Noise(Rounding):
 
 
 def noises(precision: str, seed: int, level: NoiseLevel) -> list[Rounding]:
-    drawn = (
-        Noise(precision, level, [seed, n], sign) for n in range(level.pairs) for sign in (1, -1)
-    )
+    seeds = [[seed, n] for n in range(level.pairs)]
+    drawn = (Noise(precision, level, each, sign) for each in seeds for sign in (1, -1))
     return [Rounding(precision, level), *drawn]

@@ -92,8 +92,6 @@ class Round:
             if share == 1 and at % 2:  # forms take turns at the two
                 preferred.reverse()
             order = list(dict.fromkeys([*preferred, *cases]))
-            order.sort(
-                key=lambda case: (is_empty(case), bool(self.expected(case).gradients_skipped))
-            )
+            order.sort(key=lambda c: (is_empty(c), bool(self.expected(c).gradients_skipped)))
             chosen += order[:share]
         return chosen

@@ -43,10 +43,8 @@ def _times_zero(step: Step, values: Sequence[Array]) -> _Flags:
     found: _Flags = False
     for special, zero in itertools.permutations(range(len(values)), 2):
         flags = [np.ones(np.shape(x)) for x in values]
-        flags[special], flags[zero] = (
-            np.where(np.isfinite(values[special]), 0.0, 1.0),
-            np.where(values[zero] == 0, 1.0, 0.0),
-        )
+        flags[special] = np.where(np.isfinite(values[special]), 0.0, 1.0)
+        flags[zero] = np.where(values[zero] == 0, 1.0, 0.0)
         if np.any(flags[special]) and np.any(flags[zero]):
             found = found | (step.op.numpy(*flags, **step.attributes) > 0)
     return found
@@ -58,10 +56,8 @@ def _times_gaps(step: Step, x: Array, weight: Array) -> _Flags:
     if options["dilation"] == 1 or np.isfinite(x).all():
         return found
     filled = np.ones((*windows.spans(weight.shape[:-2], options["dilation"]), *weight.shape[-2:]))
-    spanned = (
-        step.op.numpy(np.where(np.isfinite(x), 0.0, 1.0), filled, **{**options, "dilation": 1}) > 0
-    )
-    return found | spanned
+    is_special = np.where(np.isfinite(x), 0.0, 1.0)
+    return found | (step.op.numpy(is_special, filled, **{**options, "dilation": 1}) > 0)
 
 
 def _reached_by_infinity(step: Step, values: Sequence[Array]) -> _Flags:

@@ -56,6 +56,7 @@ class Executor:
         self._traced = TracedSpec(job.spec, job.seed)
         self.is_bulky = self._traced.weights > BULKY
         self._locations = ports.locations(job.port, self._traced.fields)
+        self._own_paths = {path: location.path for path, location in self._locations.items()}
         self._make = None if job.port else job.maker(self._traced.program, backend)
         self._check_locations()
 
@@ -91,7 +92,7 @@ class Executor:
                 seed=self._job.seed + seed_offset, kernels=kernels, random="portable", **options
             )
 
-        return self._driver(make, [location.path for location in self._locations.values()])
+        return self._driver(make, list(self._own_paths.values()))
 
     def observe(self, experiment: Experiment) -> Observation:
         seen = Observation()
@@ -111,55 +112,64 @@ class Executor:
         if experiment.saves:
             save(driver.model, experiment.saves)
             return
-        with contextlib.ExitStack() as stack:
-            device = None
-            if experiment.moves:
-                device, seen.device = stack.enter_context(driver.second_device())
-                driver.move(device)
-                own = {path: location.path for path, location in self._locations.items()}
-                own |= {path: path for path in places(driver.model)} if driver.is_generated else {}
-                arrays = {path: driver.array(own_path) for path, own_path in own.items()}
-                seen.misplaced = _misplaced(driver, "the move left it", arrays, device)
+        if experiment.moves:
+            with driver.second_device() as (device, seen.device):
+                seen.misplaced = self._move(driver, device)
                 if seen.misplaced:
                     return
-            seen.before = self._read(driver)
-            trainables = driver.trainables()
-            seen.trainables = {
-                p for p, location in self._locations.items() if location.path in trainables
-            }
-            seen.extra_trainables = sorted(trainables - set(driver.paths))
-            if experiment.records:
-                outcome, computed = driver.record(call)
-                seen.intermediates = [*map(driver.to_numpy, computed)]
-            else:
-                outcome = driver.differentiate(call, experiment.execution, device)
-            seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
-            seen.overwritten = outcome.overwritten
-            seen.tracked = [
-                p for p, location in self._locations.items() if location.path in outcome.tracked
-            ]
-            by_path = {p: outcome.field_gradients.get(h.path) for p, h in self._locations.items()}
-            for name, gradient in outcome.input_gradients.items():
-                if gradient is not None:
-                    seen.gradients[Source(name, False)] = driver.to_numpy(gradient)
-            for path, location in self._locations.items():
-                if (gradient := by_path[path]) is not None:
-                    seen.gradients[Source(path, True)] = location.field_in(
-                        driver.to_numpy(gradient)
-                    )
-            seen.after_call = self._read(driver, seen.before)
-            if experiment.moves:
-                gradients = {**by_path, **outcome.input_gradients}
-                seen.misplaced = [
-                    *_misplaced(driver, "the output is", dict(enumerate(outcome.outputs)), device),
-                    *_misplaced(driver, "its gradient is", gradients, device),
-                    *_misplaced(
-                        driver, "the call used a variable", dict(enumerate(outcome.used)), device
-                    ),
-                ]
+                self._call(driver, call, experiment, seen, device)
+        else:
+            self._call(driver, call, experiment, seen)
         if experiment.trains:
             driver.train()
             seen.trained = self._read(driver)
+
+    def _move(self, driver: base.AnyDriver, device: object) -> list[tuple[str | None, str]]:
+        """Moves the model, and returns what was left behind."""
+        driver.move(device)
+        own = dict(self._own_paths)
+        if driver.is_generated:
+            own |= {path: path for path in places(driver.model)}
+        arrays = {path: driver.array(own_path) for path, own_path in own.items()}
+        return _misplaced(driver, "the move left it", arrays, device)
+
+    def _call(
+        self,
+        driver: base.AnyDriver,
+        call: base.Invocation,
+        experiment: Experiment,
+        seen: Observation,
+        device: object = None,
+    ) -> None:
+        """Makes the forward and backward pass, and fills in what it shows."""
+        seen.before, trainables = self._read(driver), driver.trainables()
+        seen.trainables = {path for path, own in self._own_paths.items() if own in trainables}
+        seen.extra_trainables = sorted(trainables - set(driver.paths))
+        if experiment.records:
+            outcome, computed = driver.record(call)
+            seen.intermediates = [*map(driver.to_numpy, computed)]
+        else:
+            outcome = driver.differentiate(call, experiment.execution, device)
+        seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
+        seen.overwritten = outcome.overwritten
+        seen.tracked = [path for path, own in self._own_paths.items() if own in outcome.tracked]
+        by_path = {path: outcome.field_gradients.get(own) for path, own in self._own_paths.items()}
+        for name, gradient in outcome.input_gradients.items():
+            if gradient is not None:
+                seen.gradients[Source(name, False)] = driver.to_numpy(gradient)
+        for path, gradient in by_path.items():
+            if gradient is not None:
+                whole = driver.to_numpy(gradient)
+                seen.gradients[Source(path, True)] = self._locations[path].field_in(whole)
+        seen.after_call = self._read(driver, seen.before)
+        if experiment.moves:
+            outputs, used = dict(enumerate(outcome.outputs)), dict(enumerate(outcome.used))
+            gradients = {**by_path, **outcome.input_gradients}
+            seen.misplaced = [
+                *_misplaced(driver, "the output is", outputs, device),
+                *_misplaced(driver, "its gradient is", gradients, device),
+                *_misplaced(driver, "the call used a variable", used, device),
+            ]
 
     def _prepared(self, experiment: Experiment) -> base.AnyDriver:
         """A model that holds the case's values."""
@@ -196,7 +206,7 @@ class Executor:
             driver.restore(source)
         if experiment.precision != "float32":
             fixed = [path for path, f in traced.fields.items() if f.dtype != dtypes.FLOAT]
-            driver.cast(experiment.precision, [self._locations[path].path for path in fixed])
+            driver.cast(experiment.precision, [self._own_paths[path] for path in fixed])
         return driver
 
     def _write(self, driver: base.AnyDriver, arrays: Mapping[str, Array]) -> None:

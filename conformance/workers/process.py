@@ -91,7 +91,8 @@ class Worker:
                     raise UnavailableError(str(error)) from None
                 if isinstance(reply, str):
                     raise UnavailableError(reply)
-                self._framework, self._is_open = FrameworkInfo(*reply), True
+                self._framework: FrameworkInfo = reply
+                self._is_open = True
             return self._framework
 
     def observe(self, experiment: Experiment) -> Observation:
@@ -193,10 +194,10 @@ def _serve(backend: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     driver = find_driver(backend)
-    framework = (
-        str(sys.modules[find_backend(backend).package].__version__),
-        driver.prepare(),
-        *(getattr(driver, name) for name in FrameworkInfo._fields[2:]),
+    version = str(sys.modules[find_backend(backend).package].__version__)
+    compilers = driver.compilers, driver.deep_compilers
+    framework = FrameworkInfo(
+        version, driver.prepare(), driver.baseline, *compilers, driver.unrolls_loops
     )
     # Tracing makes millions of objects, and each full collection would walk the framework's too.
     gc.freeze()
@@ -211,10 +212,9 @@ def _serve(backend: str) -> None:
                 with _time_limit(job.timeout):
                     executor, reply = Executor(backend, job), framework
             except Exception as error:
-                is_ours = isinstance(error, SpecError)
-                reply = (
-                    str(error) if is_ours else f"making the model raised {describe_error(error)}"
-                )
+                reply = f"making the model raised {describe_error(error)}"
+                if isinstance(error, SpecError):
+                    reply = str(error)
         else:
             with _time_limit(job.timeout):
                 reply = executor.observe(request)

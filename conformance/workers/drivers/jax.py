@@ -18,13 +18,7 @@ from jax.extend import core
 
 from isolayer.backends import cast, move
 from isolayer.conformance.cases.arrays import Array
-from isolayer.conformance.checks.experiments import (
-    EAGER,
-    LEARNING_RATE,
-    MOMENTUM,
-    STEPS,
-    WEIGHT_DECAY,
-)
+from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers.base import Invocation, ModelT, Outcome
 
@@ -111,10 +105,10 @@ def _gradients(
 
 
 def _descend(params: object, gradients: object) -> object:
-    start, update, read = optimizers.momentum(LEARNING_RATE, MOMENTUM)
+    start, update, read = optimizers.momentum(SGD.rate, SGD.momentum)
     state = start(params)
-    for step in range(STEPS):
-        decayed = jax.tree.map(lambda g, p: g + WEIGHT_DECAY * p, gradients, read(state))
+    for step in range(SGD.steps):
+        decayed = jax.tree.map(lambda g, p: g + SGD.weight_decay * p, gradients, read(state))
         state = update(step, decayed, state)
     return read(state)
 
@@ -262,9 +256,8 @@ class Driver(base.Driver[Any, jax.Array, jax.Device]):
         return Outcome(outputs, by_input, by_path)
 
     def train(self) -> None:
-        self.model = _bind(
-            self.model, _jitted(_descend, QUICK)(_params(self.model), self._last_gradients)
-        )
+        trained = _jitted(_descend, QUICK)(_params(self.model), self._last_gradients)
+        self.model = _bind(self.model, trained)
 
     def record(self, call: Invocation) -> tuple[Outcome[jax.Array], Iterable[jax.Array]]:
         run = functools.partial(_gradients, *self._arguments(call))

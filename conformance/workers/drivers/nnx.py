@@ -12,7 +12,7 @@ from flax import nnx
 from isolayer.backends import cast, move
 from isolayer.backends.nnx import runtime
 from isolayer.conformance.cases.arrays import Array
-from isolayer.conformance.checks.experiments import LEARNING_RATE, MOMENTUM, STEPS, WEIGHT_DECAY
+from isolayer.conformance.checks.experiments import SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import jax as driver
 
@@ -89,8 +89,8 @@ class Driver(driver.Driver):
         nnx.update(self.model, state)
 
     def train(self) -> None:
-        decay = optax.add_decayed_weights(WEIGHT_DECAY)
-        rule = optax.chain(decay, optax.sgd(LEARNING_RATE, MOMENTUM))
+        decay = optax.add_decayed_weights(SGD.weight_decay)
+        rule = optax.chain(decay, optax.sgd(SGD.rate, SGD.momentum))
         optimizer = nnx.Optimizer(self.model, rule, wrt=nnx.Param)
-        for _ in range(STEPS):
+        for _ in range(SGD.steps):
             optimizer.update(self.model, self._last_gradients)

@@ -13,13 +13,7 @@ import tensorflow as tf
 from isolayer.backends import cast, move
 from isolayer.backends.tensorflow import arguments, private
 from isolayer.conformance.cases.arrays import Array
-from isolayer.conformance.checks.experiments import (
-    EAGER,
-    LEARNING_RATE,
-    MOMENTUM,
-    STEPS,
-    WEIGHT_DECAY,
-)
+from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers.base import Invocation, Outcome
 
@@ -165,9 +159,9 @@ class Driver(base.Driver[tf.Module, tf.Tensor, str]):
         # Keras's own is ten times as slow, but only it knows the constraints of its variables.
         is_keras = any(_unboxed(variable) is not variable for _, variable in given)
         kind = tf.keras.optimizers.SGD if is_keras else tf.compat.v1.train.MomentumOptimizer
-        optimizer = kind(LEARNING_RATE, MOMENTUM)
-        for _ in range(STEPS if given else 0):
-            optimizer.apply_gradients([(WEIGHT_DECAY * x + g, x) for g, x in given])
+        optimizer = kind(SGD.rate, SGD.momentum)
+        for _ in range(SGD.steps if given else 0):
+            optimizer.apply_gradients([(SGD.weight_decay * x + g, x) for g, x in given])
 
     def record(self, call: Invocation) -> tuple[Outcome[tf.Tensor], Iterable[tf.Tensor]]:
         with private.recording() as tensors:

@@ -10,13 +10,7 @@ import torch
 
 from isolayer.backends.torch import arrays, private
 from isolayer.conformance.cases.arrays import Array
-from isolayer.conformance.checks.experiments import (
-    EAGER,
-    LEARNING_RATE,
-    MOMENTUM,
-    STEPS,
-    WEIGHT_DECAY,
-)
+from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import second_device as stand_in
 from isolayer.conformance.workers.drivers.base import Invocation, Outcome
@@ -128,8 +122,8 @@ class Driver(base.Driver[torch.nn.Module, torch.Tensor, torch.device]):
 
     def train(self) -> None:
         if parameters := list(self.model.parameters()):
-            optimizer = torch.optim.SGD(parameters, LEARNING_RATE, MOMENTUM, 0, WEIGHT_DECAY)
-            for _ in range(STEPS):
+            optimizer = torch.optim.SGD(parameters, SGD.rate, SGD.momentum, 0, SGD.weight_decay)
+            for _ in range(SGD.steps):
                 optimizer.step()
 
     def record(self, call: Invocation) -> tuple[Outcome[torch.Tensor], Iterable[torch.Tensor]]:
