@@ -1,19 +1,19 @@
-"""The options of a run, checked."""
+"""`Settings`: the options of `check`, validated and with their defaults filled in."""
 
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_native_backend, generated_backends, install_command
 from isolayer.backends.runtime.setup import KERNEL_MODES
-from isolayer.conformance.cases import Case
-from isolayer.conformance.experiments import TIMEOUT, Maker
-from isolayer.conformance.ports import Port, as_port
-from isolayer.conformance.report import CHECKS
-from isolayer.conformance.styles import Domain
+from isolayer.conformance.cases.case import Case
+from isolayer.conformance.cases.styles import Domain
+from isolayer.conformance.checks import CHECKS
+from isolayer.conformance.workers.executor import TIMEOUT, Maker
+from isolayer.conformance.workers.ports import Port, as_port
 from isolayer.spec import SpecError
 
 EXAMPLES, DEEP_EXAMPLES = 25, 100
@@ -24,17 +24,17 @@ _FOREVER = 1e6  # seconds; neither the timer nor a failure's script takes infini
 class Settings:
     backends: Sequence[str]
     ports: Mapping[str, Port] = field(default_factory=dict)
-    checks: Sequence[str] = CHECKS
+    checks: Sequence[str] = tuple(CHECKS)
     seed: int = 0
     examples: int = EXAMPLES
     kernels: str = "auto"
     deep: bool = False
     domains: Mapping[str, Domain] = field(default_factory=dict)
     cases: Sequence[Case] = ()
-    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    vary: Mapping[str, Sequence[object]] = field(default_factory=dict)
     timeout: float = TIMEOUT
     scales: bool = True  # the number of examples may fall with the cost of a case
-    enlarges: bool = True
+    enlarges: bool = True  # large sizes are tried
     maker: Maker = model_maker
     shrinks: bool = True
 
@@ -42,25 +42,23 @@ class Settings:
 def settings_of(
     backends: Iterable[str] | None = None,
     *,
-    against: Mapping[str, Any] | None = None,
+    against: Mapping[str, object] | None = None,
     checks: Iterable[str] | None = None,
-    seed: int = 0,
     examples: int | None = None,
-    kernels: str = "auto",
-    deep: bool = False,
     domains: Mapping[str, Domain] | None = None,
-    cases: Iterable[Case] = (),
-    vary: Mapping[str, Iterable[Any]] | None = None,
-    timeout: float = TIMEOUT,
-    **private: Any,
+    vary: Mapping[str, Iterable[object]] | None = None,
+    **others: Any,
 ) -> Settings:
-    for option, given in (("against", against), ("domains", domains), ("vary", vary)):
-        if not isinstance(given, Mapping | None):
-            raise SpecError(f"{option}= got a {type(given).__name__}. Give a dict, by name.")
+    """Takes the keywords of `check`, and any other field of `Settings`."""
+    for option, mapping in (("against", against), ("domains", domains), ("vary", vary)):
+        if not isinstance(mapping, Mapping | None):
+            raise SpecError(f"{option}= got a {type(mapping).__name__}. Give a dict, by name.")
+    given = Settings([], scales=examples is None, **others)
+    seed, timeout, kernels = given.seed, given.timeout, given.kernels
     ports = {name: as_port(port) for name, port in (against or {}).items()}
-    cases = [cases] if isinstance(cases, Case) else list(cases)
-    scales = examples is None
-    examples = (DEEP_EXAMPLES if deep else EXAMPLES) if examples is None else examples
+    cases = [given.cases] if isinstance(given.cases, Case) else list(given.cases)
+    if examples is None:
+        examples = DEEP_EXAMPLES if given.deep else EXAMPLES
     for option, value, least in (("seed", seed, 0), ("examples", examples, 0 if cases else 1)):
         if not isinstance(value, Integral) or value < least:
             raise SpecError(
@@ -70,7 +68,7 @@ def settings_of(
         raise SpecError(f"timeout={timeout!r} is not valid. Give a number of seconds above 0.")
     if kernels not in KERNEL_MODES:
         raise SpecError(f"kernels={kernels!r} is unknown. Use one of: {', '.join(KERNEL_MODES)}.")
-    chosen = _listed(CHECKS if checks is None else checks)
+    chosen = listed(CHECKS if checks is None else checks)
     if not chosen or not set(chosen) <= set(CHECKS):
         raise SpecError(f"checks={chosen!r} is not valid. Choose among: {', '.join(CHECKS)}.")
     names = _backends(backends, ports)
@@ -80,26 +78,26 @@ def settings_of(
     for name, values in (vary or {}).items():
         if not isinstance(values, list | tuple | range) or not values:
             raise SpecError(f"vary= gives {name} {values!r}. Give a list of its values.")
-    return Settings(
-        names,
-        ports,
-        [check for check in CHECKS if check in chosen],
-        int(seed),
-        int(examples),
-        kernels,
-        bool(deep),
-        dict(domains or {}),
-        cases,
-        {name: list(values) for name, values in (vary or {}).items()},
-        min(float(timeout), _FOREVER),
-        scales,
-        **private,
+    return replace(
+        given,
+        backends=names,
+        ports=ports,
+        checks=[check for check in CHECKS if check in chosen],
+        seed=int(seed),
+        examples=int(examples),
+        deep=bool(given.deep),
+        domains=dict(domains or {}),
+        cases=cases,
+        vary={name: list(values) for name, values in (vary or {}).items()},
+        timeout=min(float(timeout), _FOREVER),
     )
 
 
-def _listed(names: Any) -> list[str]:
-    is_many = isinstance(names, Iterable) and not isinstance(names, str)
-    return list(dict.fromkeys(names if is_many else [names]))
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list with no repeats."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return [names]
+    return list(dict.fromkeys(names))
 
 
 def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:
@@ -109,7 +107,7 @@ def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list
             raise SpecError(
                 f"no framework is installed. Run, for example: {install_command('torch')}"
             )
-    names = _listed([*_listed(backends or ()), *ports])
+    names = listed([*listed(backends or ()), *ports])
     if not names:
         raise SpecError("no backend was named. Leave `backends` out to check each installed one.")
     for name in names:

@@ -1,0 +1,144 @@
+"""Concrete shapes and sizes that meet a method's limits."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from isolayer.spec.ir.graph import Call, Graph, TracedMethod, Variant
+from isolayer.spec.ir.patterns import Pattern, is_group
+from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.ir.sizes import terms_of
+from isolayer.spec.passes.requirements import broken_limit
+
+Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
+Label = tuple[str, int]  # of a run-time size: its name, and its place if that is `...`
+
+
+class _Preference(NamedTuple):
+    batch: int | None  # the first run-time size
+    group_rank: int  # the number of axes in `...`
+
+
+# Each distinct shape costs a compilation on JAX, so there are only a few. A batch of 33 or 129 is
+# one more than a kernel's block of rows. Each pair is a `_Preference`.
+_USUAL = ((3, 2), (4, 1), (0, 1), (1, 1), (33, 1), (None, 0))
+_DEEP = ((129, 1), (2, 3), (None, 2))
+_ATTEMPTS = 600
+_SIZES = (1, 2, 3, 4, 5, 7, 12, 17)
+_MOST_ENTRIES = 1 << 20
+
+
+def admissible_shapes(
+    method: TracedMethod,
+    variant: Variant,
+    seed: int,
+    domains: Mapping[str, Any] | None = None,
+    deep: bool = False,
+) -> list[Shapes]:
+    """Different choices that meet every limit, and each size's domain. Ordinary ones come first."""
+    graph, draw, domains = method.graphs[variant], random.Random(seed), domains or {}
+    # A limit such as k <= n tells which sizes are worth a try.
+    hinted = sorted({size for n in limit_numbers(graph) for size in (n, n + 1, 2 * n + 1)})
+    found: list[Shapes] = []
+    for batch, group_rank in _USUAL + _DEEP if deep else _USUAL:
+        preference, refused = _Preference(batch, group_rank), []
+        for attempt in range(_ATTEMPTS):
+            sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
+            if attempt >= _ATTEMPTS // 5:
+                preference = _Preference(None, draw.choice((0, 1, 2, 3)))
+            shapes = _draw(method, variant, draw, sizes, preference, domains)
+            if shapes in found or shapes in refused or entries(shapes) > _MOST_ENTRIES:
+                continue
+            if not broken_limit(graph, Arguments(shapes)):
+                found.append(shapes)
+                break
+            refused.append(shapes)
+    return found
+
+
+def _draw(
+    method: TracedMethod,
+    variant: Variant,
+    draw: random.Random,
+    sizes: tuple[int, ...],
+    preference: _Preference,
+    domains: Mapping[str, Any],
+) -> Shapes:
+    named: dict[str, tuple[int, ...]] = {}
+
+    def size(name: str, wanted: int | None = None) -> int:
+        low, high = domains.get(name, (0, math.inf))
+        if wanted is not None and low <= wanted <= high:
+            return wanted
+        ends = [int(end) for end in (low, high) if 0 < end < math.inf]
+        return draw.choice([n for n in (*sizes, *ends) if low <= n <= high] or [0])
+
+    def axes(entry: int | str) -> tuple[int, ...]:
+        if isinstance(entry, int):
+            return (entry,)
+        if entry not in named:
+            count = preference.group_rank if is_group(entry) else 1
+            is_first = not any(named.values())
+            wanted = [preference.batch if is_first and not axis else None for axis in range(count)]
+            named[entry] = tuple(size("..." if is_group(entry) else entry, n) for n in wanted)
+        return named[entry]
+
+    shapes: Shapes = {}
+    for parameter in method.parameters:
+        if parameter.name in variant.absent:
+            shapes[parameter.name] = None
+        elif parameter.pattern is None:
+            shapes[parameter.name] = size(parameter.name)
+        else:
+            shapes[parameter.name] = sum(map(axes, parameter.pattern.entries), ())
+    return shapes
+
+
+def size_names(method: TracedMethod) -> set[str]:
+    patterns = [parameter.pattern for parameter in method.parameters if parameter.pattern]
+    names = {entry for pattern in patterns for entry in pattern.entries if isinstance(entry, str)}
+    sizes = {parameter.name for parameter in method.parameters if not parameter.pattern}
+    return {"..." if is_group(name) else name for name in names} | sizes
+
+
+def entries(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes.values() if isinstance(shape, tuple))
+
+
+def has_no_entries(shapes: Shapes) -> bool:
+    return any(isinstance(shape, tuple) and 0 in shape for shape in shapes.values())
+
+
+def with_entries(choices: Iterable[Shapes]) -> list[Shapes]:
+    return [shapes for shapes in choices if not has_no_entries(shapes)]
+
+
+def axis_labels(pattern: Pattern, rank: int) -> list[tuple[int | str, int]]:
+    """For each axis, the pattern's entry that stands for it, and its place if that is `...`."""
+    in_group = rank - len(pattern.entries) + 1
+    return [(x, place) for x in pattern.entries for place in range(in_group if is_group(x) else 1)]
+
+
+def run_time_axes(method: TracedMethod, shapes: Shapes) -> dict[Label, dict[str, list[int]]]:
+    """For each run-time size, the axes of each argument that have it."""
+    found: dict[Label, dict[str, list[int]]] = {}
+    for parameter in method.parameters:
+        if parameter.pattern is None or (shape := shapes[parameter.name]) is None:
+            continue
+        for axis, (entry, place) in enumerate(axis_labels(parameter.pattern, len(shape))):
+            if isinstance(entry, str):
+                found.setdefault((entry, place), {}).setdefault(parameter.name, []).append(axis)
+    return found
+
+
+def limit_numbers(graph: Graph) -> Iterator[int]:
+    """The numbers that occur in the graph's limits and in its children's fixed sizes."""
+    for condition, _ in graph.requirements:
+        for side in (condition.left, condition.right):
+            yield from (abs(factor) for _, factor in terms_of(side))
+    for node in graph.all_nodes():
+        if isinstance(node, Call):
+            patterns = (p.pattern for p in node.method.parameters if p.pattern)
+            yield from (e for pattern in patterns for e in pattern.entries if isinstance(e, int))
+            yield from limit_numbers(node.graph)
