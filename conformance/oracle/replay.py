@@ -16,6 +16,7 @@ from isolayer.spec.tracing.reference import in_reference_dtype
 
 MEAN, SQUARE, SUBTRACT = OPS["mean"], OPS["square"], OPS["subtract"]
 _TINY = 2.0**-12
+_ROWS_PER_ERROR = 2048  # PyTorch's batch norm errs by up to 500 epsilons on 40,000 rows
 
 
 class Backward(NamedTuple):
@@ -179,7 +180,19 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Arra
         return y  # a result that is itself a choice is wrong or exact
     scale = op.error_scale(y, *values, **step.attributes) if op.error_scale else 0
     floor = np.maximum(scale, _unit(step)) if op.rounding == "absolute" else scale
+    if op is MEAN and not noise.level.trusts_libraries:
+        floor = np.maximum(floor, np.abs(y) * _rows_summed(step) / _ROWS_PER_ERROR)
     return noise(y, dtype, floor, keeps_ties)
+
+
+def _rows_summed(mean: Step) -> int:
+    """For a mean that keeps the last axis, as a batch norm's does; 0 for any other.
+
+    PyTorch's CPU kernel adds such rows one by one in float32, so its error grows with their number.
+    """
+    x, y = mean.operands[0].value, mean.result.value
+    keeps_last = x.ndim > 1 and y.size > 1 and y.shape[-1] == x.shape[-1]
+    return x.size // y.size if keeps_last else 0
 
 
 def _unit(step: Step) -> float:

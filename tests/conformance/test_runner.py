@@ -13,8 +13,8 @@ from isolayer.conformance.cases.trials import as_layer
 from isolayer.conformance.checks import CHECKS
 from isolayer.conformance.oracle.expectations import expect
 from isolayer.conformance.oracle.noise import STRONG_NOISE
-from isolayer.layers import BatchNorm, Dense, Sequential, TopK
-from isolayer.spec import Layer, SpecError, ops, shaped
+from isolayer.layers import BatchNorm, Dense, MaskedDense, Sequential, TopK
+from isolayer.spec import Layer, SpecError, init, ops, shaped
 
 SPECS = {
     "methods": specimens.Classifier(4),
@@ -215,3 +215,10 @@ def test_a_hang_fails_its_case_and_says_where(checked):
     assert "stopped after 0:00:10" in failure.message and "in forward" in failure.message
     assert "timeout=10.0" in failure.script
     assert report.results[0].judged == 3
+
+
+@pytest.mark.slow
+def test_top_k_after_a_large_batch_norm_is_neither_a_false_alarm_nor_fails_to_compile(checked):
+    spec = Sequential([MaskedDense(4, 6, init.bernoulli(0.5), "relu"), BatchNorm(6), TopK(2)])
+    report = checked(spec, ["torch"], checks=["values", "gradients", "compiled"], shrinks=False)
+    assert report.ok, str(report)
