@@ -21,8 +21,9 @@ from isolayer.spec.fields import ArrayField
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import join
 from isolayer.spec.passes.kernel_forms import KernelForm, kernel_choices
-from isolayer.spec.structure import array_fields, describe, join, structure_of
+from isolayer.spec.structure import array_fields, describe, structure_of
 from isolayer.spec.tracing.tracer import trace
 
 _INDENT = "  "

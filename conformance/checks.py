@@ -29,8 +29,8 @@ from isolayer.conformance.subject import Subject, stored_as
 from isolayer.conformance.tape import Source
 from isolayer.conformance.worker import UnavailableError, Worker
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import join
 from isolayer.spec.passes.kernel_forms import kernel_forms
-from isolayer.spec.structure import join
 
 # A tolerance is for float32, and the reference rounds this much less.
 _FLOAT64_SHARE = 2.0**-29

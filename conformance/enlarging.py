@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from isolayer.conformance.costs import Cost, cost_of
 from isolayer.conformance.shapes import Label, Shapes, limit_numbers, run_time_axes
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import Graph, TracedMethod
-from isolayer.spec.ir.patterns import is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.passes.requirements import broken_limit
 

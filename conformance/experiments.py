@@ -29,8 +29,8 @@ from isolayer.conformance.warming import warm_twin
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.errors import failing_line
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import Program
-from isolayer.spec.ir.patterns import is_group
 from isolayer.spec.ir.shapes import show
 
 TIMEOUT = 300.0  # seconds for one experiment

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import Call, Graph, TracedMethod, Variant
-from isolayer.spec.ir.patterns import is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.ir.sizes import terms_of
 from isolayer.spec.passes.requirements import broken_limit

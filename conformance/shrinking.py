@@ -8,7 +8,7 @@ import numpy as np
 
 from isolayer.conformance.cases import Case, shapes_of
 from isolayer.conformance.subject import Subject
-from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.passes.requirements import broken_limit
 

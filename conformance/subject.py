@@ -18,7 +18,8 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import checked_initial
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.graph import Apply, Graph, TracedMethod, Variant
-from isolayer.spec.structure import array_fields, join
+from isolayer.spec.ir.values import join
+from isolayer.spec.structure import array_fields
 from isolayer.spec.tracing.tracer import trace
 
 _LARGE = 256

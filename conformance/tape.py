@@ -14,10 +14,10 @@ from isolayer.conformance.subject import Subject
 from isolayer.spec import Layer, Tensor
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.values import join
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op
-from isolayer.spec.structure import join
 from isolayer.spec.tracing.reference import Reference
 from isolayer.spec.tracing.run import Flat
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from isolayer.spec import Layer, SpecError
-from isolayer.spec.structure import first_paths, join, structure_of
+from isolayer.spec.ir.values import join
+from isolayer.spec.structure import first_paths, structure_of
 
 
 def variations(spec: Layer, vary: Mapping[str, Sequence[Any]]) -> list[tuple[Layer, str]]:

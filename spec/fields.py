@@ -15,6 +15,7 @@ from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import running
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import as_numpy
 
 if TYPE_CHECKING:
     from isolayer.spec.tensor import Tensor
@@ -113,23 +114,6 @@ def _field(default: Any, tag: Tag | None) -> Any:
 
 def tag_of(field: dataclasses.Field[Any]) -> Tag | None:
     return field.metadata.get(_TAG)
-
-
-def is_array(value: Any) -> bool:
-    """Whether this is NumPy's or any framework's array, without importing a framework."""
-    is_scalar = isinstance(value, np.generic | type)
-    return not is_scalar and hasattr(type(value), "shape") and hasattr(type(value), "__array__")
-
-
-def as_numpy(value: Any) -> NDArray[Any]:
-    """Reads an array, nested list or any framework's tensor; raises ValueError for the rest."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    array = np.asarray(value)
-    if dtypes.kind_of(array.dtype) is None:
-        raise ValueError(f"NumPy reads it as dtype {array.dtype}")
-    return array
 
 
 def checked_initial(value: Any, shape: tuple[int, ...], dtype: str) -> Initializer | NDArray[Any]:

@@ -16,18 +16,12 @@ import numpy as np
 
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.errors import Line, SpecError, located
-from isolayer.spec.fields import (
-    ArrayField,
-    Tag,
-    checked_initial,
-    child,
-    is_array,
-    tag_of,
-)
+from isolayer.spec.fields import ArrayField, Tag, checked_initial, child, tag_of
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.patterns import Statics, field_shape
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import is_array, join
 from isolayer.spec.methods import Method
 
 if TYPE_CHECKING:
@@ -50,10 +44,6 @@ class Structure:
 
 def structure_of(layer: Layer) -> Structure:
     return vars(layer)[STRUCTURE]
-
-
-def join(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
 
 
 def first_paths(root: Layer) -> dict[Layer, str]:

@@ -22,9 +22,8 @@ from isolayer.backends.checkpoints.transfers import Transfer, Values
 from isolayer.backends.runtime.models import Place, inventory, runtime_of, storage_of
 from isolayer.backends.runtime.storage import row_runs
 from isolayer.spec.errors import warn_of_model
-from isolayer.spec.fields import as_numpy
 from isolayer.spec.ir.streams import STREAM
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import as_numpy, join
 
 _Model = TypeVar("_Model")
 _OTHER_LAYER = (

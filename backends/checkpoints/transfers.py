@@ -13,7 +13,7 @@ from isolayer.backends.checkpoints.files import Stored
 from isolayer.backends.runtime.models import Place, reach, runtime_of
 from isolayer.backends.runtime.storage import Blocks, Rows, numpy_dtype, row_runs
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.entries import show
 
 Values: TypeAlias = NDArray[Any] | Stored
 

@@ -18,7 +18,6 @@ from isolayer.backends.codegen.syntax import (
     docstring,
     expression,
     indented,
-    is_literal,
     is_name,
     literal,
     wrapped,
@@ -30,8 +29,9 @@ from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.streams import STREAM
+from isolayer.spec.ir.values import is_literal, join
 from isolayer.spec.passes.accumulators import stored_dtype
-from isolayer.spec.structure import join, structure_of
+from isolayer.spec.structure import structure_of
 
 if TYPE_CHECKING:
     from isolayer.backends.codegen.files import FileScope

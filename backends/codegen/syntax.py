@@ -18,12 +18,6 @@ def is_name(text: str) -> bool:
     return text.isidentifier() and is_normal and not keyword.iskeyword(text)
 
 
-def is_literal(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(is_literal, value))
-    return value is None or type(value) in (bool, int, float, str)
-
-
 def literal(value: Any) -> str:
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)

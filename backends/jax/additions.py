@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from isolayer.backends.runtime.additions import Added, Additions
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import join
 
 
 def _is_module(node: Any) -> bool:

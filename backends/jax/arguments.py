@@ -11,7 +11,7 @@ from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 
 
 def from_numpy(array: NDArray[Any], dtype: str, what: str) -> jax.Array:

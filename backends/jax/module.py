@@ -28,7 +28,7 @@ from isolayer.backends.runtime.models import (
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.entries import show
 
 _set = object.__setattr__  # with no check of the assignment
 

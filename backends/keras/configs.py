@@ -10,10 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from isolayer.backends.codegen.syntax import is_literal
 from isolayer.spec import Layer, SpecError, ops
-from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.initializer import Initializer
+from isolayer.spec.ir.values import as_numpy, is_array, is_literal
 
 FORMAT_VERSION = 1
 

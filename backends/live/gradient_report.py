@@ -8,7 +8,7 @@ import numpy as np
 from isolayer.backends.registry import find_native_backend
 from isolayer.backends.runtime.models import Place, manifest_of, places, read, runtime_of
 from isolayer.spec import SpecError
-from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.entries import show
 
 _CUT = (
     "the method that was called may not use it, or the spec cuts its path, of which `lower` warns"

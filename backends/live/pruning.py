@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from isolayer.backends.checkpoints.loader import load
 from isolayer.backends.runtime.models import inventory, read, storage_of
 from isolayer.spec import SpecError
-from isolayer.spec.ir.shapes import show
-from isolayer.spec.structure import join
+from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.values import join
 
 _Model = TypeVar("_Model")
 Scope: TypeAlias = Literal["layer", "global"]

@@ -19,8 +19,9 @@ from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ir.values import join
 from isolayer.spec.methods import Parameter
-from isolayer.spec.structure import array_fields, join, structure_of
+from isolayer.spec.structure import array_fields, structure_of
 from isolayer.spec.tracing.reference import Reference, in_reference_dtype
 from isolayer.spec.tracing.tracer import trace
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from isolayer.backends.runtime.setup import Manifest, Slot, dtype_name
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import join
 
 Additions: TypeAlias = Iterator[tuple[str, Any]]  # modules, and `Added` arrays
 

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.spec.errors import located
-from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.patterns import Entries, fits, mismatch
-from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.entries import Entries, fits, mismatch, show
+from isolayer.spec.ir.values import as_numpy, is_array
 
 
 def subject(layer: Any) -> str:

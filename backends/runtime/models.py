@@ -13,7 +13,7 @@ from isolayer.backends.runtime.edits import find
 from isolayer.backends.runtime.setup import Manifest, Slot
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import join
 
 
 class Place(NamedTuple):

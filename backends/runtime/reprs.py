@@ -6,12 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from isolayer.backends.codegen.syntax import is_literal
 from isolayer.backends.runtime.models import reach, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.setup import dtype_name
-from isolayer.spec.ir.shapes import show
-from isolayer.spec.structure import join
+from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.values import is_literal, join
 
 Heading: TypeAlias = tuple[str, dict[str, Any]]  # a layer's name and statics
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes, streams
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 RANDOM_MODES = ("native", "portable")

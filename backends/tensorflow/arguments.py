@@ -11,7 +11,7 @@ from isolayer.backends.runtime.edits import check_containers, descendants_float,
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.functions import unconverted
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import converted
 from isolayer.backends.torch.autocast import is_autocast
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 
 
 def _find(layer: Any, path: str) -> Any:

@@ -12,11 +12,14 @@ from typing import Any, TypeAlias
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.shapes import Dims, group_index, show
+from isolayer.spec.ir.entries import (
+    Entries,
+    fits,
+    group_position,
+)
+from isolayer.spec.ir.shapes import Dims, group_index
 from isolayer.spec.ir.sizes import Axes, Dim, Size
 
-# An int is a fixed size; a name is a run-time size; a name that starts with "..." is a run of axes.
-Entries: TypeAlias = tuple[int | str, ...]
 # Gives the value of a static field or property, or None if the layer has none of that name.
 Statics: TypeAlias = Callable[[str], Any]
 
@@ -36,7 +39,7 @@ class Pattern:
 
     def shape(self, argument: str, names: dict[str, Any]) -> Dims:
         """The symbolic shape of an argument. `names` keeps what each name first stood for."""
-        at = _group_position(self.entries)
+        at = group_position(self.entries)
         length = len(self.entries)
         shape: list[Any] = []
         for index, entry in enumerate(self.entries):
@@ -113,58 +116,9 @@ def _fixed_sizes(word: str, statics: Statics) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def is_group(entry: int | str) -> bool:
-    return isinstance(entry, str) and entry.startswith("...")
-
-
-def _group_position(entries: Entries) -> int | None:
-    for index, entry in enumerate(entries):
-        if is_group(entry):
-            return index
-    return None
-
-
-def mismatch(argument: str, shape: Any, entries: Entries, names: dict[str, Any]) -> str:
-    known = [
-        f"{entry} = {show(size) if is_group(entry) else size}"
-        for entry, size in names.items()
-        if entry in entries
-    ]
-    where = f", where {', '.join(known)}" if known else ""
-    has_channels_first = len(shape) == len(entries) > 2 and (shape[1] == entries[-1]) is True
-    return f"{argument} has shape {show(shape)}, but should have shape {show(entries)}{where}. " + (
-        "Channels come last: move axis 1 there."
-        if has_channels_first
-        else "Reshape it, or change the layer's sizes."
-    )
-
-
-def fits(shape: tuple[Any, ...], entries: Entries, names: dict[str, Any]) -> bool:
-    """Whether a real shape fits, given and adding to `names`. A size of None fits anything."""
-    at = _group_position(entries)
-    extra = len(shape) - len(entries)
-    if (extra != 0) if at is None else (extra < -1):
-        return False
-    for index, entry in enumerate(entries):
-        if index == at:
-            group = shape[index : index + extra + 1]
-            first = names.setdefault(str(entry), group)
-            if len(first) != len(group) or any(map(_differ, first, group)):
-                return False
-            continue
-        size = shape[index if at is None or index < at else index + extra]
-        if _differ(size, names.setdefault(entry, size) if isinstance(entry, str) else entry):
-            return False
-    return True
-
-
-def _differ(left: Any, right: Any) -> bool:
-    return left is not None and right is not None and left != right
-
-
 def could_fit(shape: Dims, entries: Entries, names: dict[str, Any]) -> bool:
     """Whether a symbolic shape may fit. The called method checks the rest at run time."""
-    at, own = _group_position(entries), group_index(shape)
+    at, own = group_position(entries), group_index(shape)
     if own is None:
         return fits(tuple(s if isinstance(s, int) else None for s in shape), entries, names)
     if at is None and len(shape) - 1 > len(entries):

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from isolayer.spec.errors import NotConcreteError, SpecError, line_of
 from isolayer.spec.ir.context import active_run
+from isolayer.spec.ir.entries import show as show
 from isolayer.spec.ir.sizes import (
     Atom,
     Axes,
@@ -37,10 +38,6 @@ class TensorType:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{show(self.shape)}"
-
-
-def show(shape: Iterable[Any]) -> str:
-    return f"[{', '.join(str(getattr(size, 'in_a_shape', size)) for size in shape)}]"
 
 
 def demand(condition: bool | Condition, message: str) -> None:

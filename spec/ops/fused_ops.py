@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isolayer.spec.ir.context import active_run
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ops.record import Spelling, Trial, plain_attributes
 
 FUSED_OPS: dict[str, FusedOp] = {}

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import as_numpy, is_array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.shapes import Dims, TensorType, broadcast, one_group, without_padding
 from isolayer.spec.ir.sizes import Axes, Condition, Size
+from isolayer.spec.ir.values import as_numpy, is_array
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import note_read
 

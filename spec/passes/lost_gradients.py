@@ -22,9 +22,10 @@ from isolayer.spec.ir.graph import (
     Store,
     Value,
 )
+from isolayer.spec.ir.values import join
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.record import ASTYPE
-from isolayer.spec.structure import first_paths, join, label, structure_of
+from isolayer.spec.structure import first_paths, label, structure_of
 
 _OUTPUT = object()
 _MOST_NAMED = 6

@@ -6,8 +6,9 @@ from typing import Any
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.entries import mismatch
 from isolayer.spec.ir.graph import Call, Graph, Value
-from isolayer.spec.ir.patterns import could_fit, mismatch
+from isolayer.spec.ir.patterns import could_fit
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.ir.sizes import RELATIONS
 

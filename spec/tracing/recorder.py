@@ -15,6 +15,7 @@ from isolayer.spec.capacity import check_size
 from isolayer.spec.errors import Line, SpecError, current_line, is_users
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import (
     Apply,
     Call,
@@ -30,7 +31,6 @@ from isolayer.spec.ir.graph import (
     Store,
     Value,
 )
-from isolayer.spec.ir.patterns import is_group
 from isolayer.spec.ir.shapes import TensorType, around, with_padding
 from isolayer.spec.ir.sizes import Axes, Condition, IntArgument, Rank, Size, same
 from isolayer.spec.ir.tuples import is_named_tuple

@@ -15,11 +15,12 @@ from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.sizes import Condition
 from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op
-from isolayer.spec.structure import first_paths, join, statics_of
+from isolayer.spec.structure import first_paths, statics_of
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.recorder import checked_results
 from isolayer.spec.tracing.run import Flat, Run, blamed

@@ -12,8 +12,9 @@ from typing import Any
 from isolayer.spec import ops
 from isolayer.spec.errors import SpecError, UnmetError, warn_at
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.entries import is_group, mismatch
 from isolayer.spec.ir.graph import Call, Graph, Program, TracedMethod, Variant
-from isolayer.spec.ir.patterns import Pattern, could_fit, is_group, mismatch
+from isolayer.spec.ir.patterns import Pattern, could_fit
 from isolayer.spec.ir.shapes import Arguments, Dims, TensorType, same_shape
 from isolayer.spec.ir.sizes import Axes, Size
 from isolayer.spec.layer import Layer

@@ -16,8 +16,8 @@ from isolayer.conformance.subject import Subject
 from isolayer.conformance.trials import as_layer
 from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, ops, shaped, trainable
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.entries import fits, is_group
 from isolayer.spec.ir.graph import Apply, Fused
-from isolayer.spec.ir.patterns import fits, is_group
 from isolayer.spec.ops.fused_ops import FUSED_OPS
 from isolayer.spec.ops.record import OPS
 from isolayer.spec.tracing.tracer import trace

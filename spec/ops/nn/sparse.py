@@ -7,7 +7,7 @@ import numpy as np
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.shapes import TensorType, sliced
 from isolayer.spec.ops import cumulative, linalg, statistical
 from isolayer.spec.ops.elementwise import logic, piecewise

@@ -1,7 +1,7 @@
 import itertools
 
 from isolayer.backends.runtime.arguments import plainly_fits
-from isolayer.spec.ir.patterns import fits
+from isolayer.spec.ir.entries import fits
 
 
 def tuples(items):

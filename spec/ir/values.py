@@ -1,0 +1,35 @@
+"""Plain values that specs and live models both handle: arrays, literals and dotted paths."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolayer.spec.ir import dtypes
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is NumPy's or any framework's array, without importing a framework."""
+    is_scalar = isinstance(value, np.generic | type)
+    return not is_scalar and hasattr(type(value), "shape") and hasattr(type(value), "__array__")
+
+
+def as_numpy(value: Any) -> NDArray[Any]:
+    """Reads an array, nested list or any framework's tensor; raises ValueError for the rest."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    array = np.asarray(value)
+    if dtypes.kind_of(array.dtype) is None:
+        raise ValueError(f"NumPy reads it as dtype {array.dtype}")
+    return array
+
+
+def is_literal(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(is_literal, value))
+    return value is None or type(value) in (bool, int, float, str)
