@@ -15,7 +15,7 @@ MOVED = {
     "backends.loading": "backends.runtime.recipes",
     "backends.models": "backends",
     "backends.pruning": "backends.live.pruning",
-    "backends.results": "backends.runtime.results",
+    "backends.results": "backends.runtime.recipes",
     "backends.wrapping": "backends.wrappers",
     "spec.dtypes": "spec.ir.dtypes",
     "spec.graph": "spec.ir.graph",

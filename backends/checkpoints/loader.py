@@ -14,11 +14,12 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from isolayer.backends.checkpoints import files, load_warnings, names, transfers
+from isolayer.backends.checkpoints import files, names, transfers
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
 from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
 from isolayer.backends.checkpoints.names import Origin, Rename
 from isolayer.backends.checkpoints.transfers import Transfer, Values
+from isolayer.backends.runtime import edits
 from isolayer.backends.runtime.models import Place, inventory, runtime_of, storage_of
 from isolayer.backends.runtime.storage import row_runs
 from isolayer.spec.errors import warn_of_model
@@ -135,9 +136,9 @@ class _Planner:
             warn_of_model(message)
         for path, transfer in plan.items():
             if transfer.values is not None and transfer.place.slot.role == "trainable":
-                load_warnings.warn_of_codes(labels[path], transfer.values.dtype.name)
+                edits.warn_of_codes(labels[path], transfer.values.dtype.name)
             if transfer.drops_values():
-                load_warnings.warn_of_missing_mask(labels[path])
+                edits.warn_of_missing_mask(labels[path])
         return list(plan.values())
 
     def _by_first_path(

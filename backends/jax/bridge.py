@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from isolayer.backends.jax import derivatives
-from isolayer.backends.jax.derivatives import Function
-from isolayer.backends.jax.sharding import on_each_shard, varying_like
+from isolayer.backends.jax import transforms
+from isolayer.backends.jax.transforms import Function, on_each_shard, varying_like
 from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.runtime.first_use import Runs
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
@@ -81,7 +80,7 @@ def _by_platform(
     if plan.gpu:
         runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, options)
     branches = {
-        name: derivatives.batched(run, op.kernel.is_product, backward) for name, run in runs.items()
+        name: transforms.batched(run, op.kernel.is_product, backward) for name, run in runs.items()
     }
     branches = {name: finish(run) if finish else run for name, run in branches.items()}
 
@@ -102,7 +101,7 @@ def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any
     if plan.on_cpu == "plain" and not plan.gpu:
         return plain(*arrays)
     if kernel.gradient == "mask":
-        return _by_platform(op, plan, plain, derivatives.through_mask)(*arrays)
+        return _by_platform(op, plan, plain, transforms.through_mask)(*arrays)
     if kernel.gradient is None:
         search = _by_platform(op, plan, plain, lambda run: lambda *x: (run(*x)[0].astype(int),))
         return search(*jax.lax.stop_gradient(arrays))
@@ -116,8 +115,8 @@ def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any
 
     counts = len(arrays) - kernel.flags, kernel.flags, kernel.notes
     forward = _by_platform(op, plan, with_blank_notes)
-    backward = _by_platform(op, plan, derivatives.pullback_of(plain, *counts), backward=True)
-    return derivatives.with_backward(forward, backward, plain, *counts)(*arrays)
+    backward = _by_platform(op, plan, transforms.pullback_of(plain, *counts), backward=True)
+    return transforms.with_backward(forward, backward, plain, *counts)(*arrays)
 
 
 def _runs(op: FastOp, plain: Function) -> Runs:
@@ -130,7 +129,7 @@ def _runs(op: FastOp, plain: Function) -> Runs:
         def run(*given: jax.Array) -> Any:
             return as_tuple(plain(*given, *sizes))
 
-        pull_back = derivatives.pullback_of(run, len(arrays) - op.kernel.flags, op.kernel.flags, 0)
+        pull_back = transforms.pullback_of(run, len(arrays) - op.kernel.flags, op.kernel.flags, 0)
         with jax.enable_x64(arrays[0].dtype == np.float64), jax.default_matmul_precision("highest"):
             gradients = jax.jit(pull_back)(*arrays, *upstream) if upstream else ()
             return jax.device_get([*jax.jit(run)(*arrays), *gradients])

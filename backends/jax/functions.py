@@ -1,4 +1,4 @@
-"""Ops that take more than one call in JAX."""
+"""Array ops that take more than one call in JAX: arithmetic, indexing, sorting and search."""
 
 import functools
 import math
@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from isolayer.backends.jax.sharding import reshape
+from isolayer.backends.jax.transforms import reshape
+from isolayer.backends.runtime.neighbors import TILE, Search
 
 
 def wide(x: jax.Array) -> jax.Array:
@@ -104,23 +105,41 @@ def searchsorted(sequence: jax.Array, values: jax.Array, side: str) -> jax.Array
     return jnp.vectorize(search, signature="(n),(k)->(k)")(sequence, values)
 
 
-# As jax.nn does: an eager call then costs one dispatch.
-@functools.partial(jax.jit, static_argnames=("momentum", "eps"), inline=True)
-def batch_norm(
-    x: jax.Array,
-    mean: jax.Array,
-    var: jax.Array,
-    scale: jax.Array | None,
-    shift: jax.Array | None,
-    momentum: float,
-    eps: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    axes, count, kept = range(x.ndim - 1), math.prod(x.shape[:-1]), mean.dtype
-    centre, variance = wide(x).mean(axes), wide(x).var(axes)
-    y = ((x - centre) * jax.lax.rsqrt(variance + eps)).astype(x.dtype)
-    y = y if scale is None else y * scale
-    if count != 0:
-        mean = (1 - momentum) * wide(mean) + momentum * centre
-        var = (1 - momentum) * wide(var) + momentum * variance * count / (count - 1)
-    mean, var = jax.lax.stop_gradient((mean.astype(kept), var.astype(kept)))
-    return y if shift is None else y + shift, mean, var
+def _top_k(x: jax.Array, k: int) -> Any:
+    """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
+    return jax.lax.top_k(jnp.where(jnp.isnan(x), jnp.inf, x), k)
+
+
+class _Search(Search):
+    shape = staticmethod(jnp.shape)
+    least = staticmethod(jax.core.min_dim)
+    where = staticmethod(jnp.where)
+    sum = staticmethod(jnp.sum)
+    mean = staticmethod(jnp.mean)
+    min = staticmethod(jnp.min)
+    sort = staticmethod(lambda x: jnp.sort(x).astype(int))
+    top_k = staticmethod(_top_k)
+    top_indices = staticmethod(top_indices)
+    take_along_axis = staticmethod(jnp.take_along_axis)
+
+    def products(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(a, b.mT, precision="highest")
+
+    def rows(self, among: jax.Array, indices: jax.Array) -> jax.Array:
+        return jax.vmap(lambda own, chosen: own[chosen])(among, indices)
+
+    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return jax.lax.cond(flags.all(), then, otherwise)
+
+    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: Any, count: Any) -> Any:
+        sets, n, _ = points.shape
+        step = max(1, min(n, TILE // cost)) if isinstance(cost * n, int) else 1
+        tiles = -(-n // step)
+        runs = jnp.minimum(jnp.arange(tiles * step), n - 1).reshape(tiles, step)
+        found = jax.lax.map(lambda run: function(points[:, run]), runs)
+        return found.swapaxes(0, 1).reshape(sets, tiles * step, count)[:, :n]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def nearest(points: jax.Array, among: jax.Array, count: int) -> jax.Array:
+    return _Search()(jax.lax.stop_gradient(points), jax.lax.stop_gradient(among), count)

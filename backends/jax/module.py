@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.jax.additions import additions_to_children
-from isolayer.backends.jax.arguments import from_numpy
+from isolayer.backends.jax.arrays import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.runtime import edits, reprs
 from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.runtime.models import (
+    Added,
+    Additions,
     inventory_by,
     member,
     modules,
@@ -26,9 +28,11 @@ from isolayer.backends.runtime.models import (
     warn_of_hidden_layers,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
+from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.values import join
 
 _set = object.__setattr__  # with no check of the assignment
 
@@ -270,3 +274,55 @@ def trainable_filter(tree: Any) -> Any:
         return jax.tree.unflatten(structure, found)
 
     return jax.tree.map(flags, tree, is_leaf=lambda node: isinstance(node, Module))
+
+
+def _is_module(node: Any) -> bool:
+    return hasattr(node, "_manifest")
+
+
+class _Leaf(Added):
+    """A pytree may be immutable, so assigning `array` gives its module a new one."""
+
+    def __init__(self, module: Any, name: str, index: int, array: Any, is_trainable: bool) -> None:
+        vars(self).update(_manifest=module._manifest, array=array, is_trainable=is_trainable)
+        vars(self).update(_at=(module, name, index))
+
+    def __setattr__(self, attribute: str, array: Any) -> None:
+        module, name, index = vars(self)["_at"]
+        leaves, structure = jax.tree.flatten(vars(module)[name], _is_module)
+        leaves[index] = vars(self)[attribute] = array
+        vars(module)[name] = jax.tree.unflatten(structure, leaves)
+
+
+def additions(module: Any) -> Additions:
+    """The floats of a child are trainable, and those of any other attribute are not."""
+    manifest = module._manifest
+    for name, held in list(vars(module).items()):
+        if name in manifest.slots:
+            continue
+        for index, (keys, leaf) in enumerate(jax.tree.flatten_with_path(held, _is_module)[0]):
+            if _is_module(leaf):
+                yield _path(name, keys), leaf
+            elif isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+                path = _path(name, keys)
+                yield path, _Leaf(module, name, index, leaf, _is_in_child(module, path))
+
+
+def additions_to_children(module: Any) -> Additions:
+    return ((path, item) for path, item in additions(module) if _is_in_child(module, path))
+
+
+def _is_in_child(module: Any, path: str) -> bool:
+    return any(f"{path}.".startswith(f"{child}.") for child in module._manifest.children)
+
+
+def _path(name: str, keys: Any) -> str:
+    return join(name, jax.tree_util.keystr(keys, simple=True, separator="."))
+
+
+def named_tuple(name: str, *fields: str) -> Any:
+    cls = plain_named_tuple(name, *fields)
+    with contextlib.suppress(ValueError):  # another file has registered these names
+        serialized = f"isolayer.{name}({', '.join(fields)})"
+        jax.export.register_namedtuple_serialization(cls, serialized_name=serialized)
+    return cls

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from isolayer.backends.jax.arguments import float64
+from isolayer.backends.jax.arrays import float64
 from isolayer.backends.jax.module import Module, copied
 from isolayer.backends.runtime.models import Place, inventory
 from isolayer.backends.runtime.setup import dtype_name, rounded

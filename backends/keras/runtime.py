@@ -11,8 +11,16 @@ from isolayer.backends import lower, wrap
 from isolayer.backends.keras import configs
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.additions import Added, Additions, contained, keras_weights, searched
-from isolayer.backends.runtime.models import Place, modules, read
+from isolayer.backends.runtime.models import (
+    Added,
+    Additions,
+    Place,
+    contained,
+    keras_weights,
+    modules,
+    read,
+    searched,
+)
 from isolayer.backends.runtime.setup import Slot, dtype_name, supplied_spec
 from isolayer.backends.wrappers import Wrapper
 from isolayer.spec import SpecError

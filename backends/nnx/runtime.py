@@ -9,7 +9,7 @@ from flax import nnx
 from numpy.typing import NDArray
 
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.additions import Added, Additions, contained, searched
+from isolayer.backends.runtime.models import Added, Additions, contained, searched
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.setup import Slot
 from isolayer.backends.wrappers import Wrapper

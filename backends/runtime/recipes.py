@@ -1,5 +1,6 @@
-"""Runs generated source that has no file, so that tracebacks show it and its models pickle."""
+"""Classes that no file defines, and how a pickle makes them again: generated, and named tuples."""
 
+import collections
 import functools
 import hashlib
 import importlib.abc
@@ -60,3 +61,20 @@ def _blank(recipe: Any) -> Any:
 class PicklesByRecipe:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _blank, (recipe_of(type(self)),), *super().__reduce_ex__(2)[2:]
+
+
+@functools.cache
+def named_tuple(name: str, *fields: str) -> Any:
+    """One class for these names, on which a pickle can rely in any process."""
+
+    def reduce(self: Any) -> Any:
+        return _unpickled, (name, fields, tuple(self))
+
+    make: Any = collections.namedtuple
+    cls = make(name, fields, rename=True)
+    cls.__reduce__ = reduce
+    return cls
+
+
+def _unpickled(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return named_tuple(name, *fields)(*values)

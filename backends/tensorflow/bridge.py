@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from isolayer.backends.runtime import fused_children
+from isolayer.backends.runtime import dispatch
 from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
 from isolayer.backends.runtime.first_use import Runs
 from isolayer.backends.tensorflow import private
-from isolayer.backends.tensorflow.arguments import adopted
-from isolayer.backends.tensorflow.custom_gradients import Rule, custom_gradient
-from isolayer.backends.tensorflow.functions import unconverted
+from isolayer.backends.tensorflow.arrays import adopted, unconverted
+from isolayer.backends.tensorflow.transforms import Rule, custom_gradient
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
 from isolayer.kernels.machinery.memory import aligned_empty
 from isolayer.kernels.machinery.threads import Threads
@@ -307,4 +306,4 @@ def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Functio
     return decorate
 
 
-after_top_k = unconverted(fused_children.after_top_k)
+after_top_k = unconverted(dispatch.after_top_k)

@@ -12,7 +12,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from isolayer.backends import cast, driving, move
-from isolayer.backends.tensorflow import arguments, private
+from isolayer.backends.tensorflow import private
+from isolayer.backends.tensorflow.arrays import to_numpy
 
 
 class Driver(driving.Driver):
@@ -44,7 +45,7 @@ class Driver(driving.Driver):
 
     @staticmethod
     def to_numpy(array: Any) -> NDArray[Any]:
-        return np.array(arguments.to_numpy(tf.convert_to_tensor(array)))
+        return np.array(to_numpy(tf.convert_to_tensor(array)))
 
     @staticmethod
     def device_of(array: Any) -> str:

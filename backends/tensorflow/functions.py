@@ -1,4 +1,7 @@
-"""What NumPy, PyTorch and JAX do in one call, and TensorFlow's stable API does not."""
+"""Array ops that take more than one call in TensorFlow: arithmetic, indexing, sorting and search.
+
+TensorFlow's own extremes and sorts lose NaNs under XLA, or rank them anywhere.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,18 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-# This package has no Python control flow on tensors, so AutoGraph would only slow tracing down.
-unconverted = tf.autograph.experimental.do_not_convert
-
-
-@unconverted
-def shape(x: tf.Tensor) -> list[Any]:
-    """Each size as an int where it is known while tracing, and as a tensor where it is not."""
-    known = x.shape.as_list()
-    if None not in known:
-        return known
-    actual = tf.shape(x, out_type=tf.int64)
-    return [actual[axis] if size is None else size for axis, size in enumerate(known)]
+from isolayer.backends.runtime.neighbors import TILE, Search
+from isolayer.backends.tensorflow import private
+from isolayer.backends.tensorflow.arrays import shape, unconverted
+from isolayer.backends.tensorflow.transforms import with_rule
 
 
 @unconverted
@@ -118,3 +113,183 @@ def take_along_axis(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
             stride * sizes[at],
         )
     return tf.gather(tf.reshape(x, [-1]), positions)
+
+
+def _ranks(x: tf.Tensor, nan_is_least: bool = False) -> tf.Tensor:
+    """Ints that are ordered as the floats are."""
+    if not x.dtype.is_floating:
+        return x
+    x, ints = tf.cast(x, at_least_float32(x.dtype)), tf.int64 if x.dtype.size == 8 else tf.int32
+    magnitude = tf.bitcast(tf.abs(x), ints)
+    ranks = tf.where(x < 0, -magnitude, magnitude)
+    return tf.where(
+        tf.math.is_nan(x), tf.constant(ints.min if nan_is_least else ints.max, ints), ranks
+    )
+
+
+def _choose(a: tf.Tensor, b: tf.Tensor, a_wins: tf.Tensor, b_wins: tf.Tensor) -> tf.Tensor:
+    # Where neither wins they tie, or one is NaN.
+    return tf.where(a_wins, a, tf.where(b_wins, b, a / 2 + b / 2))
+
+
+@unconverted
+def maximum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return _choose(a, b, a > b, b > a) if a.dtype.is_floating else tf.maximum(a, b)
+
+
+@unconverted
+def minimum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return _choose(a, b, a < b, b < a) if a.dtype.is_floating else tf.minimum(a, b)
+
+
+def _with_a_winner(
+    reduce: Callable[..., tf.Tensor], x: tf.Tensor, axis: Any = None, keepdims: bool = False
+) -> tf.Tensor:
+    """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
+    rank = x.shape.rank
+    named = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = sorted(at % rank for at in named)
+    order = [*(at for at in range(rank) if at not in axes), *axes]
+    find = argmax if reduce is tf.reduce_max else argmin
+
+    def rule(upstream: Any, results: Any, given: Any) -> list[tf.Tensor]:
+        moved = tf.transpose(given[0], order)
+        sizes = shape(moved)
+        kept, count = sizes[: rank - len(axes)], math.prod(sizes[rank - len(axes) :])
+        rows = tf.reshape(moved, [*kept, count])
+        y, slope = (tf.reshape(each, [*kept, 1]) for each in (*results, *upstream))
+        is_first = tf.equal(tf.range(count, dtype=tf.int64), find(rows, -1, keepdims=True))
+        winners = is_first | tf.equal(rows, y)
+        ties = tf.reduce_sum(tf.cast(winners, at_least_float32(x.dtype)), -1, keepdims=True)
+        shares = tf.where(winners, tf.cast(wide(slope) / ties, x.dtype), 0)
+        return [tf.transpose(tf.reshape(shares, sizes), [*map(order.index, range(rank))])]
+
+    return with_rule(lambda x: [reduce(x, axis, keepdims)], rule, [x])[0]
+
+
+def _keeping_nan(reduce: Callable[..., tf.Tensor], x: tf.Tensor, options: Any) -> tf.Tensor:
+    if not x.dtype.is_floating:
+        return reduce(x, **options)
+    is_compiled = not tf.executing_eagerly() and private.is_compiling()
+    is_compiled = is_compiled and x.shape.rank and not private.has_tangents([x])
+    y = _with_a_winner(reduce, x, **options) if is_compiled else reduce(x, **options)
+    return tf.where(tf.reduce_any(tf.math.is_nan(x), **options), tf.constant(math.nan, x.dtype), y)
+
+
+@unconverted
+def reduce_max(x: tf.Tensor, **options: Any) -> tf.Tensor:
+    return _keeping_nan(tf.reduce_max, x, options)
+
+
+@unconverted
+def reduce_min(x: tf.Tensor, **options: Any) -> tf.Tensor:
+    return _keeping_nan(tf.reduce_min, x, options)
+
+
+def _first_largest(ranks: tf.Tensor, axis: int, keepdims: bool) -> tf.Tensor:
+    found = tf.argmax(ranks, axis)
+    return tf.expand_dims(found, axis) if keepdims else found
+
+
+@unconverted
+def argmax(x: tf.Tensor, axis: int, keepdims: bool = False) -> tf.Tensor:
+    return _first_largest(_ranks(x), axis, keepdims)
+
+
+@unconverted
+def argmin(x: tf.Tensor, axis: int, keepdims: bool = False) -> tf.Tensor:
+    return _first_largest(tf.bitwise.invert(_ranks(x, nan_is_least=True)), axis, keepdims)
+
+
+def _top(ranks: tf.Tensor, k: Any) -> tf.Tensor:
+    k = tf.cast(k, tf.int32) if tf.is_tensor(k) else k
+    return tf.cast(tf.math.top_k(ranks, k).indices, tf.int64)
+
+
+@unconverted
+def top_indices(x: tf.Tensor, k: Any) -> tf.Tensor:
+    return _top(_ranks(x), k)
+
+
+@unconverted
+def argsort(x: tf.Tensor, axis: int, descending: bool = False) -> tf.Tensor:
+    ranks = moveaxis(_ranks(x), axis, -1)
+    order = _top(ranks if descending else tf.bitwise.invert(ranks), shape(ranks)[-1])
+    return moveaxis(order, -1, axis)
+
+
+@unconverted
+def searchsorted(sequence: tf.Tensor, values: tf.Tensor, side: str) -> tf.Tensor:
+    *leading, count = shape(values)
+    rows = math.prod(leading)
+    search = tf.raw_ops.LowerBound if side == "left" else tf.raw_ops.UpperBound
+    found = search(
+        sorted_inputs=tf.reshape(_ranks(sequence), [rows, shape(sequence)[-1]]),
+        values=tf.reshape(_ranks(values), [rows, count]),
+        out_type=tf.int64,
+    )
+    return tf.reshape(found, [*leading, count])
+
+
+def _least(a: Any, b: Any) -> Any:
+    return -_most(-a, -b)
+
+
+def _most(a: Any, b: Any) -> Any:
+    """Of two sizes. XLA needs those that are known to stay ints."""
+    if tf.is_tensor(a) or tf.is_tensor(b):
+        return tf.maximum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
+    return max(a, b)
+
+
+def _top_k(x: tf.Tensor, k: Any) -> Any:
+    """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
+    numbers = tf.where(tf.math.is_nan(x), tf.constant(math.inf, x.dtype), x)
+    return tf.math.top_k(numbers, tf.cast(k, tf.int32))
+
+
+class _Search(Search):
+    shape = staticmethod(shape)
+    least = staticmethod(_least)
+    where = staticmethod(tf.where)
+    sum = staticmethod(tf.reduce_sum)
+    mean = staticmethod(tf.reduce_mean)
+    min = staticmethod(tf.reduce_min)
+    sort = staticmethod(lambda x: tf.cast(tf.sort(x), tf.int64))
+    top_k = staticmethod(_top_k)
+    top_indices = staticmethod(top_indices)
+    take_along_axis = staticmethod(take_along_axis)
+
+    def products(self, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        has_gpu = tf.config.get_visible_devices("GPU")
+        is_rough = has_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+        dtype = tf.float64 if is_rough else a.dtype
+        return tf.cast(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), transpose_b=True), a.dtype)
+
+    def rows(self, among: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        return tf.gather(among, indices, batch_dims=1)
+
+    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return tf.cond(tf.reduce_all(flags), then, otherwise)
+
+    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: Any, count: Any) -> Any:
+        sets, n, _ = self.shape(points)
+        step = _most(1, _least(n, TILE // _most(cost, 1)))
+        tiles = -(-n // step)
+        runs = tf.reshape(tf.minimum(tf.range(tiles * step, dtype=tf.int64), n - 1), [tiles, step])
+        each = tf.TensorSpec(
+            [None if tf.is_tensor(s) else s for s in (sets, step, count)], tf.int64
+        )
+        search = unconverted(lambda run: function(tf.gather(points, run, axis=1)))
+        found = tf.cond(
+            tf.convert_to_tensor(tiles > 0),  # no stack of no tiles has a shape
+            lambda: tf.map_fn(search, runs, fn_output_signature=each, parallel_iterations=1),
+            lambda: tf.zeros([tiles, sets, step, count], tf.int64),
+        )
+        return tf.reshape(tf.transpose(found, [1, 0, 2, 3]), [sets, tiles * step, count])[:, :n]
+
+
+@unconverted
+def nearest(points: tf.Tensor, among: tf.Tensor, count: Any) -> tf.Tensor:
+    found = _Search()(tf.stop_gradient(points), tf.stop_gradient(among), count)
+    return tf.ensure_shape(found, [*points.shape[:2], None if tf.is_tensor(count) else count])

@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from isolayer.backends.tensorflow import functions
-from isolayer.backends.tensorflow.functions import at_least_float32, unconverted
-from isolayer.backends.tensorflow.recomputation import assign, repeatable_seed, snapshot
+from isolayer.backends.tensorflow import arrays
+from isolayer.backends.tensorflow.arrays import unconverted
+from isolayer.backends.tensorflow.functions import at_least_float32
+from isolayer.backends.tensorflow.transforms import assign, repeatable_seed, snapshot
 from isolayer.spec.ir import streams
 
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)
@@ -50,5 +51,5 @@ def normal(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
 
 @unconverted
 def dropout(layer: Any, x: tf.Tensor, rate: float) -> tf.Tensor:
-    kept = uniform(layer, functions.shape(x)) >= streams.on_grid(rate)
+    kept = uniform(layer, arrays.shape(x)) >= streams.on_grid(rate)
     return tf.where(kept, x * (1 / (1 - rate)), 0)

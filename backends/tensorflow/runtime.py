@@ -1,53 +1,47 @@
 """What generated TensorFlow code imports as `iso`."""
 
-from isolayer.backends.runtime.arguments import refuse
+from isolayer.backends.runtime.arguments import overload, overloaded, refuse
 from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_inlined
-from isolayer.backends.runtime.overloads import overload, overloaded
-from isolayer.backends.runtime.results import named_tuple
+from isolayer.backends.runtime.recipes import named_tuple
 from isolayer.backends.runtime.setup import GIVEN, Layers, Static
-from isolayer.backends.tensorflow.additions import additions
-from isolayer.backends.tensorflow.arguments import (
+from isolayer.backends.tensorflow.arrays import (
     accept,
     accept_size,
     dtype_of,
     model_dtype,
     require,
+    shape,
     to_numpy,
 )
 from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
-from isolayer.backends.tensorflow.control_flow import scan, with_gradient
 from isolayer.backends.tensorflow.functions import (
+    argmax,
+    argmin,
+    argsort,
     at_least_float32,
     elu,
     floor_divide,
     gelu,
     logaddexp,
     matmul,
-    moveaxis,
-    shape,
-    take,
-    take_along_axis,
-    wide,
-    widened,
-)
-from isolayer.backends.tensorflow.module import Module, Setup, buffer, move
-from isolayer.backends.tensorflow.neighbors import nearest
-from isolayer.backends.tensorflow.normalization import batch_norm
-from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
-from isolayer.backends.tensorflow.recomputation import assign, snapshot
-from isolayer.backends.tensorflow.sorting import (
-    argmax,
-    argmin,
-    argsort,
     maximum,
     minimum,
+    moveaxis,
+    nearest,
     reduce_max,
     reduce_min,
     searchsorted,
+    take,
+    take_along_axis,
     top_indices,
+    wide,
+    widened,
 )
-from isolayer.backends.tensorflow.windows import avg_pool, conv, conv_transpose, max_pool
+from isolayer.backends.tensorflow.module import Module, Setup, additions, buffer, move
+from isolayer.backends.tensorflow.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
+from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
+from isolayer.backends.tensorflow.transforms import assign, scan, snapshot, with_gradient
 
 __all__ = [
     "GIVEN",

@@ -7,7 +7,7 @@ import tensorflow as tf
 from isolayer.backends.runtime.models import Place
 from isolayer.backends.runtime.setup import rounded
 from isolayer.backends.runtime.storage import Blocks, gathered, replace_floats
-from isolayer.backends.tensorflow.arguments import adopted
+from isolayer.backends.tensorflow.arrays import adopted
 from isolayer.backends.tensorflow.module import Module, left_as_it_is, like
 from isolayer.spec.ir import dtypes
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.runtime import fused_children
+from isolayer.backends.runtime import dispatch
 from isolayer.backends.runtime.dispatch import FastOp, as_tuple, run_on_host
 from isolayer.backends.runtime.first_use import Runs
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
-from isolayer.backends.torch.fences import is_exporting
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
+from isolayer.backends.torch.transforms import is_exporting
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error, find
 from isolayer.kernels.machinery.machine import launching_on
 from isolayer.kernels.machinery.threads import Threads
@@ -221,7 +221,7 @@ def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> tor
         # Autocast would give the product another dtype than a kernel does.
         return has_hooks(module) or _is_autocast(x)
 
-    return fused_children.after_top_k(x, *children, rank=rank, is_watched=is_watched)  # type: ignore[misc]
+    return dispatch.after_top_k(x, *children, rank=rank, is_watched=is_watched)  # type: ignore[misc]
 
 
 def _is_autocast(x: torch.Tensor) -> bool:

@@ -1,15 +1,23 @@
-"""Ops that take more than one call in PyTorch."""
+"""Array ops that take more than one call in PyTorch: arithmetic, indexing, sorting and search.
 
-import math
-from collections.abc import Callable, Sequence
+They sort as every backend does: NaN is last, and ties are stable.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from isolayer.backends.torch.fences import embedding, fenced, gathered_from
-
-_Optional = torch.Tensor | None
+from isolayer.backends.runtime.neighbors import TILE, Search
+from isolayer.backends.torch.arrays import mapped_first
+from isolayer.backends.torch.transforms import (
+    OP_LIBRARY,
+    embedding,
+    fenced,
+    gathered_from,
+    is_exporting,
+)
 
 
 def wide(x: torch.Tensor) -> torch.Tensor:
@@ -55,63 +63,89 @@ def take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
-def _alike(x: torch.Tensor, *parameters: _Optional) -> Sequence[Any]:
-    """A norm takes parameters that all have x's dtype, or all float32. Autocast may mix them."""
-    for parameter in parameters:
-        if parameter is not None and parameter.dtype is not x.dtype:
-            return [None if each is None else wide(each) for each in parameters]
-    return parameters
+def _ranks(x: torch.Tensor) -> torch.Tensor:
+    """Ints that are ordered as the floats are. They are 32 bits wide, except for float64."""
+    if not x.is_floating_point():
+        return x
+    floats, ints = (torch.float64, torch.int64) if x.itemsize == 8 else (torch.float32, torch.int32)
+    magnitude = x.detach().to(floats).abs().view(ints)
+    return torch.where(x.isnan(), torch.iinfo(ints).max, torch.where(x < 0, -magnitude, magnitude))
 
 
-def layer_norm(
-    x: torch.Tensor, shape: Sequence[int], scale: _Optional, shift: _Optional, eps: float
-) -> torch.Tensor:
-    scale, shift = _alike(x, scale, shift)
-    return torch.layer_norm(x, shape, scale, shift, eps)
+def argsort(x: torch.Tensor, axis: int, descending: bool = False) -> torch.Tensor:
+    # A GPU sorts a long row by its bits, which puts -NaN first.
+    keys = x if x.device.type == "cpu" else _ranks(x)
+    return keys.argsort(dim=axis, descending=descending, stable=True)
 
 
-def group_norm(
-    x: torch.Tensor, groups: int, scale: _Optional, shift: _Optional, eps: float
-) -> torch.Tensor:
-    # A 16-bit kernel keeps its mean in 16 bits for the gradient. The channels-last one takes its
-    # variance in one pass, and with three axes no strides can be read as that layout.
-    cells = wide(x).reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]).mT.contiguous()
-    scale, shift = (None if p is None else p.to(cells.dtype) for p in (scale, shift))
-    return torch.group_norm(cells, groups, scale, shift, eps).mT.reshape(x.shape).to(x.dtype)
+def top_indices(x: torch.Tensor, k: int) -> torch.Tensor:
+    if x.itemsize == 8:
+        return argsort(x, -1, descending=True)[..., :k]
+    # topk breaks ties as it likes, so the index goes into the low bits and leaves none.
+    keys = _ranks(x).long() * 2**32 - torch.arange(x.shape[-1], device=x.device)
+    return keys.topk(k).indices
 
 
-def _dense(*parameters: _Optional) -> Sequence[Any]:
-    """Batch norm's backward pass ignores their strides, and would read past a broadcast one."""
-    return [None if each is None else each.contiguous() for each in parameters]
+def searchsorted(sequence: torch.Tensor, values: torch.Tensor, side: str) -> torch.Tensor:
+    dtype = torch.promote_types(sequence.dtype, values.dtype)  # autocast may have mixed them
+    sequence, values = (_ranks(x.to(dtype)).contiguous() for x in (sequence, values))
+    return torch.searchsorted(sequence, values, side=side)
 
 
-def _as_batch(x: torch.Tensor) -> torch.Tensor:
-    return x[None] if x.ndim == 1 else x.movedim(-1, 1)
+class _Search(Search):
+    shape = staticmethod(lambda x: x.shape)
+    least = staticmethod(lambda a, b: min(a, b))
+    where = staticmethod(torch.where)
+    sum = staticmethod(torch.sum)
+    mean = staticmethod(torch.mean)
+    min = staticmethod(torch.amin)
+    sort = staticmethod(lambda x: x.sort().values)
+    top_k = staticmethod(torch.topk)
+    top_indices = staticmethod(top_indices)
+    take_along_axis = staticmethod(torch.take_along_dim)
+
+    def products(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        settings = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+        if settings.matmul.fp32_precision in ("none", "ieee"):
+            return a @ b.mT
+        return (a.double() @ b.double().mT).to(a.dtype)
+
+    def rows(self, among: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return among[torch.arange(len(among), device=among.device)[:, None, None], indices]
+
+    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        # A CUDA graph cannot branch on a value, and the second way is right for any.
+        is_capturing = flags.is_cuda and torch.cuda.is_current_stream_capturing()
+        return then() if not is_capturing and flags.all() else otherwise()
+
+    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: int, count: int) -> Any:
+        # Written in place: small results between large temporaries would fragment the heap.
+        found, step = _indices_like(points, None, count), max(1, TILE // cost)
+        for tile, part in zip(points.split(step, 1), found.split(step, 1), strict=True):
+            part.copy_(function(tile))
+        return found
 
 
-def batch_norm(
-    x: torch.Tensor,
-    mean: torch.Tensor,
-    var: torch.Tensor,
-    scale: _Optional,
-    shift: _Optional,
-    momentum: float,
-    eps: float,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
-    mean, var = mean.detach().clone(), var.detach().clone()  # PyTorch updates them in place
-    y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, momentum, eps)
-    return y.movedim(1, -1), mean, var
+@torch.library.custom_op(f"{OP_LIBRARY}::nearest", mutates_args=())
+def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Tensor:
+    with torch.autocast(points.device.type, enabled=False):
+        return _Search()(points, among, count).contiguous()
 
 
-def standardize(
-    x: torch.Tensor,
-    mean: torch.Tensor,
-    var: torch.Tensor,
-    scale: _Optional,
-    shift: _Optional,
-    eps: float,
-) -> torch.Tensor:
-    mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
-    y = functional.batch_norm(_as_batch(x), mean.detach(), var.detach(), scale, shift, eps=eps)
-    return y[0] if x.ndim == 1 else y.movedim(1, -1)
+@_nearest.register_fake
+def _indices_like(points: torch.Tensor, among: Any, count: int) -> torch.Tensor:
+    return points.new_empty((*points.shape[:2], count), dtype=torch.int64)
+
+
+@_nearest.register_vmap
+def _as_more_sets(info: Any, axes: Any, points: Any, among: Any, count: int) -> Any:
+    points, among = mapped_first((points, among), axes, info.batch_size)
+    found = _nearest(points.flatten(0, 1), among.flatten(0, 1), count)
+    return found.unflatten(0, points.shape[:2]), 0
+
+
+def nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Tensor:
+    points, among = wide(points.detach()), wide(among.detach())
+    if is_exporting():  # whatever runs the program would not have the op
+        return _Search().at_once(points, among, count)
+    return _nearest(points, among, count)

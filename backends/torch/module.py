@@ -1,7 +1,7 @@
 """The base class of generated PyTorch modules."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from isolayer.backends.runtime import edits, reprs
 from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import subject
-from isolayer.backends.runtime.models import modules, places
+from isolayer.backends.runtime.edits import warn_of_codes, warn_of_missing_mask
+from isolayer.backends.runtime.models import Added, Additions, modules, places, searched, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.torch import private, state_dicts
-from isolayer.backends.torch.arrays import at_least_float32, converted, to_numpy
+from isolayer.backends.runtime.setup import dtype_name
+from isolayer.backends.torch import private
+from isolayer.backends.torch.arrays import at_least_float32, converted, sharded_like, to_numpy
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir import dtypes
 
@@ -75,17 +77,17 @@ class Module(PicklesByRecipe, torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
-            state_dicts.hide_masked(self, destination, prefix)
+            hide_masked(self, destination, prefix)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
         """`load_state_dict` calls this on each module, parents first, whatever the root is."""
         if self._manifest.shares_layers:
-            state_dicts.name_shared_twice(self, state_dict, prefix)
+            name_shared_twice(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
         is_assigning = private.is_assigning(local_metadata)
-        state_dicts.settle(self, state_dict, prefix, is_assigning)
+        settle(self, state_dict, prefix, is_assigning)
         if is_assigning:
             _follow_assigned(self, state_dict, prefix)
 
@@ -157,3 +159,87 @@ def check_inlined(layer: Module, child: Any, made_as: type) -> None:
 
 def move(model: Module, device: Any) -> Module:
     return model.to(device=device)
+
+
+def hide_masked(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """An optimiser's momentum goes on moving a weight that has been pruned.
+
+    Only such an entry is a copy: the others stay the model's own memory, as PyTorch's are.
+    """
+    for name, slot in module._manifest.slots.items():
+        if not slot.mask or (weight := state_dict.get(prefix + name)) is None:
+            continue
+        mask = getattr(module, slot.mask)
+        if weight.is_meta or mask.is_meta or weight.shape != mask.shape:
+            continue
+        absent = _absent(weight, mask)
+        # Looking into a sharded or traced tensor would wait for other processes, or fail.
+        if type(weight) is not torch.Tensor or weight.ne(0).logical_and(absent).any():
+            state_dict[prefix + name] = weight.masked_fill(absent, 0)
+
+
+def settle(module: Any, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:
+    """Brings what has just been loaded in line with the fields' masks and dtypes."""
+    for name, slot in module._manifest.slots.items():
+        given = state_dict.get(prefix + name)
+        if slot.role == "trainable" and isinstance(given, torch.Tensor):
+            warn_of_codes(prefix + name, dtype_name(given.dtype))
+        if slot.mask:
+            lacks_mask = given is not None and prefix + slot.mask not in state_dict
+            if _zero_masked(module, name, getattr(module, slot.mask), is_assigning) and lacks_mask:
+                warn_of_missing_mask(prefix + name)
+        if is_assigning and slot.dtype == dtypes.WIDE and slot.role == "buffer":
+            assigned = getattr(module, name)
+            setattr(module, name, assigned.to(at_least_float32(assigned.dtype)))
+
+
+def _absent(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return sharded_like(mask.to(weight.device).logical_not(), weight)
+
+
+def _zero_masked(module: Any, name: str, mask: torch.Tensor, is_assigning: bool) -> bool:
+    """Whether that changed anything."""
+    weight = getattr(module, name)
+    if weight.is_meta or mask.is_meta:
+        return False
+    values, absent = weight.detach(), _absent(weight, mask)
+    has_others = values.ne(0).logical_and(absent).any()
+    if not bool(to_numpy(has_others)):
+        return False
+    if is_assigning:  # its memory is the caller's, so leave that alone
+        zeroed = torch.nn.Parameter(values.masked_fill(absent, 0), weight.requires_grad)
+        setattr(module, name, zeroed)
+    else:
+        values.masked_fill_(absent, 0)
+    return True
+
+
+def name_shared_twice(root: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """PyTorch wants a shared layer under each of its paths, and a checkpoint has it under one."""
+    pairs = [
+        (f"{prefix}{path}.", f"{prefix}{first}.") for path, _, first in walk(root) if path != first
+    ]
+    for source, target in [*pairs[::-1], *(pair[::-1] for pair in pairs)]:
+        for key in [key for key in state_dict if key.startswith(source)]:
+            state_dict.setdefault(target + key.removeprefix(source), state_dict[key])
+
+
+def additions(module: Any) -> Additions:
+    if "_manifest" not in vars(module):  # a wrapper that passes for it, as `torch.compile` makes
+        inner = (x for x in module.children() if getattr(x, "_manifest", None) is module._manifest)
+        return additions(next(inner))
+    # PyTorch's pruning and weight norms compute a field from others, and that field is what counts.
+    stored = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    slots = module._manifest.slots.items()
+    computed = [name for name, slot in slots if slot.role == "trainable" and name not in stored]
+    sources = (*(f"{name}_" for name in computed), "parametrizations")
+
+    def members(node: Any) -> Iterator[tuple[str, Any]]:
+        for name, entry in private.own_state(node).items():
+            if not (node is module and name.startswith(sources)):
+                yield name, Added(module._manifest, entry, isinstance(entry, torch.nn.Parameter))
+        for name, child in private.children(node).items():
+            if child is not None and not (node is module and name in sources):
+                yield name, child
+
+    return searched(module, members)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from isolayer.backends.torch.arguments import model_device
-from isolayer.backends.torch.buffers import assign_once, snapshot_once
+from isolayer.backends.torch.arrays import model_device
+from isolayer.backends.torch.transforms import assign_once, snapshot_once
 from isolayer.spec.ir import streams
 
 _WORDS = streams.Words()

@@ -6,7 +6,7 @@ from catalogue import Gate
 from rows import awkward
 
 from isolayer.backends import lower
-from isolayer.backends.jax import functions, neighbors
+from isolayer.backends.jax import functions
 from isolayer.layers import BatchNorm, Dropout, Sequential
 from isolayer.spec.ops.sorting import TOP_INDICES
 
@@ -29,7 +29,7 @@ def test_those_integers_are_in_the_order_of_every_backend(dtype):
 
 
 def test_the_search_for_neighbours_ranks_no_nan():
-    scores, _ = neighbors._top_k(jnp.array([1, -np.nan, 2, np.nan]), 4)
+    scores, _ = functions._top_k(jnp.array([1, -np.nan, 2, np.nan]), 4)
     assert scores.tolist() == [np.inf, np.inf, 2, 1]
 
 

@@ -1,25 +1,29 @@
+import numpy as np
 import pytest
 import torch
+from rows import awkward
 
-from isolayer.backends import lower
-from isolayer.conformance.trials import as_layer
-from isolayer.spec import ops
-
-NORMS = {
-    "standardize": lambda x, s: ops.standardize(x, s, s, s, s),
-    "batch_norm": lambda x, s: ops.batch_norm(x, s, s, s, s)[0],
-    "layer_norm": lambda x, s: ops.layer_norm(x, s, s),
-    "group_norm": lambda x, s: ops.group_norm(x, 1, s, s),
-}
+from isolayer.backends.torch import functions, private
+from isolayer.spec.ops.sorting import ARGSORT
 
 
-@pytest.mark.parametrize("name", NORMS)
-@pytest.mark.parametrize("view", [lambda s: s[:1].expand(4), lambda s: s[::2]])
-def test_a_norms_parameters_may_have_any_strides(name, view):
-    def gradients(arrange):
-        x, s = torch.arange(12.0).reshape(3, 4).square().requires_grad_(), torch.arange(1.0, 9)
-        s = arrange(view(s)).requires_grad_()
-        y = lower(as_layer(NORMS[name], "3 4", "4"), "torch")(x, s)
-        return torch.autograd.grad(y.sin().sum(), (x, s))
+def test_any_device_but_the_cpu_sorts_integers():
+    class Watching(private.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "sort" in str(op):
+                sorted_dtypes.append(args[0].dtype)
+            return op(*args, **(kwargs or {}))
 
-    torch.testing.assert_close(gradients(lambda s: s), gradients(torch.Tensor.contiguous))
+    sorted_dtypes, x = [], torch.empty(5000, dtype=torch.float64, device="meta")
+    with Watching():
+        functions.argsort(x, 0)
+        functions.top_indices(x, 3)
+    assert sorted_dtypes == [torch.int64] * 2
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_those_integers_are_in_the_order_of_every_backend(dtype, descending):
+    x = awkward((2, 5000), dtype)
+    found = functions.argsort(functions._ranks(torch.tensor(x)), -1, descending)
+    np.testing.assert_array_equal(found, ARGSORT.numpy(x.astype(float), -1, descending))

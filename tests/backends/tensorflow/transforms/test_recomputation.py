@@ -9,7 +9,7 @@ from catalogue import Gate
 from specimens import shared_centre
 
 from isolayer.backends import lower, state
-from isolayer.backends.tensorflow import recomputation
+from isolayer.backends.tensorflow import transforms
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import BatchNorm, Dropout, Sequential
 from isolayer.spec import SpecError, ops
@@ -77,12 +77,12 @@ def test_buffers_and_streams_end_as_after_one_pass(manner, spec, width):
 
 def test_what_was_read_goes_with_its_tape():
     block = tf.recompute_grad(training(lower(Dropout(0.5), "tensorflow")))
-    before = len(recomputation._READS)
+    before = len(transforms._READS)
     for _ in range(5):
         step(block, ONES)
     gc.collect()
     block(ONES)
-    assert len(recomputation._READS) <= before + 1
+    assert len(transforms._READS) <= before + 1
 
 
 @pytest.mark.parametrize("spec", [Dropout(0.5), pytest.param(BatchNorm(16), marks=slow)])

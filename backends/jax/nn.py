@@ -1,13 +1,14 @@
-"""Convolution and pooling of channels-last images."""
+"""Convolution, pooling and normalisation in JAX. Images are channels-last."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from isolayer.backends.jax.functions import widened
-from isolayer.backends.jax.sharding import by_batch
+from isolayer.backends.jax.functions import wide, widened
+from isolayer.backends.jax.transforms import by_batch
 from isolayer.spec.ir.windows import Padding, Steps, for_each_axis, padding_cells, spans
 
 
@@ -90,3 +91,25 @@ def avg_pool(
         return _pooled(wide, 0.0, jax.lax.add, window, stride, own) / math.prod(window)
 
     return widened(mean, x)
+
+
+# As jax.nn does: an eager call then costs one dispatch.
+@functools.partial(jax.jit, static_argnames=("momentum", "eps"), inline=True)
+def batch_norm(
+    x: jax.Array,
+    mean: jax.Array,
+    var: jax.Array,
+    scale: jax.Array | None,
+    shift: jax.Array | None,
+    momentum: float,
+    eps: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    axes, count, kept = range(x.ndim - 1), math.prod(x.shape[:-1]), mean.dtype
+    centre, variance = wide(x).mean(axes), wide(x).var(axes)
+    y = ((x - centre) * jax.lax.rsqrt(variance + eps)).astype(x.dtype)
+    y = y if scale is None else y * scale
+    if count != 0:
+        mean = (1 - momentum) * wide(mean) + momentum * centre
+        var = (1 - momentum) * wide(var) + momentum * variance * count / (count - 1)
+    mean, var = jax.lax.stop_gradient((mean.astype(kept), var.astype(kept)))
+    return y if shift is None else y + shift, mean, var

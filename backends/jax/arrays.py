@@ -1,4 +1,4 @@
-"""Arguments of a generated JAX method."""
+"""Arrays from NumPy, and the checks on a generated JAX method's arguments."""
 
 from typing import Any
 

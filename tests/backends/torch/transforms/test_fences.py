@@ -3,7 +3,7 @@ import torch
 from specimens import Centre
 
 from isolayer.backends import lower
-from isolayer.backends.torch.fences import is_exporting
+from isolayer.backends.torch.transforms import is_exporting
 from isolayer.conformance.trials import as_layer
 from isolayer.layers import Dropout
 from isolayer.spec import ops

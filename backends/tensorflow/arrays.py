@@ -1,4 +1,4 @@
-"""Arguments of a generated TensorFlow method."""
+"""Tensors to and from NumPy, their sizes, and the checks on a generated method's arguments."""
 
 from typing import Any
 
@@ -10,8 +10,20 @@ from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.tensorflow import private
-from isolayer.backends.tensorflow.functions import unconverted
 from isolayer.spec.ir.entries import Entries
+
+# This package has no Python control flow on tensors, so AutoGraph would only slow tracing down.
+unconverted = tf.autograph.experimental.do_not_convert
+
+
+@unconverted
+def shape(x: tf.Tensor) -> list[Any]:
+    """Each size as an int where it is known while tracing, and as a tensor where it is not."""
+    known = x.shape.as_list()
+    if None not in known:
+        return known
+    actual = tf.shape(x, out_type=tf.int64)
+    return [actual[axis] if size is None else size for axis, size in enumerate(known)]
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

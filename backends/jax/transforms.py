@@ -1,0 +1,259 @@
+"""What keeps generated code and kernels right under JAX's sharding, `scan`, `vmap` and autodiff."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+
+def on_each_shard(run: Callable[..., Any], arrays: Sequence[jax.Array], by_row: int) -> Any:
+    """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
+
+    The first `by_row` arrays, and every result, have the batch as their first axis.
+    """
+    x, meshes = arrays[0], (jax.typeof(each).sharding.mesh for each in arrays)
+    mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
+    # A `shard_map` inside the user's own could not be differentiated, even over other axes.
+    if mesh.manual_axes or mesh.size <= 1:
+        return run(*_varying_alike(arrays))
+    has_batch = x.ndim > 0 and max(each.ndim for each in arrays[:by_row]) > 1
+    axes = _batch_axes(x, mesh) if has_batch else None
+    specs = tuple(
+        PartitionSpec(axes) if axes and at < by_row else PartitionSpec()
+        for at in range(len(arrays))
+    )
+    if mesh.explicit_axes:
+        arrays = [
+            jax.reshard(each, jax.NamedSharding(mesh, spec))
+            for each, spec in zip(arrays, specs, strict=True)
+        ]
+    by_shard = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return by_shard(*arrays)
+
+
+def _batch_axes(x: jax.Array, mesh: Any) -> Any:
+    if mesh.explicit_axes:
+        return jax.typeof(x).sharding.spec[0]
+    # The type does not say how XLA will split it, so this takes as many axes as divide the batch.
+    counts = zip(mesh.axis_names, itertools.accumulate(mesh.axis_sizes, operator.mul), strict=True)
+    return tuple(name for name, count in counts if len(x) % count == 0)
+
+
+def split_like(shape: Sequence[Any], x: jax.Array) -> Any:
+    """For `x` in another shape: each split goes to the axis that starts where its own did."""
+    sharding, spec = jax.typeof(x).sharding, [None] * len(shape)
+    for axis, names in enumerate(sharding.spec):
+        group = (names,) if isinstance(names, str) else names or ()
+        parts = math.prod(sharding.mesh.shape[name] for name in group)
+        for at, size in enumerate(shape if names else ()):
+            starts_there = math.prod(shape[:at]) == math.prod(x.shape[:axis])
+            if starts_there and size % parts == 0 and spec[at] is None:
+                spec[at] = names
+                break
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def is_split(x: jax.Array) -> bool:
+    """Over explicit axes, where JAX asks how the result of many an op is split."""
+    return any(jax.typeof(x).sharding.spec)
+
+
+def reshape(x: jax.Array, shape: Sequence[Any]) -> jax.Array:
+    if not is_split(x):
+        return x.reshape(shape)
+    return jax.lax.reshape(x, shape, out_sharding=split_like(shape, x))
+
+
+def concatenate(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """The parts must be split alike, and padding is not split at all."""
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    split = next((each for each in shardings if any(each.spec)), None)
+    if split is not None and any(each.spec != split.spec for each in shardings):
+        spec = [*split.spec]
+        spec[axis] = None
+        arrays = [jax.reshard(x, split.update(spec=PartitionSpec(*spec))) for x in arrays]
+    return jax.numpy.concatenate(arrays, axis)
+
+
+def by_batch(function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
+    """Leaves the inside of an op to XLA. The result's first axis is split as that of `x`."""
+    own = jax.typeof(x).sharding
+    if not is_split(x):
+        return function(x, *others)
+    result = own.update(spec=PartitionSpec(own.spec[0]))
+    return jax.sharding.auto_axes(function, out_sharding=result)(x, *others)
+
+
+def varying_like(results: Sequence[jax.Array], *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Inside `shard_map`, marks the results as differing between shards wherever an array does."""
+    axes = {name for x in arrays for name in jax.typeof(x).mat.varying}
+    missing = (tuple(sorted(axes - jax.typeof(y).mat.varying)) for y in results)
+    pairs = zip(results, missing, strict=True)
+    return tuple(jax.lax.pcast(y, names, to="varying") if names else y for y, names in pairs)
+
+
+def _varying_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """The transpose of this cast sums a replicated weight's gradient over the shards."""
+    return varying_like(arrays, *arrays)
+
+
+_Arrays = Sequence[jax.Array]
+
+
+def scan(
+    step: Callable[..., _Arrays], carries: _Arrays, sequences: _Arrays, reverse: bool = False
+) -> _Arrays:
+    count = len(carries)
+
+    def turn(carried: _Arrays, rows: _Arrays) -> tuple[_Arrays, _Arrays]:
+        results = step(*carried, *rows)
+        return list(varying_like(results[:count], *carried)), results[count:]
+
+    # Inside `shard_map`, a carry must differ between shards from the start if it ever will.
+    carries = list(varying_like(carries, *carries, *sequences))
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in sequences):  # and so be split
+        results = jax.eval_shape(lambda: step(*carries, *(x[0] for x in sequences)))[:count]
+        carries = [jax.reshard(x, y.sharding) for x, y in zip(carries, results, strict=True)]
+    last, stacked = jax.lax.scan(turn, cast(_Arrays, carries), sequences, reverse=reverse)
+    return [*last, *stacked]
+
+
+def with_gradient(
+    function: Callable[..., jax.Array], gradient: Callable[..., _Arrays], *operands: jax.Array
+) -> jax.Array:
+    """`gradient(upstream, result, *operands)` gives those of the first operands."""
+    with_rule = jax.custom_vjp(function)
+
+    def forward(*given: jax.Array) -> tuple[jax.Array, _Arrays]:
+        result = with_rule(*given)  # so that a second derivative follows the rule too
+        return result, (result, *given)
+
+    def backward(saved: _Arrays, upstream: jax.Array) -> tuple[Any, ...]:
+        gradients = gradient(upstream, *saved)
+        return *gradients, *[None] * (len(operands) - len(gradients))
+
+    with_rule.defvjp(forward, backward)
+    return with_rule(*varying_like(operands, *operands))
+
+
+Function = Callable[..., Any]  # from arrays to a tuple of them
+
+
+def batched(run: Function, is_product: bool, backward: bool) -> Function:
+    """A mapped axis is one more leading axis, or else a loop. A shared matrix is never copied."""
+    mapped = jax.custom_batching.custom_vmap(run)
+
+    @mapped.def_vmap
+    def _(size: int, are_mapped: Sequence[bool], *arrays: jax.Array) -> Any:
+        pairs = list(zip(arrays, are_mapped, strict=True))
+        # A grid cannot be empty, and a matrix's gradient would be summed over the mapped axis.
+        if not size or (is_product and (backward or any(are_mapped[1:]))):
+
+            def step(slices: Sequence[Any]) -> Any:
+                return mapped(*(x if s is None else s for x, s in zip(arrays, slices, strict=True)))
+
+            outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
+        elif is_product:
+            outputs = mapped(*arrays)
+            return outputs, tuple(y.ndim > 1 for y in outputs)  # a blank note has no rows
+        else:
+            full = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
+            outputs = mapped(*full)
+        return outputs, (True,) * len(outputs)
+
+    return mapped.__call__
+
+
+def through_mask(run: Function) -> Function:
+    """For a kernel that gives its result, and a mask of the entries that it kept."""
+    select = jax.custom_jvp(run)
+
+    @select.defjvp
+    def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+        result, kept = select(*primals)
+        no_tangent = jax.custom_derivatives.zero_from_primal(kept)
+        return (result, kept), (jnp.where(kept, tangents[0], 0), no_tangent)
+
+    return lambda x: select(x)[:1]
+
+
+def pullback_of(plain: Function, count: int, flags: int, notes: int) -> Function:
+    """It takes `count` floats, flags, notes and upstream gradients, as a backward kernel does."""
+
+    def pull_back(*arrays: jax.Array) -> Any:
+        varied = _with_flags(plain, arrays[count : count + flags])
+        return jax.vjp(varied, *arrays[:count])[1](arrays[count + flags + notes :])
+
+    return pull_back
+
+
+def _with_flags(plain: Function, flags: Sequence[Any]) -> Function:
+    return lambda *floats: plain(*floats, *flags)
+
+
+def with_backward(
+    forward: Function, backward: Function, plain: Function, count: int, flags: int, notes: int
+) -> Function:
+    """Reverse mode takes the backward kernel, and every other derivative the plain form.
+
+    A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
+    transpose is the kernel. Its operands are the arrays, the notes, and the floats' tangents.
+    """
+    ahead, back = jax.custom_jvp(forward), jax.custom_jvp(backward)
+    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count, flags, notes)))
+
+    @ahead.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        outputs = ahead(*primals)
+        noted = outputs[len(outputs) - notes :]
+        rules = {"plain": plain, "backward": back.__call__, "count": count, "flags": flags}
+        found = _TANGENTS.bind(*primals, *noted, *tangents[:count], **rules)
+        return outputs, (*found, *map(jax.custom_derivatives.zero_from_primal, noted))
+
+    return lambda *arrays: ahead(*arrays)[: -notes or None]
+
+
+def _plain_jvp(function: Function, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _tangents(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
+    varied = _with_flags(plain, arrays[count : count + flags])
+    return list(jax.jvp(varied, arrays[:count], arrays[-count:])[1])
+
+
+def _types(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
+    results = jax.eval_shape(plain, *arrays[: count + flags])
+    return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
+
+
+def _transposed(upstream: Any, *arrays: Any, backward: Function, count: int, **rules: Any) -> Any:
+    known = arrays[:-count]
+    gradients = backward(*known, *map(ad.instantiate_zeros, upstream))
+    pairs = zip(gradients, arrays[-count:], strict=True)
+    return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
+
+
+def _mapped(arrays: Any, axes: Any, **rules: Any) -> Any:
+    found = jax.vmap(functools.partial(_tangents, **rules), axes)(*arrays)
+    return found, [0] * len(found)
+
+
+_TANGENTS = core.Primitive("isolayer_tangents")
+_TANGENTS.multiple_results = True
+_TANGENTS.def_impl(_tangents)
+_TANGENTS.def_abstract_eval(_types)
+mlir.register_lowering(_TANGENTS, mlir.lower_fun(_tangents))
+ad.primitive_jvps[_TANGENTS] = lambda primals, tangents, **rules: _plain_jvp(
+    functools.partial(_tangents, **rules), primals, tangents
+)
+ad.primitive_transposes[_TANGENTS] = _transposed
+batching.primitive_batchers[_TANGENTS] = _mapped
