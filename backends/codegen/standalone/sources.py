@@ -104,6 +104,11 @@ class Use(NamedTuple):
 
 def uses(source: Source, node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[Use]:
     """Each mention of a global, with `module.name` as one."""
+    if isinstance(node, ast.ClassDef):  # an attribute may be named as a global is
+        attributes = [t for s in node.body if isinstance(s, ast.Assign) for t in s.targets]
+        for child in ast.iter_child_nodes(node):
+            yield from (use for use in uses(source, child, local) if use.node not in attributes)
+        return
     root = node.value if isinstance(node, ast.Attribute) else node
     found = source.find(root.id) if isinstance(root, ast.Name) and root.id not in local else None
     if isinstance(node, ast.Attribute) and isinstance(found, Source):
