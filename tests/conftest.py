@@ -9,6 +9,7 @@ from installed import FRAMEWORKS, MISSING, needs, needs_a_framework
 
 from isolayer.backends.registry import Backend, all_backends
 from isolayer.backends.runtime import dispatch
+from isolayer.backends.runtime import first_use as trials
 from isolayer.conformance.running import run
 from isolayer.conformance.settings import settings_of
 from isolayer.kernels.machinery.kernel import Kernel
@@ -89,7 +90,7 @@ def routes(monkeypatch):
     def logged(real, route):
         return lambda *given, **options: taken.append(route) or real(*given, **options)
 
-    def unlogged(*details, load=dispatch.load_for_cpu):
+    def unlogged(*details, load=trials.load_for_cpu):
         count = len(taken)
         load(*details)
         del taken[count:]
@@ -99,7 +100,7 @@ def routes(monkeypatch):
         return SimpleNamespace(run=logged(found.run, "cpu")) if name == "cpu" else found
 
     monkeypatch.setattr(Kernel, "part", logged_part)
-    monkeypatch.setattr(dispatch, "load_for_cpu", unlogged)
+    monkeypatch.setattr(trials, "load_for_cpu", unlogged)
     monkeypatch.setattr(interpreter, "interpret", logged(interpreter.interpret, "interpret"))
     return taken
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,16 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from isolayer.backends.jax import transforms
-from isolayer.backends.jax.transforms import Function, on_each_shard, varying_like
-from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
-from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.jax.transforms import on_each_shard, varying_like
+from isolayer.backends.runtime.dispatch import (
+    Dispatcher,
+    Function,
+    Route,
+    Sizes,
+    run_on_host,
+)
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
-from isolayer.kernels.machinery.threads import Threads
-
-_CALLBACK_COST = 1 / 4  # of the other frameworks', beside the time of their plain forms
+from isolayer.spec.ir.values import NumpyArray
 
 
 def gpu_architecture() -> int | None:
@@ -41,16 +44,28 @@ def _layouts(arrays: Sequence[jax.Array]) -> list[Layout]:
     return [Layout(x.shape, x.dtype.name) for x in arrays]
 
 
-def _on_host(op: FastOp, route: Route, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
+def _on_host(
+    op: Dispatcher[jax.Array],
+    route: Route,
+    sizes: Sizes,
+    options: Mapping[str, Any],
+    *arrays: jax.Array,
+) -> Any:
     def fill(context: Any, outputs: Any, *inputs: Any) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
-        run_on_host(op.kernel, route, given, filled, sizes, options, Threads())
+        run_on_host(op.kernel, route, given, filled, sizes, options)
 
     outputs = _abstract(op.kernel.outputs(*_layouts(arrays), *sizes, **options))
     return varying_like(buffer_callback(fill, outputs)(*arrays), *arrays)
 
 
-def _on_gpu(op: FastOp, architecture: int, sizes: Any, options: Any, *arrays: jax.Array) -> Any:
+def _on_gpu(
+    op: Dispatcher[jax.Array],
+    architecture: int,
+    sizes: Sizes,
+    options: Mapping[str, Any],
+    *arrays: jax.Array,
+) -> Any:
     from isolayer.kernels.machinery.ptx import xla_call
 
     def run(launch: Launch, inputs: Sequence[jax.Array]) -> Any:
@@ -72,7 +87,11 @@ class _Plan(NamedTuple):
 
 
 def _by_platform(
-    op: FastOp, plan: _Plan, default: Function, finish: Any = None, backward: bool = False
+    op: Dispatcher[jax.Array],
+    plan: _Plan,
+    default: Function,
+    finish: Any = None,
+    backward: bool = False,
 ) -> Function:
     runs, options = {}, op.options(backward)
     if plan.on_cpu != "plain":
@@ -85,7 +104,7 @@ def _by_platform(
     branches = {name: finish(run) if finish else run for name, run in branches.items()}
 
     def run(*arrays: jax.Array) -> Any:
-        try:  # only lowering knows the device that traced code will run on
+        try:
             return jax.lax.platform_dependent(*arrays, default=default, **branches)
         except LaunchError as error:
             if not backward:
@@ -96,7 +115,7 @@ def _by_platform(
     return run
 
 
-def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any:
+def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: jax.Array) -> Any:
     kernel = op.kernel
     if plan.on_cpu == "plain" and not plan.gpu:
         return plain(*arrays)
@@ -119,74 +138,66 @@ def _routed(op: FastOp, plain: Function, plan: _Plan, *arrays: jax.Array) -> Any
     return transforms.with_backward(forward, backward, plain, *counts)(*arrays)
 
 
-def _runs(op: FastOp, plain: Function) -> Runs:
-    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
-        run = functools.partial(_on_gpu, op, gpu_architecture() or 0, sizes, op.options(backward))
+class _Dispatcher(Dispatcher[jax.Array]):
+    overhead = 1 / 4  # of the other frameworks', beside the time of their plain forms
+
+    def __init__(self, name: str, attributes: Mapping[str, object], plain: Function) -> None:
+        super().__init__(name, attributes, plain)
+
+        def routed(arrays: Sequence[jax.Array], plan: _Plan) -> Any:
+            run = functools.partial(_routed, self, self.plain_at(plan.sizes), plan)
+            results = on_each_shard(run, arrays, 1 if self.kernel.is_product else len(arrays))
+            return results if len(results) > 1 else results[0]
+
+        self._jitted = jax.jit(routed, static_argnums=1)
+
+    def devices(self, x: jax.Array, mode: str) -> tuple[str, ...]:
+        """Only lowering knows the device that traced code will run on."""
+        if not gpu_architecture() or (mode == "interpret" and not _is_on_gpu(x)):
+            return ("cpu",)
+        return "cpu", "gpu"
+
+    def is_compiled(self) -> bool:
+        return True
+
+    def obstacle(self, arrays: Sequence[jax.Array], sizes: Sizes, device: str) -> str | None:
+        every_size = itertools.chain(*self.shapes(arrays), sizes)
+        is_symbolic = any(map(jax.export.is_symbolic_dim, every_size))
+        return "an exported function cannot hold it" if is_symbolic else None
+
+    def should_launch(self, routes: Sequence[Route], arrays: Sequence[jax.Array]) -> bool:
+        # XLA splits a plain product well by itself, but would gather a plain top-k's batch.
+        return self.kernel.work is not None or routes[0] != "plain" or routes[-1] == "gpu"
+
+    def launch(
+        self, mode: str, routes: Sequence[Route], arrays: Sequence[jax.Array], sizes: Sizes
+    ) -> Any:
+        gpu = gpu_architecture() if routes[-1] == "gpu" else None
+        return self._jitted(arrays, _Plan(mode, sizes, routes[0], gpu))
+
+    def probe_kernel(
+        self, card: Any, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
+    ) -> Sequence[NumpyArray]:
+        run = functools.partial(
+            _on_gpu, self, gpu_architecture() or 0, sizes, self.options(backward)
+        )
         with jax.enable_x64(arrays[0].dtype == np.float64):
             return jax.device_get(jax.jit(run)(*arrays))
 
-    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
-        def run(*given: jax.Array) -> Any:
-            return as_tuple(plain(*given, *sizes))
-
-        pull_back = transforms.pullback_of(run, len(arrays) - op.kernel.flags, op.kernel.flags, 0)
+    def probe_plain_form(
+        self,
+        card: Any,
+        arrays: Sequence[NumpyArray],
+        sizes: Sizes,
+        cotangents: Sequence[NumpyArray],
+    ) -> Sequence[NumpyArray]:
+        plain, flags = self.plain_at(sizes), self.kernel.flags
+        pull_back = transforms.pullback_of(plain, len(arrays) - flags, flags, 0)
         with jax.enable_x64(arrays[0].dtype == np.float64), jax.default_matmul_precision("highest"):
-            gradients = jax.jit(pull_back)(*arrays, *upstream) if upstream else ()
-            return jax.device_get([*jax.jit(run)(*arrays), *gradients])
-
-    return Runs(by_kernel, by_plain_form)
+            gradients = jax.jit(pull_back)(*arrays, *cotangents) if cotangents else ()
+            return jax.device_get([*jax.jit(plain)(*arrays), *gradients])
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
     """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    op = FastOp(name, attributes)
-
-    def decorate(plain: Function) -> Function:
-        runs = _runs(op, plain)
-
-        @functools.partial(jax.jit, static_argnums=1)
-        def routed(arrays: Any, plan: _Plan) -> Any:
-            run = functools.partial(_routed, op, lambda *x: as_tuple(plain(*x, *plan.sizes)), plan)
-            results = on_each_shard(run, arrays, 1 if op.kernel.is_product else len(arrays))
-            return results if len(results) > 1 else results[0]
-
-        def fast(*operands: Any, layer: Any) -> Any:
-            (arrays, sizes), mode, gpu = (
-                op.split(operands),
-                layer._manifest.kernels,
-                gpu_architecture(),
-            )
-            if not op.has_route(mode, "gpu" if gpu else "cpu"):
-                return plain(*operands)
-            shapes = [x.shape for x in arrays]
-            is_symbolic = any(map(jax.export.is_symbolic_dim, itertools.chain(*shapes, sizes)))
-            obstacle = "an exported function cannot hold it" if is_symbolic else op.misfit(shapes)
-
-            def route(device: str) -> tuple[Route, str | None]:
-                if not is_symbolic and op.would_be_slower(
-                    mode, device, shapes, True, _CALLBACK_COST
-                ):
-                    return "plain", None
-                return op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
-
-            on_cpu, refusal = route("cpu")
-            if gpu and mode == "interpret" and not _is_on_gpu(arrays[0]):
-                gpu = None
-            if gpu:  # it is the default device, so only there is a missing kernel an error
-                on_gpu, refusal = route("gpu")
-                gpu = gpu if on_gpu == "gpu" else None
-            if refusal:
-                op.refuse(layer, refusal)
-            # XLA splits a plain product well by itself, but would gather a plain top-k's batch.
-            is_idle = on_cpu == "plain" and not gpu and op.kernel.work is None
-            if is_symbolic or is_idle or op.is_empty(shapes):
-                return plain(*operands)
-            try:
-                return routed(arrays, _Plan(mode, sizes, on_cpu, gpu))
-            except LaunchError as error:
-                op.give_up(mode, error)
-                return plain(*operands)
-
-        return fast
-
-    return decorate
+    return lambda plain: _Dispatcher(name, attributes, plain).call

@@ -13,6 +13,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
+from isolayer.backends.runtime.dispatch import Function
+
 
 def on_each_shard(run: Callable[..., Any], arrays: Sequence[jax.Array], by_row: int) -> Any:
     """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
@@ -142,9 +144,6 @@ def with_gradient(
 
     with_rule.defvjp(forward, backward)
     return with_rule(*varying_like(operands, *operands))
-
-
-Function = Callable[..., Any]  # from arrays to a tuple of them
 
 
 def batched(run: Function, is_product: bool, backward: bool) -> Function:

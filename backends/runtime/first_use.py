@@ -1,8 +1,8 @@
-"""Tries a kernel on its probes, so that one that is broken here never meets a user's arrays."""
+"""A kernel's trial on its first use, so that one that is broken here never meets a user's data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -13,19 +13,9 @@ from isolayer.kernels.machinery.kernel import Kernel, Layout
 from isolayer.kernels.machinery.threads import Threads
 
 _Arrays: TypeAlias = Sequence[NDArray[Any]]
-
-
-class Runs(NamedTuple):
-    """A framework's two ways to run NumPy arrays and sizes on a GPU."""
-
-    # Its third argument is `backward`. It gives every output, notes included.
-    by_kernel: Callable[[_Arrays, tuple[int, ...], bool], _Arrays]
-    # Its third argument is the upstream gradients. It gives the results, and then the gradients of
-    # the float arrays, if there is any upstream.
-    by_plain_form: Callable[[_Arrays, tuple[int, ...], _Arrays], _Arrays]
-    card: Any = None  # which one they use, where a framework can have several kinds
-    # A CUDA graph that is being captured forbids the copies to the host that a comparison makes.
-    is_capturing: Callable[[], bool] = lambda: False
+# As `Dispatcher.probe_kernel` and `Dispatcher.probe_plain_form`, on one card.
+_ByKernel: TypeAlias = Callable[[_Arrays, tuple[int, ...], bool], _Arrays]
+_ByPlainForm: TypeAlias = Callable[[_Arrays, tuple[int, ...], _Arrays], _Arrays]
 
 
 def load_for_cpu(kernel: Kernel, attributes: Mapping[str, Any], dtype: str) -> None:
@@ -42,16 +32,22 @@ def load_for_cpu(kernel: Kernel, attributes: Mapping[str, Any], dtype: str) -> N
     _both_passes(kernel, run, _in_dtype(arrays, dtype), sizes)
 
 
-def compare_on_gpu(kernel: Kernel, attributes: Mapping[str, Any], dtype: str, runs: Runs) -> None:
+def compare_on_gpu(
+    kernel: Kernel,
+    attributes: Mapping[str, Any],
+    dtype: str,
+    by_kernel: _ByKernel,
+    by_plain_form: _ByPlainForm,
+) -> None:
     def compare() -> None:
         wide = "float64" if dtype == "float64" else "float32"
-        within = kernel.tolerance and kernel.tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
+        within = kernel.tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
         for probe, sizes in kernel.probes(**attributes):
             arrays = _in_dtype(probe, dtype)
-            found, upstream = _both_passes(kernel, runs.by_kernel, arrays, sizes)
-            plain = runs.by_plain_form(_in_dtype(arrays, wide), sizes, _in_dtype(upstream, wide))
+            found, upstream = _both_passes(kernel, by_kernel, arrays, sizes)
+            plain = by_plain_form(_in_dtype(arrays, wide), sizes, _in_dtype(upstream, wide))
             for got, expected in zip(found, plain, strict=True):
-                slack = within and within * np.abs(expected).max()
+                slack = within * np.abs(expected).max() if kernel.tolerance else 0
                 if not np.allclose(np.asarray(got, float), expected, 0, slack, equal_nan=True):
                     shapes = " and ".join(str(x.shape) for x in arrays)
                     raise ArithmeticError(
@@ -68,7 +64,7 @@ def _in_dtype(arrays: _Arrays, dtype: str) -> _Arrays:
 
 
 def _both_passes(
-    kernel: Kernel, run: Callable[..., _Arrays], arrays: _Arrays, sizes: tuple[int, ...]
+    kernel: Kernel, run: _ByKernel, arrays: _Arrays, sizes: tuple[int, ...]
 ) -> tuple[_Arrays, _Arrays]:
     """The results followed by the gradients, and the upstream gradients that led to those."""
     outputs = run(arrays, sizes, False)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,6 +104,12 @@ class Manifest:
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
+
+
+class Model(Protocol):
+    """A module that isolayer made, on any backend: a whole model, or one of its layers."""
+
+    _manifest: Manifest
 
 
 class Static(Generic[_T]):

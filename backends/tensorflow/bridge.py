@@ -9,16 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime.dispatch import FastOp, Route, as_tuple, run_on_host
-from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.runtime.dispatch import (
+    Dispatcher,
+    Function,
+    Route,
+    Sizes,
+    as_tuple,
+    run_on_host,
+)
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import adopted, unconverted
 from isolayer.backends.tensorflow.transforms import Rule, custom_gradient
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
-from isolayer.kernels.machinery.memory import aligned_empty
-from isolayer.kernels.machinery.threads import Threads
+from isolayer.spec.ir.values import NumpyArray
 
-_Function = Callable[..., Any]
 _GPU = "GPU"  # TensorFlow's name for the kind of device
 
 
@@ -55,31 +59,27 @@ def _is_traced_by(module: str) -> bool:
     return module in modules
 
 
-def _obstacle(device: str, is_known: bool) -> str | None:
-    if tf.executing_eagerly():
-        return None
-    if _is_traced_by(tf.vectorized_map.__module__):
-        return "tf.vectorized_map would call it once for each example"
-    if private.is_saving():
-        return "a SavedModel cannot hold it"
-    if device == "gpu":
-        return None if is_known else "on a GPU it needs every size while tracing"
-    return "XLA cannot call a CPU kernel" if private.is_compiling() else None
-
-
 def _layouts(arrays: Sequence[tf.Tensor]) -> tuple[Layout, ...]:
     """With None for a size that is unknown while tracing."""
     return tuple(Layout(tuple(x.shape), x.dtype.name) for x in arrays)
 
 
-def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) -> Any:
+def _on_host(
+    op: Dispatcher[tf.Tensor],
+    route: Route,
+    arrays: Sequence[tf.Tensor],
+    sizes: Sizes,
+    backward: bool,
+) -> Any:
+    from isolayer.kernels.machinery.memory import aligned_empty
+
     threads, options = tf.config.threading.get_intra_op_parallelism_threads(), op.options(backward)
 
     def run(*given: Any) -> Any:
         inputs, sizes = [*map(np.asarray, given[: len(arrays)])], [*map(int, given[len(arrays) :])]
         layouts = op.kernel.outputs(*map(Layout.of, inputs), *sizes, **options)
         outputs = [*map(aligned_empty, layouts)]
-        run_on_host(op.kernel, route, inputs, outputs, sizes, options, Threads(threads))
+        run_on_host(op.kernel, route, inputs, outputs, sizes, options, threads)
         return outputs
 
     if tf.executing_eagerly():  # where `numpy_function` would copy every array, both ways
@@ -94,7 +94,13 @@ def _on_host(op: FastOp, route: Route, arrays: Any, sizes: Any, backward: bool) 
 
 
 @functools.cache
-def _gpu_function(op: FastOp, layouts: Any, sizes: Any, backward: bool, architecture: int) -> Any:
+def _gpu_function(
+    op: Dispatcher[tf.Tensor],
+    layouts: tuple[Layout, ...],
+    sizes: Sizes,
+    backward: bool,
+    architecture: int,
+) -> Any:
     from isolayer.kernels.machinery.ptx import xla_call
 
     last = op.kernel.launch(layouts, sizes, **op.options(backward))
@@ -120,7 +126,7 @@ def _mlir_string(text: str) -> str:
     )
 
 
-def _through_mask(run: _Function, x: tf.Tensor) -> tf.Tensor:
+def _through_mask(run: Function, x: tf.Tensor) -> tf.Tensor:
     result, kept = run([x])
 
     def rule(upstream: Any, results: Any, given: Any) -> Any:
@@ -132,7 +138,7 @@ def _through_mask(run: _Function, x: tf.Tensor) -> tf.Tensor:
     return custom_gradient(select, rule, [x, kept])[0]
 
 
-def _pullback(function: _Function, count: int) -> _Function:
+def _pullback(function: Function, count: int) -> Function:
     """It takes `count` arrays, and then the upstream gradients."""
 
     def pull_back(*given: tf.Tensor) -> Any:
@@ -146,7 +152,7 @@ def _pullback(function: _Function, count: int) -> _Function:
     return pull_back
 
 
-def _plain_rule(plain: _Function, count: int) -> Rule:
+def _plain_rule(plain: Function, count: int) -> Rule:
     """The operands after the first `count` are flags."""
 
     def rule(upstream: Any, results: Any, given: Any) -> Any:
@@ -156,7 +162,7 @@ def _plain_rule(plain: _Function, count: int) -> Rule:
     return rule
 
 
-def _as_one_op(run: _Function, plain: _Function, *given: tf.Tensor) -> Any:
+def _as_one_op(run: Function, plain: Function, *given: tf.Tensor) -> Any:
     """The results of `run`, with the derivatives of `plain`, to any order and in either mode."""
 
     def op(*inputs: tf.Tensor) -> Any:
@@ -169,7 +175,13 @@ def _as_one_op(run: _Function, plain: _Function, *given: tf.Tensor) -> Any:
     return custom_gradient(op, _plain_rule(plain, len(inputs)), inputs)
 
 
-def _with_backward(run: _Function, plain: _Function, floats: Any, flags: Any, notes: int) -> Any:
+def _with_backward(
+    run: Function,
+    plain: Function,
+    floats: Sequence[tf.Tensor],
+    flags: Sequence[tf.Tensor],
+    notes: int,
+) -> Any:
     count = len(floats)
 
     def forward(*arrays: tf.Tensor) -> Any:
@@ -188,12 +200,14 @@ def _with_backward(run: _Function, plain: _Function, floats: Any, flags: Any, no
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _on_gpu(op: FastOp, arrays: Any, sizes: Any, backward: bool) -> Any:
+def _on_gpu(
+    op: Dispatcher[tf.Tensor], arrays: Sequence[tf.Tensor], sizes: Sizes, backward: bool
+) -> Any:
     return _gpu_function(op, _layouts(arrays), sizes, backward, gpu_architecture())(*arrays)
 
 
 def _as_the_kernel_would(
-    op: FastOp, plain: _Function, inputs: Sequence[tf.Tensor], sizes: Any, backward: bool
+    op: Dispatcher[tf.Tensor], inputs: Sequence[tf.Tensor], sizes: Sizes, backward: bool
 ) -> tuple[tf.Tensor, ...]:
     """Each output of one pass of the kernel, by the plain form. The notes are blank."""
     kernel = op.kernel
@@ -202,7 +216,7 @@ def _as_the_kernel_would(
     floats, flags = inputs[:count], inputs[count : count + kernel.flags]
 
     def of_floats(*given: tf.Tensor) -> Any:
-        return plain(*given, *flags, *sizes)
+        return op.plain(*given, *flags, *sizes)
 
     pull_back = _pullback(of_floats, count)
     if backward:
@@ -215,95 +229,93 @@ def _as_the_kernel_would(
     return tuple(tf.cast(y, layout.dtype) for y, layout in zip(outputs, layouts, strict=True))
 
 
-def _by_kernel(
-    op: FastOp, mode: str, route: Route, plain: _Function, arrays: Any, sizes: Any
-) -> Any:
-    count = len(arrays) - op.kernel.flags
-    floats, flags = arrays[:count], arrays[count:]
+class _Dispatcher(Dispatcher[tf.Tensor]):
+    def devices(self, x: tf.Tensor, mode: str) -> tuple[str, ...]:
+        return (_device_kind(x),)
 
-    def of_arrays(*given: tf.Tensor) -> Any:
-        return plain(*given, *sizes)
+    def tensors(self, operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        return [*map(tf.convert_to_tensor, operands)]
 
-    # XLA is told no device as it compiles, so there the trace has had to decide.
-    may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
-    started_on_gpu = _runs_on_gpu() if may_move else None
+    def shapes(self, arrays: Sequence[tf.Tensor]) -> list[tuple[int, ...]]:
+        return [tuple(x.shape) for x in arrays]
 
-    def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
-        dense = [*map(tf.convert_to_tensor, given)]  # a gather's gradient is IndexedSlices
-        # An enclosing tape would look for the kernel's own gradient.
-        inputs = [*map(tf.stop_gradient, (*dense[:count], *flags, *dense[count:]))]
-        if route != "gpu":
-            return _on_host(op, route, inputs, sizes, backward)
-        on_gpu = functools.partial(_on_gpu, op, inputs, sizes, backward)
-        elsewhere = functools.partial(_as_the_kernel_would, op, plain, inputs, sizes, backward)
-        try:
-            if started_on_gpu is None:
-                return on_gpu()
-            # A backward kernel needs the notes, which only the forward kernel fills.
-            is_on_gpu = started_on_gpu & _runs_on_gpu() if backward else started_on_gpu
-            return as_tuple(tf.cond(is_on_gpu, on_gpu, elsewhere))
-        except LaunchError as error:
-            if not backward:
-                raise
-            op.give_up(mode, error)
-            return elsewhere()
+    def knows_shapes(self, arrays: Sequence[tf.Tensor]) -> bool:
+        return tf.executing_eagerly() or all(x.shape.is_fully_defined() for x in arrays)
 
-    if op.kernel.gradient == "mask":
-        return _through_mask(run, *floats)
-    if op.kernel.gradient == "kernel":
-        return _with_backward(run, of_arrays, floats, flags, op.kernel.notes)
-    return tf.cast(run(floats)[0], tf.int64)
+    def is_compiled(self) -> bool:
+        return not tf.executing_eagerly()
 
+    def obstacle(self, arrays: Sequence[tf.Tensor], sizes: Sizes, device: str) -> str | None:
+        if tf.executing_eagerly():
+            return None
+        if _is_traced_by(tf.vectorized_map.__module__):
+            return "tf.vectorized_map would call it once for each example"
+        if private.is_saving():
+            return "a SavedModel cannot hold it"
+        if device == "gpu":
+            is_known = self.knows_shapes(arrays) and not any(map(tf.is_tensor, sizes))
+            return None if is_known else "on a GPU it needs every size while tracing"
+        return "XLA cannot call a CPU kernel" if private.is_compiling() else None
 
-def _runs(op: FastOp, plain: _Function) -> Runs:
-    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
-        return [y.numpy() for y in _on_gpu(op, [*map(tf.constant, arrays)], sizes, backward)]
+    def should_launch(self, routes: Sequence[Route], arrays: Sequence[tf.Tensor]) -> bool:
+        return routes[0] != "plain" and not private.traces_tangents(arrays)
 
-    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
-        count, arrays = len(arrays) - op.kernel.flags, [*map(tf.constant, arrays)]
-        pull_back = _pullback(lambda *floats: plain(*floats, *arrays[count:], *sizes), count)
-        gradients = pull_back(*arrays[:count], *map(tf.constant, upstream)) if upstream else ()
-        return [
-            tf.convert_to_tensor(y).numpy() for y in (*as_tuple(plain(*arrays, *sizes)), *gradients)
-        ]
+    def launch(
+        self, mode: str, routes: Sequence[Route], arrays: Sequence[tf.Tensor], sizes: Sizes
+    ) -> Any:
+        [route], count = routes, len(arrays) - self.kernel.flags
+        floats, flags = arrays[:count], arrays[count:]
+        # XLA is told no device as it compiles, so there the trace has had to decide.
+        may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
+        started_on_gpu = _runs_on_gpu() if may_move else None
 
-    return Runs(by_kernel, by_plain_form)
-
-
-def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
-    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    op = FastOp(name, attributes)
-
-    def decorate(plain: _Function) -> _Function:
-        runs = _runs(op, plain)
-
-        @unconverted
-        def fast(*operands: Any, layer: Any) -> Any:
-            mode, device = layer._manifest.kernels, _device_kind(operands[0])
-            if not op.has_route(mode, device):
-                return plain(*operands)
-            arrays, sizes = op.split(operands)
-            arrays = [*map(tf.convert_to_tensor, arrays)]
-            shapes = [tuple(x.shape) for x in arrays]
-            is_known = all(x.shape.is_fully_defined() for x in arrays)
-            if is_known and op.would_be_slower(mode, device, shapes, not tf.executing_eagerly()):
-                return plain(*arrays, *sizes)
-            obstacle = _obstacle(device, is_known and not any(map(tf.is_tensor, sizes)))
-            obstacle = obstacle or (op.misfit(shapes) if is_known else None)
-            route, refusal = op.plan(mode, device, arrays[0].dtype.name, obstacle, runs)
-            if refusal:
-                op.refuse(layer, refusal)
-            if route == "plain" or op.is_empty(shapes) or private.traces_tangents(arrays):
-                return plain(*arrays, *sizes)
+        def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
+            dense = self.tensors(given)  # a gather's gradient is IndexedSlices
+            # An enclosing tape would look for the kernel's own gradient.
+            inputs = [*map(tf.stop_gradient, (*dense[:count], *flags, *dense[count:]))]
+            if route != "gpu":
+                return _on_host(self, route, inputs, sizes, backward)
+            on_gpu = functools.partial(_on_gpu, self, inputs, sizes, backward)
+            elsewhere = functools.partial(_as_the_kernel_would, self, inputs, sizes, backward)
             try:
-                return _by_kernel(op, mode, route, plain, arrays, sizes)
+                if started_on_gpu is None:
+                    return on_gpu()
+                # A backward kernel needs the notes, which only the forward kernel fills.
+                is_on_gpu = started_on_gpu & _runs_on_gpu() if backward else started_on_gpu
+                return as_tuple(tf.cond(is_on_gpu, on_gpu, elsewhere))
             except LaunchError as error:
-                op.give_up(mode, error)
-                return plain(*arrays, *sizes)
+                if not backward:
+                    raise
+                self.give_up(mode, error)
+                return elsewhere()
 
-        return fast
+        if self.kernel.gradient == "mask":
+            return _through_mask(run, *floats)
+        if self.kernel.gradient == "kernel":
+            return _with_backward(run, self.plain_at(sizes), floats, flags, self.kernel.notes)
+        return tf.cast(run(floats)[0], tf.int64)
 
-    return decorate
+    def probe_kernel(
+        self, card: Any, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
+    ) -> Sequence[NumpyArray]:
+        return [y.numpy() for y in _on_gpu(self, [*map(tf.constant, arrays)], sizes, backward)]
+
+    def probe_plain_form(
+        self,
+        card: Any,
+        arrays: Sequence[NumpyArray],
+        sizes: Sizes,
+        cotangents: Sequence[NumpyArray],
+    ) -> Sequence[NumpyArray]:
+        plain, tensors = self.plain_at(sizes), [*map(tf.constant, arrays)]
+        rule = _plain_rule(plain, len(arrays) - self.kernel.flags)
+        gradients = rule([*map(tf.constant, cotangents)], (), tensors) if cotangents else ()
+        return [y.numpy() for y in self.tensors([*plain(*tensors), *gradients])]
+
+
+def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
+    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
+    return lambda plain: unconverted(_Dispatcher(name, attributes, plain).call)
 
 
 after_top_k = unconverted(dispatch.after_top_k)

@@ -1,23 +1,25 @@
 """Reaches the kernels from PyTorch, through one custom op."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime.dispatch import FastOp, as_tuple, run_on_host
-from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.runtime.dispatch import (
+    Dispatcher,
+    Function,
+    Route,
+    Sizes,
+    run_on_host,
+)
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
 from isolayer.backends.torch.transforms import is_exporting
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error, find
-from isolayer.kernels.machinery.machine import launching_on
-from isolayer.kernels.machinery.threads import Threads
-
-_Function = Callable[..., Any]
+from isolayer.spec.ir.values import NumpyArray
 
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
@@ -32,8 +34,9 @@ def run_kernel(
         return kernel.launch(layouts, sizes, **options).through(_launch_on_gpu, inputs)
     outputs = [_empty(inputs[0], each) for each in kernel.outputs(*layouts, *sizes, **options)]
     given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
-    threads = Threads(torch.get_num_threads(), are_openmps=True)
-    run_on_host(kernel, route, given, filled, sizes, options, threads)
+    run_on_host(
+        kernel, route, given, filled, sizes, options, torch.get_num_threads(), in_openmp=True
+    )
     return outputs
 
 
@@ -80,7 +83,7 @@ def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
     return outputs, [0] * len(outputs)
 
 
-def _plain_gradients(plain: _Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
+def _plain_gradients(plain: Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
     floats = [x for x in arrays if x.is_floating_point()]
     flags = arrays[len(floats) :]
     return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(upstream))
@@ -95,7 +98,7 @@ def _is_transformed(upstream: Sequence[torch.Tensor]) -> bool:
 
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: _Function, plain: _Function, notes: int, *arrays: Any) -> Any:
+    def forward(ctx: Any, run: Function, plain: Function, notes: int, *arrays: Any) -> Any:
         outputs = run(arrays, False)
         ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - notes
         ctx.save_for_backward(*arrays, *outputs[results:])
@@ -116,104 +119,103 @@ def gpu_architecture(device: torch.device) -> int | str:
     return card.gcnArchName.partition(":")[0] if torch.version.hip else 10 * card.major + card.minor
 
 
-def _runs(op: FastOp, plain: _Function, device: torch.device) -> Runs:
-    def on_device(arrays: Any) -> list[torch.Tensor]:
-        return [from_numpy(x).to(device) for x in arrays]
-
-    def by_kernel(arrays: Any, sizes: Any, backward: bool) -> Any:
-        options = json.dumps(op.options(backward))
-        with launching_on(gpu_architecture(device)):
-            outputs = run_kernel(on_device(arrays), sizes, op.kernel.name, options, "gpu")
-        return [*map(to_numpy, outputs)]
-
-    def by_plain_form(arrays: Any, sizes: Any, upstream: Any) -> Any:
-        def run(*given: torch.Tensor) -> Any:
-            return as_tuple(plain(*given, *sizes))
-
-        arrays = on_device(arrays)
-        gradients = _plain_gradients(run, arrays, on_device(upstream)) if upstream else ()
-        return [*map(to_numpy, (*run(*arrays), *gradients))]
-
-    def is_capturing() -> bool:
-        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-    return Runs(by_kernel, by_plain_form, device, is_capturing)
-
-
-def with_kernels(name: str, **attributes: Any) -> Callable[[_Function], _Function]:
-    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    op = FastOp(name, attributes)
-    ahead, back, gradient = *map(json.dumps, map(op.options, (False, True))), op.kernel.gradient
-
-    def decorate(plain: _Function) -> _Function:
-        def by_kernel(arrays: list[Any], sizes: tuple[int, ...], route: str, mode: str) -> Any:
-            def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
-                try:
-                    return run_kernel(list(inputs), sizes, name, back if backward else ahead, route)
-                except LaunchError as error:
-                    if not backward:
-                        raise
-                    return op.give_up(mode, error)
-
-            def all_plain(*given: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                return as_tuple(plain(*given, *sizes))
-
-            if gradient is None:
-                return run([x.detach() for x in arrays])[0].long()
-            if gradient == "kernel":
-                # torch.compile refuses one tensor as two inputs.
-                views = (x.view_as(x) for x in arrays)
-                results = _WithBackwardKernel.apply(run, all_plain, op.kernel.notes, *views)
-                return results if len(results) > 1 else results[0]
-            if is_transforming():  # they cannot differentiate a custom op, so it only selects
-                return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
-            return run(arrays)[0]
-
-        # torch.compile runs this as it traces, rather than tracing it.
-        @torch.compiler.assume_constant_result
-        def plan(mode: str, device: torch.device, dtype: torch.dtype, obstacle: str | None) -> Any:
-            runs = _runs(op, plain, device)
-            return op.plan(mode, _kind(device), dtype_name(dtype), obstacle, runs)
-
-        def fast(*operands: Any, layer: Any) -> Any:
-            mode, x = layer._manifest.kernels, operands[0]
-            if not op.has_route(mode, kind := _kind(x.device)):
-                return plain(*operands)
-            arrays, sizes = op.split(operands)
-            shapes, is_compiled = [array.shape for array in arrays], torch.compiler.is_compiling()
-            obstacle = _obstacle(op, *arrays) or op.misfit(shapes)
-            if not obstacle and op.would_be_slower(mode, kind, shapes, is_compiled):
-                return plain(*operands)
-            route, refusal = plan(mode, x.device, x.dtype, obstacle)
-            if refusal:
-                op.refuse(layer, refusal)
-            is_unfit = gradient == "kernel" and is_transforming()
-            if route == "plain" or is_unfit or op.is_empty(shapes):
-                return plain(*operands)
-            try:
-                return by_kernel(arrays, sizes, route, mode)
-            except LaunchError as error:
-                op.give_up(mode, error)
-                return plain(*operands)
-
-        return fast
-
-    return decorate
-
-
 def _kind(device: torch.device) -> str:
     return "gpu" if device.type == "cuda" else device.type
 
 
-def _obstacle(op: FastOp, x: torch.Tensor, *others: torch.Tensor) -> str | None:
-    if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
-        return "an exported program cannot hold it"
-    if op.kernel.is_product and _is_autocast(x):
-        return "autocast gives the product another dtype"
-    for other in others:  # Triton would follow a pointer into another card's memory
-        if other.device != x.device:
-            return "its arrays are on different devices"
-    return None
+def _to_card(arrays: Sequence[NumpyArray], card: torch.device) -> list[torch.Tensor]:
+    return [from_numpy(x).to(card) for x in arrays]
+
+
+class _Dispatcher(Dispatcher[torch.Tensor]):
+    def __init__(self, name: str, attributes: Mapping[str, object], plain: Function) -> None:
+        super().__init__(name, attributes, plain)
+        self._forward_json = json.dumps(self.options())
+        self._backward_json = json.dumps(self.options(backward=True))
+
+    # torch.compile runs this as it traces, rather than tracing it.
+    @torch.compiler.assume_constant_result
+    def plan(self, *details: Any) -> tuple[Route, str | None]:
+        return super().plan(*details)
+
+    def devices(self, x: torch.Tensor, mode: str) -> tuple[str, ...]:
+        return (_kind(x.device),)
+
+    def card(self, x: torch.Tensor) -> torch.device:
+        return x.device
+
+    def is_compiled(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def obstacle(self, arrays: Sequence[torch.Tensor], sizes: Sizes, device: str) -> str | None:
+        x = arrays[0]
+        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return "an exported program cannot hold it"
+        if self.kernel.is_product and _is_autocast(x):
+            return "autocast gives the product another dtype"
+        for other in arrays[1:]:  # Triton would follow a pointer into another card's memory
+            if other.device != x.device:
+                return "its arrays are on different devices"
+        return None
+
+    def should_launch(self, routes: Sequence[Route], arrays: Sequence[torch.Tensor]) -> bool:
+        return routes[0] != "plain" and not (self.kernel.gradient == "kernel" and is_transforming())
+
+    def is_capturing(self, card: Any) -> bool:
+        return card.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def launch(
+        self, mode: str, routes: Sequence[Route], arrays: Sequence[torch.Tensor], sizes: Sizes
+    ) -> Any:
+        def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
+            options = self._backward_json if backward else self._forward_json
+            try:
+                return run_kernel(list(inputs), sizes, self.kernel.name, options, routes[0])
+            except LaunchError as error:
+                if not backward:
+                    raise
+                self.give_up(mode, error)
+                return None
+
+        if self.kernel.gradient is None:
+            return run([x.detach() for x in arrays])[0].long()
+        if self.kernel.gradient == "kernel":
+            views = (x.view_as(x) for x in arrays)  # torch.compile refuses one tensor as two inputs
+            results = _WithBackwardKernel.apply(
+                run, self.plain_at(sizes), self.kernel.notes, *views
+            )
+            return results if len(results) > 1 else results[0]
+        if is_transforming():  # they cannot differentiate a custom op, so it only selects
+            return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
+        return run(arrays)[0]
+
+    def probe_kernel(
+        self, card: Any, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
+    ) -> Sequence[NumpyArray]:
+        from isolayer.kernels.machinery.machine import launching_on
+
+        options = self._backward_json if backward else self._forward_json
+        with launching_on(gpu_architecture(card)):
+            outputs = run_kernel(_to_card(arrays, card), sizes, self.kernel.name, options, "gpu")
+        return [*map(to_numpy, outputs)]
+
+    def probe_plain_form(
+        self,
+        card: Any,
+        arrays: Sequence[NumpyArray],
+        sizes: Sizes,
+        cotangents: Sequence[NumpyArray],
+    ) -> Sequence[NumpyArray]:
+        plain, tensors = self.plain_at(sizes), _to_card(arrays, card)
+        gradients = (
+            _plain_gradients(plain, tensors, _to_card(cotangents, card)) if cotangents else ()
+        )
+        return [*map(to_numpy, (*plain(*tensors), *gradients))]
+
+
+def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
+    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
+    return lambda plain: _Dispatcher(name, attributes, plain).call
 
 
 def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> torch.Tensor:

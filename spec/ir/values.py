@@ -1,11 +1,13 @@
 """Plain values that specs and live models both handle: arrays, literals and dotted paths."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.spec.ir import dtypes
+
+NumpyArray: TypeAlias = NDArray[Any]  # of any dtype
 
 
 def join(*parts: str) -> str:
@@ -18,7 +20,7 @@ def is_array(value: Any) -> bool:
     return not is_scalar and hasattr(type(value), "shape") and hasattr(type(value), "__array__")
 
 
-def as_numpy(value: Any) -> NDArray[Any]:
+def as_numpy(value: Any) -> NumpyArray:
     """Reads an array, nested list or any framework's tensor; raises ValueError for the rest."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()

@@ -8,7 +8,7 @@ import pytest
 from installed import FRAMEWORKS, MISSING
 
 from isolayer.backends.registry import find_backend
-from isolayer.backends.runtime import dispatch
+from isolayer.backends.runtime import first_use
 from isolayer.kernels.machinery import interpreter
 from isolayer.kernels.machinery.architectures import find_architecture
 
@@ -32,7 +32,7 @@ def claim_gpu(monkeypatch, architecture=90):
 
 
 def trust_kernels(monkeypatch):
-    monkeypatch.setattr(dispatch, "compare_on_gpu", lambda *details: None)
+    monkeypatch.setattr(first_use, "compare_on_gpu", lambda *details: None)
 
 
 def interpret_launches(monkeypatch, architecture=90):
@@ -69,17 +69,12 @@ def in_a_worker(architecture=90, wrong_in=None):
         interpret_launches(monkeypatch, architecture)
         return ["a pretended GPU"]
 
-    def compare_on_gpu(kernel, attributes, dtype, runs, real=dispatch.compare_on_gpu):
+    def compare_on_gpu(kernel, attributes, dtype, by_kernel, plain, real=first_use.compare_on_gpu):
         def doubled(*details):
-            return [2 * y for y in runs.by_kernel(*details)]
+            return [2 * y for y in by_kernel(*details)]
 
-        real(
-            kernel,
-            attributes,
-            dtype,
-            runs._replace(by_kernel=doubled) if dtype == wrong_in else runs,
-        )
+        real(kernel, attributes, dtype, doubled if dtype == wrong_in else by_kernel, plain)
 
     MISSING.update({*FRAMEWORKS} - {backend})  # so that no other is imported
     monkeypatch.setattr(driver, "prepare", prepare)
-    monkeypatch.setattr(dispatch, "compare_on_gpu", compare_on_gpu)
+    monkeypatch.setattr(first_use, "compare_on_gpu", compare_on_gpu)

@@ -11,8 +11,8 @@ from pretend_gpu import interpret_launches
 from rows import awkward, kept
 
 from isolayer.backends import lower
-from isolayer.backends.runtime.dispatch import FastOp, KernelWarning
-from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.kernels.machinery.kernel import Kernel
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
@@ -82,10 +82,10 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
 
 
 def test_a_device_or_dtype_with_no_kernel(first_use):
-    op, runs = FastOp("nearest_indices", {}), Runs(print, print)
-    assert op.plan("require", "mps", "float32", None, runs) == ("plain", None)
-    assert op.plan("auto", "cpu", "float64", None, runs) == ("plain", None)
-    assert op.plan("require", "cpu", "float64", None, runs) == ("plain", "it does not take float64")
+    op = find_backend("torch").runtime.with_kernels("nearest_indices")(print).__self__
+    assert op.plan("require", "mps", "float32", None, None) == ("plain", None)
+    assert op.plan("auto", "cpu", "float64", None, None) == ("plain", None)
+    assert op.plan("require", "cpu", "float64", None, None) == ("plain", "it does not take float64")
 
 
 @pytest.mark.parametrize(

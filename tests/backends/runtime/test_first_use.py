@@ -9,7 +9,7 @@ from kernel_uses import USES, X, assert_close
 from pretend_gpu import claim_gpu, interpret_launches, trust_kernels
 
 from isolayer.backends import lower
-from isolayer.backends.runtime import dispatch, recipes
+from isolayer.backends.runtime import recipes
 from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.conformance.trials import as_layer
 from isolayer.kernels.machinery import machine
@@ -133,12 +133,11 @@ def test_first_use_waits_for_the_end_of_a_cuda_graphs_capture(monkeypatch):
     model, compared = lower(LAYER, "torch"), []
     from isolayer.backends.torch import bridge
 
-    def on_a_card(op, plain, device, real=bridge._runs):
-        return real(op, plain, torch.device("cuda", 0))
-
     interpret_launches(monkeypatch)
-    monkeypatch.setattr(bridge, "_runs", on_a_card)
-    monkeypatch.setattr(dispatch, "compare_on_gpu", lambda *details: compared.append(details))
+    monkeypatch.setattr(bridge._Dispatcher, "card", lambda self, x: torch.device("cuda", 0))
+    monkeypatch.setattr(
+        "isolayer.backends.runtime.first_use.compare_on_gpu", lambda *given: compared.append(given)
+    )
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert_gives_way("torch", "Call the model once before the capture")
     assert not compared

@@ -23,7 +23,7 @@ def test_a_pickle_holds_no_folder_of_a_source_file(backend):
 
 def test_a_copy_quotes_the_line_that_made_it_and_a_pickle_only_names_it():
     model = lower(MLP([2, 1]), "numpy")
-    with pytest.raises(SpecError, match=r"made at test_loading.py:\d+: model = lower"):
+    with pytest.raises(SpecError, match=r"made at test_classes.py:\d+: model = lower"):
         copy.deepcopy(model)([1, 2, 3])
-    with pytest.raises(SpecError, match=r"made at test_loading.py:\d+$"):
+    with pytest.raises(SpecError, match=r"made at test_classes.py:\d+$"):
         pickle.loads(pickle.dumps(model))([1, 2, 3])

@@ -1,0 +1,43 @@
+"""What a generated file loads: little, and nothing that only building a model needs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from frameworks import each_framework
+
+from isolayer.cli import main
+
+ROOT = Path(__file__).parents[2]
+MOST_MODULES = 45
+BUILD_TIME = ("spec.tracing", "spec.passes", "spec.ops", "backends.codegen")
+# One process loads them all, so the limit holds for them together.
+SCRIPT = """
+import importlib, sys
+for name in sys.argv[1:]:
+    file = importlib.import_module(name)
+    assert file.__all__
+    for model in file.__all__:
+        repr(getattr(file, model)())
+print(*(name for name in sys.modules if name.partition(".")[0] == "isolayer"))
+"""
+
+
+@each_framework
+def test_generated_files_load_few_modules_and_no_tracer_or_printer(backend, tmp_path, monkeypatch):
+    readme = (ROOT / "README.md").read_text("utf-8")
+    (tmp_path / "readme.py").write_text(readme.split("```python\n# models.py")[1].split("```")[0])
+    assert main(["build", str(tmp_path / "readme.py"), "--backend", backend]) == 0
+    assert "with_kernels" in (tmp_path / f"readme_{backend}.py").read_text()
+    files = [tmp_path / f"readme_{backend}.py", *ROOT.glob(f"tests/fixtures/**/*_{backend}.py")]
+    assert len(files) >= 3
+
+    start = f"import sys; sys.path += {[str(file.parent) for file in files]}"
+    monkeypatch.setenv("JAX_ENABLE_X64", "1")  # one released model has a float64 field
+    command = [sys.executable, "-B", "-c", start + SCRIPT, *(file.stem for file in files)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    loaded = sorted(name.removeprefix("isolayer.") for name in done.stdout.split())
+    assert f"backends.{backend}.runtime" in loaded
+    assert [name for name in loaded if name.startswith(BUILD_TIME)] == []
+    assert len(loaded) <= MOST_MODULES, loaded
