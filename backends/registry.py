@@ -63,12 +63,12 @@ class Backend:
 
     @property
     def functional_call(self) -> Any:
-        """How a wrapper runs this backend's classes on arrays of its own."""
+        """How a wrapper runs this backend's classes on arrays that the wrapper holds."""
         return self._part("functional_call")
 
     @property
     def gradients(self) -> Any:
-        """What `explain_gradients` knows of this framework's habits."""
+        """How this framework gives gradients and loses them, for `explain_gradients`."""
         return self._part("gradients")
 
     def _part(self, part: str) -> Any:

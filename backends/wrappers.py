@@ -1,7 +1,8 @@
-"""What the backends share that present a framework's model in a library above that framework.
+"""The base of Flax NNX modules and Keras layers, which wrap the classes of a framework below them.
 
-A wrapper mirrors the model's tree, with the library's own variables. It keeps no model: each call
-assembles one around the variables' values, so that the library's transforms see every array.
+A wrapper mirrors the model's tree, with the library's own variables. It keeps no model. Each call
+is a functional call, as in `torch.func.functional_call`: it runs the generated class on the
+variables' current values, so that the library's transforms see every array.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from isolayer.backends.runtime.models import manifest_of, modules, places
 from isolayer.backends.runtime.recipes import from_recipe, recipe_of, set_recipe
 from isolayer.backends.runtime.reprs import generated_members
 from isolayer.backends.runtime.setup import Manifest, Slot
-from isolayer.spec import SpecError
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.streams import STREAM
 
 
@@ -28,7 +29,7 @@ class Wrapper:
 
     _backend: ClassVar[str]
     _wrapped_class: ClassVar[type]
-    _yielded: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
+    _overridable: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
     _numbers_classes: ClassVar[bool] = False  # since its files hold the names of classes
     _manifest: Manifest
 
@@ -42,45 +43,47 @@ class Wrapper:
         """Runs the library's own constructor."""
 
     @abstractmethod
-    def _variable(self, name: str, slot: Slot, array: Any) -> Any: ...
+    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any: ...
 
     def _holder(self, members: list[Any] | dict[str, Any]) -> Any:
         return members
 
     @abstractmethod
-    def _lend(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: Any, slot: Slot) -> Any:
         """The array that the model is to compute with."""
 
     @abstractmethod
-    def _take_back(self, variable: Any, array: Any) -> None: ...
+    def _write_variable(self, variable: Any, array: Any) -> None: ...
 
     @abstractmethod
     def _mode(self, training: bool | None) -> bool:
         """Whether to train, from what a method was given."""
 
-    def _run(self, method: str, /, *args: Any, training: bool | None, **kwargs: Any) -> Any:
+    def _functional_call(
+        self, method: str, /, *args: Any, training: bool | None, **kwargs: Any
+    ) -> Any:
         framework, made = find_backend(self.below()).functional_call, dict[int, Any]()
 
-        def assembled(wrapper: Wrapper) -> Any:
+        def module_of(wrapper: Wrapper) -> Any:
             if id(wrapper) not in made:
                 manifest = dataclasses.replace(wrapper._manifest, backend=self.below())
                 members = {STREAM: None} if wrapper._draws_natively else {}
                 for name, slot in manifest.slots.items():
-                    members[name] = self._lend(getattr(wrapper, name), slot)
+                    members[name] = self._read_variable(getattr(wrapper, name), slot)
                 for name in _holders(manifest):
-                    members[name] = _mapped(assembled, getattr(wrapper, name))
-                made[id(wrapper)] = framework.assembled(wrapper._wrapped_class, manifest, members)
+                    members[name] = _mapped(module_of, getattr(wrapper, name))
+                made[id(wrapper)] = framework.module_with(wrapper._wrapped_class, manifest, members)
             return made[id(wrapper)]
 
-        model = assembled(self)
+        model = module_of(self)
         before = {path: place.array for path, place in places(model).items()}
         modes = {path: each._mode(training) for path, each in modules(self).items()}
-        result = framework.run(model, method, modes, args, kwargs)
+        result = framework.call(model, method, modes, args, kwargs)
         after = places(model)
         for path, place in places(self).items():
             may_change = place.slot.role in ("buffer", "stream")
             if may_change and framework.was_assigned(before[path], after[path].array):
-                self._take_back(place.array, after[path].array)
+                self._write_variable(place.array, after[path].array)
         return result
 
     def _adopt(self, inner: Any, made: dict[int, Any], names: dict[int, str]) -> None:
@@ -88,7 +91,7 @@ class Wrapper:
         self._start(inner)
         base = find_backend(self._backend).runtime.Module
         fields = [
-            name for name in [*manifest.slots, *_holders(manifest)] if name not in self._yielded
+            name for name in [*manifest.slots, *_holders(manifest)] if name not in self._overridable
         ]
         for name in [*fields, *_methods(self._wrapped_class)]:
             if name != "forward" and (hasattr(base, name) or name in vars(self)):
@@ -99,7 +102,7 @@ class Wrapper:
         self._manifest = dataclasses.replace(manifest, backend=self._backend)
         self._draws_natively = getattr(inner, STREAM, ...) is None
         for name, slot in manifest.slots.items():
-            setattr(self, name, self._variable(name, slot, getattr(inner, name)))
+            setattr(self, name, self._new_variable(name, slot, getattr(inner, name)))
         for name in _holders(manifest):
             wrap_child = functools.partial(_wrapped, made=made, names=names, backend=self._backend)
             setattr(self, name, _mapped(wrap_child, getattr(inner, name), self._holder))
@@ -129,7 +132,7 @@ def _methods(inner: type) -> dict[str, Any]:
 
 def _forwarding(name: str, doc: str | None) -> Callable[..., Any]:
     def method(self: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        return self._run(name, *args, training=training, **kwargs)
+        return self._functional_call(name, *args, training=training, **kwargs)
 
     method.__name__, method.__doc__ = name, doc
     return method

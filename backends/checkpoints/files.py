@@ -14,11 +14,11 @@ import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints import drafts
 from isolayer.backends.checkpoints.errors import CheckpointError
 from isolayer.backends.runtime.storage import Rows, row_runs
+from isolayer.spec.ir.values import NumpyArray
 
 FORMAT_VERSION = 1
 # One key only: safetensors writes its metadata in no fixed order.
@@ -41,13 +41,13 @@ class Stored:
     dtype: np.dtype[Any]
 
     @classmethod
-    def append(cls, array: NDArray[Any], file: IO[bytes]) -> "Stored":
+    def append(cls, array: NumpyArray, file: IO[bytes]) -> "Stored":
         offset = file.seek(0, os.SEEK_END)
         for rows in row_runs(array.shape):
             file.write(array[rows].tobytes())
         return cls(file, offset, array.shape, array.dtype)
 
-    def __getitem__(self, rows: Rows) -> NDArray[Any]:
+    def __getitem__(self, rows: Rows) -> NumpyArray:
         shape, skipped = self.shape, 0
         if isinstance(rows, slice):
             shape, skipped = (rows.stop - rows.start, *shape[1:]), rows.start * math.prod(shape[1:])
@@ -84,7 +84,7 @@ def reason(error: Exception) -> str:
 
 def write(
     path: Path,
-    arrays: dict[str, NDArray[Any]],
+    arrays: dict[str, NumpyArray],
     streams: Mapping[str, list[int]],
     added: Collection[str] = (),
 ) -> None:

@@ -20,8 +20,8 @@ from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
 from isolayer.backends.checkpoints.names import Origin, Rename
 from isolayer.backends.checkpoints.transfers import Transfer, Values
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.models import Place, inventory, runtime_of, storage_of
-from isolayer.backends.runtime.storage import row_runs
+from isolayer.backends.runtime.models import Place, inventory, manifest_of, runtime_of
+from isolayer.backends.runtime.storage import editable, row_runs, storage_of
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.ir.values import as_numpy, join
@@ -47,13 +47,13 @@ def load(
     checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
     one `CheckpointError` lists it all, and the model is unchanged.
     """
-    storage = storage_of(model)
+    manifest_of(model)  # which refuses anything but a model
     if not isinstance(strict, bool | np.bool_):
         raise CheckpointError(
             f"strict is a {type(strict).__name__}. Give True or False, and pass a mapping of "
             "names as rename=."
         )
-    loaded = storage.editable(model)
+    loaded = editable(model)
     with contextlib.ExitStack() as stack:
         if isinstance(path_or_dict, Mapping):
             source, contents = "the dict", Contents(path_or_dict, {})
@@ -184,11 +184,11 @@ class _Planner:
             if is_as_saved and fields[path].is_added != (path in (added or ())):
                 self._problems.add(_OTHER_LAYER, path)
         self._problems.hints += names.prefix_hints(extra, missing)
-        notes = {
+        problems = {
             "not in the checkpoint, so the model keeps its own values": kept,
             "not loaded, since this model lacks what had been added to the saved one": skipped,
         }
-        return [f"{', '.join(paths)}: {note}." for note, paths in notes.items() if paths]
+        return [f"{', '.join(paths)}: {problem}." for problem, paths in problems.items() if paths]
 
     def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> dict[str, Values]:
         given: dict[str, Values] = {}

@@ -4,11 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from numpy.typing import NDArray
-
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
+from isolayer.spec.ir.values import NumpyArray
 
-Transform: TypeAlias = Callable[[NDArray[Any]], Any]
+Transform: TypeAlias = Callable[[NumpyArray], Any]
 Target: TypeAlias = str | tuple[str, Transform] | None
 Rename: TypeAlias = Mapping[str, Target] | Callable[[str], Target]
 
@@ -73,7 +72,9 @@ def prefix_hints(extra: list[str], missing: Collection[str]) -> list[str]:
     if not votes or 2 * max(votes.values()) <= min(len(sample), len(missing)):
         return []
     old, new = min(votes, key=lambda pair: (-votes[pair], len("".join(pair))))
-    code = f"{new!r} + " * bool(new) + "name" + f".removeprefix({old!r})" * bool(old)
+    code = f"name.removeprefix({old!r})" if old else "name"
+    if new:
+        code = f"{new!r} + {code}"
     return [f"The names differ by a prefix. Try rename=lambda name: {code}"]
 
 

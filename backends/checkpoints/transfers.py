@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints.errors import Problems
 from isolayer.backends.checkpoints.files import Stored
@@ -14,8 +13,9 @@ from isolayer.backends.runtime.models import Place, reach, runtime_of
 from isolayer.backends.runtime.storage import Blocks, Rows, numpy_dtype, row_runs
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.values import NumpyArray
 
-Values: TypeAlias = NDArray[Any] | Stored
+Values: TypeAlias = NumpyArray | Stored
 
 WRONG_KIND = "Of the wrong kind (convert it with a transform in rename)"
 _TRANSPOSED = (
@@ -29,10 +29,11 @@ def fits(values: Values, place: Place, label: str, problems: Problems) -> bool:
     shape, wanted = tuple(place.array.shape), place.slot.dtype
     is_shaped = values.shape == shape
     if not is_shaped:
-        is_transposed = values.shape == shape[::-1]
         line = f"{label} has shape {show(values.shape)}, but should have {show(shape)}"
-        problems.add("Of the wrong shape", line + " (transposed)" * is_transposed)
-        problems.hints += [_TRANSPOSED] * is_transposed
+        if values.shape == shape[::-1]:
+            line += " (transposed)"
+            problems.hints.append(_TRANSPOSED)
+        problems.add("Of the wrong shape", line)
     has_floats = dtypes.kind_of(values.dtype) == dtypes.FLOAT and 0 not in values.shape
     if has_floats and not dtypes.is_float(wanted):
         problems.add(WRONG_KIND, f"{label} holds {values.dtype}, but the field holds {wanted}")
@@ -68,7 +69,7 @@ class Transfer:
             # Always a new array, so that the model shares no memory with the caller.
             yield rows, _converted(block, dtype)
 
-    def _masked(self) -> Iterator[tuple[Rows, NDArray[Any]]]:
+    def _masked(self) -> Iterator[tuple[Rows, NumpyArray]]:
         values, mask = self._or_kept(self.values, self.place.name), None
         if self.place.slot.mask:
             mask = self._or_kept(self.mask, self.place.slot.mask)
@@ -83,12 +84,12 @@ class Transfer:
         return runtime_of(module).to_numpy(reach(module, name)) if values is None else values
 
 
-def _converted(block: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _converted(block: NumpyArray, dtype: np.dtype[Any]) -> NumpyArray:
     with np.errstate(all="ignore"):
         return np.array(block, dtype, order="C")
 
 
-def _out_of_range(block: NDArray[Any], dtype: np.dtype[Any]) -> str | None:
+def _out_of_range(block: NumpyArray, dtype: np.dtype[Any]) -> str | None:
     if dtypes.kind_of(dtype) == dtypes.FLOAT:
         with np.errstate(all="ignore"):
             lost = np.isfinite(block) & ~np.isfinite(_converted(block, dtype))

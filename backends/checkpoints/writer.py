@@ -4,21 +4,16 @@ import os
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints import files
 from isolayer.backends.checkpoints.errors import Problems
-from isolayer.backends.runtime.models import (
-    inventory,
-    read,
-    runtime_of,
-    storage_of,
-    warn_of_hidden_layers,
-)
+from isolayer.backends.runtime.models import inventory, read, runtime_of, warn_of_hidden_layers
+from isolayer.backends.runtime.storage import storage_of
 from isolayer.spec.errors import warn_of_model
+from isolayer.spec.ir.values import NumpyArray
 
 
-def state(model: Any) -> dict[str, NDArray[Any]]:
+def state(model: Any) -> dict[str, NumpyArray]:
     """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
 
     Those of a child that was replaced with one of the framework's own modules are among them.

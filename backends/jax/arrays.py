@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import Entries
+from isolayer.spec.ir.values import NumpyArray
 
 
-def from_numpy(array: NDArray[Any], dtype: str, what: str) -> jax.Array:
+def from_numpy(array: NumpyArray, dtype: str, what: str) -> jax.Array:
     """Refuses what JAX would narrow in silence."""
     array = rounded(array, dtype)
     narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

@@ -126,14 +126,14 @@ def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: ja
         return search(*jax.lax.stop_gradient(arrays))
     plain = jax.jit(plain)  # so that it is traced only once
 
-    def with_blank_notes(*given: jax.Array) -> Any:
+    def with_blank_residuals(*given: jax.Array) -> Any:
         results = plain(*given)
         layouts = kernel.outputs(*_layouts(given), *plan.sizes, **op.options())
-        notes = [jnp.zeros(*layout) for layout in layouts[len(results) :]]
-        return *results, *varying_like(notes, *given)
+        residuals = [jnp.zeros(*layout) for layout in layouts[len(results) :]]
+        return *results, *varying_like(residuals, *given)
 
-    counts = len(arrays) - kernel.flags, kernel.flags, kernel.notes
-    forward = _by_platform(op, plan, with_blank_notes)
+    counts = len(arrays) - kernel.flags, kernel.flags, kernel.residuals
+    forward = _by_platform(op, plan, with_blank_residuals)
     backward = _by_platform(op, plan, transforms.pullback_of(plain, *counts), backward=True)
     return transforms.with_backward(forward, backward, plain, *counts)(*arrays)
 

@@ -10,12 +10,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.jax.arrays import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.runtime import edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.runtime.models import (
     Added,
@@ -29,21 +27,22 @@ from isolayer.backends.runtime.models import (
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
+from isolayer.backends.runtime.setup import BaseSetup
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
-from isolayer.spec.ir.values import join
+from isolayer.spec.ir.values import NumpyArray, join
 
 _set = object.__setattr__  # with no check of the assignment
 
 
-class Setup(building.Setup):
+class Setup(BaseSetup):
     backend = "jax"
 
-    def convert(self, array: NDArray[Any], dtype: str) -> jax.Array:
+    def convert(self, array: NumpyArray, dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
 
-    def convert_position(self, position: NDArray[Any]) -> jax.Array:
+    def convert_position(self, position: NumpyArray) -> jax.Array:
         return jnp.asarray(position.astype("uint32"))
 
 

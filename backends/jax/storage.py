@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.jax.arrays import float64
 from isolayer.backends.jax.module import Module, copied
@@ -12,6 +11,7 @@ from isolayer.backends.runtime.models import Place, inventory
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.runtime.storage import Blocks, gathered, replace_floats
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import NumpyArray
 
 
 def editable(model: Module) -> Module:
@@ -43,7 +43,7 @@ def write(place: Place, blocks: Blocks) -> None:
     setattr(place.module, place.name, _placed(gathered(blocks, place.array), place.array))
 
 
-def _placed(values: NDArray[Any], like: Any) -> jax.Array:
+def _placed(values: NumpyArray, like: Any) -> jax.Array:
     """Committing an array that was free to move would recompile every function that takes it."""
     if not isinstance(like, jax.Array):
         return jax.device_put(values, getattr(like, "sharding", None))

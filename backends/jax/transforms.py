@@ -131,15 +131,15 @@ def scan(
 def with_gradient(
     function: Callable[..., jax.Array], gradient: Callable[..., _Arrays], *operands: jax.Array
 ) -> jax.Array:
-    """`gradient(upstream, result, *operands)` gives those of the first operands."""
+    """`gradient(cotangent, result, *operands)` gives those of the first operands."""
     with_rule = jax.custom_vjp(function)
 
     def forward(*given: jax.Array) -> tuple[jax.Array, _Arrays]:
         result = with_rule(*given)  # so that a second derivative follows the rule too
         return result, (result, *given)
 
-    def backward(saved: _Arrays, upstream: jax.Array) -> tuple[Any, ...]:
-        gradients = gradient(upstream, *saved)
+    def backward(saved: _Arrays, cotangent: jax.Array) -> tuple[Any, ...]:
+        gradients = gradient(cotangent, *saved)
         return *gradients, *[None] * (len(operands) - len(gradients))
 
     with_rule.defvjp(forward, backward)
@@ -162,7 +162,7 @@ def batched(run: Function, is_product: bool, backward: bool) -> Function:
             outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
         elif is_product:
             outputs = mapped(*arrays)
-            return outputs, tuple(y.ndim > 1 for y in outputs)  # a blank note has no rows
+            return outputs, tuple(y.ndim > 1 for y in outputs)  # a blank residual has no rows
         else:
             full = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
             outputs = mapped(*full)
@@ -184,12 +184,12 @@ def through_mask(run: Function) -> Function:
     return lambda x: select(x)[:1]
 
 
-def pullback_of(plain: Function, count: int, flags: int, notes: int) -> Function:
-    """It takes `count` floats, flags, notes and upstream gradients, as a backward kernel does."""
+def pullback_of(plain: Function, count: int, flags: int, residuals: int) -> Function:
+    """It takes `count` floats, flags, residuals and cotangents, as a backward kernel does."""
 
     def pull_back(*arrays: jax.Array) -> Any:
         varied = _with_flags(plain, arrays[count : count + flags])
-        return jax.vjp(varied, *arrays[:count])[1](arrays[count + flags + notes :])
+        return jax.vjp(varied, *arrays[:count])[1](arrays[count + flags + residuals :])
 
     return pull_back
 
@@ -199,25 +199,32 @@ def _with_flags(plain: Function, flags: Sequence[Any]) -> Function:
 
 
 def with_backward(
-    forward: Function, backward: Function, plain: Function, count: int, flags: int, notes: int
+    forward: Function, backward: Function, plain: Function, count: int, flags: int, residuals: int
 ) -> Function:
     """Reverse mode takes the backward kernel, and every other derivative the plain form.
 
     A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
-    transpose is the kernel. Its operands are the arrays, the notes, and the floats' tangents.
+    transpose is the kernel. Its operands are the arrays, the residuals, and the floats' tangents.
     """
-    ahead, back = jax.custom_jvp(forward), jax.custom_jvp(backward)
-    back.defjvp(functools.partial(_plain_jvp, pullback_of(plain, count, flags, notes)))
+    with_rule, backward_with_rule = jax.custom_jvp(forward), jax.custom_jvp(backward)
+    backward_with_rule.defjvp(
+        functools.partial(_plain_jvp, pullback_of(plain, count, flags, residuals))
+    )
 
-    @ahead.defjvp
+    @with_rule.defjvp
     def _(primals: Any, tangents: Any) -> Any:
-        outputs = ahead(*primals)
-        noted = outputs[len(outputs) - notes :]
-        rules = {"plain": plain, "backward": back.__call__, "count": count, "flags": flags}
-        found = _TANGENTS.bind(*primals, *noted, *tangents[:count], **rules)
-        return outputs, (*found, *map(jax.custom_derivatives.zero_from_primal, noted))
+        outputs = with_rule(*primals)
+        saved = outputs[len(outputs) - residuals :]
+        rules = {
+            "plain": plain,
+            "backward": backward_with_rule.__call__,
+            "count": count,
+            "flags": flags,
+        }
+        found = _TANGENTS.bind(*primals, *saved, *tangents[:count], **rules)
+        return outputs, (*found, *map(jax.custom_derivatives.zero_from_primal, saved))
 
-    return lambda *arrays: ahead(*arrays)[: -notes or None]
+    return lambda *arrays: with_rule(*arrays)[: -residuals or None]
 
 
 def _plain_jvp(function: Function, primals: Any, tangents: Any) -> Any:
@@ -234,9 +241,9 @@ def _types(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) 
     return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
 
 
-def _transposed(upstream: Any, *arrays: Any, backward: Function, count: int, **rules: Any) -> Any:
+def _transposed(cotangents: Any, *arrays: Any, backward: Function, count: int, **rules: Any) -> Any:
     known = arrays[:-count]
-    gradients = backward(*known, *map(ad.instantiate_zeros, upstream))
+    gradients = backward(*known, *map(ad.instantiate_zeros, cotangents))
     pairs = zip(gradients, arrays[-count:], strict=True)
     return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
 

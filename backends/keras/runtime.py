@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends import lower, wrap
 from isolayer.backends.keras import configs
@@ -16,19 +15,20 @@ from isolayer.backends.runtime.models import (
     Additions,
     Place,
     contained,
+    find_additions,
     keras_weights,
     modules,
     read,
-    searched,
 )
 from isolayer.backends.runtime.setup import Slot, dtype_name, supplied_spec
 from isolayer.backends.wrappers import Wrapper
-from isolayer.spec import SpecError
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.values import NumpyArray
 
 
 class Module(Wrapper, keras.layers.Layer):
     _backend = "keras"
-    _yielded = ("output",)
+    _overridable = ("output",)
     _numbers_classes = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -37,7 +37,9 @@ class Module(Wrapper, keras.layers.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # On PyTorch a layer is also a module of that, whose `train` sets `training`.
-        own = ("name", "trainable", *["training"] * (self.below() == "torch"))
+        own: tuple[str, ...] = ("name", "trainable")
+        if self.below() == "torch":
+            own += ("training",)
         edits.check_assignment(self, name, value, own)
         # Keras saves nothing that stands under one of its own names.
         super().__setattr__("_own_output" if name == "output" else name, value)
@@ -50,7 +52,7 @@ class Module(Wrapper, keras.layers.Layer):
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
-        return self._run("forward", *given, *args, training=training, **kwargs)
+        return self._functional_call("forward", *given, *args, training=training, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         is_subclass = not type(self).__module__.startswith("isolayer.")
@@ -110,7 +112,7 @@ class Module(Wrapper, keras.layers.Layer):
         has_state = any(slots[name].role == "buffer" for name in slots.keys() - masks)
         return bool(training) and (self.trainable or not has_state)
 
-    def _variable(self, name: str, slot: Slot, array: Any) -> Any:
+    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any:
         values = np.array(to_numpy(array))
         return self.add_weight(
             name=name,
@@ -122,10 +124,10 @@ class Module(Wrapper, keras.layers.Layer):
             aggregation="only_first_replica" if values.dtype.kind in "biu" else "mean",
         )
 
-    def _lend(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: Any, slot: Slot) -> Any:
         return variable.value
 
-    def _take_back(self, variable: Any, array: Any) -> None:
+    def _write_variable(self, variable: Any, array: Any) -> None:
         variable.assign(array)
 
 
@@ -145,10 +147,10 @@ def additions(module: Module) -> Additions:
             is_weight = isinstance(x, keras.Variable)
             yield key, Added(module._manifest, x, x.trainable) if is_weight else x
 
-    return searched(module, members)
+    return find_additions(module, members)
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
+def to_numpy(array: Any) -> NumpyArray:
     tensor = array.value if isinstance(array, keras.Variable) else array
     return find_backend(Module.below()).runtime.to_numpy(tensor)
 

@@ -4,11 +4,7 @@ from typing import Any
 
 from isolayer.backends.runtime.models import Place
 from isolayer.backends.runtime.storage import Blocks, gathered
-from isolayer.spec import SpecError
-
-
-def editable(model: Any) -> Any:
-    return model
+from isolayer.spec.errors import SpecError
 
 
 def obstacle(place: Place, writing: bool) -> str | None:

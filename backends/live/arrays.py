@@ -3,11 +3,9 @@
 from typing import Any, TypeVar
 
 from isolayer.backends.registry import find_backend
-from isolayer.backends.runtime.models import (
-    runtime_of,
-    storage_of,
-)
+from isolayer.backends.runtime.models import runtime_of
 from isolayer.backends.runtime.setup import float_name
+from isolayer.backends.runtime.storage import storage_of
 
 _Model = TypeVar("_Model")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from isolayer.backends.registry import find_native_backend
 from isolayer.backends.runtime.models import Place, manifest_of, places, read, runtime_of
-from isolayer.spec import SpecError
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import show
 
 _CUT = (

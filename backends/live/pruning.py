@@ -9,13 +9,13 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.checkpoints.loader import load
-from isolayer.backends.runtime.models import inventory, read, storage_of
-from isolayer.spec import SpecError
+from isolayer.backends.runtime.models import inventory, read
+from isolayer.backends.runtime.storage import storage_of
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import show
-from isolayer.spec.ir.values import join
+from isolayer.spec.ir.values import NumpyArray, join
 
 _Model = TypeVar("_Model")
 Scope: TypeAlias = Literal["layer", "global"]
@@ -23,8 +23,8 @@ Scope: TypeAlias = Literal["layer", "global"]
 
 class _Masked(NamedTuple):
     path: str
-    mask: NDArray[Any]
-    weights: dict[str, NDArray[Any]]  # several may share a mask
+    mask: NumpyArray
+    weights: dict[str, NumpyArray]  # several may share a mask
 
 
 class _Pattern(NamedTuple):
@@ -51,7 +51,7 @@ def prune(
     model, and elsewhere the same one.
     """
 
-    def magnitudes(masked: _Masked) -> NDArray[Any]:
+    def magnitudes(masked: _Masked) -> NumpyArray:
         total = np.sum([np.abs(x.astype(float)) for x in masked.weights.values()], axis=0)
         return np.where(np.isnan(total), np.inf, total)
 
@@ -74,10 +74,11 @@ def regrow(
     They start at 0, so no output changes. The other arguments are those of `prune`.
     """
 
-    def chances(masked: _Masked) -> NDArray[Any]:
+    def chances(masked: _Masked) -> NumpyArray:
         # The mask is part of the seed, so that each round of a training run draws anew.
         entropy = [seed, zlib.crc32(masked.path.encode()), zlib.crc32(masked.mask.tobytes())]
-        return np.random.PCG64(entropy).random_raw(masked.mask.size).reshape(masked.mask.shape) / 1
+        bits = np.random.PCG64(entropy).random_raw(masked.mask.size)
+        return bits.reshape(masked.mask.shape).astype(float)
 
     pattern = _checked("regrow", _Pattern(sparsity, scope, group, block))
     if not _is_count(seed, least=0):
@@ -143,7 +144,7 @@ def _masked(function: str, model: Any, only: str | Iterable[str] | None) -> list
             raise SpecError(f"{function} found no masked weight at {name!r}. There are: {known}.")
         chosen |= named
 
-    def values(path: str) -> NDArray[Any]:
+    def values(path: str) -> NumpyArray:
         if obstacle := storage_of(model).obstacle(found[path], writing=True):
             raise SpecError(f"{function} cannot change {path}, which {obstacle}")
         return read(found[path])
@@ -159,7 +160,7 @@ def _changed(
     model: _Model,
     members: list[_Masked],
     pattern: _Pattern,
-    score: Callable[[_Masked], NDArray[Any]],
+    score: Callable[[_Masked], NumpyArray],
     grows: bool,
 ) -> _Model:
     """Keeps the units, which are entries or blocks, that are present and score highest."""
@@ -182,7 +183,7 @@ def _changed(
     return load(model, arrays, strict=False)
 
 
-def _units(masked: _Masked, values: NDArray[Any], pattern: _Pattern) -> NDArray[Any]:
+def _units(masked: _Masked, values: NumpyArray, pattern: _Pattern) -> NumpyArray:
     """The mean of each block. Those at the edges may be smaller."""
     if pattern.block is None:
         return values
@@ -195,14 +196,14 @@ def _units(masked: _Masked, values: NDArray[Any], pattern: _Pattern) -> NDArray[
     return values
 
 
-def _entries(masked: _Masked, units: NDArray[Any], pattern: _Pattern) -> NDArray[Any]:
+def _entries(masked: _Masked, units: NumpyArray, pattern: _Pattern) -> NumpyArray:
     if pattern.block is None:
         return units
     rows, columns = masked.mask.shape[-2:]
     return units.repeat(pattern.block[0], -2).repeat(pattern.block[1], -1)[..., :rows, :columns]
 
 
-def _best_of(masked: _Masked, ranks: NDArray[Any], pattern: _Pattern) -> NDArray[Any]:
+def _best_of(masked: _Masked, ranks: NumpyArray, pattern: _Pattern) -> NumpyArray:
     if pattern.group is None:
         return _best(ranks.ravel(), pattern.sparsity)
     axis = -2 if ranks.ndim > 1 else -1
@@ -216,7 +217,7 @@ def _best_of(masked: _Masked, ranks: NDArray[Any], pattern: _Pattern) -> NDArray
     return np.moveaxis(kept.reshape(by_output.shape), -1, axis)
 
 
-def _best(ranks: NDArray[Any], sparsity: float) -> NDArray[Any]:
+def _best(ranks: NumpyArray, sparsity: float) -> NumpyArray:
     """Flags the highest of each row, and the first of a tie. At least the share is left out."""
     dropped = math.ceil(Fraction(sparsity).limit_denominator(10**6) * ranks.shape[-1])
     kept = np.zeros(ranks.shape, bool)

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.models import Added, Additions, contained, searched
+from isolayer.backends.runtime.models import Added, Additions, contained, find_additions
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.setup import Slot
 from isolayer.backends.wrappers import Wrapper
+from isolayer.spec.ir.values import NumpyArray
 
 
 class Buffer(nnx.Variable[jax.Array]):
@@ -46,16 +46,16 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
     def _mode(self, training: bool | None) -> bool:
         return not self.deterministic if training is None else training
 
-    def _variable(self, name: str, slot: Slot, array: Any) -> Any:
+    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any:
         return (nnx.Param if slot.role == "trainable" else Buffer)(array)
 
     def _holder(self, members: Any) -> Any:
         return (nnx.Dict if isinstance(members, dict) else nnx.List)(members)
 
-    def _lend(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: Any, slot: Slot) -> Any:
         return variable.get_value()
 
-    def _take_back(self, variable: Any, array: Any) -> None:
+    def _write_variable(self, variable: Any, array: Any) -> None:
         variable.set_value(array)
 
 
@@ -70,10 +70,10 @@ def additions(module: Module) -> Additions:
             elif x.get_value() is not None:
                 yield key, Added(module._manifest, x, isinstance(x, nnx.Param))
 
-    return searched(module, members)
+    return find_additions(module, members)
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
+def to_numpy(array: Any) -> NumpyArray:
     return np.asarray(array.get_value() if isinstance(array, nnx.Variable) else array)
 
 

@@ -13,10 +13,6 @@ def _unboxed(place: Place) -> Place:
     return place._replace(module=SimpleNamespace(**members))
 
 
-def editable(model: Any) -> Any:
-    return model
-
-
 def obstacle(place: Place, writing: bool) -> str | None:
     return storage.obstacle(_unboxed(place), writing)
 

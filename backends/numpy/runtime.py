@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 from numpy import asarray as to_numpy
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import arguments, edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.models import modules, places, reach
 from isolayer.backends.runtime.recipes import PicklesByRecipe, set_recipe
+from isolayer.backends.runtime.setup import GIVEN, BaseSetup
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.tuples import tuple_like
-from isolayer.spec.ir.values import join
+from isolayer.spec.ir.values import NumpyArray, join
 from isolayer.spec.methods import Parameter
 from isolayer.spec.structure import array_fields, structure_of
 from isolayer.spec.tracing.reference import Reference, in_reference_dtype
@@ -30,10 +29,10 @@ __all__ = ["Module", "model_class", "move", "to_numpy"]
 _KINDS = {dtypes.FLOAT: float, dtypes.INT: int, dtypes.BOOL: bool}
 
 
-class _Setup(building.Setup):
+class _Setup(BaseSetup):
     backend = "numpy"
 
-    def convert(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    def convert(self, array: NumpyArray, dtype: str) -> NumpyArray:
         return np.array(in_reference_dtype(array, dtype))
 
 
@@ -46,7 +45,7 @@ class Module(PicklesByRecipe):
         structure = structure_of(layer)
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
-            initial = field.initial if isinstance(field.initial, Initializer) else building.GIVEN
+            initial = field.initial if isinstance(field.initial, Initializer) else GIVEN
             mask = {"mask": field.mask} if field.mask else {}
             setattr(
                 self,
@@ -133,7 +132,7 @@ def _heading(module: Module) -> reprs.Heading:
     return type(module._layer).__name__, {**structure.statics, **dict.fromkeys(structure.absent)}
 
 
-def model_class(program: Program) -> tuple[type, dict[str, NDArray[Any]]]:
+def model_class(program: Program) -> tuple[type, dict[str, NumpyArray]]:
     """A class that takes the keywords of `lower`, and the arrays that the spec was given."""
 
     def __init__(self: Module, **options: Any) -> None:

@@ -5,10 +5,6 @@ from isolayer.backends.runtime.models import Place
 from isolayer.backends.runtime.storage import Blocks, replace_floats
 
 
-def editable(model: Module) -> Module:
-    return model
-
-
 def obstacle(place: Place, writing: bool) -> str | None:
     is_stuck = writing and not place.array.flags.writeable
     return "is a read-only array. Give the model a copy of it." if is_stuck else None

@@ -6,13 +6,12 @@ from numbers import Integral
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.spec.errors import located
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import Entries, fits, mismatch, show
-from isolayer.spec.ir.values import as_numpy, is_array
+from isolayer.spec.ir.values import NumpyArray, as_numpy, is_array
 
 
 def subject(layer: Any) -> str:
@@ -32,7 +31,7 @@ def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:
     )
 
 
-def foreign_array(layer: Any, name: str, value: Any, dtype: Any) -> NDArray[Any]:
+def foreign_array(layer: Any, name: str, value: Any, dtype: Any) -> NumpyArray:
     """Reads an argument that is no tensor of the model's framework."""
     if is_array(value) and not isinstance(value, np.ndarray):
         package = type(value).__module__.partition(".")[0]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.values import NumpyArray
 
 FORMAT_VERSION = 1
 # One key only: safetensors writes its metadata in no fixed order.
@@ -18,7 +18,7 @@ _KEY = "isolayer_arrays"
 _DTYPES = {"BOOL": "?", "I64": "<i8", "F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 
 
-def encode(arrays: Mapping[str, Mapping[str, NDArray[Any]]]) -> bytes:
+def encode(arrays: Mapping[str, Mapping[str, NumpyArray]]) -> bytes:
     """Stores each class's arrays under "Class/path"."""
     flat = {f"{name}/{path}": a for name, by_path in arrays.items() for path, a in by_path.items()}
     return safetensors.numpy.save(flat, {_KEY: str(FORMAT_VERSION)})
@@ -48,7 +48,7 @@ class ArrayFile:
         self._path = self._code.with_name(name)
         self._digest = digest
 
-    def read(self, class_name: str) -> dict[str, NDArray[Any]]:
+    def read(self, class_name: str) -> dict[str, NumpyArray]:
         fix = f"Keep it beside {self._code.name}, or run `isolayer build` again."
         try:
             content = self._path.read_bytes()

@@ -1,4 +1,4 @@
-"""Edits of a live model that its generated code would not follow. Each raises or warns."""
+"""Errors and warnings for an edit or a load that a live model's code would not follow."""
 
 import inspect
 import sys

@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime.setup import rounded
 from isolayer.kernels.machinery.kernel import Kernel, Layout
 from isolayer.kernels.machinery.threads import Threads
+from isolayer.spec.ir.values import NumpyArray
 
-_Arrays: TypeAlias = Sequence[NDArray[Any]]
+_Arrays: TypeAlias = Sequence[NumpyArray]
 # As `Dispatcher.probe_kernel` and `Dispatcher.probe_plain_form`, on one card.
 _ByKernel: TypeAlias = Callable[[_Arrays, tuple[int, ...], bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, tuple[int, ...], _Arrays], _Arrays]
@@ -44,8 +44,8 @@ def compare_on_gpu(
         within = kernel.tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
         for probe, sizes in kernel.probes(**attributes):
             arrays = _in_dtype(probe, dtype)
-            found, upstream = _both_passes(kernel, by_kernel, arrays, sizes)
-            plain = by_plain_form(_in_dtype(arrays, wide), sizes, _in_dtype(upstream, wide))
+            found, cotangents = _both_passes(kernel, by_kernel, arrays, sizes)
+            plain = by_plain_form(_in_dtype(arrays, wide), sizes, _in_dtype(cotangents, wide))
             for got, expected in zip(found, plain, strict=True):
                 slack = within * np.abs(expected).max() if kernel.tolerance else 0
                 if not np.allclose(np.asarray(got, float), expected, 0, slack, equal_nan=True):
@@ -66,10 +66,13 @@ def _in_dtype(arrays: _Arrays, dtype: str) -> _Arrays:
 def _both_passes(
     kernel: Kernel, run: _ByKernel, arrays: _Arrays, sizes: tuple[int, ...]
 ) -> tuple[_Arrays, _Arrays]:
-    """The results followed by the gradients, and the upstream gradients that led to those."""
+    """The results followed by the gradients, and the cotangents that led to those."""
     outputs = run(arrays, sizes, False)
     if kernel.gradient != "kernel":
         return outputs[:1], []
-    count, rng = len(outputs) - kernel.notes, np.random.default_rng(0)
-    upstream = [rng.integers(-2, 3, y.shape).astype(y.dtype) for y in outputs[:count]]
-    return [*outputs[:count], *run([*arrays, *outputs[count:], *upstream], sizes, True)], upstream
+    count, rng = len(outputs) - kernel.residuals, np.random.default_rng(0)
+    cotangents = [rng.integers(-2, 3, y.shape).astype(y.dtype) for y in outputs[:count]]
+    return [
+        *outputs[:count],
+        *run([*arrays, *outputs[count:], *cotangents], sizes, True),
+    ], cotangents

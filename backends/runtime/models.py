@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.edits import find
 from isolayer.backends.runtime.setup import Manifest, Slot, dtype_name
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.values import join
+from isolayer.spec.ir.values import NumpyArray, join
 
 Additions: TypeAlias = Iterator[tuple[str, Any]]  # modules, and `Added` arrays
 
@@ -43,8 +42,8 @@ class Added:
         return None
 
 
-def searched(module: Any, members: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Additions:
-    """For a framework whose arrays change in place. `members` lists what any one object holds."""
+def find_additions(module: Any, members: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Additions:
+    """A module's additions, where arrays change in place. `members` lists what an object holds."""
     entered = {id(module): module}
 
     def search(path: str, node: Any) -> Additions:
@@ -116,16 +115,9 @@ def manifest_of(model: Any) -> Manifest:
     return manifest
 
 
-def _backend_of(model: Any) -> Any:
-    return find_backend(manifest_of(model).backend)
-
-
-def runtime_of(model: Any) -> Any:
-    return _backend_of(model).runtime
-
-
-def storage_of(model: Any) -> Any:
-    return _backend_of(model).storage
+def runtime_of(model: object) -> Any:
+    """The `runtime` module of a model's backend."""
+    return find_backend(manifest_of(model).backend).runtime
 
 
 def member(holder: Any, key: str) -> Any:
@@ -261,7 +253,7 @@ def _functions_with_layers(found: Inventory) -> list[str]:
     ]
 
 
-def read(place: Place) -> NDArray[Any]:
+def read(place: Place) -> NumpyArray:
     to_numpy = runtime_of(place.module).to_numpy
     array = np.array(to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None)
     if place.slot.mask:

@@ -13,12 +13,11 @@ from numbers import Integral
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes, streams
-from isolayer.spec.ir.values import join
+from isolayer.spec.ir.values import NumpyArray, join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 RANDOM_MODES = ("native", "portable")
@@ -36,7 +35,7 @@ Layers: TypeAlias = Any  # a list or dict of them
 class Supplies(NamedTuple):
     """What a spec gives a model that has no files on disk, by path."""
 
-    arrays: Mapping[str, NDArray[Any]]
+    arrays: Mapping[str, NumpyArray]
     origins: Mapping[str, Line | None]  # the line that made each layer
     spec: Any = None
 
@@ -59,6 +58,8 @@ def supplied_spec() -> Any:
 
 
 class Slot(NamedTuple):
+    """What one array of a module is for."""
+
     role: Literal["trainable", "buffer", "constant", "stream"]
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
@@ -82,7 +83,7 @@ class Container(NamedTuple):
 
 @dataclass
 class Manifest:
-    """What isolayer knows about one native module. It is complete once the module is made."""
+    """A module's options, and the names of its arrays and children. `Setup` fills it in."""
 
     backend: str
     dtype: str
@@ -97,7 +98,7 @@ class Manifest:
     statics: tuple[tuple[str, object], ...] = ()  # those that its constructor was given
     # Each constant before it was rounded, and the stream's last known position. Not compared,
     # because on JAX those are leaves, in which like pytrees may differ.
-    originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
+    originals: dict[str, NumpyArray] = field(default_factory=dict, compare=False, repr=False)
     containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
     # Children that the code calls with no `training=`, where a framework passes that.
     modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
@@ -125,8 +126,8 @@ class Static(Generic[_T]):
         return self if module is None else dict(module._manifest.statics)[self._name]  # type: ignore[return-value]
 
 
-class Setup(ABC):
-    """The model's options, at one place in its tree."""
+class BaseSetup(ABC):
+    """The model's options, at one place in its tree. Each backend's `Setup` derives from this."""
 
     backend: ClassVar[str]
     has_generator: ClassVar[bool] = False  # a global one, for random="native"
@@ -137,7 +138,7 @@ class Setup(ABC):
         dtype: Any,
         kernels: str,
         random: str,
-        given: Mapping[str, NDArray[Any]] | None = None,
+        given: Mapping[str, NumpyArray] | None = None,
     ) -> None:
         if not isinstance(seed, Integral) or isinstance(seed, bool):
             raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
@@ -149,13 +150,13 @@ class Setup(ABC):
         )
         self._seed: int = int(seed)
         self._supplies: Supplies = _SUPPLIED.get() or Supplies({}, {})
-        self._given: Mapping[str, NDArray[Any]] = given or self._supplies.arrays
+        self._given: Mapping[str, NumpyArray] = given or self._supplies.arrays
         self._modules: dict[str, Any] = {}
         self._lineage: list[Manifest] = [self.manifest]
-        self._flags: dict[str, NDArray[Any]] = {}
+        self._flags: dict[str, NumpyArray] = {}
 
     @abstractmethod
-    def convert(self, array: NDArray[Any], dtype: str) -> Any:
+    def convert(self, array: NumpyArray, dtype: str) -> Any:
         """The framework's own copy of an array, as "bool", "int" or a named float."""
 
     def adopt(self, module: Any, /, **statics: object) -> Manifest:
@@ -218,7 +219,7 @@ class Setup(ABC):
         self.manifest.originals[streams.STREAM] = position
         return self.convert_position(position)
 
-    def convert_position(self, position: NDArray[Any]) -> Any:
+    def convert_position(self, position: NumpyArray) -> Any:
         return self.convert(position, dtypes.INT)
 
     def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
@@ -226,7 +227,7 @@ class Setup(ABC):
             return self._read_given(name)
         return initial.draw(self._seed, join(self.manifest.path, name), shape)
 
-    def _read_given(self, name: str) -> NDArray[Any]:
+    def _read_given(self, name: str) -> NumpyArray:
         path = join(self.manifest.path, name)
         if path not in self._given:
             raise SpecError(
@@ -235,12 +236,12 @@ class Setup(ABC):
             )
         return self._given[path]
 
-    def _add(self, name: str, array: NDArray[Any], slot: Slot) -> Any:
+    def _add(self, name: str, array: NumpyArray, slot: Slot) -> Any:
         self.manifest.slots[name] = slot
         return self.convert(array, dtypes.held_as(slot.dtype, self.manifest.dtype))
 
 
-def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+def rounded(array: NumpyArray, dtype: str) -> NumpyArray:
     """A new array in a named dtype. NumPy rounds it, so every backend gets the same bits."""
     return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
 

@@ -1,29 +1,48 @@
-"""What each backend's `storage` module takes and gives, and the parts that they share.
-
-It has `editable(model)`, the model to write to; `obstacle(place, writing)`, why an array cannot be
-read or written, if it cannot; `write(place, blocks)`, which stores values that already have the
-array's dtype; and `cast(model, dtype)`.
-"""
+"""How `load` and `cast` change a model's arrays: what each backend provides, and shared parts."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from isolayer.backends.runtime.models import Place, inventory
+from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.models import Place, inventory, manifest_of
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.kernels.machinery.kernel import Layout
 from isolayer.kernels.machinery.memory import aligned_empty
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import NumpyArray
 
+_Model = TypeVar("_Model")
 Rows: TypeAlias = slice | EllipsisType  # a run of the first axis, or everything
-Blocks: TypeAlias = Iterable[tuple[Rows, NDArray[Any]]]
+Blocks: TypeAlias = Iterable[tuple[Rows, NumpyArray]]
 
 BLOCK_ENTRIES = 2**18
+
+
+class Storage(Protocol):
+    """A backend's `storage` module. One whose models are immutable also has `editable`."""
+
+    def obstacle(self, place: Place, writing: bool) -> str | None:
+        """Why an array cannot be read or written, if it cannot."""
+
+    def write(self, place: Place, blocks: Blocks) -> None:
+        """Stores values that already have the array's dtype."""
+
+    def cast(self, model: _Model, dtype: str) -> _Model: ...
+
+
+def storage_of(model: object) -> Storage:
+    return find_backend(manifest_of(model).backend).storage
+
+
+def editable(model: _Model) -> _Model:
+    """The model to write to: itself, or a copy where models are immutable."""
+    copy = getattr(storage_of(model), "editable", None)
+    return model if copy is None else copy(model)
 
 
 def row_runs(shape: tuple[int, ...]) -> Iterator[Rows]:
@@ -40,7 +59,7 @@ def numpy_dtype(array: Any) -> np.dtype[Any]:
     return dtypes.as_numpy_dtype(dtype_name(array.dtype))
 
 
-def gathered(blocks: Blocks, like: Any) -> NDArray[Any]:
+def gathered(blocks: Blocks, like: Any) -> NumpyArray:
     """A whole array, for a framework that cannot write a part of one."""
     whole = aligned_empty(Layout(tuple(like.shape), dtype_name(like.dtype)))
     for rows, block in blocks:
@@ -48,7 +67,7 @@ def gathered(blocks: Blocks, like: Any) -> NDArray[Any]:
     return whole
 
 
-def replace_floats(model: Any, dtype: str, converted: Callable[[Place], Any]) -> Any:
+def replace_floats(model: _Model, dtype: str, converted: Callable[[Place], object]) -> _Model:
     """Casts a model by giving it a new array for each one that follows its dtype."""
     found = inventory(model)
     floats = [place for place in found.places.values() if place.slot.follows_casts]

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.tensorflow import private
 from isolayer.spec.ir.entries import Entries
+from isolayer.spec.ir.values import NumpyArray
 
 # This package has no Python control flow on tensors, so AutoGraph would only slow tracing down.
 unconverted = tf.autograph.experimental.do_not_convert
@@ -26,12 +26,12 @@ def shape(x: tf.Tensor) -> list[Any]:
     return [actual[axis] if size is None else size for axis, size in enumerate(known)]
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
+def to_numpy(array: Any) -> NumpyArray:
     # NumPy's own conversion fails on a bfloat16 scalar.
     return np.asarray(array if array.shape.rank else array.numpy())
 
 
-def adopted(array: NDArray[Any]) -> tf.Tensor:
+def adopted(array: NumpyArray) -> tf.Tensor:
     """For aligned memory. TensorFlow would copy a NumPy array, but takes over DLPack's."""
     if array.dtype.name == "bfloat16":  # NumPy cannot export it
         return tf.bitcast(adopted(array.view("uint16")), tf.bfloat16)
@@ -77,13 +77,10 @@ def accept(
 def _in_dtype(layer: Any, name: str, x: tf.Tensor, dtype: Any) -> tf.Tensor:
     if dtype is int and x.dtype.is_integer:
         return tf.cast(x, tf.int64)
-    fits = (
-        x.dtype.is_floating
-        if dtype is float
-        else x.dtype.is_bool
-        if dtype is bool
-        else x.dtype is dtype
-    )
+    if dtype is float:
+        fits = x.dtype.is_floating
+    else:
+        fits = x.dtype.is_bool if dtype is bool else x.dtype is dtype
     if not fits:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
     return x

@@ -119,27 +119,24 @@ def _gpu_function(
 
 
 def _mlir_string(text: str) -> str:
-    return (
-        '"'
-        + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:02X}" for b in text.encode())
-        + '"'
-    )
+    escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(escaped)}"'
 
 
 def _through_mask(run: Function, x: tf.Tensor) -> tf.Tensor:
     result, kept = run([x])
 
-    def rule(upstream: Any, results: Any, given: Any) -> Any:
-        return [tf.where(given[1], upstream[0], 0)]
+    def rule(cotangents: Any, results: Any, given: Any) -> Any:
+        return [tf.where(given[1], cotangents[0], 0)]
 
     def select(*given: tf.Tensor) -> Any:
-        return [result], lambda *upstream: rule(upstream, None, given)
+        return [result], lambda *cotangents: rule(cotangents, None, given)
 
     return custom_gradient(select, rule, [x, kept])[0]
 
 
 def _pullback(function: Function, count: int) -> Function:
-    """It takes `count` arrays, and then the upstream gradients."""
+    """It takes `count` arrays, and then the cotangents."""
 
     def pull_back(*given: tf.Tensor) -> Any:
         with private.with_tapes():
@@ -155,9 +152,9 @@ def _pullback(function: Function, count: int) -> Function:
 def _plain_rule(plain: Function, count: int) -> Rule:
     """The operands after the first `count` are flags."""
 
-    def rule(upstream: Any, results: Any, given: Any) -> Any:
+    def rule(cotangents: Any, results: Any, given: Any) -> Any:
         pull_back = _pullback(lambda *floats: plain(*floats, *given[count:]), count)
-        return pull_back(*given[:count], *upstream)
+        return pull_back(*given[:count], *cotangents)
 
     return rule
 
@@ -167,7 +164,9 @@ def _as_one_op(run: Function, plain: Function, *given: tf.Tensor) -> Any:
 
     def op(*inputs: tf.Tensor) -> Any:
         pull_back = _pullback(plain, len(inputs))
-        return run(*inputs), lambda *upstream: _as_one_op(pull_back, pull_back, *inputs, *upstream)
+        return run(*inputs), lambda *cotangents: _as_one_op(
+            pull_back, pull_back, *inputs, *cotangents
+        )
 
     inputs = [*map(tf.identity, map(tf.convert_to_tensor, given))]
     if private.traces_tangents(inputs):
@@ -180,20 +179,20 @@ def _with_backward(
     plain: Function,
     floats: Sequence[tf.Tensor],
     flags: Sequence[tf.Tensor],
-    notes: int,
+    residuals: int,
 ) -> Any:
     count = len(floats)
 
     def forward(*arrays: tf.Tensor) -> Any:
         inputs = arrays[:count]
         outputs = run(inputs)
-        results, noted = outputs[: len(outputs) - notes], outputs[len(outputs) - notes :]
+        results, saved = outputs[: len(outputs) - residuals], outputs[len(outputs) - residuals :]
 
         def backward(*given: tf.Tensor) -> Any:
-            return run([*given[:count], *noted, *given[count:]], True)
+            return run([*given[:count], *saved, *given[count:]], True)
 
         pull_back = _pullback(lambda *given: plain(*given, *flags), count)
-        return results, lambda *upstream: _as_one_op(backward, pull_back, *inputs, *upstream)
+        return results, lambda *cotangents: _as_one_op(backward, pull_back, *inputs, *cotangents)
 
     operands = [*map(tf.identity, floats), *flags]
     results = custom_gradient(forward, _plain_rule(plain, count), operands)
@@ -209,7 +208,7 @@ def _on_gpu(
 def _as_the_kernel_would(
     op: Dispatcher[tf.Tensor], inputs: Sequence[tf.Tensor], sizes: Sizes, backward: bool
 ) -> tuple[tf.Tensor, ...]:
-    """Each output of one pass of the kernel, by the plain form. The notes are blank."""
+    """Each output of one pass of the kernel, by the plain form. The residuals are blank."""
     kernel = op.kernel
     layouts = kernel.outputs(*_layouts(inputs), *sizes, **op.options(backward))
     count = len(layouts) if backward else len(inputs) - kernel.flags
@@ -220,7 +219,7 @@ def _as_the_kernel_would(
 
     pull_back = _pullback(of_floats, count)
     if backward:
-        gradients = pull_back(*floats, *inputs[count + kernel.flags + kernel.notes :])
+        gradients = pull_back(*floats, *inputs[count + kernel.flags + kernel.residuals :])
         return tuple(map(tf.convert_to_tensor, gradients))
     outputs = [*as_tuple(of_floats(*floats))]
     if kernel.gradient == "mask":
@@ -280,7 +279,7 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
             try:
                 if started_on_gpu is None:
                     return on_gpu()
-                # A backward kernel needs the notes, which only the forward kernel fills.
+                # A backward kernel needs the residuals, which only the forward kernel fills.
                 is_on_gpu = started_on_gpu & _runs_on_gpu() if backward else started_on_gpu
                 return as_tuple(tf.cond(is_on_gpu, on_gpu, elsewhere))
             except LaunchError as error:
@@ -292,7 +291,7 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
         if self.kernel.gradient == "mask":
             return _through_mask(run, *floats)
         if self.kernel.gradient == "kernel":
-            return _with_backward(run, self.plain_at(sizes), floats, flags, self.kernel.notes)
+            return _with_backward(run, self.plain_at(sizes), floats, flags, self.kernel.residuals)
         return tf.cast(run(floats)[0], tf.int64)
 
     def probe_kernel(

@@ -108,10 +108,8 @@ def take_along_axis(x: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
     positions, stride = 0, 1
     for at in reversed(range(len(sizes))):
         own = tf.reshape(tf.range(sizes[at], dtype=tf.int64), [-1] + [1] * (len(sizes) - 1 - at))
-        positions, stride = (
-            positions + (indices if at == axis else own) * stride,
-            stride * sizes[at],
-        )
+        positions = positions + (indices if at == axis else own) * stride
+        stride = stride * sizes[at]
     return tf.gather(tf.reshape(x, [-1]), positions)
 
 
@@ -152,12 +150,12 @@ def _with_a_winner(
     order = [*(at for at in range(rank) if at not in axes), *axes]
     find = argmax if reduce is tf.reduce_max else argmin
 
-    def rule(upstream: Any, results: Any, given: Any) -> list[tf.Tensor]:
+    def rule(cotangents: Any, results: Any, given: Any) -> list[tf.Tensor]:
         moved = tf.transpose(given[0], order)
         sizes = shape(moved)
         kept, count = sizes[: rank - len(axes)], math.prod(sizes[rank - len(axes) :])
         rows = tf.reshape(moved, [*kept, count])
-        y, slope = (tf.reshape(each, [*kept, 1]) for each in (*results, *upstream))
+        y, slope = (tf.reshape(each, [*kept, 1]) for each in (*results, *cotangents))
         is_first = tf.equal(tf.range(count, dtype=tf.int64), find(rows, -1, keepdims=True))
         winners = is_first | tf.equal(rows, y)
         ties = tf.reduce_sum(tf.cast(winners, at_least_float32(x.dtype)), -1, keepdims=True)

@@ -13,7 +13,9 @@ WANTED = "the list from tape.gradient(loss, model.trainable_variables), or a dic
 
 def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
     given = in_order(trainables, model.trainable_variables, grads)
-    return given and {
+    if given is None:
+        return None
+    return {
         path: tf.convert_to_tensor(each) if isinstance(each, tf.IndexedSlices) else each
         for path, each in given.items()
     }

@@ -8,10 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import subject
 from isolayer.backends.runtime.edits import find
 from isolayer.backends.runtime.models import (
@@ -20,13 +18,15 @@ from isolayer.backends.runtime.models import (
     Place,
     captured,
     contained,
+    find_additions,
     inventory,
     keras_weights,
-    searched,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
+from isolayer.backends.runtime.setup import BaseSetup, Manifest, rounded
 from isolayer.backends.tensorflow.arrays import unconverted
 from isolayer.spec.errors import SpecError, warn_of_model
+from isolayer.spec.ir.values import NumpyArray
 
 
 def buffer(values: tf.Tensor, name: str) -> tf.Variable:
@@ -40,21 +40,21 @@ def like(variable: tf.Variable, values: tf.Tensor, name: str) -> tf.Variable:
     return tf.Variable(values, name=name) if variable.trainable else buffer(values, name)
 
 
-class Setup(building.Setup):
+class Setup(BaseSetup):
     backend = "tensorflow"
     has_generator = True
 
-    def adopt(self, module: Any, /, **statics: object) -> building.Manifest:
+    def adopt(self, module: Any, /, **statics: object) -> Manifest:
         if len(self._lineage) > 1 and not reads_mode(module.__class__):
             parent = self._lineage[-2]
             parent.modeless += (parent.children[-1],)
         return super().adopt(module, **statics)
 
-    def convert(self, array: NDArray[Any], dtype: str) -> tf.Tensor:
+    def convert(self, array: NumpyArray, dtype: str) -> tf.Tensor:
         with tf.init_scope():  # a constant must outlive a tf.function that makes the model
-            return tf.constant(building.rounded(array, dtype))
+            return tf.constant(rounded(array, dtype))
 
-    def convert_position(self, position: NDArray[Any]) -> tf.Variable:
+    def convert_position(self, position: NumpyArray) -> tf.Variable:
         return buffer(super().convert_position(position), "stream")
 
 
@@ -128,16 +128,16 @@ def call_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     Only to children: another model that a subclass calls, such as a teacher, still evaluates.
     """
-    outer, heirs = _OUTER.get()
-    is_heir = id(module) in heirs
+    outer, descendants = _OUTER.get()
+    is_descendant = id(module) in descendants
     if "training" not in kwargs:
-        if is_heir and len(args) < _mode_position(type(module).forward):
+        if is_descendant and len(args) < _mode_position(type(module).forward):
             kwargs["training"] = outer
         return module.forward(*args, **kwargs)
     mode, has_keras_child = kwargs["training"], False
-    if not is_heir and mode is not False:
-        heirs, has_keras_child = _heirs(module)
-    token = _OUTER.set((mode, heirs))
+    if not is_descendant and mode is not False:
+        descendants, has_keras_child = _descendants(module)
+    token = _OUTER.set((mode, descendants))
     try:
         if mode is True and has_keras_child:
             return _with_keras_training(lambda: module.forward(*args, **kwargs))
@@ -196,8 +196,8 @@ def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
 
 
 @unconverted
-def _heirs(model: Any) -> tuple[Collection[int], bool]:
-    """And whether a Keras layer is among them."""
+def _descendants(model: Any) -> tuple[Collection[int], bool]:
+    """The ids of all that gets the model's mode, and whether a Keras layer is among them."""
     found = _inside(model, enters_functions=True)
     for node in found.values():
         if isinstance(node, tf.Module) and hasattr(node, "_manifest"):
@@ -238,4 +238,4 @@ def additions(module: Any) -> Additions:
         for key, x in found:
             yield key, Added(module._manifest, x, x.trainable) if isinstance(x, tf.Variable) else x
 
-    return searched(module, members)
+    return find_additions(module, members)

@@ -12,10 +12,6 @@ from isolayer.backends.tensorflow.module import Module, left_as_it_is, like
 from isolayer.spec.ir import dtypes
 
 
-def editable(model: Module) -> Module:
-    return model
-
-
 def obstacle(place: Place, writing: bool) -> str | None:
     if not tf.executing_eagerly():
         return "has no value while a graph is traced. Make this call outside tf.function."

@@ -17,7 +17,7 @@ from isolayer.backends.tensorflow.arrays import shape, unconverted
 from isolayer.spec.errors import SpecError
 
 _Tensors: TypeAlias = Sequence[tf.Tensor]
-# (upstream gradients, results, operands) -> the gradients of the first operands. It may run in
+# (cotangents, results, operands) -> the gradients of the first operands. It may run in
 # another graph than the call, so it gets every tensor that it needs.
 Rule: TypeAlias = Callable[[_Tensors, _Tensors, _Tensors], _Tensors]
 
@@ -26,9 +26,9 @@ def with_rule(function: Callable[..., _Tensors], rule: Rule, operands: _Tensors)
     """The results of `function(*operands)`, whose gradient is `rule`."""
 
     def with_pullback(*given: tf.Tensor) -> Any:
-        def pull_back(*upstream: Any) -> Any:
+        def pull_back(*cotangents: Any) -> Any:
             # `results` are those that are returned, so a second derivative follows the rule too.
-            return rule([*map(tf.convert_to_tensor, upstream)], results, given)
+            return rule([*map(tf.convert_to_tensor, cotangents)], results, given)
 
         return [*map(tf.identity, function(*given))], pull_back
 
@@ -45,8 +45,8 @@ def custom_gradient(
     def op(*given: tf.Tensor) -> Any:
         results, pull_back = function(*given[: len(operands)])
 
-        def padded(*upstream: Any) -> list[Any]:
-            gradients = pull_back(*upstream)
+        def padded(*cotangents: Any) -> list[Any]:
+            gradients = pull_back(*cotangents)
             return [*gradients, *[None] * (len(given) - len(gradients))]
 
         return [*results], padded
@@ -70,14 +70,14 @@ def _mapped(rule: Rule, results: Any, operands: Any, size: Any) -> list[tuple[tf
     is_mapped = any(flags) or any(flag for _, flag in results)
     values = [y if flag or not is_mapped else tf.repeat(y[None], size, 0) for y, flag in results]
 
-    def for_each(upstream: _Tensors, found: _Tensors, given: _Tensors) -> _Tensors:
+    def for_each(cotangents: _Tensors, found: _Tensors, given: _Tensors) -> _Tensors:
         def for_one(rows: Any) -> Any:
             own = iter(rows[2])
             each = [next(own) if flag else x for x, flag in zip(given, flags, strict=True)]
             return [*map(tf.convert_to_tensor, rule(rows[0], rows[1], each))]
 
         mapped = [x for x, flag in zip(given, flags, strict=True) if flag]
-        gradients = tf.vectorized_map(for_one, ([*upstream], [*found], mapped), warn=False)
+        gradients = tf.vectorized_map(for_one, ([*cotangents], [*found], mapped), warn=False)
         pairs = zip(gradients, flags, strict=False)
         return [gradient if flag else tf.reduce_sum(gradient, 0) for gradient, flag in pairs]
 
@@ -135,29 +135,29 @@ def _compiled_loop(
     """
     bodies, whole = [], private.compiled_graph()
 
-    def noted(*given: tf.Tensor) -> _Tensors:
+    def watched_step(*given: tf.Tensor) -> _Tensors:
         bodies.append(tf.compat.v1.get_default_graph())
         return step(*given)
 
-    results = _while_loop(noted, carries, sequences, examples, reverse)
+    results = _while_loop(watched_step, carries, sequences, examples, reverse)
     used = [
         x for x in private.captures_of(bodies[0]) if x.dtype.is_floating or x.dtype == tf.resource
     ]
     count, operands = len(results), [*carries, *sequences, *used]
 
-    def again(upstream: _Tensors) -> list[Any]:
+    def again(cotangents: _Tensors) -> list[Any]:
         # Cut off, since the step may use the same tensors from outside.
         first, rows = ([*map(tf.stop_gradient, group)] for group in (carries, sequences))
         blank = step(*first, *map(_blank_row, rows))[len(first) :]
-        pairs = zip(_while_loop(step, first, rows, blank, reverse), upstream, strict=True)
+        pairs = zip(_while_loop(step, first, rows, blank, reverse), cotangents, strict=True)
         targets, weights = zip(*((y, g) for y, g in pairs if y.dtype.is_floating), strict=True)
         return tf.gradients(targets, [*first, *rows, *map(private.captured, used)], weights)
 
-    def gradient(op: tf.Operation, *upstream: Any) -> list[Any]:
+    def gradient(op: tf.Operation, *cotangents: Any) -> list[Any]:
         if private.is_being_traced(whole):  # so the tape is inside
-            return [*upstream[:count], *[None] * len(operands)]
+            return [*cotangents[:count], *[None] * len(operands)]
         with private.tracing_for_xla():
-            found = again(upstream[:count])
+            found = again(cotangents[:count])
         return [*[None] * count, *(g if g is None else _last_derivative(g) for g in found)]
 
     outputs = tf.identity_n([*results, *operands])
@@ -225,7 +225,7 @@ def _while_loop(
 def with_gradient(
     function: Callable[..., tf.Tensor], gradient: Callable[..., _Tensors], *operands: tf.Tensor
 ) -> tf.Tensor:
-    """`gradient(upstream, result, *operands)` gives those of the first operands."""
+    """`gradient(cotangent, result, *operands)` gives those of the first operands."""
     tensors = [*map(tf.convert_to_tensor, operands)]
     if private.has_tangents(tensors):
         raise SpecError(
@@ -233,17 +233,16 @@ def with_gradient(
             "Use tf.GradientTape in place of tf.autodiff.ForwardAccumulator."
         )
 
-    def rule(upstream: _Tensors, results: _Tensors, given: _Tensors) -> _Tensors:
-        return gradient(*upstream, *results, *given)
+    def rule(cotangents: _Tensors, results: _Tensors, given: _Tensors) -> _Tensors:
+        return gradient(*cotangents, *results, *given)
 
     return with_rule(lambda *given: [function(*given)], rule, tensors)[0]
 
 
 # For each call, by the id of the object that stands for it: that object, and what was read.
 _READS: dict[int, tuple[Any, list[tf.Tensor]]] = {}
-_UNREAD: weakref.WeakKeyDictionary[Any, Iterator[tf.Tensor]] = (
-    weakref.WeakKeyDictionary()
-)  # by tape
+# For each second pass, by its tape: what it has still to read.
+_UNREAD: weakref.WeakKeyDictionary[Any, Iterator[tf.Tensor]] = weakref.WeakKeyDictionary()
 
 _IS_TRACED = (
     "tf.recompute_grad cannot repeat a layer that draws random numbers or assigns a buffer inside "

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from isolayer.backends.runtime import arguments
@@ -14,6 +13,7 @@ from isolayer.backends.runtime.edits import check_containers, descendants_float,
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.torch import private
 from isolayer.spec.ir.entries import Entries
+from isolayer.spec.ir.values import NumpyArray
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -30,7 +30,7 @@ def sharded_like(whole: torch.Tensor, like: Any) -> torch.Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+def to_numpy(tensor: torch.Tensor) -> NumpyArray:
     tensor = tensor.detach()
     tensor = (tensor.full_tensor() if is_sharded(tensor) else tensor).cpu()  # type: ignore[attr-defined]
     if tensor.dtype == torch.bfloat16:
@@ -38,13 +38,13 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.numpy()
 
 
-def from_numpy(array: NDArray[Any]) -> torch.Tensor:
+def from_numpy(array: NumpyArray) -> torch.Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def converted(array: NDArray[Any], dtype: str) -> torch.Tensor:
+def converted(array: NumpyArray, dtype: str) -> torch.Tensor:
     """A copy. NumPy alone has no bfloat16, and ml_dtypes too rounds to it through float32."""
     if dtype == "bfloat16":
         return from_numpy(rounded(array, "float32")).bfloat16()
@@ -67,7 +67,7 @@ def is_autocast(device: str) -> bool:
 
 def _find(layer: Any, path: str) -> Any:
     found = private.submodule(layer, path)
-    return find(layer, path) if found is None else found  # a wrapper lends it plain lists
+    return find(layer, path) if found is None else found  # a functional call gives it plain lists
 
 
 def model_dtype(layer: Any) -> torch.dtype:

@@ -68,9 +68,11 @@ def _save_mask(ctx: Any, inputs: Any, output: list[torch.Tensor]) -> None:
     ctx.save_for_backward(output[1])
 
 
-def _through_mask(ctx: Any, upstream: list[Any]) -> tuple[Any, ...]:
+def _through_mask(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     """Only a kernel that gives a mask is ever called on a tensor that needs a gradient."""
-    gradient = None if upstream[0] is None else torch.where(ctx.saved_tensors[0], upstream[0], 0)
+    gradient = (
+        None if cotangents[0] is None else torch.where(ctx.saved_tensors[0], cotangents[0], 0)
+    )
     return [gradient], None, None, None, None
 
 
@@ -83,33 +85,33 @@ def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
     return outputs, [0] * len(outputs)
 
 
-def _plain_gradients(plain: Function, arrays: Sequence[Any], upstream: Sequence[Any]) -> Any:
+def _plain_gradients(plain: Function, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
     floats = [x for x in arrays if x.is_floating_point()]
     flags = arrays[len(floats) :]
-    return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(upstream))
+    return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(cotangents))
 
 
-def _is_transformed(upstream: Sequence[torch.Tensor]) -> bool:
+def _is_transformed(cotangents: Sequence[torch.Tensor]) -> bool:
     """Whether a backward pass is itself being differentiated or mapped, as its forward was not."""
     if torch.is_grad_enabled() or is_transforming():
         return True
-    return not torch.compiler.is_compiling() and any(map(is_batched_gradient, upstream))
+    return not torch.compiler.is_compiling() and any(map(is_batched_gradient, cotangents))
 
 
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Function, plain: Function, notes: int, *arrays: Any) -> Any:
+    def forward(ctx: Any, run: Function, plain: Function, residuals: int, *arrays: Any) -> Any:
         outputs = run(arrays, False)
-        ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - notes
+        ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - residuals
         ctx.save_for_backward(*arrays, *outputs[results:])
         return tuple(outputs[:results])
 
     @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        found = None if _is_transformed(upstream) else ctx.run([*saved, *upstream], True)
+        found = None if _is_transformed(cotangents) else ctx.run([*saved, *cotangents], True)
         if found is None:
-            found = _plain_gradients(ctx.plain, saved[: ctx.count], upstream)
+            found = _plain_gradients(ctx.plain, saved[: ctx.count], cotangents)
         return None, None, None, *found, *[None] * (ctx.count - len(found))
 
 
@@ -182,7 +184,7 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
         if self.kernel.gradient == "kernel":
             views = (x.view_as(x) for x in arrays)  # torch.compile refuses one tensor as two inputs
             results = _WithBackwardKernel.apply(
-                run, self.plain_at(sizes), self.kernel.notes, *views
+                run, self.plain_at(sizes), self.kernel.residuals, *views
             )
             return results if len(results) > 1 else results[0]
         if is_transforming():  # they cannot differentiate a custom op, so it only selects

@@ -1,15 +1,16 @@
-"""Runs a generated PyTorch class on arrays that a wrapper lends it."""
+"""A functional call in PyTorch: a generated class's method, on arrays that a wrapper holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from isolayer.backends.runtime.models import modules
-from isolayer.backends.runtime.setup import Manifest
+from isolayer.backends.runtime.setup import Manifest, Model
 from isolayer.backends.torch.private import has_been_written
 
 
-def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
+def module_with(cls: type, manifest: Manifest, members: dict[str, Any]) -> Model:
     module: Any = object.__new__(cls)
     torch.nn.Module.__init__(module)
     masks = {slot.mask for slot in manifest.slots.values()}
@@ -23,11 +24,17 @@ def assembled(cls: type, manifest: Manifest, members: dict[str, Any]) -> Any:
     return module
 
 
-def run(model: Any, method: str, modes: dict[str, bool], args: Any, kwargs: Any) -> Any:
+def call(
+    model: Model,
+    method: str,
+    modes: dict[str, bool],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> Any:
     for path, module in modules(model).items():
         vars(module)["training"] = modes[path]
     return getattr(model, method)(*args, **kwargs)
 
 
-def was_assigned(before: Any, after: Any) -> bool:
+def was_assigned(before: torch.Tensor, after: torch.Tensor) -> bool:
     return not isinstance(after, torch.nn.Parameter) and has_been_written(after)

@@ -5,29 +5,28 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import subject
 from isolayer.backends.runtime.edits import warn_of_codes, warn_of_missing_mask
-from isolayer.backends.runtime.models import Added, Additions, modules, places, searched, walk
+from isolayer.backends.runtime.models import Added, Additions, find_additions, modules, places, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import dtype_name
+from isolayer.backends.runtime.setup import BaseSetup, dtype_name
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import at_least_float32, converted, sharded_like, to_numpy
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import NumpyArray
 
 
-class Setup(building.Setup):
+class Setup(BaseSetup):
     backend = "torch"
     has_generator = True
 
-    def convert(self, array: NDArray[Any], dtype: str) -> torch.Tensor:
+    def convert(self, array: NumpyArray, dtype: str) -> torch.Tensor:
         return converted(array, dtype).to(torch.get_default_device())
 
-    def convert_position(self, position: NDArray[Any]) -> torch.Tensor:
+    def convert_position(self, position: NumpyArray) -> torch.Tensor:
         return torch.nn.Buffer(super().convert_position(position), persistent=False)
 
 
@@ -94,7 +93,7 @@ class Module(PicklesByRecipe, torch.nn.Module):
 
 def _place(module: Module, placement: torch.Tensor) -> None:
     module._placement = placement
-    if (dtype := building.dtype_name(placement.dtype)) != module._manifest.dtype:
+    if (dtype := dtype_name(placement.dtype)) != module._manifest.dtype:
         module._manifest = dataclasses.replace(module._manifest, dtype=dtype)
 
 
@@ -111,7 +110,7 @@ def _refill(module: Module, name: str, before: torch.Tensor) -> None:
         else:
             after.copy_(before)
     elif not after.is_meta:
-        dtype = building.dtype_name(after.dtype)
+        dtype = dtype_name(after.dtype)
         dtype = dtype if dtype in dtypes.NAMED_FLOATS else slot.dtype
         after.copy_(converted(manifest.originals[name], dtype))
 
@@ -242,4 +241,4 @@ def additions(module: Any) -> Additions:
             if child is not None and not (node is module and name in sources):
                 yield name, child
 
-    return searched(module, members)
+    return find_additions(module, members)

@@ -99,7 +99,8 @@ def attention(
     if causal and mask is not None:  # PyTorch takes only one of the two
         shape = query.shape[-2], key.shape[-2]
         earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
-        causal, mask = False, torch.where(earlier, mask, mask.is_floating_point() and -math.inf)
+        hidden = -math.inf if mask.is_floating_point() else False
+        causal, mask = False, torch.where(earlier, mask, hidden)
     if scale is not None and scale <= 0:  # the fused kernel scales the -inf of a causal mask too
         query, scale = query * scale, 1.0
     attend = functools.partial(scaled_dot_product_attention, is_causal=causal, scale=scale)
@@ -140,19 +141,19 @@ class _SecondOrder(torch.autograd.Function):
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
-            return upstream, *[None] * 5
+            return cotangent, *[None] * 5
         # Views, since one tensor may be several of the operands. Autocast may have mixed dtypes.
         operands = [
-            x.to(upstream.dtype).view_as(x) if x is not None and x.is_floating_point() else x
+            x.to(cotangent.dtype).view_as(x) if x is not None and x.is_floating_point() else x
             for x in ctx.saved_tensors
         ]
         with sdpa_kernel(SDPBackend.MATH):
             y = ctx.attend(*operands)
         needed = ctx.needs_input_grad[2:]
         wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(y, wanted, upstream, create_graph=True))
+        found = iter(torch.autograd.grad(y, wanted, cotangent, create_graph=True))
         return None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 

@@ -8,10 +8,6 @@ from isolayer.backends.torch.arrays import from_numpy, is_sharded, sharded_like
 from isolayer.backends.torch.module import Module
 
 
-def editable(model: Module) -> Module:
-    return model
-
-
 def obstacle(place: Place, writing: bool) -> str | None:
     if place.array.is_meta:
         fix = ' Call model.to_empty(device="cpu") first.' if writing else ""

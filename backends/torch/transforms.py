@@ -80,8 +80,8 @@ class _FencedGradient(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
-        return _opaque_copy(upstream)
+    def backward(ctx: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        return _opaque_copy(cotangent)
 
 
 def gathered_from(x: torch.Tensor) -> torch.Tensor:
@@ -95,8 +95,8 @@ class _FencedValue(torch.autograd.Function):
         return _opaque_copy(x)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
-        return upstream
+    def backward(ctx: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        return cotangent
 
 
 def fenced(y: torch.Tensor) -> torch.Tensor:
@@ -136,9 +136,9 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(indices, table)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, None]:
         [indices] = ctx.saved_tensors
-        rows = upstream.reshape(indices.numel(), upstream.shape[-1])
+        rows = cotangent.reshape(indices.numel(), cotangent.shape[-1])
         return _summed_rows(rows, indices.flatten(), ctx.count), None
 
 
@@ -240,9 +240,9 @@ class _BothPasses(torch.autograd.Function):
         return run(*operands)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
-        with torch.autocast(upstream.device.type, enabled=False):
-            return None, *torch.func.vjp(ctx.run, *ctx.saved_tensors)[1](upstream)
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
+        with torch.autocast(cotangent.device.type, enabled=False):
+            return None, *torch.func.vjp(ctx.run, *ctx.saved_tensors)[1](cotangent)
 
 
 _Tensors = Sequence[torch.Tensor]
@@ -278,9 +278,9 @@ class _WithGradient(torch.autograd.Function):
         ctx.save_for_backward(output, *inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
         result, *operands = ctx.saved_tensors
-        gradients = ctx.gradient(upstream, result, *operands)
+        gradients = ctx.gradient(cotangent, result, *operands)
         return None, None, *gradients, *[None] * (len(operands) - len(gradients))
 
 
@@ -289,6 +289,6 @@ def with_gradient(
     gradient: Callable[..., _Tensors],
     *operands: torch.Tensor,
 ) -> torch.Tensor:
-    """`gradient(upstream, result, *operands)` gives those of the first operands."""
+    """`gradient(cotangent, result, *operands)` gives those of the first operands."""
     # torch.compile refuses one tensor as two inputs.
     return _WithGradient.apply(function, gradient, *(x.view_as(x) for x in operands))

@@ -5,12 +5,10 @@ has the key just above infinity's.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
+from isolayer.kernels.machinery.kernel import Example, Kernel, Layout, NumpyArray
 
 INFINITY_BITS = {
     "float16": 0x7C00,
@@ -20,7 +18,7 @@ INFINITY_BITS = {
 }
 
 
-def _rounded(shape: tuple[int, int]) -> NDArray[Any]:
+def _rounded(shape: tuple[int, int]) -> NumpyArray:
     """Every entry has rivals."""
     return np.round(np.random.default_rng(0).normal(size=shape) * 16) / 16
 

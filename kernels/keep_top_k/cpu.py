@@ -9,9 +9,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
+from isolayer.kernels.machinery.kernel import NumpyArray
 from isolayer.kernels.machinery.numba_tools import compiled, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 
@@ -153,7 +153,7 @@ def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: b
 
 
 def run(
-    x: NDArray[Any], result: NDArray[Any], kept: NDArray[Any], k: int, by: str, threads: Threads
+    x: NumpyArray, result: NumpyArray, kept: NumpyArray, k: int, by: str, threads: Threads
 ) -> None:
     # A TensorFlow graph may run this before its own check of k, and Numba checks no index.
     if not 0 <= k <= x.shape[-1]:

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from isolayer.kernels.machinery.kernel import Launch, Layout
+from isolayer.kernels.machinery.kernel import Launch, Layout, NumpyArray
 
 # The interpreter patches triton.language for the whole process, so compiling must wait too.
 TRITON_LOCK = threading.RLock()
@@ -30,10 +29,8 @@ class _Guarded:
     """An array between two bands of known bytes, as a pointer that the interpreter accepts."""
 
     def __init__(self, layout: Layout) -> None:
-        (shape, self.dtype), size = (
-            layout,
-            np.dtype(layout.dtype).itemsize * math.prod(layout.shape),
-        )
+        shape, self.dtype = layout
+        size = np.dtype(layout.dtype).itemsize * math.prod(shape)
         self._memory = np.full(size + 2 * _GUARD_BYTES, _GUARD_VALUE, np.uint8)
         self.array = self._memory[_GUARD_BYTES:-_GUARD_BYTES].view(self.dtype).reshape(shape)
 
@@ -86,7 +83,7 @@ def _execute(launch: Launch, pointers: Sequence[_Guarded]) -> None:
         executor(**launch.arguments(pointers))
 
 
-def _guarded_run(launch: Launch, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+def _guarded_run(launch: Launch, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
     sources, targets = [*map(_Guarded, map(Layout.of, inputs))], [*map(_Guarded, launch.outputs)]
     for source, array in zip(sources, inputs, strict=True):
         source.array[...] = array
@@ -99,9 +96,7 @@ def _guarded_run(launch: Launch, inputs: Sequence[NDArray[Any]]) -> list[NDArray
     return [target.array for target in targets]
 
 
-def interpret(
-    launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
-) -> None:
+def interpret(launch: Launch, inputs: Sequence[NumpyArray], outputs: Sequence[NumpyArray]) -> None:
     """Fills `outputs`. The interpreter would not notice a stray write, so this looks for one."""
     for array, found in zip(outputs, launch.through(_guarded_run, inputs), strict=True):
         array[...] = found

@@ -1,4 +1,4 @@
-"""What a bridge needs to know about a kernel."""
+"""The records that describe a kernel and one launch of it, with no framework in them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 from numpy.typing import NDArray
 
+NumpyArray: TypeAlias = NDArray[Any]  # of any dtype
+
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
 
@@ -21,7 +23,7 @@ class Layout(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, array: NDArray[Any]) -> Layout:
+    def of(cls, array: NumpyArray) -> Layout:
         return cls(array.shape, array.dtype.name)
 
 
@@ -90,7 +92,7 @@ class Launch:
         return outputs
 
 
-Example: TypeAlias = tuple[tuple[NDArray[Any], ...], tuple[int, ...]]  # arrays and sizes
+Example: TypeAlias = tuple[tuple[NumpyArray, ...], tuple[int, ...]]  # arrays and sizes
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Kernel:
     dtypes: tuple[str, ...]
     outputs: Callable[..., tuple[Layout, ...]]  # from the inputs' layouts, and the sizes
     # "mask": a last output flags the entries that were kept, so the slope is the framework's
-    # `where`. "kernel": with backward=True it takes the notes and the upstream gradients too, and
+    # `where`. "kernel": with backward=True it takes the residuals and the cotangents too, and
     # gives the float arrays' gradients. None: the results are indices.
     gradient: Literal["mask", "kernel"] | None
     work: Callable[..., int] | None  # from the arrays' shapes. None: there is no CPU kernel
@@ -114,9 +116,9 @@ class Kernel:
     probes: Callable[..., Sequence[Example]]
     edges: Callable[..., Sequence[Example]]
     tolerance: float = 0  # of the probes, beside that of their dtype; 0 demands the same bits
-    sizes: int = 0
-    flags: int = 0  # last arrays, which are bool
-    notes: int = 0  # last outputs, which only the backward kernel reads
+    sizes: int = 0  # how many of the last operands are ints
+    flags: int = 0  # how many of the last arrays are bool
+    residuals: int = 0  # how many of the last outputs are only for the backward kernel
     is_product: bool = False  # its other arrays are a matrix and such, and not one for each row
     # With less work, the plain form is done before the CPU kernel is reached: eager, and compiled.
     pays_from: tuple[int, int] = (0, 0)

@@ -7,14 +7,13 @@ import mmap
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from isolayer.kernels.machinery.kernel import Layout
+from isolayer.kernels.machinery.kernel import Layout, NumpyArray
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
-def aligned_empty(layout: Layout) -> NDArray[Any]:
+def aligned_empty(layout: Layout) -> NumpyArray:
     """An array that a framework can adopt without a copy, since it starts on a 64-byte line."""
     size = math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
@@ -29,7 +28,7 @@ def _madvise() -> Any:
     )
 
 
-def ask_for_huge_pages(array: NDArray[Any]) -> None:
+def ask_for_huge_pages(array: NumpyArray) -> None:
     """A large output comes fresh from the system, and small pages take longer than the kernel."""
     if array.nbytes >= _HUGE_PAGES_FROM and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
         skipped = -array.ctypes.data % mmap.PAGESIZE

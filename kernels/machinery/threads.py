@@ -23,7 +23,7 @@ _FIRST_PROCESS = os.getpid()
 class Threads(NamedTuple):
     most: int = 0  # 0 means every core
     # After a framework's op, its OpenMP threads spin, and would take the cores from any others.
-    are_openmps: bool = False
+    in_openmp: bool = False
 
 
 def available_threads() -> int:
@@ -65,7 +65,7 @@ def for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Thre
             errors.append(error)
 
     # After a fork, OpenMP would wait for threads that are gone.
-    if threads.are_openmps and os.getpid() == _FIRST_PROCESS and _openmp_parallel():
+    if threads.in_openmp and os.getpid() == _FIRST_PROCESS and _openmp_parallel():
         _openmp_parallel()(_Task(drain), None, count, 0)
     else:
         helpers = []

@@ -1,7 +1,8 @@
 """A product with a masked matrix, then a bias and an activation. It has no CPU kernel.
 
-Its arrays are x, the weight, the bias if there is one, and the mask. It notes the activation's
-slope for the backward kernel. Neither pass adds atomically, so both repeat.
+Its arrays are x, the weight, the bias if there is one, and the mask. Its residual, kept
+for the backward kernel, is the activation's slope. Neither pass adds atomically, so both give the
+same bits on every run.
 """
 
 import math
@@ -20,7 +21,7 @@ def outputs(
 ) -> tuple[Layout, ...]:
     x, weight = inputs[:2]
     if backward:
-        return inputs[: 2 + biased]
+        return inputs[:3] if biased else inputs[:2]
     y = Layout((*x.shape[:-1], weight.shape[1]), x.dtype)
     return y, y if then else Layout((1,), x.dtype)
 
@@ -28,7 +29,7 @@ def outputs(
 def _examples(biased: bool, **attributes: Any) -> list[Example]:
     """Short fractions, so that the sums are exact; and an empty block."""
     rng = np.random.default_rng(0)
-    shapes = [(35, 67), (67, 69), *[(69,)] * biased]
+    shapes: list[tuple[int, ...]] = [(35, 67), (67, 69), (69,)] if biased else [(35, 67), (67, 69)]
     mask = rng.random(shapes[1]) < 0.5
     mask[:64, :64] = False
     return [((*(rng.integers(-3, 4, shape) / 4 for shape in shapes), mask), ())]
@@ -48,7 +49,7 @@ KERNEL = Kernel(
     edges=_examples,
     tolerance=2e-3,
     flags=1,
-    notes=1,
+    residuals=1,
     is_product=True,
     pays_on_gpu=_has_few_rows,
 )

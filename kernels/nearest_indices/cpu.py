@@ -7,8 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
+from isolayer.kernels.machinery.kernel import NumpyArray
 from isolayer.kernels.machinery.numba_tools import compiled, f32, i32, inlined, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.kernels.nearest_indices import INFINITY_BITS, NO_KEY
@@ -121,7 +121,7 @@ def _search(points: Any, panels: Any, size: int, stride: int, first: int, indice
 
 
 def run(
-    points: NDArray[Any], among: NDArray[Any], indices: NDArray[Any], count: int, threads: Threads
+    points: NumpyArray, among: NumpyArray, indices: NumpyArray, count: int, threads: Threads
 ) -> None:
     *lead, size, width = among.shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.

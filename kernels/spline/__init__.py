@@ -19,7 +19,7 @@ def outputs(*inputs: Layout, backward: bool = False, **attributes: Any) -> tuple
 def _examples(bins: int, bound: float, inverse: bool, periodic: bool) -> list[Example]:
     rng, rows = np.random.default_rng(0), 259
     x = rng.uniform(-1.2 * bound, 1.2 * bound, rows)
-    sizes = bins, bins, bins - (not periodic)
+    sizes = bins, bins, bins if periodic else bins - 1
     return [((x, *(rng.normal(0, 0.5, (rows, size)) for size in sizes)), ())]
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isolayer.kernels.machinery.kernel import NumpyArray
 from isolayer.kernels.machinery.numba_tools import (
     compiled,
     exp_of_negative,
@@ -252,7 +252,7 @@ def _of_bin(k: Any, index: Any, of_start: Any, of_size: Any) -> Any:
 
 
 @compiled
-def _take_upstream(x: Any, of_y: Any, of_log: Any, own: Any, bound: Any) -> None:
+def _take_cotangents(x: Any, of_y: Any, of_log: Any, own: Any, bound: Any) -> None:
     for i in range(len(x)):
         given, is_inside = (of_y[i], of_log[i]), abs(x[i]) <= bound
         own[_at(_OF_Y) + i] = given[0] if is_inside else f32(0)
@@ -288,7 +288,7 @@ def _backward(
     for start in range(0, len(x), _BLOCK):
         at = slice(start, start + _BLOCK)
         _prepare(x[at], widths[at], heights[at], slopes[at], spans, rises, own, bound, inverse)
-        _take_upstream(x[at], of_y[at], of_log[at], own, f32(bound))
+        _take_cotangents(x[at], of_y[at], of_log[at], own, f32(bound))
         _differentiate(own, inverse)
         _through_softmax(
             spans, own, own[_at(_OF_LEFT) :], own[_at(_OF_WIDTH) :], scale, of_widths[at]
@@ -300,7 +300,7 @@ def _backward(
 
 
 def run(
-    *arrays: NDArray[Any],
+    *arrays: NumpyArray,
     bins: int,
     bound: float,
     inverse: bool,

@@ -1,6 +1,7 @@
 """Top-k and a product with a matrix, of which it reads only the kept rows.
 
-It notes the kept indices for the backward kernel. Neither pass adds atomically, so both repeat.
+Its residual, kept for the backward kernel, is the chosen indices. Neither pass adds atomically, so
+both give the same bits on every run.
 """
 
 import math
@@ -39,6 +40,6 @@ KERNEL = Kernel(
     probes=_examples,
     edges=_examples,
     tolerance=1e-3,
-    notes=1,
+    residuals=1,
     is_product=True,
 )

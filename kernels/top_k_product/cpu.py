@@ -5,10 +5,10 @@ from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
+from isolayer.kernels.machinery.kernel import NumpyArray
 from isolayer.kernels.machinery.numba_tools import compiled, inlined, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 
@@ -62,24 +62,24 @@ def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
 
 
 @compiled
-def _of_x(weight: Any, indices: Any, upstream: Any, of_x: Any) -> None:
+def _of_x(weight: Any, indices: Any, cotangent: Any, of_x: Any) -> None:
     for row in range(len(of_x)):
         _fill(of_x[row])
         for index in indices[row]:
-            of_x[row, index] = _dot(weight[index], upstream[row])
+            of_x[row, index] = _dot(weight[index], cotangent[row])
 
 
 @compiled
-def _of_weight(x: Any, indices: Any, upstream: Any, first: int, of_weight: Any) -> None:
+def _of_weight(x: Any, indices: Any, cotangent: Any, first: int, of_weight: Any) -> None:
     """For the matrix's rows from `first` on."""
     _fill(of_weight.reshape(-1))
     for row in range(len(x)):
         for index in indices[row]:
             if first <= index < first + len(of_weight):
-                _add(of_weight[index - first], x[row, index], upstream[row])
+                _add(of_weight[index - first], x[row, index], cotangent[row])
 
 
-def run(*arrays: NDArray[Any], k: int, by: str, threads: Threads, backward: bool = False) -> None:
+def run(*arrays: NumpyArray, k: int, by: str, threads: Threads, backward: bool = False) -> None:
     rows, (width, n_out) = math.prod(arrays[0].shape[:-1]), arrays[1].shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.
     if arrays[0].shape[-1] != width or not 1 <= k <= width:
@@ -90,13 +90,13 @@ def run(*arrays: NDArray[Any], k: int, by: str, threads: Threads, backward: bool
     given = flat[4:] if backward else flat[2:3]
     results = [array if array.dtype == dtype else np.empty(array.shape, dtype) for array in given]
     if backward:
-        indices, upstream = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
+        indices, cotangent = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
         of_x, of_weight = results
         for_rows(
-            lambda at: _of_x(weight, indices[at], upstream[at], of_x[at]), rows, width, threads
+            lambda at: _of_x(weight, indices[at], cotangent[at], of_x[at]), rows, width, threads
         )
         for_rows(
-            lambda at: _of_weight(x, indices, upstream, at.start, of_weight[at]),
+            lambda at: _of_weight(x, indices, cotangent, at.start, of_weight[at]),
             width,
             n_out,
             threads,

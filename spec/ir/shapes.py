@@ -227,7 +227,7 @@ def comparable(*sizes: Extent) -> list[Extent]:
     """Rewrites sizes so that they cut each `...` in the same place, and like terms cancel."""
     cuts: dict[str, tuple[int, int]] = {}
 
-    def note(atom: Atom) -> Extent:
+    def find_cuts(atom: Atom) -> Extent:
         if isinstance(atom, Volume):
             name, front, back = atom.axes.argument, atom.axes.front, atom.axes.back
         elif isinstance(atom, Dim):
@@ -244,7 +244,7 @@ def comparable(*sizes: Extent) -> list[Extent]:
         return volume(_narrow_group((atom.axes,), *cuts[atom.axes.argument]))
 
     for size in sizes:
-        evaluate(size, note)
+        evaluate(size, find_cuts)
     return [evaluate(size, cut) for size in sizes]
 
 

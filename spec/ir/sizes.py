@@ -188,14 +188,15 @@ def _arithmetic(
 ) -> tuple[Any, Any]:
     """An operator and its mirror. With anything but a whole number, a size acts as a tensor."""
 
-    def combine(size: Size, other: Any, order: int) -> Any:
+    def combine(size: Size, other: Any, is_mirrored: bool) -> Any:
         if whole and isinstance(other, Size | Integral):
-            return whole(*(size, other)[::order])  # type: ignore[arg-type]
+            return whole(other, size) if is_mirrored else whole(size, other)  # type: ignore[arg-type]
         if not isinstance(other, Size | Real | np.ndarray):
             return NotImplemented
-        return general(*(active_run("A size").size_as_tensor(size), other)[::order])
+        tensor = active_run("A size").size_as_tensor(size)
+        return general(other, tensor) if is_mirrored else general(tensor, other)
 
-    return (lambda a, b: combine(a, b, 1)), (lambda a, b: combine(a, b, -1))
+    return (lambda a, b: combine(a, b, False)), (lambda a, b: combine(a, b, True))
 
 
 def _power(base: Any, exponent: Any) -> Any:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isolayer.spec.ir.values import NumpyArray
+
 STREAM = "_stream"  # the attribute that holds a layer's position
 ONE_DRAW = (0, 0, 1)
 UNIT = 2.0**-24  # the spacing of uniform numbers, all of which float32 holds
@@ -43,7 +45,7 @@ class Words:
         return self.shift(self.mix(self.mix(indices ^ keys[0]) ^ keys[1]), 8)
 
 
-def uniform(position: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float64]:
+def uniform(position: NumpyArray, shape: tuple[int, ...]) -> NDArray[np.float64]:
     return np.reshape(Words().draw(position, np.arange(math.prod(shape))) * UNIT, shape)
 
 

@@ -52,7 +52,7 @@ def _is_attribute_of(node: ast.AST, names: Collection[str]) -> bool:
 def _parsed(line: str) -> Import:
     [statement] = ast.parse(line).body
     [alias], origin = statement.names, getattr(statement, "module", None)  # type: ignore[attr-defined]
-    return Import(origin or alias.name, origin and alias.name, alias.asname or alias.name)
+    return Import(origin or alias.name, alias.name if origin else None, alias.asname or alias.name)
 
 
 class _Bundle:

@@ -12,13 +12,13 @@ from isolayer.backends import lower
 from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.layers import TopK
 
-each_pool = pytest.mark.parametrize("are_openmps", [False, True])
+each_pool = pytest.mark.parametrize("in_openmp", [False, True])
 X = np.random.default_rng(0).normal(size=(64, 4096)).astype(np.float32)
 
 
 @each_pool
 @pytest.mark.parametrize("most", [1, 2])
-def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, are_openmps):
+def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, in_openmp):
     done, names, everyone = np.zeros(101), set(), threading.Barrier(most, timeout=30)
 
     def work(rows):
@@ -27,14 +27,14 @@ def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, are_open
             everyone.wait()
         done[rows] += 1
 
-    for_rows(work, len(done), 10**6, Threads(most, are_openmps))
+    for_rows(work, len(done), 10**6, Threads(most, in_openmp))
     assert (len(names), {*done}) == (most, {1})
 
 
 @each_pool
-def test_an_error_in_any_thread_reaches_the_caller(are_openmps):
+def test_an_error_in_any_thread_reaches_the_caller(in_openmp):
     with pytest.raises(ZeroDivisionError):
-        for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6, Threads(2, are_openmps))
+        for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6, Threads(2, in_openmp))
 
 
 def test_a_thread_may_outlive_the_main_one():
