@@ -8,6 +8,7 @@ variables' current values, so that the library's transforms see every array.
 import dataclasses
 import functools
 import inspect
+import typing
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -19,7 +20,7 @@ from isolayer.backends.runtime.edits import find, spec_name
 from isolayer.backends.runtime.models import manifest_of, modules, places
 from isolayer.backends.runtime.recipes import from_recipe, recipe_of, set_recipe
 from isolayer.backends.runtime.reprs import generated_members
-from isolayer.backends.runtime.setup import Manifest, Slot
+from isolayer.backends.runtime.setup import Manifest, Model, Slot
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.streams import STREAM
 
@@ -39,7 +40,7 @@ class Wrapper:
         """The backend whose models it wraps."""
 
     @abstractmethod
-    def _start(self, inner: Any) -> None:
+    def _start(self, inner: Model) -> None:
         """Runs the library's own constructor."""
 
     @abstractmethod
@@ -62,9 +63,9 @@ class Wrapper:
     def _functional_call(
         self, method: str, /, *args: Any, training: bool | None, **kwargs: Any
     ) -> Any:
-        framework, made = find_backend(self.below()).functional_call, dict[int, Any]()
+        framework, made = find_backend(self.below()).functional_call, dict[int, Model]()
 
-        def module_of(wrapper: Wrapper) -> Any:
+        def module_of(wrapper: Wrapper) -> Model:
             if id(wrapper) not in made:
                 manifest = dataclasses.replace(wrapper._manifest, backend=self.below())
                 members = {STREAM: None} if wrapper._draws_natively else {}
@@ -86,7 +87,7 @@ class Wrapper:
                 self._write_variable(place.array, after[path].array)
         return result
 
-    def _adopt(self, inner: Any, made: dict[int, Any], names: dict[int, str]) -> None:
+    def _adopt(self, inner: Model, made: dict[int, "Wrapper"], names: dict[int, str]) -> None:
         made[id(inner)], manifest = self, manifest_of(inner)
         self._start(inner)
         base = find_backend(self._backend).runtime.Module
@@ -131,7 +132,7 @@ def _methods(inner: type) -> dict[str, Any]:
 
 
 def _forwarding(name: str, doc: str | None) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+    def method(self: Wrapper, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         return self._functional_call(name, *args, training=training, **kwargs)
 
     method.__name__, method.__doc__ = name, doc
@@ -161,18 +162,18 @@ def _from_recipe(backend: str, inner: Any, name: str | None = None) -> type:
     return class_around(backend, from_recipe(inner), name)
 
 
-def _with_names(model: Any, backend: str) -> tuple[Any, dict[int, Any], dict[int, str]]:
+def _with_names(model: Model, backend: str) -> tuple[Model, dict[int, Wrapper], dict[int, str]]:
     """The arguments of `_adopt` for the root of a model."""
     is_numbered = find_backend(backend).runtime.Module._numbers_classes
     return model, {}, _numbered_names(model) if is_numbered else {}
 
 
-def _numbered_names(model: Any) -> dict[int, str]:
+def _numbered_names(model: Model) -> dict[int, str]:
     """By the id of each descendant. Equal layers have one name."""
     distinct: dict[tuple[type, str, tuple[int | None, ...]], int] = {}
     positions: dict[int, int] = {}
 
-    def visit(module: Any) -> tuple[int | None, ...]:
+    def visit(module: Model) -> tuple[int | None, ...]:
         own: list[int | None] = []
         for child in (find(module, path) for path in module._manifest.children):
             if id(child) in positions or not hasattr(child, "_manifest"):
@@ -189,16 +190,23 @@ def _numbered_names(model: Any) -> dict[int, str]:
     return {identity: names[position] for identity, position in positions.items()}
 
 
-def _wrapped(inner: Any, made: dict[int, Any], names: dict[int, str], backend: str) -> Any:
+def _wrapped(
+    inner: Model, made: dict[int, Wrapper], names: dict[int, str], backend: str
+) -> Wrapper:
     if id(inner) not in made:
         class_around(backend, inner.__class__, names.get(id(inner)))(_given=(inner, made, names))
     return made[id(inner)]
 
 
-def wrap(model: Any, backend: str) -> Any:
+def wrap(model: object, backend: str) -> Any:
     """A Flax NNX module ("nnx") or a Keras layer ("keras") with the values of a model.
 
     It is for a class that `isolayer build` wrote. From a spec, `lower` gives the same at once.
+
+    >>> from isolayer.backends import wrap
+    >>> module = wrap(lower(layers.Dense(3, 2), "jax"), "nnx")
+    >>> type(module.weight).__name__
+    'Param'
     """
     if not find_backend(backend).is_wrapper:
         wrappers = ", ".join(name for name, each in all_backends().items() if each.is_wrapper)
@@ -208,4 +216,4 @@ def wrap(model: Any, backend: str) -> Any:
         raise SpecError(f"{backend!r} wraps a model of {below!r} here, and this one is of {own!r}.")
     if not isinstance(model, find_backend(below).runtime.Module):
         raise SpecError("a standalone file's model cannot be wrapped. Build without --standalone.")
-    return _wrapped(*_with_names(model, backend), backend)
+    return _wrapped(*_with_names(typing.cast(Model, model), backend), backend)

@@ -47,7 +47,16 @@ class MethodWarning(UserWarning):
 
 
 class ModelWarning(UserWarning):
-    """Something done to a live model most likely does not have the effect that was meant."""
+    """Something done to a live model most likely does not have the effect that was meant.
+
+    >>> import warnings
+    >>> from isolayer.backends import ModelWarning
+    >>> model = lower(layers.Dense(2, 2), "numpy")
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     model = load(model, {"bias": np.int8([1, 2])}, strict=False)  # quantised, with no scale
+    >>> caught[0].category is ModelWarning
+    True
+    """
 
     __module__ = "isolayer.backends"
 

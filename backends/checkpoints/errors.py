@@ -6,7 +6,17 @@ _MOST_OF_A_KIND = 8
 
 
 class CheckpointError(Exception):
-    """A checkpoint cannot be saved or loaded. The message names the cause and the fix."""
+    """A checkpoint cannot be saved or loaded. The message names the cause and the fix.
+
+    >>> from isolayer.backends import CheckpointError
+    >>> try:
+    ...     load(lower(layers.Dense(2, 1), "numpy"), {"weight": np.ones((2, 1))})
+    ... except CheckpointError as error:
+    ...     print(error)
+    cannot load the dict into Dense, which is unchanged.
+    Missing (strict=False keeps the model's own values):
+      bias
+    """
 
     __module__ = "isolayer.backends"
 

@@ -72,7 +72,7 @@ class Contents:
     added: Collection[str] | None = None  # the entries that no spec declared, if `save` wrote it
 
 
-def as_path(path: Any, fix: str) -> Path:
+def as_path(path: object, fix: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"{type(path).__name__} is not a path. {fix}")
     return Path(path)

@@ -46,6 +46,11 @@ def load(
     `strict=False` lets paths be missing. `rename` is a dict or a function that takes a name in the
     checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
     one `CheckpointError` lists it all, and the model is unchanged.
+
+    >>> model = lower(layers.Dense(2, 1), "numpy")
+    >>> model = load(model, {"weight": [[1.0], [2.0]], "b": [0.5]}, rename={"b": "bias"})
+    >>> model([1, 1])
+    array([3.5])
     """
     manifest_of(model)  # which refuses anything but a model
     if not isinstance(strict, bool | np.bool_):
@@ -81,7 +86,7 @@ def load(
 class _Planner:
     """Finds and checks the values for each array, and changes nothing."""
 
-    def __init__(self, model: Any, spool: IO[bytes]) -> None:
+    def __init__(self, model: object, spool: IO[bytes]) -> None:
         self._spool, self._problems = spool, Problems()
         self._inventory = inventory(model)
         found = self._inventory.places

@@ -1,22 +1,31 @@
 """`state` and `save`: a model's fields as NumPy arrays, and as a file."""
 
 import os
-from typing import Any
 
 import numpy as np
 
 from isolayer.backends.checkpoints import files
-from isolayer.backends.checkpoints.errors import Problems
-from isolayer.backends.runtime.models import inventory, read, runtime_of, warn_of_hidden_layers
+from isolayer.backends.checkpoints.errors import CheckpointError, Problems
+from isolayer.backends.runtime.models import (
+    Place,
+    inventory,
+    read,
+    runtime_of,
+    warn_of_hidden_layers,
+)
 from isolayer.backends.runtime.storage import storage_of
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir.values import NumpyArray
 
 
-def state(model: Any) -> dict[str, NumpyArray]:
+def state(model: object) -> dict[str, NumpyArray]:
     """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
 
     Those of a child that was replaced with one of the framework's own modules are among them.
+
+    >>> arrays = state(lower(layers.Dense(3, 2), "numpy"))
+    >>> {path: array.shape for path, array in arrays.items()}
+    {'weight': (3, 2), 'bias': (2,)}
     """
     found = inventory(model)
     warn_of_hidden_layers(found)
@@ -25,13 +34,30 @@ def state(model: Any) -> dict[str, NumpyArray]:
             f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
             "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
         )
-    return {path: read(place) for path, place in found.places.items() if place.slot.is_field}
+    return {path: _read(path, place) for path, place in found.places.items() if place.slot.is_field}
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def _read(path: str, place: Place) -> NumpyArray:
+    try:
+        return read(place)
+    except Exception as error:  # each framework has its own
+        if obstacle := storage_of(place.module).obstacle(place, writing=False):
+            raise CheckpointError(f"cannot read the state: {path} {obstacle}") from error
+        raise
+
+
+def save(model: object, path: str | os.PathLike[str]) -> None:
     """Writes `state(model)` and the random streams as safetensors, for any backend to load.
 
     A save that fails or is killed leaves the previous file whole.
+
+    >>> import tempfile
+    >>> model, other = (lower(layers.Dense(3, 2), "numpy", seed=seed) for seed in (0, 1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(model, f"{folder}/model.safetensors")
+    ...     other = load(other, f"{folder}/model.safetensors")
+    >>> np.array_equal(other.weight, model.weight)
+    True
     """
     found = inventory(model).places
     path = files.as_path(path, "Give the name of the file to write.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
-from isolayer.backends.runtime.setup import dtype_name, rounded
+from isolayer.backends.runtime.setup import Model, dtype_name, rounded
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.values import NumpyArray
@@ -30,18 +30,23 @@ def float64() -> Any:
     return from_numpy(np.empty(0), "float64", "a cast to float64").dtype
 
 
-def model_dtype(layer: Any) -> Any:
+def model_dtype(layer: Model) -> Any:
     return jnp.dtype(layer._manifest.dtype)
 
 
-def dtype_of(layer: Any, owner: str, name: str) -> Any:
+def dtype_of(layer: Model, owner: str, name: str) -> Any:
     """The model's float, by a descendant's field if that is still there."""
     found = descendants_float(find(layer, owner), name)
     return model_dtype(layer) if found is None else found
 
 
 def accept(
-    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+    layer: Model,
+    name: str,
+    x: object,
+    shape: Entries,
+    dtype: object,
+    sizes: dict[str, Any] | None = None,
 ) -> jax.Array:
     """Checks an array, or converts a foreign one. `dtype` is JAX's, or int, bool or any float."""
     if layer._manifest.containers:
@@ -56,7 +61,7 @@ def accept(
     return x
 
 
-def _in_dtype(layer: Any, name: str, x: jax.Array, dtype: Any) -> jax.Array:
+def _in_dtype(layer: Model, name: str, x: jax.Array, dtype: Any) -> jax.Array:
     if dtype is bool:
         fits = x.dtype == bool
     elif dtype is int:
@@ -69,6 +74,6 @@ def _in_dtype(layer: Any, name: str, x: jax.Array, dtype: Any) -> jax.Array:
     return x if dtype is float else x.astype(dtype)
 
 
-def accept_size(layer: Any, name: str, size: Any) -> Any:
+def accept_size(layer: Model, name: str, size: Any) -> Any:
     check_containers(layer)
     return size if jax.export.is_symbolic_dim(size) else arguments.check_size(layer, name, size)

@@ -12,13 +12,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from isolayer.backends.jax import transforms
 from isolayer.backends.jax.transforms import on_each_shard, varying_like
-from isolayer.backends.runtime.dispatch import (
-    Dispatcher,
-    Function,
-    Route,
-    Sizes,
-    run_on_host,
-)
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, Sizes, run_on_host
 from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
 from isolayer.spec.ir.values import NumpyArray
 
@@ -51,7 +45,7 @@ def _on_host(
     options: Mapping[str, Any],
     *arrays: jax.Array,
 ) -> Any:
-    def fill(context: Any, outputs: Any, *inputs: Any) -> None:
+    def fill(context: object, outputs: Any, *inputs: object) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
         run_on_host(op.kernel, route, given, filled, sizes, options)
 
@@ -176,7 +170,7 @@ class _Dispatcher(Dispatcher[jax.Array]):
         return self._jitted(arrays, _Plan(mode, sizes, routes[0], gpu))
 
     def probe_kernel(
-        self, card: Any, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
+        self, card: object, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
     ) -> Sequence[NumpyArray]:
         run = functools.partial(
             _on_gpu, self, gpu_architecture() or 0, sizes, self.options(backward)
@@ -186,7 +180,7 @@ class _Dispatcher(Dispatcher[jax.Array]):
 
     def probe_plain_form(
         self,
-        card: Any,
+        card: object,
         arrays: Sequence[NumpyArray],
         sizes: Sizes,
         cotangents: Sequence[NumpyArray],

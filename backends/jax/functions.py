@@ -2,14 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from isolayer.backends.jax.transforms import reshape
 from isolayer.backends.runtime.neighbors import TILE, Search
+
+_Axis: TypeAlias = int | Sequence[int] | None
 
 
 def wide(x: jax.Array) -> jax.Array:
@@ -17,7 +20,7 @@ def wide(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize == 2 else x
 
 
-def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) -> jax.Array:
+def widened(function: Callable[..., jax.Array], *operands: ArrayLike, **options: Any) -> jax.Array:
     """Computes with 16-bit floats in float32. Any numbers and sizes go straight to that dtype."""
     dtype = next(x.dtype for x in operands if isinstance(x, jax.Array))
     wider = jnp.promote_types(dtype, jnp.float32)
@@ -25,12 +28,18 @@ def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _extreme(x: jax.Array, name: str, axis: Any, keepdims: bool) -> jax.Array:
+def _extreme(x: jax.Array, name: str, axis: _Axis, keepdims: bool) -> jax.Array:
     return getattr(x, name)(axis, keepdims=keepdims)
 
 
 @_extreme.defjvp
-def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents: Any) -> Any:
+def _shared_by_ties(
+    name: str,
+    axis: _Axis,
+    keepdims: bool,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array],
+) -> Any:
     """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
     [x], [slope] = primals, tangents
     axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
@@ -42,17 +51,17 @@ def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents
     return y, (jnp.where(winners, slopes, 0).sum(-1) / winners.sum(-1)).astype(y.dtype)
 
 
-def reduce_max(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+def reduce_max(x: jax.Array, axis: _Axis = None, keepdims: bool = False) -> jax.Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return _extreme(x, "max", axis, keepdims) if is_float else x.max(axis, keepdims=keepdims)
 
 
-def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+def reduce_min(x: jax.Array, axis: _Axis = None, keepdims: bool = False) -> jax.Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return _extreme(x, "min", axis, keepdims) if is_float else x.min(axis, keepdims=keepdims)
 
 
-def floor_divide(a: Any, b: Any) -> jax.Array:
+def floor_divide(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """Of floats. By 0 it gives an infinity, as NumPy does, where `//` gives NaN."""
     a, b = jax.lax.stop_gradient((a, b))
     return jnp.where(b == 0, jnp.divide(a, b), jnp.floor_divide(a, b))
@@ -128,10 +137,14 @@ class _Search(Search):
     def rows(self, among: jax.Array, indices: jax.Array) -> jax.Array:
         return jax.vmap(lambda own, chosen: own[chosen])(among, indices)
 
-    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def if_all(
+        self, flags: jax.Array, then: Callable[[], jax.Array], otherwise: Callable[[], jax.Array]
+    ) -> jax.Array:
         return jax.lax.cond(flags.all(), then, otherwise)
 
-    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: Any, count: Any) -> Any:
+    def by_tiles(
+        self, function: Callable[[jax.Array], jax.Array], points: jax.Array, cost: int, count: int
+    ) -> jax.Array:
         sets, n, _ = points.shape
         step = max(1, min(n, TILE // cost)) if isinstance(cost * n, int) else 1
         tiles = -(-n // step)

@@ -5,17 +5,18 @@ from typing import Any
 
 from isolayer.backends.jax.module import Module
 from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.setup import Model
 
 WANTED = "the dict from jax.grad(lambda p: loss(model.bind(p)))(model.params())"
 
 
-def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+def by_path(model: Model, trainables: Mapping[str, Place], grads: object) -> dict[str, Any] | None:
     if isinstance(grads, Module):
         return grads.params()
     return dict(grads) if isinstance(grads, Mapping) else None
 
 
-def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+def cause(array: object, kind: str, is_total: bool, usual: str) -> str:
     if kind == "missing":
         return "it is not among the params that were differentiated. Start from model.params()"
     if is_total:

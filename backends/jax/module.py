@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -27,7 +27,7 @@ from isolayer.backends.runtime.models import (
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
-from isolayer.backends.runtime.setup import BaseSetup
+from isolayer.backends.runtime.setup import BaseSetup, Model
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
@@ -144,7 +144,7 @@ class Module(PicklesByRecipe):
         return model
 
 
-def copied(model: Any, members: list[Module] | None = None) -> Any:
+def copied(model: Model, members: list[Module] | None = None) -> Any:
     """New modules around the same arrays. `members` collects them."""
     copies: dict[int, Module] = {}
     model = _copied(model, copies)
@@ -213,7 +213,7 @@ def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Mod
     return module
 
 
-def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
+def _replaced(holder: Any, keys: list[str], value: object) -> Any:
     """A shallow copy along a path, with `value` at its end."""
     key, *rest = keys
     changed = _shallow_copy(holder)
@@ -221,7 +221,7 @@ def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
     return changed
 
 
-def _put(holder: Any, key: str, value: Any) -> None:
+def _put(holder: Any, key: str, value: object) -> None:
     if isinstance(holder, Module):
         _set(holder, key, value)
     else:
@@ -247,19 +247,19 @@ def frozen(buffer: jax.Array, name: str) -> jax.Array:
 
 
 @frozen.defjvp
-def _refuse_gradient(name: str, primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(name: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
     raise SpecError(
         f"{name!r} is a buffer, but is being differentiated, so an optimiser would change it. "
         "Differentiate the trainables: jax.grad(lambda p: loss(model.bind(p)))(model.params())."
     )
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     return jax.device_put(model, device)
 
 
 def trainable_filter(tree: Any) -> Any:
-    def flags(node: Any) -> Any:
+    def flags(node: object) -> Any:
         if not isinstance(node, Module):
             return isinstance(node, jax.Array | np.ndarray) and jnp.issubdtype(
                 node.dtype, jnp.inexact
@@ -275,18 +275,20 @@ def trainable_filter(tree: Any) -> Any:
     return jax.tree.map(flags, tree, is_leaf=lambda node: isinstance(node, Module))
 
 
-def _is_module(node: Any) -> bool:
+def _is_module(node: object) -> bool:
     return hasattr(node, "_manifest")
 
 
 class _Leaf(Added):
     """A pytree may be immutable, so assigning `array` gives its module a new one."""
 
-    def __init__(self, module: Any, name: str, index: int, array: Any, is_trainable: bool) -> None:
+    def __init__(
+        self, module: Model, name: str, index: int, array: object, is_trainable: bool
+    ) -> None:
         vars(self).update(_manifest=module._manifest, array=array, is_trainable=is_trainable)
         vars(self).update(_at=(module, name, index))
 
-    def __setattr__(self, attribute: str, array: Any) -> None:
+    def __setattr__(self, attribute: str, array: object) -> None:
         module, name, index = vars(self)["_at"]
         leaves, structure = jax.tree.flatten(vars(module)[name], _is_module)
         leaves[index] = vars(self)[attribute] = array
@@ -307,11 +309,11 @@ def additions(module: Any) -> Additions:
                 yield path, _Leaf(module, name, index, leaf, _is_in_child(module, path))
 
 
-def additions_to_children(module: Any) -> Additions:
+def additions_to_children(module: Model) -> Additions:
     return ((path, item) for path, item in additions(module) if _is_in_child(module, path))
 
 
-def _is_in_child(module: Any, path: str) -> bool:
+def _is_in_child(module: Model, path: str) -> bool:
     return any(f"{path}.".startswith(f"{child}.") for child in module._manifest.children)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -63,7 +64,7 @@ def conv_transpose(
 def _pooled(
     x: jax.Array,
     start: float,
-    combine: Any,
+    combine: Callable[..., jax.Array],
     window: tuple[int, ...],
     stride: Steps,
     padding: Padding,

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from isolayer.backends.runtime.setup import RandomLayer
 from isolayer.spec.ir import streams
 
+_Layer: TypeAlias = RandomLayer[jax.Array]
 _WORDS = streams.Words(wrap=lambda x: x)  # they are uint32
 
 
-def _next_position(layer: Any) -> jax.Array:
+def _next_position(layer: _Layer) -> jax.Array:
     position = layer._stream
     layer._stream = position + jnp.asarray(streams.ONE_DRAW, jnp.uint32)
     return position
@@ -25,14 +28,14 @@ def _replica(along: Collection[str]) -> Any:
     return jax.lax.axis_index(axes).astype(jnp.uint32) if axes else None
 
 
-def _next_key(layer: Any, along: Collection[str] = ()) -> jax.Array:
+def _next_key(layer: _Layer, along: Collection[str] = ()) -> jax.Array:
     position = _next_position(layer)
     key = jax.random.wrap_key_data(position[:2], impl="threefry2x32")
     key, replica = jax.random.fold_in(key, position[2]), _replica(along)
     return key if replica is None else jax.random.fold_in(key, replica)
 
 
-def uniform(layer: Any, shape: Sequence[int], along: Collection[str] = ()) -> jax.Array:
+def uniform(layer: _Layer, shape: Sequence[int], along: Collection[str] = ()) -> jax.Array:
     if layer._manifest.random == "native":
         return jax.random.uniform(_next_key(layer, along), shape, jnp.float32)
     indices = jnp.arange(math.prod(shape), dtype=jnp.uint32)
@@ -43,18 +46,18 @@ def uniform(layer: Any, shape: Sequence[int], along: Collection[str] = ()) -> ja
     return (bits.astype(jnp.float32) * streams.UNIT).reshape(shape)
 
 
-def unit(layer: Any, shape: Sequence[int], dtype: Any) -> jax.Array:
+def unit(layer: _Layer, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
     return jnp.minimum(uniform(layer, shape).astype(dtype), 1 - float(jnp.finfo(dtype).epsneg))
 
 
-def normal(layer: Any, shape: Sequence[int], dtype: Any) -> jax.Array:
+def normal(layer: _Layer, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
     if layer._manifest.random == "native":
         return jax.random.normal(_next_key(layer), shape, dtype)
     radius, angle = uniform(layer, (2, *shape)).astype(jnp.promote_types(dtype, jnp.float32))
     return (jnp.sqrt(-2 * jnp.log1p(-radius)) * jnp.cos(math.tau * angle)).astype(dtype)
 
 
-def dropout(layer: Any, x: jax.Array, rate: float) -> jax.Array:
+def dropout(layer: _Layer, x: jax.Array, rate: float) -> jax.Array:
     # Shards that hold the same values, as along a mesh's model axis, must drop the same ones.
     draw = uniform(layer, x.shape, jax.typeof(x).mat.varying)
     return jnp.where(draw >= streams.on_grid(rate), x / (1 - rate), 0)

@@ -24,7 +24,7 @@ def editable(model: Module) -> Module:
     return model
 
 
-def _has_values(leaf: Any) -> bool:
+def _has_values(leaf: object) -> bool:
     if isinstance(leaf, jax.Array):
         return not isinstance(leaf, jax.core.Tracer) and not leaf.is_deleted()
     return isinstance(leaf, np.ndarray)
@@ -43,7 +43,7 @@ def write(place: Place, blocks: Blocks) -> None:
     setattr(place.module, place.name, _placed(gathered(blocks, place.array), place.array))
 
 
-def _placed(values: NumpyArray, like: Any) -> jax.Array:
+def _placed(values: NumpyArray, like: object) -> jax.Array:
     """Committing an array that was free to move would recompile every function that takes it."""
     if not isinstance(like, jax.Array):
         return jax.device_put(values, getattr(like, "sharding", None))

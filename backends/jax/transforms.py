@@ -212,7 +212,7 @@ def with_backward(
     )
 
     @with_rule.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
         outputs = with_rule(*primals)
         saved = outputs[len(outputs) - residuals :]
         rules = {
@@ -227,11 +227,15 @@ def with_backward(
     return lambda *arrays: with_rule(*arrays)[: -residuals or None]
 
 
-def _plain_jvp(function: Function, primals: Any, tangents: Any) -> Any:
+def _plain_jvp(
+    function: Function, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> Any:
     return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _tangents(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
+def _tangents(
+    *arrays: jax.Array, plain: Function, count: int, flags: int, **rules: Any
+) -> list[Any]:
     varied = _with_flags(plain, arrays[count : count + flags])
     return list(jax.jvp(varied, arrays[:count], arrays[-count:])[1])
 
@@ -241,14 +245,20 @@ def _types(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) 
     return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
 
 
-def _transposed(cotangents: Any, *arrays: Any, backward: Function, count: int, **rules: Any) -> Any:
+def _transposed(
+    cotangents: Sequence[jax.Array],
+    *arrays: jax.Array,
+    backward: Function,
+    count: int,
+    **rules: Any,
+) -> Any:
     known = arrays[:-count]
     gradients = backward(*known, *map(ad.instantiate_zeros, cotangents))
     pairs = zip(gradients, arrays[-count:], strict=True)
     return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
 
 
-def _mapped(arrays: Any, axes: Any, **rules: Any) -> Any:
+def _mapped(arrays: Sequence[jax.Array], axes: Sequence[int | None], **rules: Any) -> Any:
     found = jax.vmap(functools.partial(_tangents, **rules), axes)(*arrays)
     return found, [0] * len(found)
 

@@ -20,7 +20,7 @@ from isolayer.backends.runtime.models import (
     modules,
     read,
 )
-from isolayer.backends.runtime.setup import Slot, dtype_name, supplied_spec
+from isolayer.backends.runtime.setup import Model, Slot, dtype_name, supplied_spec
 from isolayer.backends.wrappers import Wrapper
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.values import NumpyArray
@@ -35,7 +35,7 @@ class Module(Wrapper, keras.layers.Layer):
         super().__init_subclass__(**kwargs)
         _register(cls)  # all under one name, since `from_config` makes any of them
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # On PyTorch a layer is also a module of that, whose `train` sets `training`.
         own: tuple[str, ...] = ("name", "trainable")
         if self.below() == "torch":
@@ -101,7 +101,7 @@ class Module(Wrapper, keras.layers.Layer):
             raise SpecError(f"Keras runs on {name}. Set KERAS_BACKEND to torch, jax or tensorflow.")
         return name
 
-    def _start(self, inner: Any) -> None:
+    def _start(self, inner: Model) -> None:
         keras.layers.Layer.__init__(self, dtype=inner._manifest.dtype)
         self._source, self.built = configs.Source(supplied_spec()), True
 
@@ -112,7 +112,7 @@ class Module(Wrapper, keras.layers.Layer):
         has_state = any(slots[name].role == "buffer" for name in slots.keys() - masks)
         return bool(training) and (self.trainable or not has_state)
 
-    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any:
+    def _new_variable(self, name: str, slot: Slot, array: object) -> keras.Variable:
         values = np.array(to_numpy(array))
         return self.add_weight(
             name=name,
@@ -124,10 +124,10 @@ class Module(Wrapper, keras.layers.Layer):
             aggregation="only_first_replica" if values.dtype.kind in "biu" else "mean",
         )
 
-    def _read_variable(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: keras.Variable, slot: Slot) -> object:
         return variable.value
 
-    def _write_variable(self, variable: Any, array: Any) -> None:
+    def _write_variable(self, variable: keras.Variable, array: object) -> None:
         variable.assign(array)
 
 
@@ -136,7 +136,7 @@ _register(Module)
 
 
 def additions(module: Module) -> Additions:
-    def members(node: Any) -> Iterator[tuple[Any, Any]]:
+    def members(node: object) -> Iterator[tuple[Any, Any]]:
         found = contained(node)
         if node is module:
             own = ((name.removeprefix("_own_"), x) for name, x in vars(node).items())
@@ -150,10 +150,10 @@ def additions(module: Module) -> Additions:
     return find_additions(module, members)
 
 
-def to_numpy(array: Any) -> NumpyArray:
+def to_numpy(array: object) -> NumpyArray:
     tensor = array.value if isinstance(array, keras.Variable) else array
     return find_backend(Module.below()).runtime.to_numpy(tensor)
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     raise SpecError("Keras cannot move a layer. Make it under `with keras.device(...)`.")

@@ -1,6 +1,6 @@
 """`explain_gradients`: why a training loop's gradients are missing, zero or not finite."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,11 +32,17 @@ class GradientProblem(NamedTuple):
         return f"{self.path}: its gradient is {self.kind}. Likely cause: {self.cause}."
 
 
-def explain_gradients(model: Any, grads: Any = None) -> list[GradientProblem]:
+def explain_gradients(model: object, grads: object = None) -> list[GradientProblem]:
     """Lists the trainables whose gradients are missing, all zero or not finite.
 
     `grads` is a dict by path; or a list in the order of `parameters()` or `trainable_variables`.
     On PyTorch it may be left out, to read each `.grad`.
+
+    >>> from isolayer.backends import explain_gradients
+    >>> model = lower(layers.Dense(3, 2), "torch")
+    >>> model(np.zeros(3)).sum().backward()
+    >>> [(problem.path, problem.kind) for problem in explain_gradients(model)]
+    [('weight', 'zero')]
     """
     advisor = find_native_backend(manifest_of(model).backend).gradients
     trainables = {p: place for p, place in places(model).items() if place.slot.role == "trainable"}
@@ -88,7 +94,9 @@ def _is_wholly_masked(place: Place) -> bool:
     return bool(place.slot.mask) and not to_numpy(getattr(place.module, str(place.slot.mask))).any()
 
 
-def in_order(trainables: Mapping[str, Place], arrays: Any, grads: Any) -> dict[str, Any] | None:
+def in_order(
+    trainables: Mapping[str, Place], arrays: Sequence[object], grads: object
+) -> dict[str, Any] | None:
     """By path, from a dict or a list that follows the framework's own list of arrays."""
     if isinstance(grads, Mapping):
         return dict(grads)

@@ -49,6 +49,10 @@ def prune(
     holds for each run of 4 inputs of an output, so 0.5 gives 2:4. `block=(rows, columns)` removes
     whole blocks. `only` names the layers or weights to change. Use the result: on JAX it is a new
     model, and elsewhere the same one.
+
+    >>> model = prune(lower(layers.MaskedDense(4, 4, init.ones), "numpy"), 0.75)
+    >>> int(model.mask.sum())
+    4
     """
 
     def magnitudes(masked: _Masked) -> NumpyArray:
@@ -72,6 +76,10 @@ def regrow(
     """The model with random connections added, until only this share of them is missing.
 
     They start at 0, so no output changes. The other arguments are those of `prune`.
+
+    >>> model = regrow(lower(layers.MaskedDense(4, 4, init.zeros), "numpy"), 0.5)
+    >>> int(model.mask.sum())
+    8
     """
 
     def chances(masked: _Masked) -> NumpyArray:
@@ -86,7 +94,7 @@ def regrow(
     return _changed(model, _masked("regrow", model, only), pattern, chances, grows=True)
 
 
-def _is_count(value: Any, least: int = 1) -> bool:
+def _is_count(value: object, least: int = 1) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
@@ -118,7 +126,7 @@ def _checked(function: str, pattern: _Pattern) -> _Pattern:
     raise SpecError(f"{function} got {problem}.")
 
 
-def _masked(function: str, model: Any, only: str | Iterable[str] | None) -> list[_Masked]:
+def _masked(function: str, model: object, only: str | Iterable[str] | None) -> list[_Masked]:
     found, sharing = inventory(model).places, defaultdict(list)
     for path, place in found.items():
         if place.slot.mask:

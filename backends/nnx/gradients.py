@@ -6,11 +6,12 @@ from typing import Any
 from flax import nnx
 
 from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.setup import Model
 
 WANTED = "the state from nnx.grad(loss)(model)"
 
 
-def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+def by_path(model: Model, trainables: Mapping[str, Place], grads: object) -> dict[str, Any] | None:
     if not isinstance(grads, nnx.State):
         return dict(grads) if isinstance(grads, Mapping) else None
     # NNX may reach a shared layer by another path than its first.
@@ -19,7 +20,7 @@ def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str
     return {path: by_identity.get(id(place.array)) for path, place in trainables.items()}
 
 
-def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+def cause(array: object, kind: str, is_total: bool, usual: str) -> str:
     if kind == "zero" and is_total:
         return f"the loss is a closure over the model, and ignores its argument. If not: {usual}"
     return usual

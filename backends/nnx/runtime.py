@@ -10,7 +10,7 @@ from flax import nnx
 from isolayer.backends.runtime import edits
 from isolayer.backends.runtime.models import Added, Additions, contained, find_additions
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import Slot
+from isolayer.backends.runtime.setup import Model, Slot
 from isolayer.backends.wrappers import Wrapper
 from isolayer.spec.ir.values import NumpyArray
 
@@ -23,7 +23,7 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
     _backend = "nnx"
     deterministic: bool
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         edits.check_assignment(self, name, value, own=("deterministic",))
         super().__setattr__(name, value)
 
@@ -40,27 +40,27 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return others
 
-    def _start(self, inner: Any) -> None:
+    def _start(self, inner: Model) -> None:
         self.deterministic = False  # any parent's `train()` and `eval()` set this name
 
     def _mode(self, training: bool | None) -> bool:
         return not self.deterministic if training is None else training
 
-    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any:
+    def _new_variable(self, name: str, slot: Slot, array: jax.Array) -> nnx.Variable[jax.Array]:
         return (nnx.Param if slot.role == "trainable" else Buffer)(array)
 
     def _holder(self, members: Any) -> Any:
         return (nnx.Dict if isinstance(members, dict) else nnx.List)(members)
 
-    def _read_variable(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: nnx.Variable[jax.Array], slot: Slot) -> jax.Array:
         return variable.get_value()
 
-    def _write_variable(self, variable: Any, array: Any) -> None:
+    def _write_variable(self, variable: nnx.Variable[jax.Array], array: jax.Array) -> None:
         variable.set_value(array)
 
 
 def additions(module: Module) -> Additions:
-    def members(node: Any) -> Iterator[tuple[Any, Any]]:
+    def members(node: object) -> Iterator[tuple[Any, Any]]:
         found = contained(node)
         if isinstance(node, nnx.Pytree):
             found = ((name, x) for name, x in vars(node).items() if not name.startswith("_pytree"))
@@ -73,10 +73,10 @@ def additions(module: Module) -> Additions:
     return find_additions(module, members)
 
 
-def to_numpy(array: Any) -> NumpyArray:
+def to_numpy(array: object) -> NumpyArray:
     return np.asarray(array.get_value() if isinstance(array, nnx.Variable) else array)
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     nnx.update(model, jax.device_put(nnx.state(model), device))
     return model

@@ -5,6 +5,7 @@ from typing import Any
 
 from isolayer.backends.jax import storage
 from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.setup import Model
 from isolayer.backends.runtime.storage import Blocks, replace_floats
 
 
@@ -22,7 +23,7 @@ def write(place: Place, blocks: Blocks) -> None:
     place.array.set_value(unboxed.array)
 
 
-def cast(model: Any, dtype: str) -> Any:
+def cast(model: Model, dtype: str) -> Any:
     def converted(place: Place) -> Any:
         place.array.set_value(storage.converted(_unboxed(place), dtype))
         return place.array

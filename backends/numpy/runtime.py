@@ -70,7 +70,7 @@ class Module(PicklesByRecipe):
             setattr(self, name, built(holder, name))
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         structure = structure_of(self._layer) if "_layer" in vars(self) else None
         if structure and name in (*structure.statics, *structure.absent):
             edits.check_static(self, name, value, vars(self))
@@ -115,7 +115,7 @@ class Module(PicklesByRecipe):
                     problem = f"{path} was replaced, but the reference runs the spec. Change that."
                     arguments.refuse(module, problem)
 
-    def _accept(self, parameter: Parameter, value: Any, sizes: dict[str, Any]) -> Any:
+    def _accept(self, parameter: Parameter, value: object, sizes: dict[str, Any]) -> Any:
         name, pattern = parameter.name, parameter.pattern
         if pattern is None:
             return arguments.check_size(self, name, value)
@@ -148,7 +148,7 @@ def _class_of(spec: Layer) -> type:
     return model_class(trace(spec))[0]
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     if device != "cpu":
         raise SpecError(f'the reference cannot move to {device!r}. Its only device is "cpu".')
     return model

@@ -7,23 +7,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from isolayer.backends.runtime.setup import dtype_name
+from isolayer.backends.runtime.setup import Model, dtype_name
 from isolayer.spec.errors import located
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import Entries, fits, mismatch, show
 from isolayer.spec.ir.values import NumpyArray, as_numpy, is_array
 
 
-def subject(layer: Any) -> str:
+def subject(layer: Model) -> str:
     name, path = type(layer).__name__, layer._manifest.path
     return f"{name} at {path}" if path else name
 
 
-def refuse(layer: Any, problem: str) -> NoReturn:
+def refuse(layer: Model, problem: str) -> NoReturn:
     raise located(subject(layer), problem, ("made at", layer._manifest.origin))
 
 
-def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:
+def refuse_dtype(layer: Model, name: str, given: object, wanted: object) -> NoReturn:
     refuse(
         layer,
         f"{name} has dtype {dtype_name(given)}, but should have dtype {dtype_name(wanted)}. "
@@ -31,7 +31,7 @@ def refuse_dtype(layer: Any, name: str, given: Any, wanted: Any) -> NoReturn:
     )
 
 
-def foreign_array(layer: Any, name: str, value: Any, dtype: Any) -> NumpyArray:
+def foreign_array(layer: Model, name: str, value: object, dtype: object) -> NumpyArray:
     """Reads an argument that is no tensor of the model's framework."""
     if is_array(value) and not isinstance(value, np.ndarray):
         package = type(value).__module__.partition(".")[0]
@@ -60,7 +60,7 @@ def plainly_fits(shape: Any, entries: Entries) -> bool:
 
 
 def check_shape(
-    layer: Any, name: str, shape: tuple[Any, ...], entries: Entries, sizes: dict[str, Any] | None
+    layer: Model, name: str, shape: tuple[Any, ...], entries: Entries, sizes: dict[str, Any] | None
 ) -> None:
     """`sizes` carries the named sizes from one argument of a call to the next."""
     if sizes is None and plainly_fits(shape, entries):
@@ -72,7 +72,7 @@ def check_shape(
         sizes.update(found)
 
 
-def check_size(layer: Any, name: str, size: Any) -> Any:
+def check_size(layer: Model, name: str, size: object) -> Any:
     if not isinstance(size, Integral) or isinstance(size, bool) or size < 0:
         refuse(
             layer,
@@ -82,7 +82,7 @@ def check_size(layer: Any, name: str, size: Any) -> Any:
     return size if isinstance(size, int) else int(size)
 
 
-def require(layer: Any, condition: Any, message: str, **arguments: Any) -> None:
+def require(layer: Model, condition: object, message: str, **arguments: Any) -> None:
     """A limit on sizes that only the call can check."""
     if not condition:
         details = (

@@ -341,13 +341,13 @@ _Child: TypeAlias = tuple[Any, type]  # and the class that it was made with
 
 
 def after_top_k(
-    x: Any,
+    x: _Tensor,
     first: _Child,
     second: _Child,
     fused: str,
     rank: int | None = None,
     is_watched: Callable[[Any], bool] = lambda module: False,
-) -> Any:
+) -> _Tensor:
     """Runs a top-k layer and the layer after it as one op.
 
     A child that has been swapped, patched or hooked is called as usual.

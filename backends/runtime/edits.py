@@ -8,7 +8,7 @@ from typing import Any
 
 from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import Container
+from isolayer.backends.runtime.setup import Container, Manifest, Model
 from isolayer.spec.errors import warn_of_model
 
 _LOWER_AGAIN = (
@@ -34,7 +34,7 @@ def _statics(generated: type | None, given: Iterable[tuple[str, object]] = ()) -
     return {name: x for name, x in members if name[0] != "_" and not inspect.isfunction(x)}
 
 
-def _has_users_code(module: Any) -> bool:
+def _has_users_code(module: Model) -> bool:
     """Whether a subclass overrides a generated method, and so may read what the rest does not."""
     generated = _generated_class(type(module))
     if generated not in type(module).__mro__:
@@ -45,10 +45,14 @@ def _has_users_code(module: Any) -> bool:
     )
 
 
-def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = ()) -> None:
+def check_assignment(module: Model, name: str, value: object, own: tuple[str, ...] = ()) -> None:
     """`own` has those of "training" and "trainable" that the framework acts on."""
     manifest = getattr(module, "_manifest", None)
-    if manifest is None or name in own or name in manifest.slots:
+    if manifest is None or name in own:
+        return
+    if value is None:
+        _check_removal(module, name)
+    if name in manifest.slots:
         return
     if name == "training":
         refuse(module, _NO_MODE)
@@ -64,7 +68,20 @@ def check_assignment(module: Any, name: str, value: Any, own: tuple[str, ...] = 
         manifest.containers += tuple(_containers(name, value))
 
 
-def check_added_child(module: Any, name: str) -> None:
+def _check_removal(module: Model, name: str) -> None:
+    manifest = module._manifest
+    slot = manifest.slots.get(name)
+    if slot is not None and slot.is_field:
+        fix = f"Make the spec with {name}=None if the field is optional, or fill it with zeros."
+    elif any(f"{path}.".startswith(f"{name}.") for path in manifest.children):
+        fix = "Put a layer there that returns its input, or change the spec."
+    else:
+        return
+    if not _has_users_code(module):
+        refuse(module, f"its code uses {name!r}, so that cannot be None. {fix}")
+
+
+def check_added_child(module: Model, name: str) -> None:
     """`nn.Sequential` would call it, and a layer that is only a list of children looks like one."""
     manifest = module._manifest
     holders = {path.rpartition(".")[0] for path in manifest.children}
@@ -75,7 +92,7 @@ def check_added_child(module: Any, name: str) -> None:
         )
 
 
-def _is_in_own_method(module: Any) -> bool:
+def _is_in_own_method(module: Model) -> bool:
     """A subclass may keep a flag under this name, and act on it."""
     return any(
         frame.f_code.co_name != "__setattr__" and frame.f_locals.get("self") is module
@@ -83,7 +100,7 @@ def _is_in_own_method(module: Any) -> bool:
     )
 
 
-def check_static(module: Any, name: str, value: Any, statics: dict[str, Any]) -> None:
+def check_static(module: Model, name: str, value: object, statics: dict[str, Any]) -> None:
     if name in statics and _is_same(value, statics[name]):
         return
     problem = f"{name!r} is part of the code, so a new value would change nothing. {_LOWER_AGAIN}"
@@ -93,13 +110,13 @@ def check_static(module: Any, name: str, value: Any, statics: dict[str, Any]) ->
     warn_of_model(f"{subject(module)}: {problem}")
 
 
-def _is_same(value: Any, static: Any) -> bool:
+def _is_same(value: object, static: object) -> bool:
     if getattr(value, "shape", ()):
         return False
     return value is static if static is None else bool(value == static)
 
 
-def _is_new_container(manifest: Any, name: str) -> bool:
+def _is_new_container(manifest: Manifest, name: str) -> bool:
     is_known = any(each.path == name for each in manifest.containers)
     return not is_known and any(path.startswith(f"{name}.") for path in manifest.children)
 
@@ -123,7 +140,7 @@ def find(holder: Any, path: str) -> Any:
     return holder
 
 
-def check_containers(layer: Any, find: Callable[[Any, str], Any] = find) -> None:
+def check_containers(layer: Model, find: Callable[[Any, str], Any] = find) -> None:
     """The code calls each child by its place, so it would pass over a new one."""
     for path, size, inlined in layer._manifest.containers:
         holder = find(layer, path)
@@ -142,7 +159,7 @@ def check_containers(layer: Any, find: Callable[[Any, str], Any] = find) -> None
                 )
 
 
-def descendants_float(descendant: Any, name: str) -> Any:
+def descendants_float(descendant: object, name: str) -> Any:
     """The dtype of a descendant's field, or None if that layer has been replaced or wrapped."""
     manifest = getattr(descendant, "_manifest", None)
     if manifest is None or name not in manifest.slots or manifest.slots[name].dtype != "float":
@@ -150,7 +167,7 @@ def descendants_float(descendant: Any, name: str) -> Any:
     return getattr(descendant, name).dtype
 
 
-def check_inlined(layer: Any, child: Any, made_as: type) -> None:
+def check_inlined(layer: Model, child: object, made_as: type) -> None:
     """For a call of a child that is written out in its parent's code."""
     if type(child) is not made_as and not _is_alike(child, made_as):
         refuse(

@@ -14,7 +14,7 @@ import numpy as np
 
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Slot, dtype_name
+from isolayer.backends.runtime.setup import Manifest, Model, Slot, dtype_name
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import NumpyArray, join
@@ -42,7 +42,7 @@ class Added:
         return None
 
 
-def find_additions(module: Any, members: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Additions:
+def find_additions(module: Model, members: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Additions:
     """A module's additions, where arrays change in place. `members` lists what an object holds."""
     entered = {id(module): module}
 
@@ -60,14 +60,14 @@ def find_additions(module: Any, members: Callable[[Any], Iterable[tuple[Any, Any
             yield from search(name, member)
 
 
-def contained(node: Any) -> Iterable[tuple[Any, Any]]:
+def contained(node: object) -> Iterable[tuple[Any, Any]]:
     """The entries of a list, tuple or dict."""
     if isinstance(node, list | tuple):
         return enumerate(node)
     return node.items() if isinstance(node, dict) else ()
 
 
-def captured(child: Any) -> list[Any]:
+def captured(child: object) -> list[Any]:
     """What a plain function holds on to, where no framework looks for arrays."""
     if isinstance(child, functools.partial):
         return [child.func, *child.args, *child.keywords.values(), *captured(child.func)]
@@ -105,7 +105,7 @@ class Place(NamedTuple):
         return isinstance(self.module, Added)
 
 
-def manifest_of(model: Any) -> Manifest:
+def manifest_of(model: object) -> Manifest:
     manifest = getattr(model, "_manifest", None)
     if manifest is None:  # a standalone file has a class of its own for it
         raise SpecError(
@@ -138,7 +138,7 @@ def reach(model: Any, path: str) -> Any:
     return model
 
 
-def walk(model: Any) -> list[tuple[str, Any, str]]:
+def walk(model: Any) -> list[tuple[str, Model, str]]:
     """Each path to a module, with the module and its first path. A shared one is entered once."""
     found = [("", model, "")]
     _visit(model, manifest_of(model), "", {id(model): ""}, found)
@@ -146,7 +146,7 @@ def walk(model: Any) -> list[tuple[str, Any, str]]:
 
 
 def _visit(
-    module: Any, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
+    module: Model, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
 ) -> None:
     for name in manifest.children:
         try:
@@ -161,11 +161,11 @@ def _visit(
                 _visit(child, inner, f"{path}.", firsts, found)
 
 
-def modules(model: Any) -> dict[str, Any]:
+def modules(model: object) -> dict[str, Any]:
     return {path: module for path, module, first in walk(model) if path == first}
 
 
-def places(model: Any) -> dict[str, Place]:
+def places(model: object) -> dict[str, Place]:
     """Every array that the spec declares, by path, constants and random streams included."""
     return {
         join(path, name): Place(module, name, slot)
@@ -190,15 +190,15 @@ class Inventory(NamedTuple):
         return path
 
 
-def _additions_to(module: Any) -> Additions:
+def _additions_to(module: Model) -> Additions:
     return getattr(runtime_of(module), "additions", lambda module: iter(()))(module)
 
 
-def inventory(model: Any) -> Inventory:
+def inventory(model: object) -> Inventory:
     return inventory_by(_additions_to, model)
 
 
-def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory:
+def inventory_by(additions: Callable[[Any], Additions], model: object) -> Inventory:
     found, firsts = Inventory({}, {}, {}, []), dict[int, str]()
 
     def is_new(path: str, thing: Any) -> bool:
@@ -206,7 +206,7 @@ def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory
             found.aliases[path] = first
         return first == path
 
-    def enter(prefix: str, root: Any) -> None:
+    def enter(prefix: str, root: object) -> None:
         paths = {join(prefix, path): module for path, module, _ in walk(root)}
         new = {path: module for path, module in paths.items() if is_new(path, module)}
         found.modules.update(new)
@@ -241,7 +241,7 @@ def warn_of_hidden_layers(found: Inventory) -> None:
 def _functions_with_layers(found: Inventory) -> list[str]:
     known = {id(module) for module in found.modules.values()}
 
-    def is_outside(value: Any) -> bool:
+    def is_outside(value: object) -> bool:
         is_layer = hasattr(value, "_manifest") or hasattr(type(value), "trainable_variables")
         return is_layer and id(value) not in known
 

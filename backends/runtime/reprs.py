@@ -8,7 +8,7 @@ import numpy as np
 
 from isolayer.backends.runtime.models import reach, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import dtype_name
+from isolayer.backends.runtime.setup import Model, dtype_name
 from isolayer.spec.ir.entries import show
 from isolayer.spec.ir.values import is_literal, join
 
@@ -27,11 +27,11 @@ def generated_members(cls: type) -> dict[str, Any]:
     return {k: value for k, value in members.items() if not (hasattr(base, k) or k[0] == "_")}
 
 
-def _class_heading(module: Any) -> Heading:
+def _class_heading(module: Model) -> Heading:
     return type(module).__name__, generated_members(type(module)) | dict(module._manifest.statics)
 
 
-def own_lines(module: Any, heading: Callable[[Any], Heading] = _class_heading) -> list[str]:
+def own_lines(module: Model, heading: Callable[[Any], Heading] = _class_heading) -> list[str]:
     """A line for the statics, and one for each field."""
     plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in heading(module)[1].items()}
     statics = [
@@ -56,7 +56,7 @@ def _leaf(value: Any) -> str:
         return " ".join(_BRIEF.repr(value).split())
 
 
-def sharing_lines(module: Any) -> list[str]:
+def sharing_lines(module: Model) -> list[str]:
     """For a framework that prints children itself: the sharing that no one child can see."""
     manifest = module._manifest
     try:
@@ -74,10 +74,10 @@ def sharing_lines(module: Any) -> list[str]:
     ]
 
 
-def tree(model: Any, heading: Callable[[Any], Heading] = _class_heading) -> str:
+def tree(model: Model, heading: Callable[[Any], Heading] = _class_heading) -> str:
     first_paths: dict[int, str] = {}
 
-    def described(module: Any, path: str) -> str:
+    def described(module: Model, path: str) -> str:
         if not hasattr(module, "_manifest"):
             return _leaf(module)
         if (first := first_paths.setdefault(id(module), path)) != path:
@@ -95,7 +95,7 @@ def tree(model: Any, heading: Callable[[Any], Heading] = _class_heading) -> str:
     return described(model, "")
 
 
-def _child(module: Any, path: str) -> Any:
+def _child(module: Model, path: str) -> Any:
     try:
         return reach(module, path)
     except (AttributeError, TypeError, ValueError, LookupError):

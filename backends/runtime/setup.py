@@ -37,7 +37,7 @@ class Supplies(NamedTuple):
 
     arrays: Mapping[str, NumpyArray]
     origins: Mapping[str, Line | None]  # the line that made each layer
-    spec: Any = None
+    spec: object = None
 
 
 _SUPPLIED: ContextVar[Supplies | None] = ContextVar("supplies", default=None)
@@ -113,6 +113,12 @@ class Model(Protocol):
     _manifest: Manifest
 
 
+class RandomLayer(Model, Protocol[_T]):
+    """A layer that draws. Its stream is None where the framework's own generator does."""
+
+    _stream: _T
+
+
 class Static(Generic[_T]):
     """A static field that differs between the layers of one generated class.
 
@@ -135,7 +141,7 @@ class BaseSetup(ABC):
     def __init__(
         self,
         seed: int,
-        dtype: Any,
+        dtype: object,
         kernels: str,
         random: str,
         given: Mapping[str, NumpyArray] | None = None,
@@ -159,7 +165,7 @@ class BaseSetup(ABC):
     def convert(self, array: NumpyArray, dtype: str) -> Any:
         """The framework's own copy of an array, as "bool", "int" or a named float."""
 
-    def adopt(self, module: Any, /, **statics: object) -> Manifest:
+    def adopt(self, module: object, /, **statics: object) -> Manifest:
         self.manifest.statics = tuple(statics.items())
         self._modules[self.manifest.path] = module
         self.manifest.origin = self._supplies.origins.get(self.manifest.path)
@@ -188,7 +194,7 @@ class BaseSetup(ABC):
         name: str,
         shape: tuple[int, ...],
         initial: Initializer | Given,
-        dtype: Any = float,
+        dtype: object = float,
         mask: str | None = None,
     ) -> Any:
         array = self._initial(name, shape, initial)
@@ -197,14 +203,14 @@ class BaseSetup(ABC):
         return self._add(name, array, Slot("trainable", dtypes.parse(dtype), mask))
 
     def buffer(
-        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: Any = float
+        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: object = float
     ) -> Any:
         array, slot = self._initial(name, shape, initial), Slot("buffer", dtypes.parse(dtype))
         if slot.dtype == dtypes.BOOL:
             self._flags[name] = array
         return self._add(name, array, slot)
 
-    def constant(self, name: str, values: Any, dtype: Any = float) -> Any:
+    def constant(self, name: str, values: Any, dtype: object = float) -> Any:
         """An array that a method uses. It moves with the model, but is part of the code."""
         array = self._read_given(name) if values is GIVEN else np.asarray(values)
         self.manifest.originals[name] = array
@@ -246,18 +252,18 @@ def rounded(array: NumpyArray, dtype: str) -> NumpyArray:
     return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     """The name of NumPy's or any framework's dtype."""
     name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
     return name.removeprefix("torch.")
 
 
-def float_name(dtype: Any) -> str:
+def float_name(dtype: object) -> str:
     """The name of a dtype that a model can have."""
     return _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
 
 
-def _one_of(option: str, value: Any, choices: tuple[str, ...]) -> str:
+def _one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise SpecError(f"{option}={value!r} is unknown. Use one of: {', '.join(choices)}.")
     return value

@@ -1,23 +1,24 @@
 """Tensors to and from NumPy, their sizes, and the checks on a generated method's arguments."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
-from isolayer.backends.runtime.setup import dtype_name, rounded
+from isolayer.backends.runtime.setup import Model, dtype_name, rounded
 from isolayer.backends.tensorflow import private
 from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.values import NumpyArray
 
 # This package has no Python control flow on tensors, so AutoGraph would only slow tracing down.
 unconverted = tf.autograph.experimental.do_not_convert
+Size: TypeAlias = tf.Tensor | int  # a tensor where it is unknown while tracing
 
 
 @unconverted
-def shape(x: tf.Tensor) -> list[Any]:
+def shape(x: tf.Tensor) -> list[Size]:
     """Each size as an int where it is known while tracing, and as a tensor where it is not."""
     known = x.shape.as_list()
     if None not in known:
@@ -26,7 +27,7 @@ def shape(x: tf.Tensor) -> list[Any]:
     return [actual[axis] if size is None else size for axis, size in enumerate(known)]
 
 
-def to_numpy(array: Any) -> NumpyArray:
+def to_numpy(array: tf.Tensor) -> NumpyArray:
     # NumPy's own conversion fails on a bfloat16 scalar.
     return np.asarray(array if array.shape.rank else array.numpy())
 
@@ -38,12 +39,12 @@ def adopted(array: NumpyArray) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def model_dtype(layer: Any) -> tf.DType:
+def model_dtype(layer: Model) -> tf.DType:
     return tf.as_dtype(layer._manifest.dtype)
 
 
 @private.left_unconverted
-def dtype_of(layer: Any, owner: str, name: str) -> tf.DType:
+def dtype_of(layer: Model, owner: str, name: str) -> tf.DType:
     """The model's float, by a descendant's field if that is still there."""
     found = descendants_float(find(layer, owner), name)
     return model_dtype(layer) if found is None else found
@@ -51,7 +52,12 @@ def dtype_of(layer: Any, owner: str, name: str) -> tf.DType:
 
 @private.left_unconverted
 def accept(
-    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+    layer: Model,
+    name: str,
+    x: Any,
+    shape: Entries,
+    dtype: object,
+    sizes: dict[str, Any] | None = None,
 ) -> tf.Tensor:
     """Checks a tensor, or converts an array. `dtype` is TensorFlow's, or int, bool or any float."""
     if layer._manifest.containers:
@@ -74,7 +80,7 @@ def accept(
     return x
 
 
-def _in_dtype(layer: Any, name: str, x: tf.Tensor, dtype: Any) -> tf.Tensor:
+def _in_dtype(layer: Model, name: str, x: tf.Tensor, dtype: object) -> tf.Tensor:
     if dtype is int and x.dtype.is_integer:
         return tf.cast(x, tf.int64)
     if dtype is float:
@@ -87,7 +93,7 @@ def _in_dtype(layer: Any, name: str, x: tf.Tensor, dtype: Any) -> tf.Tensor:
 
 
 @unconverted
-def accept_size(layer: Any, name: str, size: Any) -> Any:
+def accept_size(layer: Model, name: str, size: Any) -> Any:
     check_containers(layer)
     if tf.is_tensor(size) and size.dtype.is_integer and size.shape.rank == 0:
         return int(size) if tf.executing_eagerly() else tf.cast(size, tf.int64)
@@ -95,7 +101,7 @@ def accept_size(layer: Any, name: str, size: Any) -> Any:
 
 
 @unconverted
-def require(layer: Any, condition: Any, message: str, **given: Any) -> None:
+def require(layer: Model, condition: object, message: str, **given: Any) -> None:
     """A limit on a size that is unknown while tracing is checked when the graph runs."""
     if tf.is_tensor(condition):
         tf.debugging.Assert(condition, [f"{arguments.subject(layer)}: {message}"])

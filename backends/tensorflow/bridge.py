@@ -75,7 +75,7 @@ def _on_host(
 
     threads, options = tf.config.threading.get_intra_op_parallelism_threads(), op.options(backward)
 
-    def run(*given: Any) -> Any:
+    def run(*given: Any) -> list[NumpyArray]:
         inputs, sizes = [*map(np.asarray, given[: len(arrays)])], [*map(int, given[len(arrays) :])]
         layouts = op.kernel.outputs(*map(Layout.of, inputs), *sizes, **options)
         outputs = [*map(aligned_empty, layouts)]
@@ -295,13 +295,13 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
         return tf.cast(run(floats)[0], tf.int64)
 
     def probe_kernel(
-        self, card: Any, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
+        self, card: object, arrays: Sequence[NumpyArray], sizes: Sizes, backward: bool
     ) -> Sequence[NumpyArray]:
         return [y.numpy() for y in _on_gpu(self, [*map(tf.constant, arrays)], sizes, backward)]
 
     def probe_plain_form(
         self,
-        card: Any,
+        card: object,
         arrays: Sequence[NumpyArray],
         sizes: Sizes,
         cotangents: Sequence[NumpyArray],

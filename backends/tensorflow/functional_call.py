@@ -31,7 +31,7 @@ def call(
 
 
 def _in_mode(
-    method: Callable[..., Any], module: Any, mode: bool, /, *args: Any, **kwargs: Any
+    method: Callable[..., Any], module: Model, mode: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     return method(module, *args, **kwargs | {"training": mode})
 

@@ -4,14 +4,14 @@ TensorFlow's own extremes and sorts lose NaNs under XLA, or rank them anywhere.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from isolayer.backends.runtime.neighbors import TILE, Search
 from isolayer.backends.tensorflow import private
-from isolayer.backends.tensorflow.arrays import shape, unconverted
+from isolayer.backends.tensorflow.arrays import Size, shape, unconverted
 from isolayer.backends.tensorflow.transforms import with_rule
 
 
@@ -141,7 +141,10 @@ def minimum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 
 def _with_a_winner(
-    reduce: Callable[..., tf.Tensor], x: tf.Tensor, axis: Any = None, keepdims: bool = False
+    reduce: Callable[..., tf.Tensor],
+    x: tf.Tensor,
+    axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
 ) -> tf.Tensor:
     """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
     rank = x.shape.rank
@@ -199,13 +202,13 @@ def argmin(x: tf.Tensor, axis: int, keepdims: bool = False) -> tf.Tensor:
     return _first_largest(tf.bitwise.invert(_ranks(x, nan_is_least=True)), axis, keepdims)
 
 
-def _top(ranks: tf.Tensor, k: Any) -> tf.Tensor:
+def _top(ranks: tf.Tensor, k: Size) -> tf.Tensor:
     k = tf.cast(k, tf.int32) if tf.is_tensor(k) else k
     return tf.cast(tf.math.top_k(ranks, k).indices, tf.int64)
 
 
 @unconverted
-def top_indices(x: tf.Tensor, k: Any) -> tf.Tensor:
+def top_indices(x: tf.Tensor, k: Size) -> tf.Tensor:
     return _top(_ranks(x), k)
 
 
@@ -229,18 +232,18 @@ def searchsorted(sequence: tf.Tensor, values: tf.Tensor, side: str) -> tf.Tensor
     return tf.reshape(found, [*leading, count])
 
 
-def _least(a: Any, b: Any) -> Any:
+def _least(a: Size, b: Size) -> Size:
     return -_most(-a, -b)
 
 
-def _most(a: Any, b: Any) -> Any:
+def _most(a: Size, b: Size) -> Size:
     """Of two sizes. XLA needs those that are known to stay ints."""
     if tf.is_tensor(a) or tf.is_tensor(b):
         return tf.maximum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
     return max(a, b)
 
 
-def _top_k(x: tf.Tensor, k: Any) -> Any:
+def _top_k(x: tf.Tensor, k: Size) -> Any:
     """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
     numbers = tf.where(tf.math.is_nan(x), tf.constant(math.inf, x.dtype), x)
     return tf.math.top_k(numbers, tf.cast(k, tf.int32))
@@ -267,10 +270,14 @@ class _Search(Search):
     def rows(self, among: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         return tf.gather(among, indices, batch_dims=1)
 
-    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def if_all(
+        self, flags: tf.Tensor, then: Callable[[], tf.Tensor], otherwise: Callable[[], tf.Tensor]
+    ) -> tf.Tensor:
         return tf.cond(tf.reduce_all(flags), then, otherwise)
 
-    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: Any, count: Any) -> Any:
+    def by_tiles(
+        self, function: Callable[[tf.Tensor], tf.Tensor], points: tf.Tensor, cost: Size, count: Size
+    ) -> tf.Tensor:
         sets, n, _ = self.shape(points)
         step = _most(1, _least(n, TILE // _most(cost, 1)))
         tiles = -(-n // step)
@@ -288,6 +295,6 @@ class _Search(Search):
 
 
 @unconverted
-def nearest(points: tf.Tensor, among: tf.Tensor, count: Any) -> tf.Tensor:
+def nearest(points: tf.Tensor, among: tf.Tensor, count: Size) -> tf.Tensor:
     found = _Search()(tf.stop_gradient(points), tf.stop_gradient(among), count)
     return tf.ensure_shape(found, [*points.shape[:2], None if tf.is_tensor(count) else count])

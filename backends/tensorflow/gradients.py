@@ -11,7 +11,9 @@ from isolayer.backends.runtime.models import Place
 WANTED = "the list from tape.gradient(loss, model.trainable_variables), or a dict by path"
 
 
-def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+def by_path(
+    model: tf.Module, trainables: Mapping[str, Place], grads: object
+) -> dict[str, Any] | None:
     given = in_order(trainables, model.trainable_variables, grads)
     if given is None:
         return None
@@ -21,7 +23,7 @@ def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str
     }
 
 
-def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+def cause(array: tf.Variable, kind: str, is_total: bool, usual: str) -> str:
     cut = "ran outside the GradientTape, or a result went through .numpy() or tf.stop_gradient"
     if kind == "missing":
         return f"the model or the loss {cut}" if is_total else f"its layer {cut}; or {usual}"

@@ -23,7 +23,7 @@ from isolayer.backends.runtime.models import (
     keras_weights,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import BaseSetup, Manifest, rounded
+from isolayer.backends.runtime.setup import BaseSetup, Manifest, Model, rounded
 from isolayer.backends.tensorflow.arrays import unconverted
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir.values import NumpyArray
@@ -44,7 +44,7 @@ class Setup(BaseSetup):
     backend = "tensorflow"
     has_generator = True
 
-    def adopt(self, module: Any, /, **statics: object) -> Manifest:
+    def adopt(self, module: tf.Module, /, **statics: object) -> Manifest:
         if len(self._lineage) > 1 and not reads_mode(module.__class__):
             parent = self._lineage[-2]
             parent.modeless += (parent.children[-1],)
@@ -65,7 +65,12 @@ class Module(PicklesByRecipe, tf.Module):
         self._manifest = setup.adopt(self, **statics)
         self.__dict__.update(statics)  # which is quicker to read
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Module in cls.__bases__ and "forward" in vars(cls):
+            cls.forward = _with_mode_for_children(cls.forward)
+
+    def __setattr__(self, name: str, value: object) -> None:
         edits.check_assignment(self, name, value)
         super().__setattr__(name, value)
 
@@ -89,7 +94,7 @@ class Module(PicklesByRecipe, tf.Module):
         return reprs.tree(self)
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     """A variable cannot change its device, so this makes new ones: move before compiling."""
     device = getattr(device, "name", device)
     with tf.device(device):
@@ -128,22 +133,37 @@ def call_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     Only to children: another model that a subclass calls, such as a teacher, still evaluates.
     """
+    if "training" in kwargs:
+        return _in_mode(module, kwargs["training"], lambda: module.forward(*args, **kwargs))
     outer, descendants = _OUTER.get()
-    is_descendant = id(module) in descendants
-    if "training" not in kwargs:
-        if is_descendant and len(args) < _mode_position(type(module).forward):
-            kwargs["training"] = outer
-        return module.forward(*args, **kwargs)
-    mode, has_keras_child = kwargs["training"], False
-    if not is_descendant and mode is not False:
+    if id(module) in descendants and len(args) < _mode_position(type(module).forward):
+        kwargs["training"] = outer
+    return module.forward(*args, **kwargs)
+
+
+def _in_mode(module: Model, mode: object, call: Callable[[], Any]) -> Any:
+    descendants, has_keras_child = _OUTER.get()[1], False
+    if id(module) not in descendants and mode is not False:
         descendants, has_keras_child = _descendants(module)
     token = _OUTER.set((mode, descendants))
     try:
-        if mode is True and has_keras_child:
-            return _with_keras_training(lambda: module.forward(*args, **kwargs))
-        return module.forward(*args, **kwargs)
+        return _with_keras_training(call) if mode is True and has_keras_child else call()
     finally:
         _OUTER.reset(token)
+
+
+def _with_mode_for_children(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `model.forward(x, training=True)` hand its mode down, as a call of the model does."""
+    position = _mode_position(forward)  # `tf.function` passes it by position
+
+    @functools.wraps(forward)
+    def method(self: Model, *args: Any, **kwargs: Any) -> Any:
+        mode = args[position - 1] if 0 < position <= len(args) else kwargs.get("training")
+        if mode is not True or id(self) in _OUTER.get()[1]:
+            return forward(self, *args, **kwargs)
+        return _in_mode(self, True, lambda: forward(self, *args, **kwargs))
+
+    return method
 
 
 @unconverted
@@ -161,7 +181,7 @@ def reads_mode(generated: type) -> bool:
     return any("training" in step.argrepr for step in steps)
 
 
-def _warn_of_lost_modes(layer: Any) -> None:
+def _warn_of_lost_modes(layer: Model) -> None:
     for path in layer._manifest.modeless:
         child = find(layer, path)
         is_users = isinstance(child, tf.Module) and callable(child)
@@ -196,7 +216,7 @@ def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
 
 
 @unconverted
-def _descendants(model: Any) -> tuple[Collection[int], bool]:
+def _descendants(model: Model) -> tuple[Collection[int], bool]:
     """The ids of all that gets the model's mode, and whether a Keras layer is among them."""
     found = _inside(model, enters_functions=True)
     for node in found.values():
@@ -206,7 +226,7 @@ def _descendants(model: Any) -> tuple[Collection[int], bool]:
 
 
 @unconverted
-def with_overlooked(model: Any, found: Sequence[Any], trainable: bool | None) -> tuple[Any, ...]:
+def with_overlooked(model: Model, found: Sequence[Any], trainable: bool | None) -> tuple[Any, ...]:
     """`tf.Module` finds no variable in a Keras layer, or in a child under `tf.function`."""
     variables = {id(x): x for x in found}
     for node in _inside(model, enters_functions=False).values():
@@ -223,12 +243,12 @@ def _with_keras_training(call: Callable[[], Any]) -> Any:
     return tf.keras.layers.Lambda(lambda _: call(), autocast=False)(tf.zeros(()), training=True)
 
 
-def is_keras_layer(node: Any) -> bool:
+def is_keras_layer(node: object) -> bool:
     """Without importing Keras. Its layers are no `tf.Module`, so TensorFlow overlooks them."""
     return hasattr(type(node), "compute_output_spec")
 
 
-def additions(module: Any) -> Additions:
+def additions(module: Model) -> Additions:
     def members(node: Any) -> Iterator[tuple[Any, Any]]:
         found = contained(node)
         if is_keras_layer(node):

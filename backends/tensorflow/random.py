@@ -1,28 +1,35 @@
 """Random numbers: TensorFlow's own, or those of a layer's portable stream."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from isolayer.backends.runtime.setup import RandomLayer
 from isolayer.backends.tensorflow import arrays
-from isolayer.backends.tensorflow.arrays import unconverted
+from isolayer.backends.tensorflow.arrays import Size, unconverted
 from isolayer.backends.tensorflow.functions import at_least_float32
 from isolayer.backends.tensorflow.transforms import assign, repeatable_seed, snapshot
 from isolayer.spec.ir import streams
 
+_Layer: TypeAlias = RandomLayer[tf.Variable]
 _WORDS = streams.Words(shift=tf.bitwise.right_shift)
 _DIGITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 
-def _native(draw: Any, stateless: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+def _native(
+    draw: Callable[..., tf.Tensor],
+    stateless: Callable[..., tf.Tensor],
+    shape: Sequence[Size],
+    dtype: tf.DType,
+) -> tf.Tensor:
     seed = repeatable_seed()
     return draw(shape, dtype=dtype) if seed is None else stateless(shape, seed, dtype=dtype)
 
 
 @unconverted
-def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
+def uniform(layer: _Layer, shape: Sequence[Size]) -> tf.Tensor:
     if layer._stream is None:
         return _native(tf.random.uniform, tf.random.stateless_uniform, shape, tf.float32)
     position = snapshot(layer._stream)
@@ -36,13 +43,13 @@ def uniform(layer: Any, shape: Sequence[Any]) -> tf.Tensor:
 
 
 @unconverted
-def unit(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+def unit(layer: _Layer, shape: Sequence[Size], dtype: tf.DType) -> tf.Tensor:
     largest = 1 - 2.0 ** -_DIGITS[dtype.name]
     return tf.minimum(tf.cast(uniform(layer, shape), dtype), largest)
 
 
 @unconverted
-def normal(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+def normal(layer: _Layer, shape: Sequence[Size], dtype: tf.DType) -> tf.Tensor:
     if layer._stream is None:
         return _native(tf.random.normal, tf.random.stateless_normal, shape, dtype)
     radius, angle = tf.unstack(tf.cast(uniform(layer, (2, *shape)), at_least_float32(dtype)), 2)
@@ -50,6 +57,6 @@ def normal(layer: Any, shape: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
 
 
 @unconverted
-def dropout(layer: Any, x: tf.Tensor, rate: float) -> tf.Tensor:
+def dropout(layer: _Layer, x: tf.Tensor, rate: float) -> tf.Tensor:
     kept = uniform(layer, arrays.shape(x)) >= streams.on_grid(rate)
     return tf.where(kept, x * (1 / (1 - rate)), 0)

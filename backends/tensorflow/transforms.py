@@ -17,6 +17,7 @@ from isolayer.backends.tensorflow.arrays import shape, unconverted
 from isolayer.spec.errors import SpecError
 
 _Tensors: TypeAlias = Sequence[tf.Tensor]
+_Flagged: TypeAlias = Sequence[tuple[tf.Tensor, bool]]  # with whether each has the mapped axis
 # (cotangents, results, operands) -> the gradients of the first operands. It may run in
 # another graph than the call, so it gets every tensor that it needs.
 Rule: TypeAlias = Callable[[_Tensors, _Tensors, _Tensors], _Tensors]
@@ -26,7 +27,7 @@ def with_rule(function: Callable[..., _Tensors], rule: Rule, operands: _Tensors)
     """The results of `function(*operands)`, whose gradient is `rule`."""
 
     def with_pullback(*given: tf.Tensor) -> Any:
-        def pull_back(*cotangents: Any) -> Any:
+        def pull_back(*cotangents: tf.Tensor) -> Any:
             # `results` are those that are returned, so a second derivative follows the rule too.
             return rule([*map(tf.convert_to_tensor, cotangents)], results, given)
 
@@ -45,7 +46,7 @@ def custom_gradient(
     def op(*given: tf.Tensor) -> Any:
         results, pull_back = function(*given[: len(operands)])
 
-        def padded(*cotangents: Any) -> list[Any]:
+        def padded(*cotangents: tf.Tensor) -> list[Any]:
             gradients = pull_back(*cotangents)
             return [*gradients, *[None] * (len(given) - len(gradients))]
 
@@ -57,15 +58,14 @@ def custom_gradient(
     results = op(*operands, tf.TensorArray(tf.int32, 1, element_shape=[]).stack())
     count = len(results)
 
-    def convert(inputs: Sequence[tuple[tf.Tensor, bool]], size: Any) -> list[Any]:
+    def convert(inputs: _Flagged, size: tf.Tensor) -> _Flagged:
         return [*_mapped(rule, inputs[:count], inputs[count:-1], size), *inputs[count:]]
 
     private.when_vectorized(results[0].op, convert)
     return results
 
 
-def _mapped(rule: Rule, results: Any, operands: Any, size: Any) -> list[tuple[tf.Tensor, bool]]:
-    """Each of the results and operands is a tensor, and whether it has the mapped axis."""
+def _mapped(rule: Rule, results: _Flagged, operands: _Flagged, size: tf.Tensor) -> _Flagged:
     tensors, flags = zip(*operands, strict=True)
     is_mapped = any(flags) or any(flag for _, flag in results)
     values = [y if flag or not is_mapped else tf.repeat(y[None], size, 0) for y, flag in results]
@@ -153,7 +153,7 @@ def _compiled_loop(
         targets, weights = zip(*((y, g) for y, g in pairs if y.dtype.is_floating), strict=True)
         return tf.gradients(targets, [*first, *rows, *map(private.captured, used)], weights)
 
-    def gradient(op: tf.Operation, *cotangents: Any) -> list[Any]:
+    def gradient(op: tf.Operation, *cotangents: tf.Tensor) -> list[Any]:
         if private.is_being_traced(whole):  # so the tape is inside
             return [*cotangents[:count], *[None] * len(operands)]
         with private.tracing_for_xla():

@@ -10,7 +10,7 @@ from torch import Tensor
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.arguments import plainly_fits
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
-from isolayer.backends.runtime.setup import dtype_name, rounded
+from isolayer.backends.runtime.setup import Model, dtype_name, rounded
 from isolayer.backends.torch import private
 from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.values import NumpyArray
@@ -55,7 +55,9 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def mapped_first(tensors: Sequence[Any], axes: Sequence[int | None], size: int) -> list[Any]:
+def mapped_first(
+    tensors: Sequence[torch.Tensor], axes: Sequence[int | None], size: int
+) -> list[torch.Tensor]:
     """For a vmap rule: each tensor with the mapped axis in front, even if it had none."""
     pairs = zip(tensors, axes, strict=False)
     return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
@@ -65,7 +67,7 @@ def is_autocast(device: str) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
-def _find(layer: Any, path: str) -> Any:
+def _find(layer: Model, path: str) -> Any:
     found = private.submodule(layer, path)
     return find(layer, path) if found is None else found  # a functional call gives it plain lists
 
@@ -74,7 +76,7 @@ def model_dtype(layer: Any) -> torch.dtype:
     return layer._placement.dtype
 
 
-def dtype_of(layer: Any, owner: str, name: str) -> torch.dtype:
+def dtype_of(layer: Model, owner: str, name: str) -> torch.dtype:
     """The model's float, by a descendant's field if that is still there."""
     found = descendants_float(_find(layer, owner), name)
     return model_dtype(layer) if found is None else found
@@ -85,7 +87,12 @@ def model_device(layer: Any) -> torch.device:
 
 
 def accept(
-    layer: Any, name: str, x: Any, shape: Entries, dtype: Any, sizes: dict[str, Any] | None = None
+    layer: Model,
+    name: str,
+    x: object,
+    shape: Entries,
+    dtype: object,
+    sizes: dict[str, Any] | None = None,
 ) -> torch.Tensor:
     """Checks a tensor, or converts an array. `dtype` is PyTorch's, or int, bool or any float."""
     if layer._manifest.containers:
@@ -102,7 +109,7 @@ def accept(
     return x
 
 
-def _in_dtype(layer: Any, name: str, x: torch.Tensor, dtype: Any) -> torch.Tensor:
+def _in_dtype(layer: Model, name: str, x: torch.Tensor, dtype: object) -> torch.Tensor:
     if dtype is bool:
         fits = x.dtype == torch.bool
     elif dtype is int:
@@ -114,6 +121,6 @@ def _in_dtype(layer: Any, name: str, x: torch.Tensor, dtype: Any) -> torch.Tenso
     return x.long() if dtype is int else x
 
 
-def accept_size(layer: Any, name: str, size: Any) -> int:
+def accept_size(layer: Model, name: str, size: object) -> int:
     check_containers(layer, _find)
     return size if isinstance(size, torch.SymInt) else arguments.check_size(layer, name, size)  # type: ignore[return-value]

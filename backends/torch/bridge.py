@@ -7,13 +7,7 @@ from typing import Any
 import torch
 
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime.dispatch import (
-    Dispatcher,
-    Function,
-    Route,
-    Sizes,
-    run_on_host,
-)
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, Sizes, run_on_host
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
@@ -58,17 +52,19 @@ def _launch_on_gpu(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch
 
 
 @run_kernel.register_fake
-def _empty_outputs(inputs: Any, sizes: Any, name: str, attributes: str, route: str) -> Any:
+def _empty_outputs(
+    inputs: Sequence[torch.Tensor], sizes: Any, name: str, attributes: str, route: str
+) -> Any:
     layouts = find(name).outputs(*map(_layout, inputs), *sizes, **json.loads(attributes))
     return [_empty(inputs[0], layout) for layout in layouts]
 
 
-def _save_mask(ctx: Any, inputs: Any, output: list[torch.Tensor]) -> None:
+def _save_mask(ctx: Any, inputs: object, output: list[torch.Tensor]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1])
 
 
-def _through_mask(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+def _through_mask(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[Any, ...]:
     """Only a kernel that gives a mask is ever called on a tensor that needs a gradient."""
     gradient = (
         None if cotangents[0] is None else torch.where(ctx.saved_tensors[0], cotangents[0], 0)
@@ -85,7 +81,9 @@ def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
     return outputs, [0] * len(outputs)
 
 
-def _plain_gradients(plain: Function, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+def _plain_gradients(
+    plain: Function, arrays: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor]
+) -> Any:
     floats = [x for x in arrays if x.is_floating_point()]
     flags = arrays[len(floats) :]
     return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(cotangents))
@@ -100,7 +98,9 @@ def _is_transformed(cotangents: Sequence[torch.Tensor]) -> bool:
 
 class _WithBackwardKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Function, plain: Function, residuals: int, *arrays: Any) -> Any:
+    def forward(
+        ctx: Any, run: Function, plain: Function, residuals: int, *arrays: torch.Tensor
+    ) -> Any:
         outputs = run(arrays, False)
         ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - residuals
         ctx.save_for_backward(*arrays, *outputs[results:])

@@ -3,7 +3,7 @@
 They sort as every backend does: NaN is last, and ties are stable.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -113,12 +113,23 @@ class _Search(Search):
     def rows(self, among: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return among[torch.arange(len(among), device=among.device)[:, None, None], indices]
 
-    def if_all(self, flags: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def if_all(
+        self,
+        flags: torch.Tensor,
+        then: Callable[[], torch.Tensor],
+        otherwise: Callable[[], torch.Tensor],
+    ) -> torch.Tensor:
         # A CUDA graph cannot branch on a value, and the second way is right for any.
         is_capturing = flags.is_cuda and torch.cuda.is_current_stream_capturing()
         return then() if not is_capturing and flags.all() else otherwise()
 
-    def by_tiles(self, function: Callable[[Any], Any], points: Any, cost: int, count: int) -> Any:
+    def by_tiles(
+        self,
+        function: Callable[[torch.Tensor], torch.Tensor],
+        points: torch.Tensor,
+        cost: int,
+        count: int,
+    ) -> torch.Tensor:
         # Written in place: small results between large temporaries would fragment the heap.
         found, step = _indices_like(points, None, count), max(1, TILE // cost)
         for tile, part in zip(points.split(step, 1), found.split(step, 1), strict=True):
@@ -133,12 +144,14 @@ def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> torch.Ten
 
 
 @_nearest.register_fake
-def _indices_like(points: torch.Tensor, among: Any, count: int) -> torch.Tensor:
+def _indices_like(points: torch.Tensor, among: object, count: int) -> torch.Tensor:
     return points.new_empty((*points.shape[:2], count), dtype=torch.int64)
 
 
 @_nearest.register_vmap
-def _as_more_sets(info: Any, axes: Any, points: Any, among: Any, count: int) -> Any:
+def _as_more_sets(
+    info: Any, axes: Sequence[int | None], points: torch.Tensor, among: torch.Tensor, count: int
+) -> Any:
     points, among = mapped_first((points, among), axes, info.batch_size)
     found = _nearest(points.flatten(0, 1), among.flatten(0, 1), count)
     return found.unflatten(0, points.shape[:2]), 0

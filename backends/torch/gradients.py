@@ -3,19 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from isolayer.backends.live.gradient_report import in_order
 from isolayer.backends.runtime.models import Place
 
 WANTED = "a dict by path, one for each of model.parameters(), or nothing, to read each .grad"
 
 
-def by_path(model: Any, trainables: Mapping[str, Place], grads: Any) -> dict[str, Any] | None:
+def by_path(
+    model: torch.nn.Module, trainables: Mapping[str, Place], grads: object
+) -> dict[str, Any] | None:
     if grads is None:
         return {path: place.array.grad for path, place in trainables.items()}
     return in_order(trainables, list(model.parameters()), grads)
 
 
-def cause(array: Any, kind: str, is_total: bool, usual: str) -> str:
+def cause(array: torch.Tensor, kind: str, is_total: bool, usual: str) -> str:
     if not array.requires_grad:
         return "it is frozen: its requires_grad is False"
     cut = "under torch.no_grad(), or its result went through .detach(), .item() or NumPy"

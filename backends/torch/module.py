@@ -11,7 +11,7 @@ from isolayer.backends.runtime.arguments import subject
 from isolayer.backends.runtime.edits import warn_of_codes, warn_of_missing_mask
 from isolayer.backends.runtime.models import Added, Additions, find_additions, modules, places, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import BaseSetup, dtype_name
+from isolayer.backends.runtime.setup import BaseSetup, Model, dtype_name
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import at_least_float32, converted, sharded_like, to_numpy
 from isolayer.spec.errors import warn_of_model
@@ -160,7 +160,7 @@ def move(model: Module, device: Any) -> Module:
     return model.to(device=device)
 
 
-def hide_masked(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
+def hide_masked(module: Model, state_dict: dict[str, Any], prefix: str) -> None:
     """An optimiser's momentum goes on moving a weight that has been pruned.
 
     Only such an entry is a copy: the others stay the model's own memory, as PyTorch's are.
@@ -177,7 +177,7 @@ def hide_masked(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
             state_dict[prefix + name] = weight.masked_fill(absent, 0)
 
 
-def settle(module: Any, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:
+def settle(module: Model, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:
     """Brings what has just been loaded in line with the fields' masks and dtypes."""
     for name, slot in module._manifest.slots.items():
         given = state_dict.get(prefix + name)
@@ -196,7 +196,7 @@ def _absent(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return sharded_like(mask.to(weight.device).logical_not(), weight)
 
 
-def _zero_masked(module: Any, name: str, mask: torch.Tensor, is_assigning: bool) -> bool:
+def _zero_masked(module: Model, name: str, mask: torch.Tensor, is_assigning: bool) -> bool:
     """Whether that changed anything."""
     weight = getattr(module, name)
     if weight.is_meta or mask.is_meta:
@@ -213,7 +213,7 @@ def _zero_masked(module: Any, name: str, mask: torch.Tensor, is_assigning: bool)
     return True
 
 
-def name_shared_twice(root: Any, state_dict: dict[str, Any], prefix: str) -> None:
+def name_shared_twice(root: Model, state_dict: dict[str, Any], prefix: str) -> None:
     """PyTorch wants a shared layer under each of its paths, and a checkpoint has it under one."""
     pairs = [
         (f"{prefix}{path}.", f"{prefix}{first}.") for path, _, first in walk(root) if path != first

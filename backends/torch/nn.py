@@ -5,7 +5,7 @@ Images are channels-last, which to PyTorch are `channels_last` views.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -135,7 +135,9 @@ class _SecondOrder(torch.autograd.Function):
     """Leaves the gradient to the fused kernel, unless that gradient is to be differentiated."""
 
     @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, attend: Any, *operands: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, y: torch.Tensor, attend: Callable[..., torch.Tensor], *operands: torch.Tensor
+    ) -> torch.Tensor:
         ctx.attend = attend
         ctx.save_for_backward(*operands)
         return y.detach()

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
+from isolayer.backends.runtime.setup import RandomLayer
 from isolayer.backends.torch.arrays import model_device
 from isolayer.backends.torch.transforms import assign_once, snapshot_once
 from isolayer.spec.ir import streams
 
+_Layer: TypeAlias = RandomLayer[torch.Tensor | None]
 _WORDS = streams.Words()
 _CANNOT_REPEAT = (
     'random="portable" cannot repeat a draw, which activation checkpointing asks for. '
@@ -23,7 +25,7 @@ def _replica() -> int:
     return torch.distributed.get_rank() if is_distributed else 0
 
 
-def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
+def uniform(layer: _Layer, shape: Sequence[int]) -> torch.Tensor:
     if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
     position = snapshot_once(layer, layer._stream, _CANNOT_REPEAT)
@@ -35,18 +37,18 @@ def uniform(layer: Any, shape: Sequence[int]) -> torch.Tensor:
     return (bits.float() * streams.UNIT).reshape(shape)
 
 
-def unit(layer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def unit(layer: _Layer, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return uniform(layer, shape).to(dtype).clamp(max=1 - torch.finfo(dtype).eps / 2)
 
 
-def normal(layer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def normal(layer: _Layer, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if layer._stream is None:
         return torch.randn(shape, dtype=dtype, device=model_device(layer))
     radius, angle = uniform(layer, (2, *shape)).to(torch.promote_types(dtype, torch.float32))
     return (torch.sqrt(-2 * torch.log1p(-radius)) * torch.cos(math.tau * angle)).to(dtype)
 
 
-def dropout(layer: Any, x: torch.Tensor, rate: float) -> torch.Tensor:
+def dropout(layer: _Layer, x: torch.Tensor, rate: float) -> torch.Tensor:
     if layer._stream is None:
         return torch.nn.functional.dropout(x, rate)
     return x * (uniform(layer, x.shape) >= streams.on_grid(rate)) / (1 - rate)

@@ -9,6 +9,8 @@ from isolayer.backends.torch.module import Module
 
 
 def obstacle(place: Place, writing: bool) -> str | None:
+    if torch.nn.parameter.is_lazy(place.array):
+        return "is in a lazy module, and has no shape yet. Call the model once first."
     if place.array.is_meta:
         fix = ' Call model.to_empty(device="cpu") first.' if writing else ""
         return f"is on the meta device, which holds no values.{fix}"

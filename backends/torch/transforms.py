@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 
 from isolayer.backends.runtime.arguments import refuse, subject
+from isolayer.backends.runtime.setup import Model
 from isolayer.backends.torch.arrays import is_autocast, mapped_first
 from isolayer.backends.torch.private import is_in_backward, is_transforming
 from isolayer.spec.errors import SpecError
@@ -23,7 +24,9 @@ from isolayer.spec.errors import SpecError
 OP_LIBRARY = "isolayer"
 
 
-def opaque_op(name: str, schema: str, run: Any, mapped: Any) -> Any:
+def opaque_op(
+    name: str, schema: str, run: Callable[..., torch.Tensor], mapped: Callable[..., object]
+) -> Any:
     """An op with no gradient, whose result is like its first operand.
 
     Each buffer takes two a step, and a call of a `custom_op` costs several times as much.
@@ -37,7 +40,7 @@ def opaque_op(name: str, schema: str, run: Any, mapped: Any) -> Any:
     return getattr(library, name).default
 
 
-def _copy_all(info: Any, axes: Any, x: torch.Tensor) -> Any:
+def _copy_all(info: Any, axes: Sequence[int | None], x: torch.Tensor) -> Any:
     return _opaque_copy(x), axes[0]
 
 
@@ -76,7 +79,7 @@ class _FencedGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[torch.Tensor], output: Any) -> None:
         pass
 
     @staticmethod
@@ -161,7 +164,9 @@ def _new_unless_repeated(old: torch.Tensor, new: torch.Tensor, refusal: str) -> 
     return torch.empty_like(old).copy_(old if is_repeated else new)
 
 
-def _for_all(info: Any, axes: Any, old: torch.Tensor, new: torch.Tensor, refusal: str) -> Any:
+def _for_all(
+    info: Any, axes: Sequence[int | None], old: torch.Tensor, new: torch.Tensor, refusal: str
+) -> Any:
     return _first_pass_only(*mapped_first((old, new), axes, info.batch_size), refusal), 0
 
 
@@ -182,7 +187,7 @@ def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def assign_once(
-    layer: Any, buffer: torch.Tensor, value: torch.Tensor, problem: str = _WOULD_DIFFER
+    layer: Model, buffer: torch.Tensor, value: torch.Tensor, problem: str = _WOULD_DIFFER
 ) -> None:
     if torch.compiler.is_compiling():
         _assign_in_graph(buffer, value, f"{subject(layer)}: {problem}")
@@ -197,7 +202,7 @@ def _assign_in_graph(buffer: torch.Tensor, value: torch.Tensor, refusal: str) ->
     buffer.copy_(_first_pass_only(buffer.detach(), new, refusal) if is_compiling_to_run() else new)
 
 
-def snapshot_once(layer: Any, buffer: torch.Tensor, problem: str = _WOULD_DIFFER) -> torch.Tensor:
+def snapshot_once(layer: Model, buffer: torch.Tensor, problem: str = _WOULD_DIFFER) -> torch.Tensor:
     """A checkpoint inside a compiled function repeats the read, but not the assignment."""
     if not is_compiling_to_run():
         return snapshot(buffer)
@@ -234,7 +239,9 @@ class _BothPasses(torch.autograd.Function):
     """`torch.compile` traces the whole backward pass under the caller's autocast."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, *operands: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, run: Callable[..., torch.Tensor], *operands: torch.Tensor
+    ) -> torch.Tensor:
         ctx.run = run
         ctx.save_for_backward(*operands)
         return run(*operands)
@@ -268,7 +275,11 @@ class _WithGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(function: Any, gradient: Any, *operands: torch.Tensor) -> torch.Tensor:
+    def forward(
+        function: Callable[..., torch.Tensor],
+        gradient: Callable[..., _Tensors],
+        *operands: torch.Tensor,
+    ) -> torch.Tensor:
         result = function(*operands)
         return result.clone() if any(result is x for x in operands) else result
 

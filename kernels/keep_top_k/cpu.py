@@ -23,7 +23,7 @@ _inlined = numba.njit(inline="always", error_model="numpy")
 
 
 @_inlined
-def _fill_keys(bits: Any, keys: Any, infinity: Any, magnitude: bool) -> None:
+def _fill_keys(bits: NumpyArray, keys: NumpyArray, infinity: int, magnitude: bool) -> None:
     narrow = keys.dtype.type
     unsigned = narrow(np.iinfo(bits.dtype).max)
     nan = narrow(infinity + 1)
@@ -33,7 +33,7 @@ def _fill_keys(bits: Any, keys: Any, infinity: Any, magnitude: bool) -> None:
 
 
 @_inlined
-def _count_reaching(keys: Any, threshold: Any) -> Any:
+def _count_reaching(keys: NumpyArray, threshold: int) -> Any:
     threshold = keys.dtype.type(threshold)
     if len(keys) >= 2**31:
         return np.count_nonzero(keys >= threshold)
@@ -44,7 +44,7 @@ def _count_reaching(keys: Any, threshold: Any) -> Any:
 
 
 @_inlined
-def _tighten(keys: Any, low: Any, high: Any) -> tuple[Any, Any]:
+def _tighten(keys: NumpyArray, low: int, high: int) -> tuple[Any, Any]:
     """The least and the greatest key from `low` to `high`."""
     low, high = keys.dtype.type(low), keys.dtype.type(high)
     least, greatest = high, low
@@ -55,7 +55,7 @@ def _tighten(keys: Any, low: Any, high: Any) -> tuple[Any, Any]:
 
 
 @_inlined
-def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
+def _search(keys: NumpyArray, k: int, guess: int, infinity: int) -> tuple[Any, Any]:
     """A threshold that exactly k keys reach, and -1; or the kth key, and how many are above it.
 
     It strides away from the guess until the answer is bracketed, and then interpolates.
@@ -94,7 +94,7 @@ def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
 
 
 @_inlined
-def _end_of_ties(keys: Any, threshold: Any, room: Any) -> int:
+def _end_of_ties(keys: NumpyArray, threshold: int, room: Any) -> int:
     """The index after the first `room` keys that equal the threshold."""
     threshold = keys.dtype.type(threshold)
     end = 0
@@ -114,7 +114,9 @@ def _end_of_ties(keys: Any, threshold: Any, room: Any) -> int:
 
 
 @_inlined
-def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None:
+def _write(
+    bits: NumpyArray, keys: NumpyArray, threshold: int, result: NumpyArray, kept: NumpyArray
+) -> None:
     threshold, zero = keys.dtype.type(threshold), bits.dtype.type(0)
     for i in range(len(keys)):
         value = bits[i]
@@ -125,7 +127,13 @@ def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None
 
 @_inlined
 def select(
-    bits: Any, keys: Any, sample: Any, k: int, guess: int, infinity: int, magnitude: bool
+    bits: NumpyArray,
+    keys: NumpyArray,
+    sample: NumpyArray,
+    k: int,
+    guess: int,
+    infinity: int,
+    magnitude: bool,
 ) -> tuple[int, int]:
     """Fills a row's keys. Those are kept that pass a threshold, or that reach it before an end."""
     width = len(bits)
@@ -141,7 +149,9 @@ def select(
 
 
 @compiled
-def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: bool) -> None:
+def _rows(
+    bits: NumpyArray, result: NumpyArray, kept: NumpyArray, k: int, infinity: int, magnitude: bool
+) -> None:
     rows, width = bits.shape
     keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
     threshold = np.int64(0)

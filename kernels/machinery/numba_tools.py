@@ -12,6 +12,8 @@ from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from isolayer.kernels.machinery.kernel import NumpyArray
+
 f32, i32 = np.float32, np.int32
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
@@ -46,7 +48,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     return dispatcher
 
 
-def read_only(array: Any) -> Any:
+def read_only(array: NumpyArray) -> Any:
     """Numba would compile twice, for inputs of each kind."""
     view = array.view()
     view.flags.writeable = False
@@ -114,7 +116,7 @@ def _transpose_tile(
 
 
 @inlined
-def transpose(source: Any, target: Any, rows: int, columns: int) -> None:
+def transpose(source: NumpyArray, target: NumpyArray, rows: int, columns: int) -> None:
     """Copies the top left corner of a float32 matrix whose rows are dense."""
     whole_rows, whole_columns = rows - rows % 8, columns - columns % 8
     across, down = source.strides[0], target.strides[0]

@@ -68,7 +68,7 @@ def _lowest_flag(typer: Any, flags: Any) -> Any:
 
 
 @inlined
-def _offer(best: Any, query: int, key: int) -> None:
+def _offer(best: NumpyArray, query: int, key: int) -> None:
     at = best.shape[1] - 1
     if key < best[query, at]:
         while at and best[query, at - 1] > key:
@@ -78,7 +78,9 @@ def _offer(best: Any, query: int, key: int) -> None:
 
 
 @compiled
-def _search(points: Any, panels: Any, size: int, stride: int, first: int, indices: Any) -> None:
+def _search(
+    points: NumpyArray, panels: NumpyArray, size: int, stride: int, first: int, indices: NumpyArray
+) -> None:
     """For the points from `first` on, of all sets together."""
     n, width, count = points.shape[1], points.shape[2], indices.shape[1]
     queries, best = np.zeros((_BLOCK, width), f32), np.empty((_BLOCK, count), np.int64)

@@ -22,10 +22,29 @@ from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formul
 _BLOCK = 128
 # Rows of the scratch array, which holds one number of each point in each.
 (
-    _PLACE, _INDEX, _PEAK, _TOTAL, _LEFT, _WIDTH, _BOTTOM, _HEIGHT, _FIRST, _LAST,
-    _OF_FIRST, _OF_LAST, _BEFORE, _AFTER, _OF_LEFT, _OF_WIDTH, _OF_BOTTOM, _OF_HEIGHT,
-    _OF_Y, _OF_LOG, _OF_X, _ROWS,
-) = range(22)  # fmt: skip
+    _PLACE,
+    _INDEX,
+    _PEAK,
+    _TOTAL,
+    _LEFT,
+    _WIDTH,
+    _BOTTOM,
+    _HEIGHT,
+    _FIRST,
+    _LAST,
+    _OF_FIRST,
+    _OF_LAST,
+    _BEFORE,
+    _AFTER,
+    _OF_LEFT,
+    _OF_WIDTH,
+    _OF_BOTTOM,
+    _OF_HEIGHT,
+    _OF_Y,
+    _OF_LOG,
+    _OF_X,
+    _ROWS,
+) = range(22)
 _curve, _pulled_back = inlined(formulas.curve), inlined(formulas.pulled_back)
 
 
@@ -36,13 +55,13 @@ def _at(row: int) -> int:
 
 
 @compiled
-def _exponentiate(values: Any) -> None:
+def _exponentiate(values: NumpyArray) -> None:
     for i in range(len(values)):
         values[i] = exp_of_negative(values[i])
 
 
 @compiled
-def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
+def _softmax(raw: NumpyArray, shares: NumpyArray, own: NumpyArray, scale: np.float32) -> None:
     """Fills `shares`, [bins, block], so that each column sums to `scale`."""
     count, bins = raw.shape
     transpose(raw, shares, count, bins)
@@ -71,7 +90,7 @@ def _softmax(raw: Any, shares: Any, own: Any, scale: Any) -> None:
 
 
 @compiled
-def _find_bins(shares: Any, own: Any, least: Any) -> None:
+def _find_bins(shares: NumpyArray, own: NumpyArray, least: np.float32) -> None:
     for i in range(_BLOCK):
         own[_at(_INDEX) + i] = own[_at(_TOTAL) + i] = 0
     for k in range(len(shares) - 1):
@@ -83,7 +102,9 @@ def _find_bins(shares: Any, own: Any, least: Any) -> None:
 
 
 @compiled
-def _measure(shares: Any, index: Any, start: Any, size: Any, least: Any) -> None:
+def _measure(
+    shares: NumpyArray, index: NumpyArray, start: NumpyArray, size: NumpyArray, least: np.float32
+) -> None:
     for i in range(_BLOCK):
         start[i] = size[i] = 0
     for k in range(len(shares)):
@@ -104,7 +125,7 @@ def _softplus(x: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _locate(own: Any, inverse: bool) -> None:
+def _locate(own: NumpyArray, inverse: bool) -> None:
     """Makes the knots' slopes, and finds each point's place in its bin."""
     for i in range(_BLOCK):
         first, own[_at(_OF_FIRST) + i] = _softplus(own[_at(_FIRST) + i])
@@ -134,8 +155,8 @@ def _knots(index: Any, bins: int) -> tuple[Any, Any]:
 
 @compiled
 def _prepare(
-    x: Any, widths: Any, heights: Any, slopes: Any, spans: Any, rises: Any, own: Any,
-    bound: Any, inverse: bool,
+    x: NumpyArray, widths: NumpyArray, heights: NumpyArray, slopes: NumpyArray, spans: NumpyArray,
+    rises: NumpyArray, own: NumpyArray, bound: np.float32, inverse: bool,
 ) -> None:  # fmt: skip
     bins, count = widths.shape[1], np.uint64(slopes.shape[1])
     scale, least = f32((1 - LEAST_SIZE) * 2 * bound), f32(LEAST_SIZE * 2 * bound / bins)
@@ -155,14 +176,14 @@ def _prepare(
 
 
 @inlined
-def _bin(own: Any, i: int) -> tuple[Any, Any, Any, Any, Any]:
+def _bin(own: NumpyArray, i: int) -> tuple[Any, Any, Any, Any, Any]:
     slope = own[_at(_HEIGHT) + i] / own[_at(_WIDTH) + i]
     ends = own[_at(_FIRST) + i], own[_at(_LAST) + i]
     return own[_at(_BEFORE) + i], own[_at(_AFTER) + i], slope, ends[0], ends[1]
 
 
 @compiled
-def _evaluate(own: Any, inverse: bool) -> None:
+def _evaluate(own: NumpyArray, inverse: bool) -> None:
     for i in range(_BLOCK):
         before, after, slope, first, last = _bin(own, i)
         rise, steepness = _curve(before, after, slope, first, last)
@@ -173,7 +194,9 @@ def _evaluate(own: Any, inverse: bool) -> None:
 
 
 @compiled
-def _give_results(x: Any, own: Any, y: Any, log_slope: Any, bound: Any) -> None:
+def _give_results(
+    x: NumpyArray, own: NumpyArray, y: NumpyArray, log_slope: NumpyArray, bound: np.float32
+) -> None:
     for i in range(len(x)):
         point, moved, logarithm = x[i], own[_at(_OF_Y) + i] - bound, own[_at(_OF_LOG) + i]
         y[i] = (bound if moved > bound else moved) if abs(point) <= bound else point
@@ -182,8 +205,8 @@ def _give_results(x: Any, own: Any, y: Any, log_slope: Any, bound: Any) -> None:
 
 @compiled
 def _forward(
-    x: Any, widths: Any, heights: Any, slopes: Any, y: Any, log_slope: Any,
-    bound: float, inverse: bool,
+    x: NumpyArray, widths: NumpyArray, heights: NumpyArray, slopes: NumpyArray, y: NumpyArray,
+    log_slope: NumpyArray, bound: float, inverse: bool,
 ) -> None:  # fmt: skip
     shape = widths.shape[1], _BLOCK
     spans, rises = np.zeros(shape, f32), np.zeros(shape, f32)
@@ -196,7 +219,7 @@ def _forward(
 
 
 @compiled
-def _differentiate(own: Any, inverse: bool) -> None:
+def _differentiate(own: NumpyArray, inverse: bool) -> None:
     for i in range(_BLOCK):
         before, after, slope, first, last = _bin(own, i)
         width, height = own[_at(_WIDTH) + i], own[_at(_HEIGHT) + i]
@@ -229,8 +252,9 @@ def _differentiate(own: Any, inverse: bool) -> None:
 
 @compiled
 def _through_softmax(
-    shares: Any, own: Any, of_start: Any, of_size: Any, scale: Any, found: Any
-) -> None:
+    shares: NumpyArray, own: NumpyArray, of_start: NumpyArray, of_size: NumpyArray,
+    scale: np.float32, found: NumpyArray,
+) -> None:  # fmt: skip
     index, mean = own[_at(_INDEX) :], own[_at(_TOTAL) :]
     for i in range(_BLOCK):
         mean[i] = 0
@@ -252,7 +276,9 @@ def _of_bin(k: Any, index: Any, of_start: Any, of_size: Any) -> Any:
 
 
 @compiled
-def _take_cotangents(x: Any, of_y: Any, of_log: Any, own: Any, bound: Any) -> None:
+def _take_cotangents(
+    x: NumpyArray, of_y: NumpyArray, of_log: NumpyArray, own: NumpyArray, bound: np.float32
+) -> None:
     for i in range(len(x)):
         given, is_inside = (of_y[i], of_log[i]), abs(x[i]) <= bound
         own[_at(_OF_Y) + i] = given[0] if is_inside else f32(0)
@@ -261,8 +287,9 @@ def _take_cotangents(x: Any, of_y: Any, of_log: Any, own: Any, bound: Any) -> No
 
 @compiled
 def _give_gradients(
-    x: Any, of_y: Any, own: Any, of_x: Any, of_slopes: Any, bins: int, bound: Any
-) -> None:
+    x: NumpyArray, of_y: NumpyArray, own: NumpyArray, of_x: NumpyArray, of_slopes: NumpyArray,
+    bins: int, bound: np.float32,
+) -> None:  # fmt: skip
     flat, count = of_slopes.reshape(-1), np.uint64(of_slopes.shape[1])
     for i in range(len(flat)):
         flat[i] = 0
@@ -279,8 +306,9 @@ def _give_gradients(
 
 @compiled
 def _backward(
-    x: Any, widths: Any, heights: Any, slopes: Any, of_y: Any, of_log: Any,
-    of_x: Any, of_widths: Any, of_heights: Any, of_slopes: Any, bound: float, inverse: bool,
+    x: NumpyArray, widths: NumpyArray, heights: NumpyArray, slopes: NumpyArray, of_y: NumpyArray,
+    of_log: NumpyArray, of_x: NumpyArray, of_widths: NumpyArray, of_heights: NumpyArray,
+    of_slopes: NumpyArray, bound: float, inverse: bool,
 ) -> None:  # fmt: skip
     bins, scale = widths.shape[1], f32((1 - LEAST_SIZE) * 2 * bound)
     spans, rises = np.zeros((bins, _BLOCK), f32), np.zeros((bins, _BLOCK), f32)

@@ -16,7 +16,7 @@ _RUN = 64  # keys that are skipped together if none of them is kept
 
 
 @compiled
-def _choose(bits: Any, indices: Any, infinity: int, magnitude: bool) -> None:
+def _choose(bits: NumpyArray, indices: NumpyArray, infinity: int, magnitude: bool) -> None:
     width, k = bits.shape[1], indices.shape[1]
     keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
     threshold = np.int64(0)
@@ -34,19 +34,19 @@ def _choose(bits: Any, indices: Any, infinity: int, magnitude: bool) -> None:
 
 
 @inlined
-def _fill(total: Any) -> None:
+def _fill(total: NumpyArray) -> None:
     for j in range(len(total)):
         total[j] = 0
 
 
 @inlined
-def _add(total: Any, factor: Any, row: Any) -> None:
+def _add(total: NumpyArray, factor: float, row: NumpyArray) -> None:
     for j in range(len(total)):
         total[j] += factor * row[j]
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: NumpyArray, b: NumpyArray) -> Any:
     total = a.dtype.type(0)
     for j in range(len(a)):
         total += a[j] * b[j]
@@ -54,7 +54,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 @compiled
-def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
+def _multiply(x: NumpyArray, weight: NumpyArray, indices: NumpyArray, y: NumpyArray) -> None:
     for row in range(len(x)):
         _fill(y[row])
         for index in indices[row]:
@@ -62,7 +62,7 @@ def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
 
 
 @compiled
-def _of_x(weight: Any, indices: Any, cotangent: Any, of_x: Any) -> None:
+def _of_x(weight: NumpyArray, indices: NumpyArray, cotangent: NumpyArray, of_x: NumpyArray) -> None:
     for row in range(len(of_x)):
         _fill(of_x[row])
         for index in indices[row]:
@@ -70,7 +70,9 @@ def _of_x(weight: Any, indices: Any, cotangent: Any, of_x: Any) -> None:
 
 
 @compiled
-def _of_weight(x: Any, indices: Any, cotangent: Any, first: int, of_weight: Any) -> None:
+def _of_weight(
+    x: NumpyArray, indices: NumpyArray, cotangent: NumpyArray, first: int, of_weight: NumpyArray
+) -> None:
     """For the matrix's rows from `first` on."""
     _fill(of_weight.reshape(-1))
     for row in range(len(x)):

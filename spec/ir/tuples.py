@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def is_named_tuple(value: Any) -> bool:
+def is_named_tuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 

@@ -14,7 +14,7 @@ def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether this is NumPy's or any framework's array, without importing a framework."""
     is_scalar = isinstance(value, np.generic | type)
     return not is_scalar and hasattr(type(value), "shape") and hasattr(type(value), "__array__")

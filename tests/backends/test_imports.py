@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from frameworks import each_framework
+from installed import needs
 
 from isolayer.cli import main
 
@@ -41,3 +42,17 @@ def test_generated_files_load_few_modules_and_no_tracer_or_printer(backend, tmp_
     assert f"backends.{backend}.runtime" in loaded
     assert [name for name in loaded if name.startswith(BUILD_TIME)] == []
     assert len(loaded) <= MOST_MODULES, loaded
+
+
+def test_a_kernels_first_use_may_be_inside_torch_compile():
+    """Its machinery is imported only then, and Dynamo must not trace that."""
+    needs("torch", "numba")
+    script = """
+import sys, torch
+from isolayer import layers, lower
+model, x = lower(layers.TopK(k=2), "torch", kernels="require"), torch.arange(4.0)[None]
+assert "isolayer.backends.runtime.first_use" not in sys.modules
+assert torch.compile(model, fullgraph=True, backend="aot_eager")(x).tolist() == [[0, 0, 2, 3]]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -77,7 +77,8 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
     monkeypatch.setattr(Kernel, "part", lambda self, name: 1 / 0)
     with pytest.warns(KernelWarning, match="ZeroDivisionError") as caught:
         for dtype in ("float32", "float64", "float32"):
-            assert np.count_nonzero(run(lower(TopK(k=5), "torch", dtype=dtype), X)) == 15
+            y = run(lower(TopK(k=5), "torch", dtype=dtype), X)
+            np.testing.assert_array_equal(y, np.where(kept(X, 5), X, 0))
     assert len(caught) == 1
 
 

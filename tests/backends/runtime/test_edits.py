@@ -31,6 +31,15 @@ def test_a_static_or_an_absent_field_cannot_change(anywhere):
     assert model.layers[0].rate == 0.5
 
 
+def test_a_field_or_a_child_cannot_become_none(anywhere):
+    model = lower(Sequential([Dense(3, 3)]), anywhere)
+    with pytest.raises(SpecError, match=r"at layers\.0: its code uses 'bias'.*with bias=None"):
+        model.layers[0].bias = None
+    with pytest.raises(SpecError, match=r"uses 'layers'.*returns its input"):
+        model.layers = None
+    assert model(X).shape == X.shape
+
+
 @each_framework
 def test_a_static_that_is_a_function_warns(backend):
     with pytest.warns(ModelWarning, match="'activation' is part of the code") as caught:

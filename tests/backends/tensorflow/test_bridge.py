@@ -18,7 +18,8 @@ def top_2(kernels="auto"):
 def test_the_cpu_kernel_takes_unknown_sizes(routes):
     model = lower(TopK(fraction=0.5), "tensorflow", kernels="require")
     y = tf.function(model, input_signature=[tf.TensorSpec([None, None])])(X)
-    assert (np.count_nonzero(y), routes) == (7500, ["cpu"])
+    np.testing.assert_array_equal(y, lower(TopK(fraction=0.5), "numpy")(X.numpy()))
+    assert routes == ["cpu"]
 
 
 def test_nested_tapes_and_forward_mode():

@@ -88,5 +88,6 @@ def test_the_private_test_for_transforms():
 def test_auto_chooses_by_size_under_compile(width, expected, routes):
     torch.compiler.reset()
     model = torch.compile(lower(TopK(k=2), "torch"), fullgraph=True, backend="aot_eager")
-    assert model(torch.randn(3, width)).count_nonzero() == 6
+    x = torch.randn(3, width)
+    torch.testing.assert_close(model(x), lower(TopK(k=2), "torch", kernels="off")(x))
     assert routes == expected

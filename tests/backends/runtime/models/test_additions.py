@@ -146,6 +146,19 @@ def test_tensorflow_gives_a_new_child_its_mode(is_ours, is_traced):
     call, x = tf.function(model) if is_traced else model, np.tile(X, (50, 1))
     assert 0.3 < np.mean(call(x, training=True) == 0) < 0.7
     assert np.all(call(x) != 0)
+    forward = tf.function(model.forward) if is_traced else model.forward
+    assert 0.3 < np.mean(forward(x, training=True) == 0) < 0.7
+    assert np.all(forward(x) != 0)
+
+
+def test_a_lazy_child_has_a_state_only_after_its_first_call(file):
+    model = lower(SPEC, "torch")
+    model.layers[1] = nn.LazyLinear(2)
+    for read in (state, lambda model: save(model, file)):
+        with pytest.raises(CheckpointError, match=r"layers\.1\.weight .*Call the model once"):
+            read(model)
+    model(X)
+    assert state(model)["layers.1.weight"].shape == (2, 3)
 
 
 @pytest.mark.parametrize("backend", ["torch", "tensorflow"])
