@@ -29,7 +29,9 @@ def test_transforms_use_the_kernel_and_agree_with_the_plain_form(transform, rout
 
 
 def test_auto_skips_the_callback_for_a_small_input(routes):
-    np.testing.assert_array_equal(lower(TopK(k=2), "jax")(X), lower(TopK(k=2), "numpy")(X))
+    np.testing.assert_array_equal(
+        lower(TopK(k=2), "jax")(X), lower(TopK(k=2), "jax", kernels="off")(X)
+    )
     assert not routes
 
 
@@ -38,7 +40,9 @@ def test_an_export_with_a_symbolic_batch_takes_the_plain_form():
         batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4, 6"), "float32")
         return jax.export.export(jax.jit(lower(TopK(k=2), "jax", kernels=kernels).forward))(batch)
 
-    np.testing.assert_array_equal(exported("auto").call(X), lower(TopK(k=2), "numpy")(X))
+    np.testing.assert_array_equal(
+        exported("auto").call(X), lower(TopK(k=2), "jax", kernels="off")(X)
+    )
     with pytest.raises(SpecError, match="exported function"):
         exported("require")
 
