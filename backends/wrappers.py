@@ -1,12 +1,14 @@
-"""What the backends share that present a framework's model in a library above that framework.
+"""The base of Flax NNX modules and Keras layers, which wrap the classes of a framework below them.
 
-A wrapper mirrors the model's tree, with the library's own variables. It keeps no model: each call
-assembles one around the variables' values, so that the library's transforms see every array.
+A wrapper mirrors the model's tree, with the library's own variables. It keeps no model. Each call
+is a functional call, as in `torch.func.functional_call`: it runs the generated class on the
+variables' current values, so that the library's transforms see every array.
 """
 
 import dataclasses
 import functools
 import inspect
+import typing
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -18,8 +20,8 @@ from isolayer.backends.runtime.edits import find, spec_name
 from isolayer.backends.runtime.models import manifest_of, modules, places
 from isolayer.backends.runtime.recipes import from_recipe, recipe_of, set_recipe
 from isolayer.backends.runtime.reprs import generated_members
-from isolayer.backends.runtime.setup import Manifest, Slot
-from isolayer.spec import SpecError
+from isolayer.backends.runtime.setup import Manifest, Model, Slot
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.streams import STREAM
 
 
@@ -28,7 +30,7 @@ class Wrapper:
 
     _backend: ClassVar[str]
     _wrapped_class: ClassVar[type]
-    _yielded: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
+    _overridable: ClassVar[tuple[str, ...]] = ()  # the library's names that a field may take over
     _numbers_classes: ClassVar[bool] = False  # since its files hold the names of classes
     _manifest: Manifest
 
@@ -38,57 +40,59 @@ class Wrapper:
         """The backend whose models it wraps."""
 
     @abstractmethod
-    def _start(self, inner: Any) -> None:
+    def _start(self, inner: Model) -> None:
         """Runs the library's own constructor."""
 
     @abstractmethod
-    def _variable(self, name: str, slot: Slot, array: Any) -> Any: ...
+    def _new_variable(self, name: str, slot: Slot, array: Any) -> Any: ...
 
     def _holder(self, members: list[Any] | dict[str, Any]) -> Any:
         return members
 
     @abstractmethod
-    def _lend(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: Any, slot: Slot) -> Any:
         """The array that the model is to compute with."""
 
     @abstractmethod
-    def _take_back(self, variable: Any, array: Any) -> None: ...
+    def _write_variable(self, variable: Any, array: Any) -> None: ...
 
     @abstractmethod
     def _mode(self, training: bool | None) -> bool:
         """Whether to train, from what a method was given."""
 
-    def _run(self, method: str, /, *args: Any, training: bool | None, **kwargs: Any) -> Any:
-        framework, made = find_backend(self.below()).functional_call, dict[int, Any]()
+    def _functional_call(
+        self, method: str, /, *args: Any, training: bool | None, **kwargs: Any
+    ) -> Any:
+        framework, made = find_backend(self.below()).functional_call, dict[int, Model]()
 
-        def assembled(wrapper: Wrapper) -> Any:
+        def module_of(wrapper: Wrapper) -> Model:
             if id(wrapper) not in made:
                 manifest = dataclasses.replace(wrapper._manifest, backend=self.below())
                 members = {STREAM: None} if wrapper._draws_natively else {}
                 for name, slot in manifest.slots.items():
-                    members[name] = self._lend(getattr(wrapper, name), slot)
+                    members[name] = self._read_variable(getattr(wrapper, name), slot)
                 for name in _holders(manifest):
-                    members[name] = _mapped(assembled, getattr(wrapper, name))
-                made[id(wrapper)] = framework.assembled(wrapper._wrapped_class, manifest, members)
+                    members[name] = _mapped(module_of, getattr(wrapper, name))
+                made[id(wrapper)] = framework.module_with(wrapper._wrapped_class, manifest, members)
             return made[id(wrapper)]
 
-        model = assembled(self)
+        model = module_of(self)
         before = {path: place.array for path, place in places(model).items()}
         modes = {path: each._mode(training) for path, each in modules(self).items()}
-        result = framework.run(model, method, modes, args, kwargs)
+        result = framework.call(model, method, modes, args, kwargs)
         after = places(model)
         for path, place in places(self).items():
             may_change = place.slot.role in ("buffer", "stream")
             if may_change and framework.was_assigned(before[path], after[path].array):
-                self._take_back(place.array, after[path].array)
+                self._write_variable(place.array, after[path].array)
         return result
 
-    def _adopt(self, inner: Any, made: dict[int, Any], names: dict[int, str]) -> None:
+    def _adopt(self, inner: Model, made: dict[int, "Wrapper"], names: dict[int, str]) -> None:
         made[id(inner)], manifest = self, manifest_of(inner)
         self._start(inner)
         base = find_backend(self._backend).runtime.Module
         fields = [
-            name for name in [*manifest.slots, *_holders(manifest)] if name not in self._yielded
+            name for name in [*manifest.slots, *_holders(manifest)] if name not in self._overridable
         ]
         for name in [*fields, *_methods(self._wrapped_class)]:
             if name != "forward" and (hasattr(base, name) or name in vars(self)):
@@ -99,7 +103,7 @@ class Wrapper:
         self._manifest = dataclasses.replace(manifest, backend=self._backend)
         self._draws_natively = getattr(inner, STREAM, ...) is None
         for name, slot in manifest.slots.items():
-            setattr(self, name, self._variable(name, slot, getattr(inner, name)))
+            setattr(self, name, self._new_variable(name, slot, getattr(inner, name)))
         for name in _holders(manifest):
             wrap_child = functools.partial(_wrapped, made=made, names=names, backend=self._backend)
             setattr(self, name, _mapped(wrap_child, getattr(inner, name), self._holder))
@@ -128,8 +132,8 @@ def _methods(inner: type) -> dict[str, Any]:
 
 
 def _forwarding(name: str, doc: str | None) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        return self._run(name, *args, training=training, **kwargs)
+    def method(self: Wrapper, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        return self._functional_call(name, *args, training=training, **kwargs)
 
     method.__name__, method.__doc__ = name, doc
     return method
@@ -158,18 +162,18 @@ def _from_recipe(backend: str, inner: Any, name: str | None = None) -> type:
     return class_around(backend, from_recipe(inner), name)
 
 
-def _with_names(model: Any, backend: str) -> tuple[Any, dict[int, Any], dict[int, str]]:
+def _with_names(model: Model, backend: str) -> tuple[Model, dict[int, Wrapper], dict[int, str]]:
     """The arguments of `_adopt` for the root of a model."""
     is_numbered = find_backend(backend).runtime.Module._numbers_classes
     return model, {}, _numbered_names(model) if is_numbered else {}
 
 
-def _numbered_names(model: Any) -> dict[int, str]:
+def _numbered_names(model: Model) -> dict[int, str]:
     """By the id of each descendant. Equal layers have one name."""
     distinct: dict[tuple[type, str, tuple[int | None, ...]], int] = {}
     positions: dict[int, int] = {}
 
-    def visit(module: Any) -> tuple[int | None, ...]:
+    def visit(module: Model) -> tuple[int | None, ...]:
         own: list[int | None] = []
         for child in (find(module, path) for path in module._manifest.children):
             if id(child) in positions or not hasattr(child, "_manifest"):
@@ -193,16 +197,23 @@ def _numbered_names(model: Any) -> dict[int, str]:
     return {identity: names[position] for identity, position in positions.items()}
 
 
-def _wrapped(inner: Any, made: dict[int, Any], names: dict[int, str], backend: str) -> Any:
+def _wrapped(
+    inner: Model, made: dict[int, Wrapper], names: dict[int, str], backend: str
+) -> Wrapper:
     if id(inner) not in made:
         class_around(backend, inner.__class__, names.get(id(inner)))(_given=(inner, made, names))
     return made[id(inner)]
 
 
-def wrap(model: Any, backend: str) -> Any:
+def wrap(model: object, backend: str) -> Any:
     """A Flax NNX module ("nnx") or a Keras layer ("keras") with the values of a model.
 
     It is for a class that `isolayer build` wrote. From a spec, `lower` gives the same at once.
+
+    >>> from isolayer.backends import wrap
+    >>> module = wrap(lower(layers.Dense(3, 2), "jax"), "nnx")
+    >>> type(module.weight).__name__
+    'Param'
     """
     if not find_backend(backend).is_wrapper:
         wrappers = ", ".join(name for name, each in all_backends().items() if each.is_wrapper)
@@ -212,4 +223,4 @@ def wrap(model: Any, backend: str) -> Any:
         raise SpecError(f"{backend!r} wraps a model of {below!r} here, and this one is of {own!r}.")
     if not isinstance(model, find_backend(below).runtime.Module):
         raise SpecError("a standalone file's model cannot be wrapped. Build without --standalone.")
-    return _wrapped(*_with_names(model, backend), backend)
+    return _wrapped(*_with_names(typing.cast(Model, model), backend), backend)

@@ -9,13 +9,14 @@ from hypothesis.strategies import SearchStrategy
 from numpy.typing import DTypeLike
 
 from isolayer.conformance.cases import styles
-from isolayer.conformance.cases.arrays import Array, stored_as
+from isolayer.conformance.cases.arrays import stored_as
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.generator import CaseGenerator, check_domains, numbers, recipes
 from isolayer.conformance.cases.styles import Domain
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import Layer
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 __all__ = ["arrays", "cases", "shapes"]
 

@@ -73,11 +73,12 @@ class ModelWarning(UserWarning):
     """Something done to a live model most likely does not have the effect that was meant.
 
     >>> import warnings
-    >>> model = lower(layers.Dense(1, 2), "numpy")
+    >>> from isolayer.backends import ModelWarning
+    >>> model = lower(layers.Dense(2, 2), "numpy")
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
-    ...     model = load(model, {"bias": np.int8([90, -70])}, strict=False)  # int8, with no scale
-    >>> caught[0].category.__name__
-    'ModelWarning'
+    ...     model = load(model, {"bias": np.int8([1, 2])}, strict=False)  # quantised, with no scale
+    >>> caught[0].category is ModelWarning
+    True
     """
 
     __module__ = "isolayer.backends"

@@ -9,19 +9,19 @@ from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import running
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import Array, as_numpy
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
     from isolayer.spec.tensor import Tensor
 
-Array: TypeAlias = NDArray[Any]
 Role: TypeAlias = Literal["trainable", "buffer"]
 _Child = TypeVar("_Child")
 _TAG = "isolayer"
@@ -180,23 +180,6 @@ def _field(default: object, tag: Tag | None) -> Any:
 
 def tag_of(field: dataclasses.Field[Any]) -> Tag | None:
     return field.metadata.get(_TAG)
-
-
-def is_array(value: Any) -> bool:
-    """Whether this is NumPy's or any framework's array, without importing a framework."""
-    is_scalar = isinstance(value, np.generic | type)
-    return not is_scalar and hasattr(type(value), "shape") and hasattr(type(value), "__array__")
-
-
-def as_numpy(value: Any) -> NDArray[Any]:
-    """Reads an array, nested list or any framework's tensor; raises ValueError for the rest."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-    array = np.asarray(value)
-    if dtypes.kind_of(array.dtype) is None:
-        raise ValueError(f"NumPy reads it as dtype {array.dtype}")
-    return array
 
 
 def checked_initial(value: object, shape: tuple[int, ...], dtype: str) -> Initializer | Array:

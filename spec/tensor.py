@@ -16,8 +16,8 @@ from isolayer.spec.ir.shapes import TensorType, as_public, rank, show, volume
 from isolayer.spec.ir.sizes import Axes, keep_exact
 
 if TYPE_CHECKING:
-    from isolayer.spec.fields import Array
     from isolayer.spec.ir.sizes import Extent
+    from isolayer.spec.ir.values import Array
     from isolayer.spec.layer import Layer
     from isolayer.spec.ops.record import Operand
     from isolayer.spec.tracing.run import Run

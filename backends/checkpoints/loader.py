@@ -14,17 +14,17 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from isolayer.backends.checkpoints import files, load_warnings, names, transfers
+from isolayer.backends.checkpoints import files, names, transfers
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
 from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
 from isolayer.backends.checkpoints.names import Origin, Rename
 from isolayer.backends.checkpoints.transfers import Transfer, Values
-from isolayer.backends.runtime.models import Place, inventory, runtime_of, storage_of
-from isolayer.backends.runtime.storage import row_runs
+from isolayer.backends.runtime import edits
+from isolayer.backends.runtime.models import Place, inventory, manifest_of, runtime_of
+from isolayer.backends.runtime.storage import editable, row_runs, storage_of
 from isolayer.spec.errors import warn_of_model
-from isolayer.spec.fields import as_numpy
 from isolayer.spec.ir.streams import STREAM
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import as_numpy, join
 
 _Model = TypeVar("_Model")
 _OTHER_LAYER = (
@@ -46,14 +46,19 @@ def load(
     `strict=False` lets paths be missing. `rename` is a dict or a function that takes a name in the
     checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
     one `CheckpointError` lists it all, and the model is unchanged.
+
+    >>> model = lower(layers.Dense(2, 1), "numpy")
+    >>> model = load(model, {"weight": [[1.0], [2.0]], "b": [0.5]}, rename={"b": "bias"})
+    >>> model([1, 1])
+    array([3.5])
     """
-    storage = storage_of(model)
+    manifest_of(model)  # which refuses anything but a model
     if not isinstance(strict, bool | np.bool_):
         raise CheckpointError(
             f"strict is a {type(strict).__name__}. Give True or False, and pass a mapping of "
             "names as rename=."
         )
-    loaded = storage.editable(model)
+    loaded = editable(model)
     with contextlib.ExitStack() as stack:
         if isinstance(path_or_dict, Mapping):
             source, contents = "the dict", Contents(path_or_dict, {})
@@ -81,7 +86,7 @@ def load(
 class _Planner:
     """Finds and checks the values for each array, and changes nothing."""
 
-    def __init__(self, model: Any, spool: IO[bytes]) -> None:
+    def __init__(self, model: object, spool: IO[bytes]) -> None:
         self._spool, self._problems = spool, Problems()
         self._inventory = inventory(model)
         found = self._inventory.places
@@ -136,9 +141,9 @@ class _Planner:
             warn_of_model(message)
         for path, transfer in plan.items():
             if transfer.values is not None and transfer.place.slot.role == "trainable":
-                load_warnings.warn_of_codes(labels[path], transfer.values.dtype.name)
+                edits.warn_of_codes(labels[path], transfer.values.dtype.name)
             if transfer.drops_values():
-                load_warnings.warn_of_missing_mask(labels[path])
+                edits.warn_of_missing_mask(labels[path])
         return list(plan.values())
 
     def _by_first_path(
@@ -184,11 +189,11 @@ class _Planner:
             if is_as_saved and fields[path].is_added != (path in (added or ())):
                 self._problems.add(_OTHER_LAYER, path)
         self._problems.hints += names.prefix_hints(extra, missing)
-        notes = {
+        problems = {
             "not in the checkpoint, so the model keeps its own values": kept,
             "not loaded, since this model lacks what had been added to the saved one": skipped,
         }
-        return [f"{', '.join(paths)}: {note}." for note, paths in notes.items() if paths]
+        return [f"{', '.join(paths)}: {problem}." for problem, paths in problems.items() if paths]
 
     def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> dict[str, Values]:
         given: dict[str, Values] = {}

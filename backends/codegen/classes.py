@@ -16,7 +16,6 @@ from isolayer.backends.codegen.syntax import (
     expression,
     f_string,
     indented,
-    is_literal,
     is_name,
     literal,
 )
@@ -25,9 +24,10 @@ from isolayer.spec.fields import ArrayField
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.streams import STREAM
+from isolayer.spec.ir.values import is_literal, join
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
-from isolayer.spec.structure import join, structure_of
+from isolayer.spec.structure import structure_of
 
 _LONGEST_INLINE_CONSTANT = 60
 OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)

@@ -117,7 +117,7 @@ class Family:
                 self._replacements[holes[0].node] = code, holes[0].in_constructor
         for name in self._statics[0]:
             values = [statics[name] for statics in self._statics]
-            is_size = name in used and values != ["1" for _ in values]
+            is_size = name in used - {"setup"} and values != ["1" for _ in values]
             if is_size or len({*values}) > 1:
                 kinds = {type(structure_of(m.layer).statics.get(name)) for m in self.members}
                 kind = kinds.pop().__name__ if kinds in ({int}, {float}, {bool}, {str}) else None

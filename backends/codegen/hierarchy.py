@@ -18,10 +18,11 @@ from isolayer.backends.numbering import numbered
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program, Store
+from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.passes.queries import graphs_of
-from isolayer.spec.structure import join, label, structure_of
+from isolayer.spec.structure import label, structure_of
 
 _Given: TypeAlias = dict[str, NDArray[np.generic]]
 Arrays: TypeAlias = dict[str, _Given]  # by class, then by path
@@ -128,8 +129,7 @@ class Hierarchy:
             alike = defaultdict[Hashable, list[Template]](list)
             for template in (each for each in self._templates if heights[each] == height):
                 link(template)
-                draft, statics = template.draft, tuple(dict(template.draft.statics))
-                key = draft.spec, draft.summary, statics, draft.other_statics, template.skeleton()
+                key = _outline(template.draft), template.skeleton()
                 alike[template if template in pinned else key].append(template)
             for members in alike.values():
                 for family in [Family(members)] if members[0] in pinned else self._split(members):
@@ -165,6 +165,12 @@ class Hierarchy:
             return []
         numbers = ",".join(in_file[at].removeprefix(specs[at]) for at in own)
         return ast.parse(f"_keras_numbers = {literal(numbers)}").body
+
+
+def _outline(draft: Draft) -> Draft:
+    """What a family shares. No argument can be called `setup`, so such a static must agree."""
+    statics = tuple((name, code if name == "setup" else "") for name, code in draft.statics)
+    return draft._replace(statics=statics, functions="")
 
 
 def _given_fields(layer: Layer) -> _Given:

@@ -1,14 +1,18 @@
-"""Ops that take more than one call in JAX."""
+"""Array ops that take more than one call in JAX: arithmetic, indexing, sorting and search."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from isolayer.backends.jax.sharding import reshape
+from isolayer.backends.jax.transforms import reshape
+from isolayer.backends.runtime.neighbors import TILE, Search
+
+_Axis: TypeAlias = int | Sequence[int] | None
 
 
 def wide(x: jax.Array) -> jax.Array:
@@ -16,7 +20,7 @@ def wide(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize == 2 else x
 
 
-def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) -> jax.Array:
+def widened(function: Callable[..., jax.Array], *operands: ArrayLike, **options: Any) -> jax.Array:
     """Computes with 16-bit floats in float32. Any numbers and sizes go straight to that dtype."""
     dtype = next(x.dtype for x in operands if isinstance(x, jax.Array))
     wider = jnp.promote_types(dtype, jnp.float32)
@@ -24,12 +28,18 @@ def widened(function: Callable[..., jax.Array], *operands: Any, **options: Any) 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _extreme(x: jax.Array, name: str, axis: Any, keepdims: bool) -> jax.Array:
+def _extreme(x: jax.Array, name: str, axis: _Axis, keepdims: bool) -> jax.Array:
     return getattr(x, name)(axis, keepdims=keepdims)
 
 
 @_extreme.defjvp
-def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents: Any) -> Any:
+def _shared_by_ties(
+    name: str,
+    axis: _Axis,
+    keepdims: bool,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array],
+) -> Any:
     """XLA may compute `x` twice and round it differently, and then no entry equals the result."""
     [x], [slope] = primals, tangents
     axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
@@ -41,17 +51,17 @@ def _shared_by_ties(name: str, axis: Any, keepdims: bool, primals: Any, tangents
     return y, (jnp.where(winners, slopes, 0).sum(-1) / winners.sum(-1)).astype(y.dtype)
 
 
-def reduce_max(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+def reduce_max(x: jax.Array, axis: _Axis = None, keepdims: bool = False) -> jax.Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return _extreme(x, "max", axis, keepdims) if is_float else x.max(axis, keepdims=keepdims)
 
 
-def reduce_min(x: jax.Array, axis: Any = None, keepdims: bool = False) -> jax.Array:
+def reduce_min(x: jax.Array, axis: _Axis = None, keepdims: bool = False) -> jax.Array:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return _extreme(x, "min", axis, keepdims) if is_float else x.min(axis, keepdims=keepdims)
 
 
-def floor_divide(a: Any, b: Any) -> jax.Array:
+def floor_divide(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """Of floats. By 0 it gives an infinity, as NumPy does, where `//` gives NaN."""
     a, b = jax.lax.stop_gradient((a, b))
     return jnp.where(b == 0, jnp.divide(a, b), jnp.floor_divide(a, b))
@@ -104,23 +114,45 @@ def searchsorted(sequence: jax.Array, values: jax.Array, side: str) -> jax.Array
     return jnp.vectorize(search, signature="(n),(k)->(k)")(sequence, values)
 
 
-# As jax.nn does: an eager call then costs one dispatch.
-@functools.partial(jax.jit, static_argnames=("momentum", "eps"), inline=True)
-def batch_norm(
-    x: jax.Array,
-    mean: jax.Array,
-    var: jax.Array,
-    scale: jax.Array | None,
-    shift: jax.Array | None,
-    momentum: float,
-    eps: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    axes, count, kept = range(x.ndim - 1), math.prod(x.shape[:-1]), mean.dtype
-    centre, variance = wide(x).mean(axes), wide(x).var(axes)
-    y = ((x - centre) * jax.lax.rsqrt(variance + eps)).astype(x.dtype)
-    y = y if scale is None else y * scale
-    if count != 0:
-        mean = (1 - momentum) * wide(mean) + momentum * centre
-        var = (1 - momentum) * wide(var) + momentum * variance * count / (count - 1)
-    mean, var = jax.lax.stop_gradient((mean.astype(kept), var.astype(kept)))
-    return y if shift is None else y + shift, mean, var
+def _top_k(x: jax.Array, k: int) -> Any:
+    """On a GPU, XLA's top-k can lose other entries of a row that has a NaN."""
+    return jax.lax.top_k(jnp.where(jnp.isnan(x), jnp.inf, x), k)
+
+
+class _Search(Search):
+    shape = staticmethod(jnp.shape)
+    least = staticmethod(jax.core.min_dim)
+    where = staticmethod(jnp.where)
+    sum = staticmethod(jnp.sum)
+    mean = staticmethod(jnp.mean)
+    min = staticmethod(jnp.min)
+    sort = staticmethod(lambda x: jnp.sort(x).astype(int))
+    top_k = staticmethod(_top_k)
+    top_indices = staticmethod(top_indices)
+    take_along_axis = staticmethod(jnp.take_along_axis)
+
+    def products(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(a, b.mT, precision="highest")
+
+    def rows(self, among: jax.Array, indices: jax.Array) -> jax.Array:
+        return jax.vmap(lambda own, chosen: own[chosen])(among, indices)
+
+    def if_all(
+        self, flags: jax.Array, then: Callable[[], jax.Array], otherwise: Callable[[], jax.Array]
+    ) -> jax.Array:
+        return jax.lax.cond(flags.all(), then, otherwise)
+
+    def by_tiles(
+        self, function: Callable[[jax.Array], jax.Array], points: jax.Array, cost: int, count: int
+    ) -> jax.Array:
+        sets, n, _ = points.shape
+        step = max(1, min(n, TILE // cost)) if isinstance(cost * n, int) else 1
+        tiles = -(-n // step)
+        runs = jnp.minimum(jnp.arange(tiles * step), n - 1).reshape(tiles, step)
+        found = jax.lax.map(lambda run: function(points[:, run]), runs)
+        return found.swapaxes(0, 1).reshape(sets, tiles * step, count)[:, :n]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def nearest(points: jax.Array, among: jax.Array, count: int) -> jax.Array:
+    return _Search()(jax.lax.stop_gradient(points), jax.lax.stop_gradient(among), count)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from isolayer.backends.jax.additions import additions_to_children
-from isolayer.backends.jax.arguments import from_numpy
+from isolayer.backends.jax.arrays import from_numpy
 from isolayer.backends.jax.releases import warn_of_known_fault
 from isolayer.backends.runtime import edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.runtime.models import (
+    Added,
+    Additions,
     inventory_by,
     member,
     modules,
@@ -26,20 +26,23 @@ from isolayer.backends.runtime.models import (
     warn_of_hidden_layers,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
+from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
+from isolayer.backends.runtime.setup import BaseSetup, Model
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.values import Array, join
 
 _set = object.__setattr__  # with no check of the assignment
 
 
-class Setup(building.Setup):
+class Setup(BaseSetup):
     backend = "jax"
 
-    def convert(self, array: NDArray[Any], dtype: str) -> jax.Array:
+    def convert(self, array: Array, dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
 
-    def convert_position(self, position: NDArray[Any]) -> jax.Array:
+    def convert_position(self, position: Array) -> jax.Array:
         return jnp.asarray(position.astype("uint32"))
 
 
@@ -52,8 +55,8 @@ class Module(PicklesByRecipe):
     training = False
     _is_scratch = False  # true for the copy that `apply` lets a method assign to
 
-    def __init__(self, setup: Setup, /, **statics: object) -> None:
-        self._manifest = setup.adopt(self, **statics)
+    def __init__(self, setup: Setup, **statics: object) -> None:
+        self._manifest = setup.adopt(self, statics.items())
         if not self._manifest.path:
             warn_of_known_fault()
 
@@ -141,7 +144,7 @@ class Module(PicklesByRecipe):
         return model
 
 
-def copied(model: Any, members: list[Module] | None = None) -> Any:
+def copied(model: Model, members: list[Module] | None = None) -> Any:
     """New modules around the same arrays. `members` collects them."""
     copies: dict[int, Module] = {}
     model = _copied(model, copies)
@@ -210,7 +213,7 @@ def _unflatten(cls: type[Module], structure: Any, members: Iterable[Any]) -> Mod
     return module
 
 
-def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
+def _replaced(holder: Any, keys: list[str], value: object) -> Any:
     """A shallow copy along a path, with `value` at its end."""
     key, *rest = keys
     changed = _shallow_copy(holder)
@@ -218,7 +221,7 @@ def _replaced(holder: Any, keys: list[str], value: Any) -> Any:
     return changed
 
 
-def _put(holder: Any, key: str, value: Any) -> None:
+def _put(holder: Any, key: str, value: object) -> None:
     if isinstance(holder, Module):
         _set(holder, key, value)
     else:
@@ -244,19 +247,19 @@ def frozen(buffer: jax.Array, name: str) -> jax.Array:
 
 
 @frozen.defjvp
-def _refuse_gradient(name: str, primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(name: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
     raise SpecError(
         f"{name!r} is a buffer, but is being differentiated, so an optimiser would change it. "
         "Differentiate the trainables: jax.grad(lambda p: loss(model.bind(p)))(model.params())."
     )
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     return jax.device_put(model, device)
 
 
 def trainable_filter(tree: Any) -> Any:
-    def flags(node: Any) -> Any:
+    def flags(node: object) -> Any:
         if not isinstance(node, Module):
             return isinstance(node, jax.Array | np.ndarray) and jnp.issubdtype(
                 node.dtype, jnp.inexact
@@ -270,3 +273,57 @@ def trainable_filter(tree: Any) -> Any:
         return jax.tree.unflatten(structure, found)
 
     return jax.tree.map(flags, tree, is_leaf=lambda node: isinstance(node, Module))
+
+
+def _is_module(node: object) -> bool:
+    return hasattr(node, "_manifest")
+
+
+class _Leaf(Added):
+    """A pytree may be immutable, so assigning `array` gives its module a new one."""
+
+    def __init__(
+        self, module: Model, name: str, index: int, array: object, is_trainable: bool
+    ) -> None:
+        vars(self).update(_manifest=module._manifest, array=array, is_trainable=is_trainable)
+        vars(self).update(_at=(module, name, index))
+
+    def __setattr__(self, attribute: str, array: object) -> None:
+        module, name, index = vars(self)["_at"]
+        leaves, structure = jax.tree.flatten(vars(module)[name], _is_module)
+        leaves[index] = vars(self)[attribute] = array
+        vars(module)[name] = jax.tree.unflatten(structure, leaves)
+
+
+def additions(module: Any) -> Additions:
+    """The floats of a child are trainable, and those of any other attribute are not."""
+    manifest = module._manifest
+    for name, held in list(vars(module).items()):
+        if name in manifest.slots:
+            continue
+        for index, (keys, leaf) in enumerate(jax.tree.flatten_with_path(held, _is_module)[0]):
+            if _is_module(leaf):
+                yield _path(name, keys), leaf
+            elif isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+                path = _path(name, keys)
+                yield path, _Leaf(module, name, index, leaf, _is_in_child(module, path))
+
+
+def additions_to_children(module: Model) -> Additions:
+    return ((path, item) for path, item in additions(module) if _is_in_child(module, path))
+
+
+def _is_in_child(module: Model, path: str) -> bool:
+    return any(f"{path}.".startswith(f"{child}.") for child in module._manifest.children)
+
+
+def _path(name: str, keys: Any) -> str:
+    return join(name, jax.tree_util.keystr(keys, simple=True, separator="."))
+
+
+def named_tuple(name: str, *fields: str) -> Any:
+    cls = plain_named_tuple(name, *fields)
+    with contextlib.suppress(ValueError):  # another file has registered these names
+        serialized = f"isolayer.{name}({', '.join(fields)})"
+        jax.export.register_namedtuple_serialization(cls, serialized_name=serialized)
+    return cls

@@ -5,31 +5,41 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends import lower, wrap
 from isolayer.backends.keras import configs
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.additions import Added, Additions, contained, keras_weights, searched
-from isolayer.backends.runtime.models import Place, modules, read
-from isolayer.backends.runtime.setup import Slot, dtype_name, supplied_spec
+from isolayer.backends.runtime.models import (
+    Added,
+    Additions,
+    Place,
+    contained,
+    find_additions,
+    keras_weights,
+    modules,
+    read,
+)
+from isolayer.backends.runtime.setup import Model, Slot, dtype_name, supplied_spec
 from isolayer.backends.wrappers import Wrapper
-from isolayer.spec import SpecError
+from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.values import Array
 
 
 class Module(Wrapper, keras.layers.Layer):
     _backend = "keras"
-    _yielded = ("output",)
+    _overridable = ("output",)
     _numbers_classes = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)  # all under one name, since `from_config` makes any of them
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # On PyTorch a layer is also a module of that, whose `train` sets `training`.
-        own = ("name", "trainable", *["training"] * (self.below() == "torch"))
+        own: tuple[str, ...] = ("name", "trainable")
+        if self.below() == "torch":
+            own += ("training",)
         edits.check_assignment(self, name, value, own)
         # Keras saves nothing that stands under one of its own names.
         super().__setattr__("_own_output" if name == "output" else name, value)
@@ -42,7 +52,7 @@ class Module(Wrapper, keras.layers.Layer):
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
-        return self._run("forward", *given, *args, training=training, **kwargs)
+        return self._functional_call("forward", *given, *args, training=training, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         is_subclass = not type(self).__module__.startswith("isolayer.")
@@ -91,7 +101,7 @@ class Module(Wrapper, keras.layers.Layer):
             raise SpecError(f"Keras runs on {name}. Set KERAS_BACKEND to torch, jax or tensorflow.")
         return name
 
-    def _start(self, inner: Any) -> None:
+    def _start(self, inner: Model) -> None:
         keras.layers.Layer.__init__(self, dtype=inner._manifest.dtype)
         self._source, self.built = configs.Source(supplied_spec()), True
 
@@ -102,7 +112,7 @@ class Module(Wrapper, keras.layers.Layer):
         has_state = any(slots[name].role == "buffer" for name in slots.keys() - masks)
         return bool(training) and (self.trainable or not has_state)
 
-    def _variable(self, name: str, slot: Slot, array: Any) -> Any:
+    def _new_variable(self, name: str, slot: Slot, array: object) -> keras.Variable:
         values = np.array(to_numpy(array))
         return self.add_weight(
             name=name,
@@ -114,10 +124,10 @@ class Module(Wrapper, keras.layers.Layer):
             aggregation="only_first_replica" if values.dtype.kind in "biu" else "mean",
         )
 
-    def _lend(self, variable: Any, slot: Slot) -> Any:
+    def _read_variable(self, variable: keras.Variable, slot: Slot) -> object:
         return variable.value
 
-    def _take_back(self, variable: Any, array: Any) -> None:
+    def _write_variable(self, variable: keras.Variable, array: object) -> None:
         variable.assign(array)
 
 
@@ -126,7 +136,7 @@ _register(Module)
 
 
 def additions(module: Module) -> Additions:
-    def members(node: Any) -> Iterator[tuple[Any, Any]]:
+    def members(node: object) -> Iterator[tuple[Any, Any]]:
         found = contained(node)
         if node is module:
             own = ((name.removeprefix("_own_"), x) for name, x in vars(node).items())
@@ -137,13 +147,13 @@ def additions(module: Module) -> Additions:
             is_weight = isinstance(x, keras.Variable)
             yield key, Added(module._manifest, x, x.trainable) if is_weight else x
 
-    return searched(module, members)
+    return find_additions(module, members)
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
+def to_numpy(array: object) -> Array:
     tensor = array.value if isinstance(array, keras.Variable) else array
     return find_backend(Module.below()).runtime.to_numpy(tensor)
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     raise SpecError("Keras cannot move a layer. Make it under `with keras.device(...)`.")

@@ -5,16 +5,13 @@ from typing import Any
 
 from isolayer.backends.jax import storage
 from isolayer.backends.runtime.models import Place
+from isolayer.backends.runtime.setup import Model
 from isolayer.backends.runtime.storage import Blocks, replace_floats
 
 
 def _unboxed(place: Place) -> Place:
     members = {place.name: place.array.get_value(), "_manifest": place.module._manifest}
     return place._replace(module=SimpleNamespace(**members))
-
-
-def editable(model: Any) -> Any:
-    return model
 
 
 def obstacle(place: Place, writing: bool) -> str | None:
@@ -26,7 +23,7 @@ def write(place: Place, blocks: Blocks) -> None:
     place.array.set_value(unboxed.array)
 
 
-def cast(model: Any, dtype: str) -> Any:
+def cast(model: Model, dtype: str) -> Any:
     def converted(place: Place) -> Any:
         place.array.set_value(storage.converted(_unboxed(place), dtype))
         return place.array

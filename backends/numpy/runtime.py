@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 from numpy import asarray as to_numpy
-from numpy.typing import NDArray
 
 from isolayer.backends.runtime import arguments, edits, reprs
-from isolayer.backends.runtime import setup as building
 from isolayer.backends.runtime.models import modules, places, reach
 from isolayer.backends.runtime.recipes import PicklesByRecipe, set_recipe
+from isolayer.backends.runtime.setup import GIVEN, BaseSetup
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ir.values import Array, join
 from isolayer.spec.methods import Parameter
-from isolayer.spec.structure import array_fields, join, structure_of
+from isolayer.spec.structure import array_fields, structure_of
 from isolayer.spec.tracing.reference import Reference, in_reference_dtype
 from isolayer.spec.tracing.tracer import trace
 
@@ -29,10 +29,10 @@ __all__ = ["Module", "model_class", "move", "to_numpy"]
 _KINDS = {dtypes.FLOAT: float, dtypes.INT: int, dtypes.BOOL: bool}
 
 
-class _Setup(building.Setup):
+class _Setup(BaseSetup):
     backend = "numpy"
 
-    def convert(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    def convert(self, array: Array, dtype: str) -> Array:
         return np.array(in_reference_dtype(array, dtype))
 
 
@@ -45,7 +45,7 @@ class Module(PicklesByRecipe):
         structure = structure_of(layer)
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
-            initial = field.initial if isinstance(field.initial, Initializer) else building.GIVEN
+            initial = field.initial if isinstance(field.initial, Initializer) else GIVEN
             mask = {"mask": field.mask} if field.mask else {}
             setattr(
                 self,
@@ -70,7 +70,7 @@ class Module(PicklesByRecipe):
             setattr(self, name, built(holder, name))
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         structure = structure_of(self._layer) if "_layer" in vars(self) else None
         if structure and name in (*structure.statics, *structure.absent):
             edits.check_static(self, name, value, vars(self))
@@ -115,7 +115,7 @@ class Module(PicklesByRecipe):
                     problem = f"{path} was replaced, but the reference runs the spec. Change that."
                     arguments.refuse(module, problem)
 
-    def _accept(self, parameter: Parameter, value: Any, sizes: dict[str, Any]) -> Any:
+    def _accept(self, parameter: Parameter, value: object, sizes: dict[str, Any]) -> Any:
         name, pattern = parameter.name, parameter.pattern
         if pattern is None:
             return arguments.check_size(self, name, value)
@@ -132,7 +132,7 @@ def _heading(module: Module) -> reprs.Heading:
     return type(module._layer).__name__, {**structure.statics, **dict.fromkeys(structure.absent)}
 
 
-def model_class(program: Program) -> tuple[type, dict[str, NDArray[Any]]]:
+def model_class(program: Program) -> tuple[type, dict[str, Array]]:
     """A class that takes the keywords of `lower`, and the arrays that the spec was given."""
 
     def __init__(self: Module, **options: Any) -> None:
@@ -148,7 +148,7 @@ def _class_of(spec: Layer) -> type:
     return model_class(trace(spec))[0]
 
 
-def move(model: Module, device: Any) -> Module:
+def move(model: Module, device: object) -> Module:
     if device != "cpu":
         raise SpecError(f'the reference cannot move to {device!r}. Its only device is "cpu".')
     return model

@@ -1,19 +1,92 @@
-"""Walks a native model of any backend."""
+"""Walks a native model of any backend: its modules, its arrays, and what users have added to it.
+
+A backend's `runtime.additions(module)` yields, by path from that module, each isolayer module and
+each undeclared array that it holds. It does not look inside the former.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.backends.registry import find_backend
-from isolayer.backends.runtime.additions import Added, Additions, captured
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Slot
+from isolayer.backends.runtime.setup import Manifest, Model, Slot, dtype_name
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import Array, join
+
+Additions: TypeAlias = Iterator[tuple[str, Any]]  # modules, and `Added` arrays
+
+
+@dataclass
+class Added:
+    """An array that no spec declares. It stands where a `Place` has the array's module."""
+
+    _manifest: Manifest  # of the nearest isolayer module
+    array: Any
+    is_trainable: bool
+
+    @property
+    def slot(self) -> Slot | None:
+        """None if a checkpoint has no such dtype."""
+        name = dtype_name(getattr(self.array, "dtype", None))
+        role: Any = "trainable" if self.is_trainable else "buffer"
+        if name in ("float16", "bfloat16", "float32", "float64"):
+            return Slot(role, "float")
+        if name == "bool" or name.startswith(("int", "uint")):
+            return Slot("buffer", "bool" if name == "bool" else "int")
+        return None
+
+
+def find_additions(module: Model, members: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Additions:
+    """A module's additions, where arrays change in place. `members` lists what an object holds."""
+    entered = {id(module): module}
+
+    def search(path: str, node: Any) -> Additions:
+        if isinstance(node, Added) or hasattr(node, "_manifest"):
+            yield path, node
+        elif id(node) not in entered:
+            entered[id(node)] = node
+            for key, member in members(node):
+                yield from search(join(path, str(key)), member)
+            del entered[id(node)]
+
+    for name, member in members(module):
+        if name not in module._manifest.slots:
+            yield from search(name, member)
+
+
+def contained(node: object) -> Iterable[tuple[Any, Any]]:
+    """The entries of a list, tuple or dict."""
+    if isinstance(node, list | tuple):
+        return enumerate(node)
+    return node.items() if isinstance(node, dict) else ()
+
+
+def captured(child: object) -> list[Any]:
+    """What a plain function holds on to, where no framework looks for arrays."""
+    if isinstance(child, functools.partial):
+        return [child.func, *child.args, *child.keywords.values(), *captured(child.func)]
+    if inspect.ismethod(child):
+        return [child.__self__]
+    if not hasattr(child, "_manifest") and hasattr(child, "__wrapped__"):  # as by `jax.checkpoint`
+        return [child.__wrapped__, *captured(child.__wrapped__)]
+    if not inspect.isfunction(child):
+        return []
+    found = inspect.getclosurevars(child)
+    return [*found.nonlocals.values(), *found.globals.values(), *(child.__defaults__ or ())]
+
+
+def keras_weights(layer: Any) -> Iterator[tuple[str, Any]]:
+    """By name. Sublayers repeat names, so later ones are numbered."""
+    counts: dict[str, int] = {}
+    for weight in layer.weights:
+        count = counts[weight.name] = counts.get(weight.name, 0) + 1
+        yield weight.name if count == 1 else f"{weight.name}_{count}", weight
 
 
 class Place(NamedTuple):
@@ -32,7 +105,7 @@ class Place(NamedTuple):
         return isinstance(self.module, Added)
 
 
-def manifest_of(model: Any) -> Manifest:
+def manifest_of(model: object) -> Manifest:
     manifest = getattr(model, "_manifest", None)
     if manifest is None:  # a standalone file has a class of its own for it
         raise SpecError(
@@ -42,16 +115,9 @@ def manifest_of(model: Any) -> Manifest:
     return manifest
 
 
-def _backend_of(model: Any) -> Any:
-    return find_backend(manifest_of(model).backend)
-
-
-def runtime_of(model: Any) -> Any:
-    return _backend_of(model).runtime
-
-
-def storage_of(model: Any) -> Any:
-    return _backend_of(model).storage
+def runtime_of(model: object) -> Any:
+    """The `runtime` module of a model's backend."""
+    return find_backend(manifest_of(model).backend).runtime
 
 
 def member(holder: Any, key: str) -> Any:
@@ -72,7 +138,7 @@ def reach(model: Any, path: str) -> Any:
     return model
 
 
-def walk(model: Any) -> list[tuple[str, Any, str]]:
+def walk(model: Any) -> list[tuple[str, Model, str]]:
     """Each path to a module, with the module and its first path. A shared one is entered once."""
     found = [("", model, "")]
     _visit(model, manifest_of(model), "", {id(model): ""}, found)
@@ -80,7 +146,7 @@ def walk(model: Any) -> list[tuple[str, Any, str]]:
 
 
 def _visit(
-    module: Any, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
+    module: Model, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
 ) -> None:
     for name in manifest.children:
         try:
@@ -95,11 +161,11 @@ def _visit(
                 _visit(child, inner, f"{path}.", firsts, found)
 
 
-def modules(model: Any) -> dict[str, Any]:
+def modules(model: object) -> dict[str, Any]:
     return {path: module for path, module, first in walk(model) if path == first}
 
 
-def places(model: Any) -> dict[str, Place]:
+def places(model: object) -> dict[str, Place]:
     """Every array that the spec declares, by path, constants and random streams included."""
     return {
         join(path, name): Place(module, name, slot)
@@ -124,15 +190,15 @@ class Inventory(NamedTuple):
         return path
 
 
-def _additions_to(module: Any) -> Additions:
+def _additions_to(module: Model) -> Additions:
     return getattr(runtime_of(module), "additions", lambda module: iter(()))(module)
 
 
-def inventory(model: Any) -> Inventory:
+def inventory(model: object) -> Inventory:
     return inventory_by(_additions_to, model)
 
 
-def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory:
+def inventory_by(additions: Callable[[Any], Additions], model: object) -> Inventory:
     found, firsts = Inventory({}, {}, {}, []), dict[int, str]()
 
     def is_new(path: str, thing: Any) -> bool:
@@ -140,7 +206,7 @@ def inventory_by(additions: Callable[[Any], Additions], model: Any) -> Inventory
             found.aliases[path] = first
         return first == path
 
-    def enter(prefix: str, root: Any) -> None:
+    def enter(prefix: str, root: object) -> None:
         paths = {join(prefix, path): module for path, module, _ in walk(root)}
         new = {path: module for path, module in paths.items() if is_new(path, module)}
         found.modules.update(new)
@@ -175,7 +241,7 @@ def warn_of_hidden_layers(found: Inventory) -> None:
 def _functions_with_layers(found: Inventory) -> list[str]:
     known = {id(module) for module in found.modules.values()}
 
-    def is_outside(value: Any) -> bool:
+    def is_outside(value: object) -> bool:
         is_layer = hasattr(value, "_manifest") or hasattr(type(value), "trainable_variables")
         return is_layer and id(value) not in known
 
@@ -187,7 +253,7 @@ def _functions_with_layers(found: Inventory) -> list[str]:
     ]
 
 
-def read(place: Place) -> NDArray[Any]:
+def read(place: Place) -> Array:
     to_numpy = runtime_of(place.module).to_numpy
     array = np.array(to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None)
     if place.slot.mask:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import copy
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes, streams
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import Array, join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 RANDOM_MODES = ("native", "portable")
@@ -36,9 +35,9 @@ Layers: TypeAlias = Any  # a list or dict of them
 class Supplies(NamedTuple):
     """What a spec gives a model that has no files on disk, by path."""
 
-    arrays: Mapping[str, NDArray[Any]]
+    arrays: Mapping[str, Array]
     origins: Mapping[str, Line | None]  # the line that made each layer
-    spec: Any = None
+    spec: object = None
 
 
 _SUPPLIED: ContextVar[Supplies | None] = ContextVar("supplies", default=None)
@@ -59,6 +58,8 @@ def supplied_spec() -> Any:
 
 
 class Slot(NamedTuple):
+    """What one array of a module is for."""
+
     role: Literal["trainable", "buffer", "constant", "stream"]
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
@@ -82,7 +83,7 @@ class Container(NamedTuple):
 
 @dataclass
 class Manifest:
-    """What isolayer knows about one native module. It is complete once the module is made."""
+    """A module's options, and the names of its arrays and children. `Setup` fills it in."""
 
     backend: str
     dtype: str
@@ -97,7 +98,7 @@ class Manifest:
     statics: tuple[tuple[str, object], ...] = ()  # those that its constructor was given
     # Each constant before it was rounded, and the stream's last known position. Not compared,
     # because on JAX those are leaves, in which like pytrees may differ.
-    originals: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
+    originals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
     # How its fields started, by which Keras's names tell layers apart.
     initials: str = field(default="", compare=False, repr=False)
@@ -106,6 +107,18 @@ class Manifest:
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
+
+
+class Model(Protocol):
+    """A module that isolayer made, on any backend: a whole model, or one of its layers."""
+
+    _manifest: Manifest
+
+
+class RandomLayer(Model, Protocol[_T]):
+    """A layer that draws. Its stream is None where the framework's own generator does."""
+
+    _stream: _T
 
 
 class Static(Generic[_T]):
@@ -121,8 +134,8 @@ class Static(Generic[_T]):
         return self if module is None else dict(module._manifest.statics)[self._name]  # type: ignore[return-value]
 
 
-class Setup(ABC):
-    """The model's options, at one place in its tree."""
+class BaseSetup(ABC):
+    """The model's options, at one place in its tree. Each backend's `Setup` derives from this."""
 
     backend: ClassVar[str]
     has_generator: ClassVar[bool] = False  # a global one, for random="native"
@@ -130,10 +143,10 @@ class Setup(ABC):
     def __init__(
         self,
         seed: int,
-        dtype: Any,
+        dtype: object,
         kernels: str,
         random: str,
-        given: Mapping[str, NDArray[Any]] | None = None,
+        given: Mapping[str, Array] | None = None,
     ) -> None:
         if not isinstance(seed, Integral) or isinstance(seed, bool):
             raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
@@ -145,17 +158,17 @@ class Setup(ABC):
         )
         self._seed: int = int(seed)
         self._supplies: Supplies = _SUPPLIED.get() or Supplies({}, {})
-        self._given: Mapping[str, NDArray[Any]] = given or self._supplies.arrays
+        self._given: Mapping[str, Array] = given or self._supplies.arrays
         self._modules: dict[str, Any] = {}
         self._lineage: list[Manifest] = [self.manifest]
-        self._flags: dict[str, NDArray[Any]] = {}
+        self._flags: dict[str, Array] = {}
 
     @abstractmethod
-    def convert(self, array: NDArray[Any], dtype: str) -> Any:
+    def convert(self, array: Array, dtype: str) -> Any:
         """The framework's own copy of an array, as "bool", "int" or a named float."""
 
-    def adopt(self, module: Any, /, **statics: object) -> Manifest:
-        self.manifest.statics = tuple(statics.items())
+    def adopt(self, module: object, statics: Iterable[tuple[str, object]] = ()) -> Manifest:
+        self.manifest.statics = tuple(statics)
         self._modules[self.manifest.path] = module
         self.manifest.origin = self._supplies.origins.get(self.manifest.path)
         return self.manifest
@@ -183,7 +196,7 @@ class Setup(ABC):
         name: str,
         shape: tuple[int, ...],
         initial: Initializer | Given,
-        dtype: Any = float,
+        dtype: object = float,
         mask: str | None = None,
     ) -> Any:
         array = self._initial(name, shape, initial)
@@ -192,14 +205,14 @@ class Setup(ABC):
         return self._add(name, array, Slot("trainable", dtypes.parse(dtype), mask))
 
     def buffer(
-        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: Any = float
+        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: object = float
     ) -> Any:
         array, slot = self._initial(name, shape, initial), Slot("buffer", dtypes.parse(dtype))
         if slot.dtype == dtypes.BOOL:
             self._flags[name] = array
         return self._add(name, array, slot)
 
-    def constant(self, name: str, values: Any, dtype: Any = float) -> Any:
+    def constant(self, name: str, values: Any, dtype: object = float) -> Any:
         """An array that a method uses. It moves with the model, but is part of the code."""
         array = self._read_given(name) if values is GIVEN else np.asarray(values)
         self.manifest.originals[name] = array
@@ -214,7 +227,7 @@ class Setup(ABC):
         self.manifest.originals[streams.STREAM] = position
         return self.convert_position(position)
 
-    def convert_position(self, position: NDArray[Any]) -> Any:
+    def convert_position(self, position: Array) -> Any:
         return self.convert(position, dtypes.INT)
 
     def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
@@ -223,7 +236,7 @@ class Setup(ABC):
             return self._read_given(name)
         return initial.draw(self._seed, join(self.manifest.path, name), shape)
 
-    def _read_given(self, name: str) -> NDArray[Any]:
+    def _read_given(self, name: str) -> Array:
         path = join(self.manifest.path, name)
         if path not in self._given:
             raise SpecError(
@@ -232,28 +245,28 @@ class Setup(ABC):
             )
         return self._given[path]
 
-    def _add(self, name: str, array: NDArray[Any], slot: Slot) -> Any:
+    def _add(self, name: str, array: Array, slot: Slot) -> Any:
         self.manifest.slots[name] = slot
         return self.convert(array, dtypes.held_as(slot.dtype, self.manifest.dtype))
 
 
-def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+def rounded(array: Array, dtype: str) -> Array:
     """A new array in a named dtype. NumPy rounds it, so every backend gets the same bits."""
     return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     """The name of NumPy's or any framework's dtype."""
     name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
     return name.removeprefix("torch.")
 
 
-def float_name(dtype: Any) -> str:
+def float_name(dtype: object) -> str:
     """The name of a dtype that a model can have."""
     return _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
 
 
-def _one_of(option: str, value: Any, choices: tuple[str, ...]) -> str:
+def _one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise SpecError(f"{option}={value!r} is unknown. Use one of: {', '.join(choices)}.")
     return value

@@ -1,13 +1,12 @@
 """NumPy arrays as cases hold them: their type, their dtypes and their memory layouts."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
-Array: TypeAlias = NDArray[Any]
 LAYOUTS = ("contiguous", "transposed", "gapped", "broadcast")
 
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from isolayer.conformance.cases import styles
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.generator import CaseGenerator, Recipe
 from isolayer.conformance.cases.integers import with_wide_integers
 from isolayer.conformance.cases.shapes import Shapes, entries
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 # Powers of two, which change no rounding. Beside 1, float32 keeps 8 bits of the first scale and
 # none of the second; the fourth power of either is still in its range.

@@ -12,7 +12,7 @@ import numpy as np
 from hypothesis import strategies
 
 from isolayer.conformance.cases import styles
-from isolayer.conformance.cases.arrays import Array, stored_as
+from isolayer.conformance.cases.arrays import stored_as
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.costs import Cost, cost_of
 from isolayer.conformance.cases.shapes import Shapes, admissible_shapes, has_no_entries, size_names
@@ -21,6 +21,7 @@ from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import TracedMethod, Variant
+from isolayer.spec.ir.values import Array
 from isolayer.spec.structure import label
 
 _LAYOUTS = {5: "transposed", 9: "gapped", 12: "broadcast", 15: "transposed", 19: "gapped"}

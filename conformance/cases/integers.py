@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from isolayer.conformance.cases import styles
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
 from isolayer.conformance.cases.tape import Slot, Source, Tape
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 # An index is compared with the length of its axis, so these ops show that length too.
 _BOUNDING = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from isolayer.conformance.cases.case import Case, shapes_of
 from isolayer.conformance.cases.traced_spec import TracedSpec
-from isolayer.spec.ir.patterns import is_group
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.shapes import Arguments
 from isolayer.spec.passes.requirements import broken_limit
 

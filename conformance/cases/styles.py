@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.spec import SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 Style: TypeAlias = Callable[[np.random.Generator, Array], Array]
 # The least and the greatest value, or a function that takes any array into the domain.

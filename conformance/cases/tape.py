@@ -8,16 +8,15 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import Layer, Tensor
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.values import Array, join
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op
-from isolayer.spec.structure import join
 from isolayer.spec.tracing.reference import Reference
 from isolayer.spec.tracing.run import Flat
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from isolayer.backends import state
 from isolayer.backends.lowering import model_maker
-from isolayer.conformance.cases.arrays import LAYOUTS, Array, stored_as
+from isolayer.conformance.cases.arrays import LAYOUTS, stored_as
 from isolayer.conformance.cases.case import Case, shapes_of
 from isolayer.conformance.cases.costs import Cost, cost_of
 from isolayer.conformance.cases.shapes import Label, run_time_axes
@@ -18,7 +18,8 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import checked_initial
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.graph import Apply, Graph, TracedMethod, Variant
-from isolayer.spec.structure import array_fields, join
+from isolayer.spec.ir.values import Array, join
+from isolayer.spec.structure import array_fields
 from isolayer.spec.tracing.tracer import trace
 
 _LARGE = 256

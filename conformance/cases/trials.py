@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from isolayer.backends.runtime.dispatch import edge_cases
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.spec import Layer, Tensor, shaped
+from isolayer.spec.ir.values import Array
 from isolayer.spec.passes.kernel_forms import KernelForm
 
 

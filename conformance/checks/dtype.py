@@ -11,7 +11,7 @@ from isolayer.conformance.checks.samples import PRECISIONS, SampledCheck
 from isolayer.conformance.checks.verdicts import Verdict, wrong_type
 from isolayer.conformance.oracle.expectations import Expectation
 from isolayer.spec.ir import dtypes
-from isolayer.spec.structure import join
+from isolayer.spec.ir.values import join
 
 
 class Dtype(SampledCheck):

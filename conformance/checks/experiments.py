@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.tape import Source
+from isolayer.spec.ir.values import Array
 
 EAGER = "eager"
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Source
 from isolayer.conformance.checks.base import EveryCaseCheck
 from isolayer.conformance.checks.experiments import SGD, Observation
 from isolayer.conformance.checks.verdicts import Verdict, inequality
 from isolayer.conformance.oracle.expectations import Expectation
+from isolayer.spec.ir.values import Array
 
 _KEEPS_GRAPH = (
     "after the call, this buffer requires a gradient and so keeps the call's graph: "

@@ -7,13 +7,13 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Source
 from isolayer.conformance.checks.experiments import Observation
 from isolayer.conformance.oracle.expectations import Expectation
 from isolayer.conformance.oracle.targets import Target, centred_on
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import Array
 
 _NAN_HINT = (
     "; ops.where hides a NaN from gradients only if the expression feeds that one branch, "

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.tape import Slot, Source, Step, Tape
 from isolayer.conformance.cases.traced_spec import TracedSpec
@@ -24,6 +23,7 @@ from isolayer.conformance.oracle.targets import target_of
 from isolayer.spec import Tensor, ops
 from isolayer.spec.errors import current_line, is_users
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.record import Op
 from isolayer.spec.structure import label
 

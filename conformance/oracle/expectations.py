@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array, stored_as
+from isolayer.conformance.cases.arrays import stored_as
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.costs import BULKY
 from isolayer.conformance.cases.tape import Source, Tape
@@ -18,6 +18,7 @@ from isolayer.conformance.oracle.replay import Replay
 from isolayer.conformance.oracle.targets import Spread, Target
 from isolayer.spec import SpecError
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 from isolayer.spec.tracing.retraces import NOT_REPEATABLE
 
 UNDECIDED, UNDEFINED = "undecided", "undefined"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Source, is_float
 from isolayer.conformance.oracle.replay import Backward, Replay
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.record import ASTYPE
 
 STEP = 1e-6

@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from isolayer.conformance.cases.arrays import Array, stored_as
+from isolayer.conformance.cases.arrays import stored_as
 from isolayer.conformance.cases.costs import BULKY
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 # Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
 # leave no digit. In float64, libraries approximate their functions less well.

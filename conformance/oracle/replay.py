@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Source, Step, Tape, is_float
 from isolayer.conformance.oracle.noise import Rounding
 from isolayer.conformance.oracle.undefined import undefined_entries
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import WHERE
 from isolayer.spec.ops.record import OPS
 from isolayer.spec.tracing.reference import in_reference_dtype

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array, stored_as
+from isolayer.conformance.cases.arrays import stored_as
 from isolayer.conformance.oracle.noise import Rounding
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.values import Array
 
 _MARGIN = 4  # on the largest change that the noise made
 _ENTRY_MARGIN = 256  # on one entry's change, which a few runs estimate only roughly

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Step, Tape, is_float
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.oracle.expectations import Expectation
@@ -16,6 +15,7 @@ from isolayer.conformance.oracle.noise import STRONG_NOISE, Rounding, noises
 from isolayer.conformance.oracle.replay import Replay
 from isolayer.conformance.oracle.targets import Target, target_of
 from isolayer.conformance.oracle.undecided import flipped
+from isolayer.spec.ir.values import Array
 
 
 def kept_every_tie(traced: TracedSpec, expected: Expectation, computed: Sequence[Array]) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Slot, Step, Tape, is_float
 from isolayer.conformance.oracle.replay import Backward, Replay
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.arithmetic import ADD
 from isolayer.spec.ops.elementwise.logic import WHERE
 from isolayer.spec.ops.record import OPS, SCALAR

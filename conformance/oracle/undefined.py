@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.tape import Step, is_float
 from isolayer.spec.ir import windows
+from isolayer.spec.ir.values import Array
 
 _Flags: TypeAlias = Array | np.bool | bool
 

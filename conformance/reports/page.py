@@ -7,10 +7,10 @@ from importlib import resources
 import numpy as np
 
 from isolayer.backends.registry import install_command
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.reports.pictures import KINDS, Picture
 from isolayer.conformance.reports.results import cell
 from isolayer.spec import SpecError
+from isolayer.spec.ir.values import Array
 
 _DECADES = (-4, 2)  # of error over tolerance, from one end of a plot to the other
 

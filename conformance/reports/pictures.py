@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.checks.verdicts import ZeroPattern, zero_faults
 from isolayer.conformance.oracle.targets import Target
+from isolayer.spec.ir.values import Array
 
 KINDS = ZERO, KEPT, LEAKED, VANISHED = range(4)
 _ROWS, _COLUMNS, _MOST = 32, 64, 6

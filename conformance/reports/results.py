@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.oracle.expectations import UNDECIDED, UNDEFINED
 from isolayer.conformance.reports.pictures import Picture
+from isolayer.spec.ir.values import Array
 
 PASSED, FAILED, TOO_FEW = "passed", "failed", "too few"
 NOT_RUN, NOT_APPLICABLE = "not run", "not applicable"

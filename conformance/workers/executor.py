@@ -17,7 +17,7 @@ from isolayer.backends.runtime.dispatch import (
     UnfitMachineError,
 )
 from isolayer.backends.runtime.models import places
-from isolayer.conformance.cases.arrays import Array, laid_out
+from isolayer.conformance.cases.arrays import laid_out
 from isolayer.conformance.cases.costs import BULKY
 from isolayer.conformance.cases.shapes import axis_labels
 from isolayer.conformance.cases.tape import Source
@@ -31,6 +31,7 @@ from isolayer.spec.errors import failing_line
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import Array
 
 TIMEOUT = 300.0  # seconds for one experiment
 # (program, backend) -> a function that takes the keywords of `lower`.

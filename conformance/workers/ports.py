@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.values import Array
 
 Name: TypeAlias = str | tuple[str, Callable[..., Array]]
 

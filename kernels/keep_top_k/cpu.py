@@ -9,9 +9,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
+from isolayer.kernels.machinery.kernel import Array
 from isolayer.kernels.machinery.numba_tools import compiled, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 
@@ -23,7 +23,7 @@ _inlined = numba.njit(inline="always", error_model="numpy")
 
 
 @_inlined
-def _fill_keys(bits: Any, keys: Any, infinity: Any, magnitude: bool) -> None:
+def _fill_keys(bits: Array, keys: Array, infinity: int, magnitude: bool) -> None:
     narrow = keys.dtype.type
     unsigned = narrow(np.iinfo(bits.dtype).max)
     nan = narrow(infinity + 1)
@@ -33,7 +33,7 @@ def _fill_keys(bits: Any, keys: Any, infinity: Any, magnitude: bool) -> None:
 
 
 @_inlined
-def _count_reaching(keys: Any, threshold: Any) -> Any:
+def _count_reaching(keys: Array, threshold: int) -> Any:
     threshold = keys.dtype.type(threshold)
     if len(keys) >= 2**31:
         return np.count_nonzero(keys >= threshold)
@@ -44,7 +44,7 @@ def _count_reaching(keys: Any, threshold: Any) -> Any:
 
 
 @_inlined
-def _tighten(keys: Any, low: Any, high: Any) -> tuple[Any, Any]:
+def _tighten(keys: Array, low: int, high: int) -> tuple[Any, Any]:
     """The least and the greatest key from `low` to `high`."""
     low, high = keys.dtype.type(low), keys.dtype.type(high)
     least, greatest = high, low
@@ -55,7 +55,7 @@ def _tighten(keys: Any, low: Any, high: Any) -> tuple[Any, Any]:
 
 
 @_inlined
-def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
+def _search(keys: Array, k: int, guess: int, infinity: int) -> tuple[Any, Any]:
     """A threshold that exactly k keys reach, and -1; or the kth key, and how many are above it.
 
     It strides away from the guess until the answer is bracketed, and then interpolates.
@@ -94,7 +94,7 @@ def _search(keys: Any, k: int, guess: Any, infinity: Any) -> tuple[Any, Any]:
 
 
 @_inlined
-def _end_of_ties(keys: Any, threshold: Any, room: Any) -> int:
+def _end_of_ties(keys: Array, threshold: int, room: Any) -> int:
     """The index after the first `room` keys that equal the threshold."""
     threshold = keys.dtype.type(threshold)
     end = 0
@@ -114,7 +114,7 @@ def _end_of_ties(keys: Any, threshold: Any, room: Any) -> int:
 
 
 @_inlined
-def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None:
+def _write(bits: Array, keys: Array, threshold: int, result: Array, kept: Array) -> None:
     threshold, zero = keys.dtype.type(threshold), bits.dtype.type(0)
     for i in range(len(keys)):
         value = bits[i]
@@ -125,7 +125,13 @@ def _write(bits: Any, keys: Any, threshold: Any, result: Any, kept: Any) -> None
 
 @_inlined
 def select(
-    bits: Any, keys: Any, sample: Any, k: int, guess: int, infinity: int, magnitude: bool
+    bits: Array,
+    keys: Array,
+    sample: Array,
+    k: int,
+    guess: int,
+    infinity: int,
+    magnitude: bool,
 ) -> tuple[int, int]:
     """Fills a row's keys. Those are kept that pass a threshold, or that reach it before an end."""
     width = len(bits)
@@ -141,7 +147,7 @@ def select(
 
 
 @compiled
-def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: bool) -> None:
+def _rows(bits: Array, result: Array, kept: Array, k: int, infinity: int, magnitude: bool) -> None:
     rows, width = bits.shape
     keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
     threshold = np.int64(0)
@@ -152,9 +158,7 @@ def _rows(bits: Any, result: Any, kept: Any, k: int, infinity: int, magnitude: b
             _write(bits[row, end:], keys[end:], threshold + 1, result[row, end:], kept[row, end:])
 
 
-def run(
-    x: NDArray[Any], result: NDArray[Any], kept: NDArray[Any], k: int, by: str, threads: Threads
-) -> None:
+def run(x: Array, result: Array, kept: Array, k: int, by: str, threads: Threads) -> None:
     # A TensorFlow graph may run this before its own check of k, and Numba checks no index.
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"k is above the number of entries to rank, or negative: k={k}")

@@ -7,8 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
+from isolayer.kernels.machinery.kernel import Array
 from isolayer.kernels.machinery.numba_tools import compiled, f32, i32, inlined, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 from isolayer.kernels.nearest_indices import INFINITY_BITS, NO_KEY
@@ -68,7 +68,7 @@ def _lowest_flag(typer: Any, flags: Any) -> Any:
 
 
 @inlined
-def _offer(best: Any, query: int, key: int) -> None:
+def _offer(best: Array, query: int, key: int) -> None:
     at = best.shape[1] - 1
     if key < best[query, at]:
         while at and best[query, at - 1] > key:
@@ -78,7 +78,9 @@ def _offer(best: Any, query: int, key: int) -> None:
 
 
 @compiled
-def _search(points: Any, panels: Any, size: int, stride: int, first: int, indices: Any) -> None:
+def _search(
+    points: Array, panels: Array, size: int, stride: int, first: int, indices: Array
+) -> None:
     """For the points from `first` on, of all sets together."""
     n, width, count = points.shape[1], points.shape[2], indices.shape[1]
     queries, best = np.zeros((_BLOCK, width), f32), np.empty((_BLOCK, count), np.int64)
@@ -120,9 +122,7 @@ def _search(points: Any, panels: Any, size: int, stride: int, first: int, indice
         done += taken
 
 
-def run(
-    points: NDArray[Any], among: NDArray[Any], indices: NDArray[Any], count: int, threads: Threads
-) -> None:
+def run(points: Array, among: Array, indices: Array, count: int, threads: Threads) -> None:
     *lead, size, width = among.shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.
     if not 1 <= count <= size or (*points.shape[:-2], points.shape[-1]) != (*lead, width):

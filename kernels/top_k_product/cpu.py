@@ -5,10 +5,10 @@ from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
+from isolayer.kernels.machinery.kernel import Array
 from isolayer.kernels.machinery.numba_tools import compiled, inlined, read_only
 from isolayer.kernels.machinery.threads import Threads, for_rows
 
@@ -16,7 +16,7 @@ _RUN = 64  # keys that are skipped together if none of them is kept
 
 
 @compiled
-def _choose(bits: Any, indices: Any, infinity: int, magnitude: bool) -> None:
+def _choose(bits: Array, indices: Array, infinity: int, magnitude: bool) -> None:
     width, k = bits.shape[1], indices.shape[1]
     keys, sample = np.empty(width, bits.dtype), np.empty(SAMPLE, bits.dtype)
     threshold = np.int64(0)
@@ -34,19 +34,19 @@ def _choose(bits: Any, indices: Any, infinity: int, magnitude: bool) -> None:
 
 
 @inlined
-def _fill(total: Any) -> None:
+def _fill(total: Array) -> None:
     for j in range(len(total)):
         total[j] = 0
 
 
 @inlined
-def _add(total: Any, factor: Any, row: Any) -> None:
+def _add(total: Array, factor: float, row: Array) -> None:
     for j in range(len(total)):
         total[j] += factor * row[j]
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Array, b: Array) -> Any:
     total = a.dtype.type(0)
     for j in range(len(a)):
         total += a[j] * b[j]
@@ -54,7 +54,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 @compiled
-def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
+def _multiply(x: Array, weight: Array, indices: Array, y: Array) -> None:
     for row in range(len(x)):
         _fill(y[row])
         for index in indices[row]:
@@ -62,24 +62,24 @@ def _multiply(x: Any, weight: Any, indices: Any, y: Any) -> None:
 
 
 @compiled
-def _of_x(weight: Any, indices: Any, upstream: Any, of_x: Any) -> None:
+def _of_x(weight: Array, indices: Array, cotangent: Array, of_x: Array) -> None:
     for row in range(len(of_x)):
         _fill(of_x[row])
         for index in indices[row]:
-            of_x[row, index] = _dot(weight[index], upstream[row])
+            of_x[row, index] = _dot(weight[index], cotangent[row])
 
 
 @compiled
-def _of_weight(x: Any, indices: Any, upstream: Any, first: int, of_weight: Any) -> None:
+def _of_weight(x: Array, indices: Array, cotangent: Array, first: int, of_weight: Array) -> None:
     """For the matrix's rows from `first` on."""
     _fill(of_weight.reshape(-1))
     for row in range(len(x)):
         for index in indices[row]:
             if first <= index < first + len(of_weight):
-                _add(of_weight[index - first], x[row, index], upstream[row])
+                _add(of_weight[index - first], x[row, index], cotangent[row])
 
 
-def run(*arrays: NDArray[Any], k: int, by: str, threads: Threads, backward: bool = False) -> None:
+def run(*arrays: Array, k: int, by: str, threads: Threads, backward: bool = False) -> None:
     rows, (width, n_out) = math.prod(arrays[0].shape[:-1]), arrays[1].shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.
     if arrays[0].shape[-1] != width or not 1 <= k <= width:
@@ -90,13 +90,13 @@ def run(*arrays: NDArray[Any], k: int, by: str, threads: Threads, backward: bool
     given = flat[4:] if backward else flat[2:3]
     results = [array if array.dtype == dtype else np.empty(array.shape, dtype) for array in given]
     if backward:
-        indices, upstream = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
+        indices, cotangent = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
         of_x, of_weight = results
         for_rows(
-            lambda at: _of_x(weight, indices[at], upstream[at], of_x[at]), rows, width, threads
+            lambda at: _of_x(weight, indices[at], cotangent[at], of_x[at]), rows, width, threads
         )
         for_rows(
-            lambda at: _of_weight(x, indices, upstream, at.start, of_weight[at]),
+            lambda at: _of_weight(x, indices, cotangent, at.start, of_weight[at]),
             width,
             n_out,
             threads,

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from isolayer.spec.errors import NotConcreteError, SpecError, line_of
 from isolayer.spec.ir.context import active_run
+from isolayer.spec.ir.entries import show as show
 from isolayer.spec.ir.sizes import (
     Atom,
     Axes,
@@ -37,10 +38,6 @@ class TensorType:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{show(self.shape)}"
-
-
-def show(shape: Iterable[Any]) -> str:
-    return f"[{', '.join(str(getattr(size, 'in_a_shape', size)) for size in shape)}]"
 
 
 def demand(condition: bool | Condition, message: str) -> None:
@@ -230,7 +227,7 @@ def comparable(*sizes: Extent) -> list[Extent]:
     """Rewrites sizes so that they cut each `...` in the same place, and like terms cancel."""
     cuts: dict[str, tuple[int, int]] = {}
 
-    def note(atom: Atom) -> Extent:
+    def find_cuts(atom: Atom) -> Extent:
         if isinstance(atom, Volume):
             name, front, back = atom.axes.argument, atom.axes.front, atom.axes.back
         elif isinstance(atom, Dim):
@@ -247,7 +244,7 @@ def comparable(*sizes: Extent) -> list[Extent]:
         return volume(_narrow_group((atom.axes,), *cuts[atom.axes.argument]))
 
     for size in sizes:
-        evaluate(size, note)
+        evaluate(size, find_cuts)
     return [evaluate(size, cut) for size in sizes]
 
 

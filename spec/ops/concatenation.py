@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
 from isolayer.spec.ir.sizes import Extent, Size
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import full
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.manipulation import broadcast_to, reshape

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, broadcast, expose, show, with_rank
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.manipulation import moveaxis
 from isolayer.spec.ops.record import Op, Operand, as_tensor, named, promoted, trial

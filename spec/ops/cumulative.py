@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import TensorType, expose_axes
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.manipulation import reshape
 from isolayer.spec.ops.record import (

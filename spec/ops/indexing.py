@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     Dims,
@@ -25,6 +24,7 @@ from isolayer.spec.ir.shapes import (
     volume,
 )
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.manipulation import broadcast_to, reshape

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     TensorType,
@@ -17,6 +16,7 @@ from isolayer.spec.ir.shapes import (
     show,
     with_rank,
 )
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.record import Op, Operand, named, promoted, trial
 from isolayer.spec.tensor import Tensor

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, as_public, broadcast
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.record import (
     Kind,
     NumpyFunction,

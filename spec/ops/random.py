@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.shapes import TensorType, demand
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.arithmetic import astype
 from isolayer.spec.ops.manipulation import broadcast_to, new_shape
 from isolayer.spec.ops.record import (

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     around,
     one_group,
 )
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.creation import arange, zeros
 from isolayer.spec.ops.elementwise.arithmetic import astype

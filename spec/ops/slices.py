@@ -6,9 +6,9 @@ from typing import Any, cast
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import Dims, TensorType, demand, expose, expose_axes, show, size_at
 from isolayer.spec.ir.sizes import Axes, Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.manipulation import reshape
 from isolayer.spec.ops.record import (
     Op,

@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.indexing import take_along_axis
 from isolayer.spec.ops.manipulation import moveaxis, reshape
 from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, everywhere, named, trial

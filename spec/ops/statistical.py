@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir.shapes import TensorType, demand, expose_axes, group_index, size_at, volume
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.arithmetic import astype
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.manipulation import reshape

@@ -20,6 +20,7 @@ from isolayer.backends.codegen.standalone.sources import (
 from isolayer.backends.codegen.syntax import LINE_LENGTH, bracketed
 
 _SUBSTITUTES = "isolayer.backends.codegen.standalone.substitutes"
+_EXAMPLE = re.compile(r'\n\n +>>> .*?(?=""")', re.DOTALL)
 _NAMESPACE = Import("types", "SimpleNamespace", "SimpleNamespace")
 
 
@@ -52,7 +53,7 @@ def _is_attribute_of(node: ast.AST, names: Collection[str]) -> bool:
 def _parsed(line: str) -> Import:
     [statement] = ast.parse(line).body
     [alias], origin = statement.names, getattr(statement, "module", None)  # type: ignore[attr-defined]
-    return Import(origin or alias.name, origin and alias.name, alias.asname or alias.name)
+    return Import(origin or alias.name, alias.name if origin else None, alias.asname or alias.name)
 
 
 class _Bundle:
@@ -132,7 +133,8 @@ class _Bundle:
         first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
         while lines[first - 2].startswith(b"#"):
             first -= 1
-        return b"\n".join(lines[first - 1 : statement.end_lineno]).decode()
+        text = b"\n".join(lines[first - 1 : statement.end_lineno]).decode()
+        return _EXAMPLE.sub("", text)  # it would need isolayer
 
 
 def _extends(statement: ast.stmt, name: str) -> bool:

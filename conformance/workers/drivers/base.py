@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.checks.experiments import EAGER
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir.values import Array
 
 ModelT = TypeVar("ModelT")
 TensorT = TypeVar("TensorT")

@@ -17,10 +17,10 @@ from jax.example_libraries import optimizers
 from jax.extend import core
 
 from isolayer.backends import cast, move
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers.base import Invocation, ModelT, Outcome
+from isolayer.spec.ir.values import Array
 
 QUICK = "quick"  # jit, with less of XLA's work on the machine code
 _QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}

@@ -11,10 +11,10 @@ from flax import nnx
 
 from isolayer.backends import cast, move
 from isolayer.backends.nnx import runtime
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.checks.experiments import SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import jax as driver
+from isolayer.spec.ir.values import Array
 
 _State: TypeAlias = nnx.State[Any, Any]
 

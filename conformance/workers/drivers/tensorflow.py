@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from isolayer.backends import cast, move
-from isolayer.backends.tensorflow import arguments, private
-from isolayer.conformance.cases.arrays import Array
+from isolayer.backends.tensorflow import arrays, private
 from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers.base import Invocation, Outcome
+from isolayer.spec.ir.values import Array
 
 # The outputs, and the gradients of the arguments and of the trainable variables.
 _Gradients: TypeAlias = tuple[Sequence[tf.Tensor], tuple[dict[str, tf.Tensor], list[tf.Tensor]]]
@@ -49,7 +49,7 @@ class Driver(base.Driver[tf.Module, tf.Tensor, str]):
 
     @staticmethod
     def to_numpy(array: tf.Tensor) -> Array:
-        return np.array(arguments.to_numpy(tf.convert_to_tensor(array)))
+        return np.array(arrays.to_numpy(tf.convert_to_tensor(array)))
 
     @staticmethod
     def device_of(array: tf.Tensor) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from isolayer.backends.torch import arrays, private
-from isolayer.conformance.cases.arrays import Array
 from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers import second_device as stand_in
 from isolayer.conformance.workers.drivers.base import Invocation, Outcome
+from isolayer.spec.ir.values import Array
 
 _MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would stop compiling
 

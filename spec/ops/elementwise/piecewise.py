@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import signbit, where
 from isolayer.spec.ops.record import (
     Op,

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from isolayer.spec.fields import Array
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.arithmetic import negative
 from isolayer.spec.ops.elementwise.transcendental import tanh
 from isolayer.spec.ops.record import Operand, always, checked_number, elementwise, trial, unary

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, agree_shapes, demand, show
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.nn.window_shapes import (

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import ones
 from isolayer.spec.ops.nn.window_shapes import (
     Padding,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, demand, expose_axes
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.record import NumpyFunction, Op, Operand, as_tensor, checked_size, trial
 from isolayer.spec.tensor import Tensor

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.shapes import TensorType, sliced
 from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops import cumulative, linalg, statistical
 from isolayer.spec.ops.elementwise import logic, piecewise
 from isolayer.spec.ops.elementwise.transcendental import tanh

@@ -3,7 +3,7 @@
 import math
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ir.patterns import Entries
+from isolayer.spec.ir.entries import Entries
 from isolayer.spec.ir.shapes import TensorType, agree, demand, same_shape, show
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.concatenation import roll

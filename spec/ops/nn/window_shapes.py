@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import Array
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import Dims, TensorType, demand, show, with_rank
+from isolayer.spec.ir.values import Array
 
 # As a user gives them: one number, or one for each axis. Padding may also be a name, or pairs.
 PerAxis: TypeAlias = int | Sequence[int]

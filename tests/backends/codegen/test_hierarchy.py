@@ -56,7 +56,7 @@ def test_convolutions_of_any_window_and_stride_share_a_class(backend):
 class Scaled(Layer):
     n: int = static()
     range: int = static()
-    setup: str = static(default="")
+    module: str = static(default="")
 
     @shaped("batch width")
     def forward(self, x):
@@ -70,7 +70,7 @@ def test_each_layer_keeps_its_own_numbers_statics_and_messages(backend):
     assert classes(spec) == ["Scaled", "Dense", "Model"]
     assert_like_the_reference(spec, backend)
     model = pickle.loads(pickle.dumps(lower(spec, backend)))
-    assert [(x.n, x.range, x.setup) for x in model.layers[:2]] == [(7, 2, "a"), (3, 5, "b")]
+    assert [(x.n, x.range, x.module) for x in model.layers[:2]] == [(7, 2, "a"), (3, 5, "b")]
     assert "n_in=2, n_out=3" in repr(model)
     with pytest.raises(SpecError, match=r"give \{at most\} 3 rows"):
         run(model, np.ones((4, 8), np.float32))

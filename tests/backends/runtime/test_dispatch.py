@@ -11,8 +11,8 @@ from pretend_gpu import interpret_launches
 from rows import awkward, kept
 
 from isolayer.backends import lower
-from isolayer.backends.runtime.dispatch import FastOp, KernelWarning
-from isolayer.backends.runtime.first_use import Runs
+from isolayer.backends.registry import find_backend
+from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.kernels.machinery.kernel import Kernel
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
@@ -77,15 +77,16 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
     monkeypatch.setattr(Kernel, "part", lambda self, name: 1 / 0)
     with pytest.warns(KernelWarning, match="ZeroDivisionError") as caught:
         for dtype in ("float32", "float64", "float32"):
-            assert np.count_nonzero(run(lower(TopK(k=5), "torch", dtype=dtype), X)) == 15
+            y = run(lower(TopK(k=5), "torch", dtype=dtype), X)
+            np.testing.assert_array_equal(y, np.where(kept(X, 5), X, 0))
     assert len(caught) == 1
 
 
 def test_a_device_or_dtype_with_no_kernel(first_use):
-    op, runs = FastOp("nearest_indices", {}), Runs(print, print)
-    assert op.plan("require", "mps", "float32", None, runs) == ("plain", None)
-    assert op.plan("auto", "cpu", "float64", None, runs) == ("plain", None)
-    assert op.plan("require", "cpu", "float64", None, runs) == ("plain", "it does not take float64")
+    op = find_backend("torch").runtime.with_kernels("nearest_indices")(print).__self__
+    assert op.plan("require", "mps", "float32", None, None) == ("plain", None)
+    assert op.plan("auto", "cpu", "float64", None, None) == ("plain", None)
+    assert op.plan("require", "cpu", "float64", None, None) == ("plain", "it does not take float64")
 
 
 @pytest.mark.parametrize(
