@@ -193,7 +193,15 @@ def _dense(*parameters: _Optional) -> Sequence[Any]:
 
 
 def _as_batch(x: torch.Tensor) -> torch.Tensor:
-    return x[None] if x.ndim == 1 else x.movedim(-1, 1)
+    """PyTorch keeps channels last only in images and volumes. With other axes the compiler expects
+    strides that the kernel does not give, so those become rows."""
+    return (
+        x.movedim(-1, 1) if x.ndim in (2, 4, 5) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    )
+
+
+def _shaped_like(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return y.movedim(1, -1) if y.ndim == x.ndim else y.reshape(x.shape)
 
 
 def batch_norm(
@@ -208,7 +216,7 @@ def batch_norm(
     mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
     mean, var = mean.detach().clone(), var.detach().clone()  # PyTorch updates them in place
     y = functional.batch_norm(_as_batch(x), mean, var, scale, shift, True, momentum, eps)
-    return y.movedim(1, -1), mean, var
+    return _shaped_like(y, x), mean, var
 
 
 def standardize(
@@ -221,4 +229,4 @@ def standardize(
 ) -> torch.Tensor:
     mean, var, scale, shift = _dense(*_alike(x, mean, var, scale, shift))
     y = functional.batch_norm(_as_batch(x), mean.detach(), var.detach(), scale, shift, eps=eps)
-    return y[0] if x.ndim == 1 else y.movedim(1, -1)
+    return _shaped_like(y, x)
