@@ -11,13 +11,16 @@ INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu gpt2
+.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu gpt2
 
 test: $(INSTALLED)
 	$(MAKE) -j2 test-quick lint docs
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile --quick-xla
+
+test-promises: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m promises --durations=5
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (download or fuzz or browser or xla_gpu or install)"

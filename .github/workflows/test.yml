@@ -18,4 +18,4 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make test
+      - run: .ci/run

@@ -193,11 +193,12 @@ def _dense(*parameters: _Optional) -> Sequence[Any]:
 
 
 def _as_batch(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch keeps channels last only in images and volumes. With other axes the compiler expects
-    strides that the kernel does not give, so those become rows."""
-    return (
-        x.movedim(-1, 1) if x.ndim in (2, 4, 5) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    )
+    """Channels first, or else rows of channels."""
+    # Only images and volumes stay channels-last. With other axes, the compiler would expect
+    # strides that the kernel does not give.
+    if x.ndim in (2, 4, 5):
+        return x.movedim(-1, 1)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _shaped_like(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

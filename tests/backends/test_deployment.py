@@ -7,7 +7,7 @@ from isolation import run_without_isolayer
 from shipped import SHIPPED, expected_of, model_of
 
 # The manual's examples try each export quickly.
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", SHIPPED)]
+pytestmark = [pytest.mark.promises, pytest.mark.parametrize("name", SHIPPED)]
 
 
 def assert_saved(name, folder):

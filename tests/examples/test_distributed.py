@@ -8,7 +8,7 @@ import pytest
 from frameworks import each_framework
 from installed import needs
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.promises
 ROOT = Path(__file__).parents[2]
 
 

@@ -49,6 +49,8 @@ def test_a_layer_of_images_is_given_images():
 
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
+# Fewer examples leave out the special values and large sizes, which take most of the time.
+test_conformance_on_usual_cases = pytest.mark.promises(suite(CHECKED, examples=8))
 
 
 @pytest.mark.parametrize("name", SPECS)

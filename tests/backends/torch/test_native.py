@@ -221,6 +221,15 @@ def test_forward_mode_and_double_backward_match_finite_differences(name):
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_compile_with_a_changing_batch(name, compiler):
+    assert_compiles_once_for_any_batch(name, compiler)
+
+
+@pytest.mark.promises
+def test_inductor_on_a_model_of_every_layer():
+    assert_compiles_once_for_any_batch(HOST, "inductor")
+
+
+def assert_compiles_once_for_any_batch(name, compiler):
     torch.compiler.reset()
     model, plain = (make(name, random="portable") for _ in range(2))
     compiled = torch.compile(model, fullgraph=True, backend=compiler)

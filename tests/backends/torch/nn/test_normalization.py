@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from isolayer import layers
 from isolayer.backends import lower
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.spec import ops
@@ -23,3 +24,14 @@ def test_a_norms_parameters_may_have_any_strides(name, view):
         return torch.autograd.grad(y.sin().sum(), (x, s))
 
     torch.testing.assert_close(gradients(lambda s: s), gradients(torch.Tensor.contiguous))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 6), (1, 2, 3, 6), (1, 2, 2, 1, 2, 6)], ids=str)
+@pytest.mark.parametrize("norm", [layers.BatchNorm(6), layers.GroupNorm(2, 6)], ids=str)
+def test_a_compiled_norm_can_be_flattened(norm, shape):
+    torch.compiler.reset()
+    spec, x = layers.Sequential([norm, layers.Flatten()]), torch.randn(shape, requires_grad=True)
+    y = torch.compile(lower(spec, "torch"), backend="aot_eager", fullgraph=True)(x)
+    y.sum().backward()
+    expected = lower(spec, "numpy")(x.detach().numpy(), training=True)
+    torch.testing.assert_close(y, torch.tensor(expected).float(), rtol=1e-3, atol=1e-4)

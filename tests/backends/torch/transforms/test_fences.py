@@ -10,7 +10,7 @@ from isolayer.spec import ops
 
 
 @pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.promises)]
 )
 @pytest.mark.parametrize("spec", [Centre(3), Dropout(0.5)], ids=["buffer", "stream"])
 def test_a_compiled_gradient_uses_the_value_from_before_the_assignment(spec, compiler):
@@ -69,7 +69,7 @@ def assert_inductor_agrees(function):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.promises
 @pytest.mark.parametrize("name", GATHERS)
 def test_inductor_waits_for_the_scatter_of_a_gradient(name):
     def function(x, w, row, indices):
@@ -80,7 +80,7 @@ def test_inductor_waits_for_the_scatter_of_a_gradient(name):
     assert_inductor_agrees(function)
 
 
-@pytest.mark.slow
+@pytest.mark.promises
 @pytest.mark.parametrize("scatter", [ops.scatter_add, ops.scatter])
 def test_inductor_waits_for_a_scatter(scatter):
     def function(x, w, row, indices):
@@ -89,7 +89,7 @@ def test_inductor_waits_for_a_scatter(scatter):
     assert_inductor_agrees(function)
 
 
-@pytest.mark.slow
+@pytest.mark.promises
 @pytest.mark.parametrize("extreme", [ops.max, ops.min])
 def test_inductor_finds_the_winners_of_a_16_bit_operand(extreme):
     torch.compiler.reset()
