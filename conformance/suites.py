@@ -17,6 +17,8 @@ def suite(specs: Layer | Mapping[str, Layer], **options: Any) -> Callable[..., N
     >>> from isolayer.conformance import suite
     >>> from isolayer.layers import Dense, LayerNorm
     >>> test_layers = suite({"dense": Dense(4, 3), "norm": LayerNorm(4)}, backends=["torch"])
+    >>> len(test_layers.pytestmark[0].args[1])  # nine checks of each layer
+    18
     """
     import pytest
 

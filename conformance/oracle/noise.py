@@ -102,6 +102,7 @@ class Noise(Rounding):
     def __init__(self, precision: str, level: NoiseLevel, seed: Sequence[int], sign: int) -> None:
         super().__init__(precision, level)
         self._rng, self._sign = np.random.default_rng(seed), sign
+        self._is_first = seed[-1] == 0 and sign > 0
 
     def __call__(
         self, x: ArrayLike, dtype: str, floor: Array | float = 0, keeps_ties: bool = False
@@ -135,6 +136,8 @@ class Noise(Rounding):
     def anything(self, like: Array) -> Array | None:
         if self.level.trusts_libraries:
             return None
+        if self._is_first and like.dtype.kind == "f":  # among many entries, draws would miss one
+            return np.full(like.shape, np.nan)
         choices = (0, 1, 2**30, np.inf, np.nan) if like.dtype.kind == "f" else (0, 1, 2**30)
         return self._sign * self._rng.choice(choices, like.shape)
 

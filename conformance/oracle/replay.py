@@ -16,7 +16,9 @@ from isolayer.spec.tracing.reference import in_reference_dtype
 
 MEAN, SQUARE, SUBTRACT = OPS["mean"], OPS["square"], OPS["subtract"]
 _TINY = 2.0**-12
-_ROWS_PER_ERROR = 2048  # PyTorch's batch norm errs by up to 500 epsilons on 40,000 rows
+# PyTorch's batch norm errs by 500 epsilons on 40,000 rows, and so its variance by twice that. A few
+# random draws must reach as far.
+_ROWS_PER_ERROR = 256
 
 
 class Backward(NamedTuple):

@@ -33,6 +33,8 @@ class Port:
     ...     import torch
     ...     return torch.nn.Linear(spec.n_in, spec.n_out)
     >>> against = {"torch": Port(make, names={"weight": ("weight", np.transpose)})}
+    >>> against["torch"].make(layers.Dense(4, 3))
+    Linear(in_features=4, out_features=3, bias=True)
     """
 
     make: Callable[..., object]

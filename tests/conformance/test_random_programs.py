@@ -14,7 +14,7 @@ def judge(checked, number):
     return spec, report, None if is_sound else f"program {number}: {spec.steps}\n{report}"
 
 
-@pytest.mark.parametrize("number", [0, 60])
+@pytest.mark.parametrize("number", [0, 60, 1692])
 def test_the_backends_agree(checked, number):
     spec, _, disagreement = judge(checked, number)
     assert 3 <= len(spec.steps) <= 10

@@ -1,6 +1,7 @@
 """Specs that are too large, or endless, are refused with their cause."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def test_the_deepest_nesting_works(backend):
     model, x = lower(nested(capacity.DEEPEST_NESTING), backend), np.ones((1, 2))
     y = run(model, x) if backend == "numpy" else gradients(model, x)[0]
     assert y.shape == x.shape
-    assert repr(model).count("Sequential") == capacity.DEEPEST_NESTING - 1
+    assert len(re.findall(r"Sequential\w*\(", repr(model))) == capacity.DEEPEST_NESTING - 1
 
 
 def test_one_level_more_is_refused():

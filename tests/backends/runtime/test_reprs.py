@@ -34,7 +34,7 @@ def test_a_layer_reads_the_same_everywhere(backend):
 def test_children_and_sharing(backend):
     scale = Scale()
     text = repr(lower(Sequential([scale, ops.relu, Sequential([scale])]), backend))
-    assert text.replace("float64", "float32").replace("Sequential1", "Sequential") == SHARED
+    assert text.replace("float64", "float32").replace("SequentialOfScale", "Sequential") == SHARED
 
 
 def test_it_nests_in_a_module_of_pytorchs():
