@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from isolayer.backends.numbering import numbered
+from isolayer.backends.keras_names import numbered
 from isolayer.backends.registry import all_backends, find_backend
 from isolayer.backends.runtime.arguments import subject
 from isolayer.backends.runtime.edits import find, spec_name

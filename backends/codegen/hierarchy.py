@@ -14,7 +14,7 @@ from isolayer.backends.codegen.families import Family
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.syntax import literal
 from isolayer.backends.codegen.templates import Template
-from isolayer.backends.numbering import numbered
+from isolayer.backends.keras_names import numbered
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program, Store

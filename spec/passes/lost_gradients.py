@@ -105,9 +105,11 @@ def warnings_of(program: Program) -> list[str]:
         groups[cut].append(path)
     messages = []
     for cut, paths in groups.items():
-        more = [f"{len(paths) - _MOST_NAMED} more"] * (len(paths) > _MOST_NAMED)
-        named = ", ".join([*map(repr, paths[:_MOST_NAMED]), *more])
-        problem = f"no gradient can reach the trainable{'s' * (len(paths) > 1)} {named}"
+        named = ", ".join(map(repr, paths[:_MOST_NAMED]))
+        if len(paths) > _MOST_NAMED:
+            named += f", {len(paths) - _MOST_NAMED} more"
+        noun = "trainables" if len(paths) > 1 else "trainable"
+        problem = f"no gradient can reach the {noun} {named}"
         subject = label(program.root, "")
         messages.append(str(located(subject, f"{problem}: {advice(cut)}.", ("at", cut.line))))
     return messages

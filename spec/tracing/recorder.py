@@ -239,7 +239,8 @@ class Recorder(Run):
                 or not isinstance(weaker.condition.right, int)
             ]
         for known, _ in self.graph.requirements:
-            gaps = [left - right, *[right - left] * (known.relation in ("==", "!="))]
+            is_symmetric = known.relation in ("==", "!=")
+            gaps = [left - right, right - left] if is_symmetric else [left - right]
             is_alike = known.relation == condition.relation
             if is_alike and any(same(known.left - known.right, gap) for gap in gaps):
                 return

@@ -13,17 +13,15 @@ from isolayer.spec import ops
 from isolayer.spec.errors import SpecError, UnmetError, warn_at
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import is_group, mismatch
-from isolayer.spec.ir.graph import Call, Draw, Graph, Node, Program, Store, TracedMethod, Variant
+from isolayer.spec.ir.graph import Call, Graph, Program, TracedMethod, Variant
 from isolayer.spec.ir.patterns import Pattern, could_fit
 from isolayer.spec.ir.shapes import Arguments, Dims, TensorType, same_shape
 from isolayer.spec.ir.sizes import Axes, Size
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
-from isolayer.spec.ops.nn.sparse import KEEP_TOP_K
 from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.passes.accumulators import summing_methods, widen_accumulators
 from isolayer.spec.passes.masks import fuse_masks
-from isolayer.spec.passes.queries import graphs_of, is_apply
 from isolayer.spec.passes.requirements import broken_limit
 from isolayer.spec.passes.top_k import fuse_top_k
 from isolayer.spec.structure import (
@@ -34,6 +32,7 @@ from isolayer.spec.structure import (
     statics_of,
 )
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracing.method_table import MethodTable, Signature
 from isolayer.spec.tracing.recorder import Recorder, fused_again
 from isolayer.spec.tracing.retraces import fingerprint, verified
 from isolayer.spec.tracing.run import blamed
@@ -52,7 +51,7 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
         raise SpecError(f"{root!r} is not a spec. Give an instance of a subclass of Layer.")
     refuse_shared_defaults(root)
     tracer = _with_every_method(_Tracer(root, twins_once))
-    if tracer.has_shared_an_assigned_layer():
+    if tracer.table.has_shared_an_assigned_layer():
         twins_once, tracer = False, _with_every_method(_Tracer(root, False))
     while summing := summing_methods(tracer.program) - tracer.inlined:
         tracer = _with_every_method(_Tracer(root, twins_once, tracer.inlined | summing))
@@ -89,100 +88,30 @@ class _LearnedShapes(BaseException):
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Use:
-    """A method that was asked for, and what the tracer gave."""
-
-    layer: Layer
-    name: str  # in the spec
-    from_caller: tuple[Parameter, ...] | None
-    traced: TracedMethod
-
-
 class _Tracer:
     def __init__(
         self, root: Layer, twins_once: bool, inlined: Set[tuple[Layer, str]] = frozenset()
     ) -> None:
         paths, self.inlined = first_paths(root), inlined
         self.program = Program(root, paths, {layer: {} for layer in paths})
-        self.callers: dict[tuple[Layer, str], tuple[Parameter, ...] | None] = {}
-        self._open: set[tuple[Layer, str]] = set()
         self.program.twins = find_twins(paths) if twins_once else {}
-        self._reusable: dict[tuple[int, str], list[_Use]] = {}  # by twin and method
-        self._uses_of: dict[TracedMethod, list[_Use]] = {}  # for those that are reusable
-        self._uses: list[_Use] = []  # by the method that is being traced
-        self._sharing: set[Layer] = set()
+        self.table = MethodTable(self.program)
+        self._open: set[tuple[Layer, str]] = set()
 
-    def method(
-        self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None = None
-    ) -> TracedMethod:
-        name = self._name_for(layer, method.name, from_caller)
-        traced, outer = self.program.methods[layer], self._uses
-        if name not in traced and not self._reuse(layer, method, from_caller):
-            self._uses = []
-            try:
-                traced[name] = self._new_method(layer, method, name, from_caller)
-                self._offer(_Use(layer, method.name, from_caller, traced[name]))
-            finally:
-                self._uses = outer
-        outer.append(_Use(layer, method.name, from_caller, traced[name]))
-        return traced[name]
+    def method(self, layer: Layer, method: Method, from_caller: Signature = None) -> TracedMethod:
+        def trace_as(name: str) -> TracedMethod:
+            return self._new_method(layer, method, name, from_caller)
 
-    def _offer(self, use: _Use) -> None:
-        """Keeps a new method for the layer's twins, unless a pass would treat each apart."""
-        graphs = use.traced.graphs.values()
-        if (
-            use.layer in self.program.twins
-            and all(inner.traced in self._uses_of for inner in self._uses)
-            and not any(_is_particular(n, use.layer) for g in graphs for n in g.all_nodes())
-        ):
-            self._uses_of[use.traced] = [*{(u.layer, u.traced): u for u in self._uses}.values()]
-            key = self.program.twins[use.layer], use.name
-            self._reusable.setdefault(key, []).append(use)
-
-    def _reuse(
-        self, layer: Layer, method: Method, from_caller: tuple[Parameter, ...] | None
-    ) -> bool:
-        """Gives the layer a twin's method, if there is one for the same arguments."""
-        earlier = len(self.callers)
-        for use in self._reusable.get((self.program.twins.get(layer, -1), method.name), ()):
-            if use.from_caller == from_caller and self._adopt(layer, use):
-                return True
-            self._forget_after(earlier)
-        return False
-
-    def _adopt(self, layer: Layer, use: _Use) -> bool:
-        """Also gives its descendants what that calls. False if a name is already taken there."""
-        name, methods = use.traced.name, self.program.methods[layer]
-        if self._name_for(layer, use.name, use.from_caller) != name:
-            return False
-        if name in methods:
-            return True
-        assert use.traced.layer
-        self.callers[layer, name] = use.from_caller
-        self._sharing |= {layer, use.traced.layer}
-        if uses := self._uses_of[use.traced]:
-            own = dict(zip(first_paths(use.traced.layer), first_paths(layer), strict=True))
-            if not all(self._adopt(own[inner.layer], inner) for inner in uses):
-                return False
-        methods[name] = use.traced
-        return True
-
-    def has_shared_an_assigned_layer(self) -> bool:
-        """A buffer is read otherwise if anything assigns it, and twins may differ in that."""
-        nodes = (node for _, graph in graphs_of(self.program) for node in graph.nodes)
-        assigned = {node.layer for node in nodes if isinstance(node, Store)}
-        return bool(assigned) and any(assigned & {*first_paths(each)} for each in self._sharing)
+        return self.table.find(layer, method.name, from_caller, trace_as)
 
     def _new_method(
-        self, layer: Layer, method: Method, name: str, from_caller: tuple[Parameter, ...] | None
+        self, layer: Layer, method: Method, name: str, from_caller: Signature
     ) -> TracedMethod:
         key = layer, name
         if key in self._open:
             raise SpecError(f"{method.name} calls itself. Write a loop with static bounds.")
         self._open.add(key)
-        self.callers[key] = from_caller
-        earlier = len(self.callers)
+        earlier = self.table.mark()
         with blamed(layer, self.program.paths[layer], method.name):
             parameters = from_caller or method.parameters(statics_of(layer))
             while True:
@@ -191,16 +120,9 @@ class _Tracer:
                     break
                 except _LearnedShapes as learned:
                     parameters = learned.applied_to(parameters)
-                    self._forget_after(earlier)
-                    self._uses.clear()
+                    self.table.forget_after(earlier)
         self._open.remove(key)
         return dataclasses.replace(result, name=name, is_overload=name != method.name, layer=layer)
-
-    def _name_for(
-        self, layer: Layer, method: str, from_caller: tuple[Parameter, ...] | None
-    ) -> str:
-        names = itertools.chain([method], (f"_{method}_{n}" for n in itertools.count(2)))
-        return next(n for n in names if self.callers.get((layer, n), from_caller) == from_caller)
 
     def for_call(
         self, layer: Layer, method: Method, arguments: dict[str, Any]
@@ -209,16 +131,16 @@ class _Tracer:
         parameters = _parameters_for(method, arguments)
         if parameters is None:
             return None
-        is_first = self._name_for(layer, method.name, parameters) == method.name
+        is_first = self.table.name_for(layer, method.name, parameters) == method.name
         if is_first and len(parameters) == len(arguments):
             return self.method(layer, method, parameters)
         if any(layer is running for running, _ in self._open):
             return None
-        earlier, running = len(self.callers), set(self._open)
+        earlier, running = self.table.mark(), set(self._open)
         try:
             return self.method(layer, method, parameters)
         except SpecError:  # it may work inlined, as it does if it returns a list
-            self._forget_after(earlier)
+            self.table.forget_after(earlier)
             self._open = running
             return None
 
@@ -241,12 +163,6 @@ class _Tracer:
                     "it computes something else than `forward`, which is all that a call of the "
                     "model runs. Move that work into `forward`."
                 )
-
-    def _forget_after(self, count: int) -> None:
-        """Drops the methods that an abandoned attempt traced with vaguer shapes."""
-        while len(self.callers) > count:
-            (layer, name), _ = self.callers.popitem()
-            self.program.methods[layer].pop(name, None)
 
     def _traced(
         self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
@@ -288,13 +204,6 @@ class _Tracer:
             warn_at(line, subject, problem)
         refusals = {absent: str(error) for absent, error in unmet.items()}
         return TracedMethod(method.name, method.__doc__, parameters, graphs, refusals)
-
-
-def _is_particular(node: Node, layer: Layer) -> bool:
-    """Whether the node's own layer is changed for it: by a wider buffer, a stream or a method."""
-    if isinstance(node, Draw):
-        return node.layer is not layer
-    return isinstance(node, Store) or is_apply(node, KEEP_TOP_K)
 
 
 class _MethodRecorder(Recorder):
