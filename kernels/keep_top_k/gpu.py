@@ -4,6 +4,7 @@ A long row is split into as many parts as fill a GPU, and there is a launch for 
 threshold.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -263,8 +264,9 @@ def launch(x: Layout, k: int, by: str) -> Launch:
     parts = -(-width // part)
     constants |= {"BLOCK": block, "PART": part, "PARTS": parts}
     tally, grid = Layout((rows, parts + 1, 256), "int32"), (rows * parts, 1, 1)
-    last = Launch(count_first_part, (x,), (tally,), {"k": k}, constants, grid, warps)
+    each = functools.partial(Launch, grid=grid, warps=warps, registers=128)
+    last = each(count_first_part, (x,), (tally,), {"k": k}, constants)
     for shift in range(bits - 16, -1, -8):
         own = constants | {"SHIFT": shift}
-        last = Launch(count_part, (x, tally), (tally,), {"k": k}, own, grid, warps, earlier=last)
-    return Launch(keep_part, (x, tally), outputs, {}, constants, grid, warps, earlier=last)
+        last = each(count_part, (x, tally), (tally,), {"k": k}, own, earlier=last)
+    return each(keep_part, (x, tally), outputs, {}, constants, earlier=last)
