@@ -133,4 +133,6 @@ def launch(*inputs: Layout, k: int, by: str, backward: bool = False) -> Launch:
         "INFINITY": INFINITY_BITS[x.dtype],
         "MAGNITUDE": by == "magnitude",
     }
-    return Launch(product_forward, inputs, outputs, {}, constants, (rows, 1, 1), warps)
+    return Launch(
+        product_forward, inputs, outputs, {}, constants, (rows, 1, 1), warps, registers=128
+    )
