@@ -38,7 +38,7 @@ def _padded(x: tf.Tensor, padding: Padding, value: float = 0) -> tuple[tf.Tensor
     """Applies the padding, unless TensorFlow has a name for it."""
     if isinstance(padding, str):
         return x, padding.upper()
-    if not any(map(any, padding)):
+    if all(isinstance(cells, int) and not cells for pair in padding for cells in pair):
         return x, "VALID"
     return tf.pad(x, [(0, 0), *padding, (0, 0)], constant_values=value), "VALID"
 
