@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from types import FunctionType, SimpleNamespace
 
 from isolayer.spec.layer import Layer
-from isolayer.spec.structure import STRUCTURE, structure_of
+from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
 
 _DEEPEST = 8  # below this, a value equals only itself
 
@@ -23,14 +23,17 @@ def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
     twins: dict[Layer, int] = {}
     for layer in reversed(children):
         if all(uses[child] == 1 and child in twins for child in children[layer]):
-            known = {id(child): twins[child] for child in children[layer]}
+            # With its place, since a function may have captured either of two equal children.
+            known = {id(child): (at, twins[child]) for at, child in enumerate(children[layer])}
             twins[layer] = numbers.setdefault(_layer_key(layer, known), len(numbers))
     return twins
 
 
-def _layer_key(layer: Layer, children: Mapping[int, int]) -> Hashable:
+def _layer_key(layer: Layer, children: Mapping[int, Hashable]) -> Hashable:
+    if _caches_by_instance(type(layer)):
+        return id(layer)
     arrays = structure_of(layer).arrays
-    entries: list[object] = [type(layer)]
+    entries: list[object] = [type(layer), _declared_shapes(layer)]
     for name, value in vars(layer).items():
         if name in arrays:
             is_drawn = dataclasses.is_dataclass(arrays[name].initial)
@@ -40,7 +43,23 @@ def _layer_key(layer: Layer, children: Mapping[int, int]) -> Hashable:
     return tuple(entries)
 
 
-def _key(value: object, children: Mapping[int, int], depth: int) -> Hashable:
+@functools.lru_cache(256)
+def _caches_by_instance(cls: type) -> bool:
+    """`functools.cache` keeps a result for each layer, where no attribute shows it."""
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return any(hasattr(getattr(member, "fget", member), "cache_info") for member in members)
+
+
+def _declared_shapes(layer: Layer) -> Hashable:
+    """A shape string may name a property, which sees the values of given arrays."""
+    methods = (method for method in methods_of(layer).values() if method.shapes is not None)
+    try:
+        return tuple(method.parameters(statics_of(layer)) for method in methods)
+    except Exception:  # tracing meets it again, and says where
+        return id(layer)
+
+
+def _key(value: object, children: Mapping[int, Hashable], depth: int) -> Hashable:
     if value is None or type(value) in (bool, int, float, str):
         return repr(value)
     if id(value) in children:

@@ -1,6 +1,8 @@
 """Equal layers are traced once, and that changes no line of the generated code."""
 
 import dataclasses
+import functools
+import itertools
 import warnings
 
 import numpy as np
@@ -51,7 +53,29 @@ def around(child):
     return Holder(lambda x, a, b, c: c(b(a(x))), [Residual(child), Residual(child), Dense(32, 32)])
 
 
+def calling(at):
+    parts = [Dense(32, 32), Dense(32, 32)]
+    chosen = parts[at]
+    return Holder(lambda x, *_: chosen(x), parts)
+
+
+class Kept(Layer):
+    keep: Buffer = buffer("4", dtype=bool)
+
+    @property
+    def n(self):
+        return int(self.keep.sum())
+
+    @shaped("batch n")
+    def forward(self, x):
+        return 2 * x
+
+
 SPECS = {
+    "a captured child": Sequential([calling(0), calling(1)]),
+    "a size from an array": Sequential(
+        [Kept(np.arange(4) < 3), Dense(3, 2), Kept(np.arange(4) < 2)]
+    ),
     "blocks": twice(lambda: Residual(Sequential([MLP([32, 8, 32]), Dropout()]))),
     "other shapes": twice(lambda: MLP([32, 32]), lambda x, a, b: a(x) + b(x[0]) + b(x)),
     "a child of one": twice(
@@ -99,3 +123,19 @@ def test_equal_layers_run_their_code_once_and_keep_their_own_values():
         values = state(lower(Sequential([*blocks, other]), "torch"))
     assert {*runs} == {blocks[0], other}
     assert len({values[f"layers.{at}.weight"].tobytes() for at in range(10)}) == 10
+
+
+@pytest.mark.parametrize(
+    "cached", [functools.cached_property, lambda f: property(functools.cache(f))]
+)
+def test_each_layer_keeps_what_it_has_cached(cached):
+    numbers = itertools.count(2)
+
+    class Lazy(Layer):
+        factor = cached(lambda self: next(numbers))
+
+        @shaped("n")
+        def forward(self, x):
+            return x * self.factor
+
+    assert lower(Sequential([Lazy(), Lazy()]), "torch")([1.0]).item() == 2 * 3
