@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from isolayer.backends.codegen.loops import free_name
-from isolayer.backends.codegen.syntax import expression, literal
+from isolayer.backends.codegen.methods import bound_in
+from isolayer.backends.codegen.syntax import expression, is_name, literal
 from isolayer.backends.codegen.templates import Hole, Template
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.patterns import field_shape
@@ -23,6 +24,7 @@ from isolayer.spec.structure import structure_of
 
 _LARGEST_AXIS = 4  # a number up to this equals a size by chance
 _MOST_EXTRAS = 6
+_NAME = re.compile(r"(?!\d)[^-+*/%()\[\]\s]+")  # `\w` lacks the vowel signs of some scripts
 
 
 @dataclass
@@ -121,9 +123,8 @@ class Family:
             if is_size or len({*values}) > 1:
                 kinds = {type(structure_of(m.layer).statics.get(name)) for m in self.members}
                 kind = kinds.pop().__name__ if kinds in ({int}, {float}, {bool}, {str}) else None
-                local = free_name(
-                    name, {"setup", "range", "layer", *self._statics[0].keys() - {name}}
-                )
+                others = {*self._statics[0], *(x.name for x in self._extras.values())} - {name}
+                local = free_name(name, {"setup", "range", "layer", *others})
                 self.arguments[name] = Argument(local, name, values, kind, is_size)
         self.arguments |= {extra.name: extra for extra in self._extras.values()}
         return self
@@ -131,13 +132,17 @@ class Family:
     def _extra(self, holes: Sequence[Hole], reserved: Set[str]) -> Argument:
         hole, key = holes[0], repr([hole.value for hole in holes])
         taken = {"setup", "range", "layer", "i", "spec", *vars(self.first.layer), *self._statics[0]}
+        taken |= bound_in(self.first.functions[0])  # the counters of its loops
         taken |= {
             name.lstrip("_") for name in {*taken, *reserved, *dir(type(self.first.layer))}
         } | {x.name for x in self._extras.values()}
         if key not in self._extras:
             kind = None if isinstance(hole.value, str) else type(hole.value).__name__
-            wish = hole.hint if hole.is_passed_on else None
-            name = free_name(wish or ("size" if kind == "int" else "factor"), taken)
+            # Its attribute gets an underscore, and Python would mangle a name with two.
+            wish = (hole.hint or "").lstrip("_") if hole.is_passed_on else ""
+            name = free_name(
+                wish if is_name(wish) else "size" if kind == "int" else "factor", taken
+            )
             values = [x.value if isinstance(x.value, str) else literal(x.value) for x in holes]
             self._extras[key] = Argument(name, None, values, kind)
         extra = self._extras[key]
@@ -182,7 +187,7 @@ class Family:
 
 
 def _names_in(code: str) -> list[str]:
-    return re.findall(r"[^\W\d]\w*", code)
+    return _NAME.findall(code)
 
 
 class _Filler(ast.NodeTransformer):
@@ -202,4 +207,4 @@ class _Filler(ast.NodeTransformer):
                 return argument.name
             return f"self.{argument.attribute if argument else found[0]}"
 
-        return expression(re.sub(r"[^\W\d]\w*", access, code))
+        return expression(_NAME.sub(access, code))

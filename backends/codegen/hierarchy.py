@@ -92,7 +92,8 @@ class Hierarchy:
     def classes(self) -> list[ast.ClassDef]:
         families, mentions = self._families()
         arguments = {x.name for family in families for x in family.arguments.values()}
-        taken = {*self._roots, *self._file.taken_names, *arguments, "arrays", "setup"}
+        taken = {*self._roots, *self._file.taken_names, *arguments, "arrays", "setup", "range"}
+        taken.update(*(each.variables for each in (*self._templates, *self._roots.values())))
         names = class_names([family.members for family in families], taken)
         name_of = dict(zip(families, names, strict=True))
         for node, family in mentions:

@@ -134,7 +134,7 @@ def _loop(
     if is_one_entry and step == 1 and turns == lengths[holder]:
         name = holder.rpartition(".")[2]
         singular = name[:-1] if name.endswith("s") and is_name(name[:-1]) else "layer"
-        entry = _Entry({pick for pick, _, _ in moving}, free_name(singular, taken))
+        entry = _Entry({pick for pick, _, _ in moving}, free_name(singular, {*taken, "range"}))
         heading, values = f"for {entry.name} in {holder}:", [entry.visit(x.value) for x in body]
     else:
         for pick, index, _ in moving:

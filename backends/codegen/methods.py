@@ -143,11 +143,11 @@ def hoist_helpers(method: ast.FunctionDef) -> None:
         if isinstance(statement, ast.FunctionDef):
             helpers.setdefault(statement.name, []).append(statement)
         elif not isinstance(statement, ast.If):
-            assigned |= _bound(statement)
+            assigned |= bound_in(statement)
     for name, copies in helpers.items():
         read = {node.id for node in ast.walk(copies[0]) if isinstance(node, ast.Name)}
-        captured = (read - _bound(copies[0])) & {*assigned, *helpers}
-        is_free = name not in assigned | _bound(method.args) and not captured
+        captured = (read - bound_in(copies[0])) & {*assigned, *helpers}
+        is_free = name not in assigned | bound_in(method.args) and not captured
         if len(copies) > 1 and is_free and len({*map(ast.dump, copies)}) == 1:
             first = next(i for i, s in enumerate(method.body) if {*copies} & {*ast.walk(s)})
             for block in blocks:
@@ -155,7 +155,7 @@ def hoist_helpers(method: ast.FunctionDef) -> None:
             method.body.insert(first, copies[0])
 
 
-def _bound(code: ast.AST) -> set[str]:
+def bound_in(code: ast.AST) -> set[str]:
     nodes = [*ast.walk(code)]
     stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from isolayer.backends.codegen.classes import Draft
-from isolayer.backends.codegen.methods import hoist_helpers
+from isolayer.backends.codegen.methods import bound_in, hoist_helpers
 from isolayer.spec.fields import tag_of
 from isolayer.spec.layer import Layer
 from isolayer.spec.structure import methods_of
@@ -36,6 +36,7 @@ class Template:
         self.sizes: list[str] = []  # the words of its shape strings
         for function in self.functions:
             hoist_helpers(function)
+        self.variables = {name for function in self.functions for name in bound_in(function)}
 
     def references(self) -> Iterator[tuple[ast.FunctionDef, ast.AST, int]]:
         """Each name of a child's class, or the call of it, with the number of its draft."""

@@ -104,6 +104,47 @@ def test_a_fused_top_k_that_is_swapped_for_its_sibling_is_noticed(backend):
     np.testing.assert_allclose(run(model, x), expected, 1e-4)
 
 
+def with_static(name):
+    def forward(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x * getattr(self, name) + sum(getattr(part, name) for part in self.parts[:1])
+
+    fields = {"__annotations__": {name: int, "parts": list}}
+    return type(Layer)("Named", (Layer,), {**fields, "forward": shaped("batch 8")(forward)})
+
+
+@pytest.mark.parametrize("name", ["i", "layer", "range", "size", "_scale", "आकार"])
+def test_a_static_may_have_any_name(name):
+    named = with_static(name)
+    spec = Sequential([named(n, [named(n + 4, []) for _ in range(3)]) for n in (1, 2)])
+    assert_like_the_reference(spec, "torch")
+
+
+def test_a_loops_variable_hides_neither_a_class_nor_range():
+    class block(Layer):
+        def forward(self, x, factor):
+            return x * factor
+
+    class Chain(Layer):
+        blocks: list
+        ranges: list
+
+        @shaped("batch 8")
+        def forward(self, x):
+            for each in self.blocks:
+                x = each(x, 2)
+            for each in self.ranges:
+                x = each(x)
+            x = ops.tanh(x)
+            for each in self.ranges[1:]:
+                x = each(x)
+            return x
+
+    spec = Chain([block() for _ in range(3)], [Dense(8, 8) for _ in range(4)])
+    assert_like_the_reference(spec, "torch")
+
+
 class Stack(Layer):
     blocks: list
 
