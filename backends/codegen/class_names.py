@@ -53,11 +53,16 @@ def _own_traits(structure: Structure) -> dict[tuple[int, str], str]:
         if value is True or isinstance(value, str) or callable(value):
             word = value if isinstance(value, str) else getattr(value, "__name__", name)
             traits[_OPTIONS, name] = _camel(name if word == "<lambda>" else word)
-        elif isinstance(value, int | float | tuple) and value is not False:
+        elif isinstance(value, int | float | tuple) and value is not False and _is_stable(value):
             traits[_NUMBERS, name] = _camel(name) + "x".join(
                 re.findall(r"[\d.]+", str(value))
             ).replace(".", "_")
     return traits
+
+
+def _is_stable(value: object) -> bool:
+    """A tuple of functions prints their addresses, which differ from one build to the next."""
+    return " at 0x" not in str(value)
 
 
 def _all_traits(template: Template) -> dict[tuple[int, str], str]:

@@ -23,7 +23,7 @@ from isolayer.spec.ir.patterns import field_shape
 from isolayer.spec.structure import structure_of
 
 _LARGEST_AXIS = 4  # a number up to this equals a size by chance
-_MOST_EXTRAS = 6
+_MOST_EXTRAS, _LONGEST_SHAPE = 6, 8
 _NAME = re.compile(r"(?!\d)[^-+*/%()\[\]\s]+")  # `\w` lacks the vowel signs of some scripts
 
 
@@ -58,9 +58,9 @@ class Family:
     def _numeric_statics(self) -> Iterator[tuple[str, list[float]]]:
         for name in self._statics[0]:
             values = [structure_of(m.layer).statics.get(name) for m in self.members]
-            if {*map(type, values)} in ({int}, {float}) and all(map(math.isfinite, values)):  # type: ignore[arg-type]
+            if {*map(type, values)} in ({int}, {float}) and all(abs(x) < math.inf for x in values):  # type: ignore[arg-type]
                 yield name, values  # type: ignore[misc]
-            elif all(type(x) is tuple and {*map(type, x)} == {int} for x in values):
+            elif all(map(_is_shape, values)):
                 for at, column in enumerate(zip(*values, strict=False)):
                     yield f"{name}[{at}]", [*column]
 
@@ -184,6 +184,11 @@ class Family:
                 yield name, self._statics[0][name]
             else:
                 yield name, f"iso.Static[{kinds[name]}]()" if kinds[name] else "iso.Static()"
+
+
+def _is_shape(value: object) -> bool:
+    """Not a table: every pair of its entries would be tried for every number in the code."""
+    return type(value) is tuple and len(value) <= _LONGEST_SHAPE and {*map(type, value)} == {int}
 
 
 def _names_in(code: str) -> list[str]:

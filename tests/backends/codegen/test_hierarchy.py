@@ -145,6 +145,30 @@ def test_a_loops_variable_hides_neither_a_class_nor_range():
     assert_like_the_reference(spec, "torch")
 
 
+def test_a_long_table_or_a_huge_number_may_be_a_static():
+    class Table(Scaled):
+        entries: tuple = static(default=())
+        key: int = static(default=10**400)
+
+        @shaped("batch n")
+        def forward(self, x):
+            return x * 100_003 + self.entries[self.range]
+
+    spec = Sequential([Table(8, at, entries=tuple(range(5, 20_000))) for at in (0, 1)])
+    assert_like_the_reference(spec, "torch")
+
+
+def test_no_class_is_named_for_an_address():
+    class Applied(Layer):
+        fs: tuple
+
+        def forward(self, x):
+            return self.fs[0](x)
+
+    spec = Sequential([Applied((lambda x: -x,)), Applied((lambda x: x * x,))])
+    assert classes(spec) == ["Applied", "Applied2", "Model"]
+
+
 class Stack(Layer):
     blocks: list
 
