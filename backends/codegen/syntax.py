@@ -1,6 +1,7 @@
 """Builds Python syntax. Text from a spec enters it only as a literal or a checked name."""
 
 import ast
+import functools
 import json
 import keyword
 import math
@@ -63,6 +64,29 @@ class _Filler(ast.NodeTransformer):
             node.keywords = [k for k in node.keywords if k not in bound or not _is_off(k.value)]
         return node
 
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        own = [each for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)]
+        self.generic_visit(node.args)  # its defaults
+        node.body = self._inside(each.arg for each in own).visit(node.body)
+        for each in own:
+            each.arg = f"_{each.arg}" if each.arg in self._bindings else each.arg
+        return node
+
+    def visit_ListComp(self, node: Any) -> Any:
+        first = node.generators[0]
+        items, first.iter = self.visit(first.iter), ast.Constant(None)
+        targets = (each for loop in node.generators for each in ast.walk(loop.target))
+        self._inside(each.id for each in targets if isinstance(each, ast.Name)).generic_visit(node)
+        first.iter = items
+        return node
+
+    visit_GeneratorExp = visit_SetComp = visit_DictComp = visit_ListComp
+
+    def _inside(self, names: Iterable[str]) -> "_Filler":
+        """For a scope with variables of its own, which may be named like operands."""
+        own = {n: functools.partial(ast.Name, f"_{n}") for n in names if n in self._bindings}
+        return _Filler({**self._bindings, **own}, self._drops_off, self._macros)
+
 
 def _is_off(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and (node.value is None or node.value is False)
@@ -87,7 +111,8 @@ class _Unparser(ast.NodeTransformer):
         parts = [
             getattr(p, "value", p) if isinstance(p, ast.FormattedValue) else p for p in node.values
         ]
-        if any(
+        # A variable may yet be renamed, which its text would not follow.
+        if any(hasattr(each, "variable") for each in ast.walk(node)) or any(
             getattr(p, "format_spec", None) or getattr(p, "conversion", -1) != -1
             for p in node.values
         ):

@@ -122,3 +122,28 @@ def test_constants_of_every_kind(backend):
 
     found = run(lower(as_layer(function, "2"), backend), [1, 1])
     assert [y.tolist() for y in found] == [[np.inf, 2], [1, -2], [-0.5, -0.5]]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "(lambda x, y=y: x * y)(x + x)",
+        "torch.stack([x * y for x in (x / 2, 3 * x / 2)]).sum(0)",
+        "x * y * int(f'{y.shape[0]}')",
+    ],
+)
+def test_a_spelling_may_have_scopes_and_f_strings(spelling):
+    @ops.primitive(torch=spelling)
+    def doubled(x, y):
+        return 2 * x * y
+
+    class Scale(Layer):
+        scale: Buffer = buffer("2", default=[3, 4])
+
+        @shaped("3")
+        def forward(self, x):
+            parts = x[:1], x[:2]  # both wish for one name
+            return doubled(self.scale, parts[1]) + ops.sum(parts[0] * parts[0])
+
+    model = lower(Scale(), "torch")
+    assert [run(model, [1, 2, 3]).tolist() for _ in range(2)] == [[7, 17]] * 2
