@@ -190,7 +190,7 @@ def _numbered_names(model: Model) -> dict[int, str]:
     visit(model)
     specs = [spec_name(cls) for cls, _, _ in distinct]
     names = numbered(specs, [type(model).__name__])
-    # A file of several models numbers their layers together.
+    # A file of several models numbers their layers together, and some classes share a number.
     numbers = model._keras_numbers.split(",") if hasattr(model, "_keras_numbers") else []
     if len(numbers) == len(specs):
         names = [spec + number for spec, number in zip(specs, numbers, strict=True)]

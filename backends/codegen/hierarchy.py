@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from isolayer.backends.codegen.class_names import class_names
 from isolayer.backends.codegen.classes import OUR_ATTRIBUTES, ClassPrinter, Draft
 from isolayer.backends.codegen.families import Family
+from isolayer.backends.codegen.released_classes import ReleasedClasses
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.syntax import literal
 from isolayer.backends.codegen.templates import Template
@@ -42,6 +43,7 @@ class Hierarchy:
         self._templates: list[Template] = []  # children come before their parents
         self._roots: dict[str, Template] = {}
         self._drafts_of: dict[str, dict[int, None]] = {}  # by model
+        self._released = ReleasedClasses()
         self.arrays: Arrays = {}
 
     def add_model(self, name: str, program: Program) -> None:
@@ -84,6 +86,7 @@ class Hierarchy:
                 numbers[layer] = self._numbers.setdefault(draft, len(self._numbers))
                 if numbers[layer] == len(self._templates):
                     self._templates.append(Template(draft, layer, program.paths[layer]))
+                    self._released.add(draft, layer, program, numbers)
             return f"__draft_{numbers[layer]}__"
 
         self._roots[name] = Template(draft_of(program.root), program.root, "")
@@ -158,9 +161,10 @@ class Hierarchy:
         return _class(name, template, [*self._keras_numbers(name), *Family([template]).body()])
 
     def _keras_numbers(self, model: str) -> list[ast.stmt]:
-        """Layers are numbered across a file, which a model of it could not work out by itself."""
+        """Where a model could not work them out: they run across the file, and some repeat."""
         specs, own = [each.draft.spec for each in self._templates], self._drafts_of[model]
-        in_file = numbered(specs, self._roots)
+        released = numbered(self._released.specs, self._roots)
+        in_file = [released[at] for at in self._released.of_drafts]
         names = [in_file[at] for at in own]
         if names == numbered([specs[at] for at in own], [model]):
             return []

@@ -14,6 +14,7 @@ from isolayer.backends import wrap
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.recipes import load_class
+from isolayer.backends.wrappers import _numbered_names
 from isolayer.layers import LSTM, MLP, BatchNorm, Conv, Dense, Dropout, Residual, Sequential, TopK
 from isolayer.spec import SpecError
 from isolayer.spec.tracing.tracer import trace
@@ -230,3 +231,40 @@ def test_keras_still_files_weights_under_the_released_names():
     assert names(lower(second, "keras")) == ["Sequential1", "Dense2", "Dropout"]
     built = load_class(source(first, second, backend="tensorflow"), "Model1")
     assert names(wrap(built(), "keras")) == ["Sequential", "Dense4", "Dropout"]
+
+
+class Gated(Layer):
+    gate: object = static()
+    dense: Dense
+
+    def forward(self, x, mask=None):
+        return self.gate(self.dense(x))
+
+
+class AlsoOnARow(Layer):
+    layers: list
+
+    @shaped("batch 8")
+    def forward(self, x):
+        return self.layers[0](x) + self.layers[0](x[0]) + self.layers[1](x)
+
+
+class AlsoMasked(AlsoOnARow):
+    @shaped("batch 8")
+    def forward(self, x):
+        return self.layers[0](x) + self.layers[0](x, x) + self.layers[1](x, x)
+
+
+def test_keras_names_ignore_code_that_the_release_wrote_out_in_the_caller():
+    def names(spec):
+        model = lower(spec, "torch")
+        return [_numbered_names(model)[id(layer)] for layer in model.layers]
+
+    def gated():
+        return [Gated(lambda x, n=n: x * np.arange(n, n + 8), Dense(8, 8)) for n in (1, 2)]
+
+    assert names(Sequential(gated())) == ["Gated", "Gated"]
+    assert names(Sequential([Residual(each) for each in gated()])) == ["Residual1", "Residual2"]
+    blocks = [Residual(Sequential([Dense(8, 8)])) for _ in range(2)]
+    assert names(AlsoOnARow(blocks)) == ["Residual", "Residual"]
+    assert names(AlsoMasked([Gated(abs, Dense(8, 8)) for _ in range(2)])) == ["Gated", "Gated"]
