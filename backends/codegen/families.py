@@ -182,8 +182,10 @@ class Family:
         for name in {**self._statics[0], **kinds}:
             if name not in kinds:
                 yield name, self._statics[0][name]
+            elif kinds[name] is None or kinds[name] in self._statics[0]:  # as `str` may be
+                yield name, "iso.Static()"
             else:
-                yield name, f"iso.Static[{kinds[name]}]()" if kinds[name] else "iso.Static()"
+                yield name, f"iso.Static[{kinds[name]}]()"
 
 
 def _is_shape(value: object) -> bool:

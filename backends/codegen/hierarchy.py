@@ -173,8 +173,14 @@ class Hierarchy:
 
 
 def _outline(draft: Draft) -> Draft:
-    """What a family shares. No argument can be called `setup`, so such a static must agree."""
-    statics = tuple((name, code if name == "setup" else "") for name, code in draft.statics)
+    """What a family shares, with the statics that cannot be arguments.
+
+    None can be called `setup`, and with a NaN a pytree's structure would not equal its copy's.
+    """
+    statics = tuple(
+        (name, code if name == "setup" or "math.nan" in code else "")
+        for name, code in draft.statics
+    )
     return draft._replace(statics=statics, functions="")
 
 

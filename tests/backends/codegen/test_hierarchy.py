@@ -87,6 +87,16 @@ def test_on_jax_statics_are_structure():
     assert not np.allclose(first(X), second(X))
 
 
+def test_on_jax_a_copy_has_the_same_structure_whatever_the_statics():
+    class Odd(Scaled):
+        limit: float = static(default=0.0)
+        str: tuple = static(default=(1, 2))
+
+    spec = Sequential([Odd(7, 2, "a"), Odd(7, 2, "b"), Odd(7, 2, limit=float("nan"))])
+    model = lower(spec, "jax")
+    assert jax.tree.structure(pickle.loads(pickle.dumps(model))) == jax.tree.structure(model)
+
+
 @pytest.mark.parametrize("wrapper", ["nnx", "keras"])
 def test_a_wrapper_has_each_layers_statics(wrapper):
     needs({"nnx": "flax"}.get(wrapper, wrapper))
