@@ -15,14 +15,16 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from isolayer.backends.codegen.loops import free_name
-from isolayer.backends.codegen.syntax import expression, literal
+from isolayer.backends.codegen.methods import bound_in
+from isolayer.backends.codegen.syntax import expression, is_name, literal
 from isolayer.backends.codegen.templates import Hole, Template
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.patterns import field_shape
 from isolayer.spec.structure import structure_of
 
 _LARGEST_AXIS = 4  # a number up to this equals a size by chance
-_MOST_EXTRAS = 6
+_MOST_EXTRAS, _LONGEST_SHAPE = 6, 8
+_NAME = re.compile(r"(?!\d)[^-+*/%()\[\]\s]+")  # `\w` lacks the vowel signs of some scripts
 
 
 @dataclass
@@ -56,9 +58,9 @@ class Family:
     def _numeric_statics(self) -> Iterator[tuple[str, list[float]]]:
         for name in self._statics[0]:
             values = [structure_of(m.layer).statics.get(name) for m in self.members]
-            if {*map(type, values)} in ({int}, {float}) and all(map(math.isfinite, values)):  # type: ignore[arg-type]
+            if {*map(type, values)} in ({int}, {float}) and all(abs(x) < math.inf for x in values):  # type: ignore[arg-type]
                 yield name, values  # type: ignore[misc]
-            elif all(type(x) is tuple and {*map(type, x)} == {int} for x in values):
+            elif all(map(_is_shape, values)):
                 for at, column in enumerate(zip(*values, strict=False)):
                     yield f"{name}[{at}]", [*column]
 
@@ -121,9 +123,8 @@ class Family:
             if is_size or len({*values}) > 1:
                 kinds = {type(structure_of(m.layer).statics.get(name)) for m in self.members}
                 kind = kinds.pop().__name__ if kinds in ({int}, {float}, {bool}, {str}) else None
-                local = free_name(
-                    name, {"setup", "range", "layer", *self._statics[0].keys() - {name}}
-                )
+                others = {*self._statics[0], *(x.name for x in self._extras.values())} - {name}
+                local = free_name(name, {"setup", "range", "layer", *others})
                 self.arguments[name] = Argument(local, name, values, kind, is_size)
         self.arguments |= {extra.name: extra for extra in self._extras.values()}
         return self
@@ -131,13 +132,17 @@ class Family:
     def _extra(self, holes: Sequence[Hole], reserved: Set[str]) -> Argument:
         hole, key = holes[0], repr([hole.value for hole in holes])
         taken = {"setup", "range", "layer", "i", "spec", *vars(self.first.layer), *self._statics[0]}
+        taken |= bound_in(self.first.functions[0])  # the counters of its loops
         taken |= {
             name.lstrip("_") for name in {*taken, *reserved, *dir(type(self.first.layer))}
         } | {x.name for x in self._extras.values()}
         if key not in self._extras:
             kind = None if isinstance(hole.value, str) else type(hole.value).__name__
-            wish = hole.hint if hole.is_passed_on else None
-            name = free_name(wish or ("size" if kind == "int" else "factor"), taken)
+            # Its attribute gets an underscore, and Python would mangle a name with two.
+            wish = (hole.hint or "").lstrip("_") if hole.is_passed_on else ""
+            name = free_name(
+                wish if is_name(wish) else "size" if kind == "int" else "factor", taken
+            )
             values = [x.value if isinstance(x.value, str) else literal(x.value) for x in holes]
             self._extras[key] = Argument(name, None, values, kind)
         extra = self._extras[key]
@@ -177,12 +182,19 @@ class Family:
         for name in {**self._statics[0], **kinds}:
             if name not in kinds:
                 yield name, self._statics[0][name]
+            elif kinds[name] is None or kinds[name] in self._statics[0]:  # as `str` may be
+                yield name, "iso.Static()"
             else:
-                yield name, f"iso.Static[{kinds[name]}]()" if kinds[name] else "iso.Static()"
+                yield name, f"iso.Static[{kinds[name]}]()"
+
+
+def _is_shape(value: object) -> bool:
+    """Not a table: every pair of its entries would be tried for every number in the code."""
+    return type(value) is tuple and len(value) <= _LONGEST_SHAPE and {*map(type, value)} == {int}
 
 
 def _names_in(code: str) -> list[str]:
-    return re.findall(r"[^\W\d]\w*", code)
+    return _NAME.findall(code)
 
 
 class _Filler(ast.NodeTransformer):
@@ -202,4 +214,4 @@ class _Filler(ast.NodeTransformer):
                 return argument.name
             return f"self.{argument.attribute if argument else found[0]}"
 
-        return expression(re.sub(r"[^\W\d]\w*", access, code))
+        return expression(_NAME.sub(access, code))

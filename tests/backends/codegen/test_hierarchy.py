@@ -14,6 +14,7 @@ from isolayer.backends import wrap
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.recipes import load_class
+from isolayer.backends.wrappers import _numbered_names
 from isolayer.layers import LSTM, MLP, BatchNorm, Conv, Dense, Dropout, Residual, Sequential, TopK
 from isolayer.spec import SpecError
 from isolayer.spec.tracing.tracer import trace
@@ -86,6 +87,16 @@ def test_on_jax_statics_are_structure():
     assert not np.allclose(first(X), second(X))
 
 
+def test_on_jax_a_copy_has_the_same_structure_whatever_the_statics():
+    class Odd(Scaled):
+        limit: float = static(default=0.0)
+        str: tuple = static(default=(1, 2))
+
+    spec = Sequential([Odd(7, 2, "a"), Odd(7, 2, "b"), Odd(7, 2, limit=float("nan"))])
+    model = lower(spec, "jax")
+    assert jax.tree.structure(pickle.loads(pickle.dumps(model))) == jax.tree.structure(model)
+
+
 @pytest.mark.parametrize("wrapper", ["nnx", "keras"])
 def test_a_wrapper_has_each_layers_statics(wrapper):
     needs({"nnx": "flax"}.get(wrapper, wrapper))
@@ -102,6 +113,71 @@ def test_a_fused_top_k_that_is_swapped_for_its_sibling_is_noticed(backend):
     model.layers[0] = model.layers[2]
     expected = lower(Sequential([TopK(k=2), *spec.layers[1:]]), "numpy")(x)
     np.testing.assert_allclose(run(model, x), expected, 1e-4)
+
+
+def with_static(name):
+    def forward(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x * getattr(self, name) + sum(getattr(part, name) for part in self.parts[:1])
+
+    fields = {"__annotations__": {name: int, "parts": list}}
+    return type(Layer)("Named", (Layer,), {**fields, "forward": shaped("batch 8")(forward)})
+
+
+@pytest.mark.parametrize("name", ["i", "layer", "range", "size", "_scale", "आकार"])
+def test_a_static_may_have_any_name(name):
+    named = with_static(name)
+    spec = Sequential([named(n, [named(n + 4, []) for _ in range(3)]) for n in (1, 2)])
+    assert_like_the_reference(spec, "torch")
+
+
+def test_a_loops_variable_hides_neither_a_class_nor_range():
+    class block(Layer):
+        def forward(self, x, factor):
+            return x * factor
+
+    class Chain(Layer):
+        blocks: list
+        ranges: list
+
+        @shaped("batch 8")
+        def forward(self, x):
+            for each in self.blocks:
+                x = each(x, 2)
+            for each in self.ranges:
+                x = each(x)
+            x = ops.tanh(x)
+            for each in self.ranges[1:]:
+                x = each(x)
+            return x
+
+    spec = Chain([block() for _ in range(3)], [Dense(8, 8) for _ in range(4)])
+    assert_like_the_reference(spec, "torch")
+
+
+def test_a_long_table_or_a_huge_number_may_be_a_static():
+    class Table(Scaled):
+        entries: tuple = static(default=())
+        key: int = static(default=10**400)
+
+        @shaped("batch n")
+        def forward(self, x):
+            return x * 100_003 + self.entries[self.range]
+
+    spec = Sequential([Table(8, at, entries=tuple(range(5, 20_000))) for at in (0, 1)])
+    assert_like_the_reference(spec, "torch")
+
+
+def test_no_class_is_named_for_an_address():
+    class Applied(Layer):
+        fs: tuple
+
+        def forward(self, x):
+            return self.fs[0](x)
+
+    spec = Sequential([Applied((lambda x: -x,)), Applied((lambda x: x * x,))])
+    assert classes(spec) == ["Applied", "Applied2", "Model"]
 
 
 class Stack(Layer):
@@ -165,3 +241,40 @@ def test_keras_still_files_weights_under_the_released_names():
     assert names(lower(second, "keras")) == ["Sequential1", "Dense2", "Dropout"]
     built = load_class(source(first, second, backend="tensorflow"), "Model1")
     assert names(wrap(built(), "keras")) == ["Sequential", "Dense4", "Dropout"]
+
+
+class Gated(Layer):
+    gate: object = static()
+    dense: Dense
+
+    def forward(self, x, mask=None):
+        return self.gate(self.dense(x))
+
+
+class AlsoOnARow(Layer):
+    layers: list
+
+    @shaped("batch 8")
+    def forward(self, x):
+        return self.layers[0](x) + self.layers[0](x[0]) + self.layers[1](x)
+
+
+class AlsoMasked(AlsoOnARow):
+    @shaped("batch 8")
+    def forward(self, x):
+        return self.layers[0](x) + self.layers[0](x, x) + self.layers[1](x, x)
+
+
+def test_keras_names_ignore_code_that_the_release_wrote_out_in_the_caller():
+    def names(spec):
+        model = lower(spec, "torch")
+        return [_numbered_names(model)[id(layer)] for layer in model.layers]
+
+    def gated():
+        return [Gated(lambda x, n=n: x * np.arange(n, n + 8), Dense(8, 8)) for n in (1, 2)]
+
+    assert names(Sequential(gated())) == ["Gated", "Gated"]
+    assert names(Sequential([Residual(each) for each in gated()])) == ["Residual1", "Residual2"]
+    blocks = [Residual(Sequential([Dense(8, 8)])) for _ in range(2)]
+    assert names(AlsoOnARow(blocks)) == ["Residual", "Residual"]
+    assert names(AlsoMasked([Gated(abs, Dense(8, 8)) for _ in range(2)])) == ["Gated", "Gated"]
