@@ -112,19 +112,23 @@ def _wrapped(prefix: str, node: ast.expr, suffix: str, width: int) -> list[str]:
             return _listed(f"{prefix}{{", values, f"}}{suffix}", width, labels)
         case ast.Starred(value=value):
             return _wrapped(f"{prefix}*", value, suffix, width)
-        case ast.ListComp() | ast.GeneratorExp():
+        case ast.ListComp() | ast.GeneratorExp() if all(map(_is_simple, node.generators)):
             opening, closing = "[]" if isinstance(node, ast.ListComp) else "()"
             inner = _wrapped("", node.elt, "", width - len(INDENT))
             for loop in node.generators:
                 inner += _wrapped(
                     f"for {unparse(loop.target)} in ", loop.iter, "", width - len(INDENT)
                 )
-                inner += [f"if {unparse(test)}" for test in loop.ifs]
             return [prefix + opening, *indented(inner), closing + suffix]
         case ast.Name() | ast.Constant():  # nothing can make a long text fit
             if len(INDENT + unparse(node)) > width or not prefix:
                 return [line]
     return [f"{prefix}(", INDENT + unparse(node), f"){suffix}"]
+
+
+def _is_simple(loop: ast.comprehension) -> bool:
+    """As the printer's own are. Others may need brackets that only `unparse` knows of."""
+    return isinstance(loop.iter, ast.Call | ast.Tuple) and not loop.ifs
 
 
 def _listed(

@@ -80,17 +80,32 @@ def _routes(node: Node, old: set[Value]) -> Iterator[tuple[set[Value], set[Value
     """Each way through a node from some of these values: its start, its end and its inner steps."""
     if isinstance(node, Scan):
         inputs, results = [*node.step.inputs.values()], node.step.results
-        for at in (at for at in range(node.carries) if _values([node.inputs[at]]) & old):
-            if steps := _between(node.step.nodes, {inputs[at]}, {results[at]}):
-                yield {node.inputs[at]}, {node.outputs[at]}, steps | {(node, at)}
+        first = {at for at in range(node.carries) if _values([node.inputs[at]]) & old}
+        carries = set(first)
+        for _ in range(node.carries):  # one carry may hand the value to another
+            reached = _reached(node.step.nodes, {inputs[at] for at in carries})
+            carries |= {at for at in range(node.carries) if results[at] in reached}
+        if carries:
+            ends = {inputs[at] for at in carries}, {results[at] for at in carries}
+            steps = _between(node.step.nodes, *ends) | {(node, at) for at in carries}
+            yield {node.inputs[at] for at in first}, {node.outputs[at] for at in carries}, steps
     elif isinstance(node, Call):
-        for name, x in zip(node.passed, node.inputs, strict=True):
+        passed = zip(node.passed, node.inputs, strict=True)
+        for name, x in ((name, x) for name, x in passed if _values([x]) & old):
+            start = {node.graph.inputs[name]}
+            reached = _reached(node.graph.nodes, start)
             for result, y in zip(node.graph.results, node.outputs, strict=True):
-                start = {node.graph.inputs[name]} if _values([x]) & old else set()
-                if start and (steps := _between(node.graph.nodes, start, {result})):
-                    yield {x}, {y}, steps
+                if result in reached:
+                    yield {x}, {y}, _between(node.graph.nodes, start, {result})
     elif (carried := _carried(node))[0] & old:
         yield carried[0] & old, carried[1], set()
+
+
+def _reached(nodes: Sequence[Node], start: set[Value]) -> set[Value]:
+    old = set(start)
+    for node in nodes:
+        old.update(*[outputs for _, outputs, _ in _routes(node, old)])
+    return old
 
 
 def _between(nodes: Sequence[Node], start: set[Value], end: set[Value]) -> _Steps:

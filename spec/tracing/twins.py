@@ -52,6 +52,8 @@ def _caches_by_instance(cls: type) -> bool:
 
 def _declared_shapes(layer: Layer) -> Hashable:
     """A shape string may name a property, which sees the values of given arrays."""
+    if all(dataclasses.is_dataclass(x.initial) for x in structure_of(layer).arrays.values()):
+        return None
     methods = (method for method in methods_of(layer).values() if method.shapes is not None)
     try:
         return tuple(method.parameters(statics_of(layer)) for method in methods)

@@ -56,6 +56,17 @@ def in_a_loop(old, new, count):
     return level + 0 * gaps[0]
 
 
+def through_swapped_carries(old, new, count):
+    (level, _), _ = ops.scan(
+        lambda c, x: ((c[1] + x, c[0]), None), (old, new), ops.ones((2, 1)) / 512
+    )
+    return level
+
+
+def after_an_idle_loop(old, new, count):
+    return ops.scan(lambda carry, x: (carry, None), old, ops.stack([new, new]))[0] + 0.002
+
+
 UPDATES = {
     "average": lambda old, new, count: 0.999 * old + 0.001 * new,
     "step": lambda old, new, count: old + (new - old) / (4 * count),
@@ -64,6 +75,8 @@ UPDATES = {
     "named": lambda old, new, count: ops.astype(old, "float32") + 0.002,
     "scattered": lambda old, new, count: ops.scatter_add(old, np.array([0]), new / 5120),
     "loop": in_a_loop,
+    "swapped carries": through_swapped_carries,
+    "idle loop": after_an_idle_loop,
     "in another method": None,
     "norm": lambda old, new, count: ops.batch_norm(ops.stack([new, new]), old, old, momentum=1e-3)[
         1
