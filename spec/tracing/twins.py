@@ -50,9 +50,15 @@ def _caches_by_instance(cls: type) -> bool:
     return any(hasattr(getattr(member, "fget", member), "cache_info") for member in members)
 
 
+@functools.lru_cache(256)
+def _has_properties(cls: type) -> bool:
+    own = (base for base in cls.__mro__ if base not in Layer.__mro__)
+    return any(isinstance(member, property) for base in own for member in vars(base).values())
+
+
 def _declared_shapes(layer: Layer) -> Hashable:
     """A shape string may name a property, which sees the values of given arrays."""
-    if all(dataclasses.is_dataclass(x.initial) for x in structure_of(layer).arrays.values()):
+    if not _has_properties(type(layer)):
         return None
     methods = (method for method in methods_of(layer).values() if method.shapes is not None)
     try:
