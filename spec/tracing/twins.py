@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from types import FunctionType, SimpleNamespace
 
 from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Method
 from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
 
 _DEEPEST = 8  # below this, a value equals only itself
@@ -30,7 +31,7 @@ def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
 
 
 def _layer_key(layer: Layer, children: Mapping[int, Hashable]) -> Hashable:
-    if _caches_by_instance(type(layer)):
+    if _caches_by_instance(type(layer)) or _may_look_itself_up(type(layer)):
         return id(layer)
     arrays = structure_of(layer).arrays
     entries: list[object] = [type(layer), _declared_shapes(layer)]
@@ -54,6 +55,21 @@ def _caches_by_instance(cls: type) -> bool:
 def _has_properties(cls: type) -> bool:
     own = (base for base in cls.__mro__ if base not in Layer.__mro__)
     return any(isinstance(member, property) for base in own for member in vars(base).values())
+
+
+@functools.lru_cache(256)
+def _may_look_itself_up(cls: type) -> bool:
+    """Whether a user's method names `id` or an outer dict, which may tell layers apart."""
+    own = (base for base in cls.__mro__ if not base.__module__.startswith("isolayer."))
+    for member in (member for base in own for member in vars(base).values()):
+        function = member.function if isinstance(member, Method) else member
+        if not isinstance(function, FunctionType) or function.__name__.startswith("__"):
+            continue
+        names = function.__code__.co_names
+        outer = [*map(function.__globals__.get, names), *(_parts(function) or ())][:-3]
+        if "id" in names or any(isinstance(each, Mapping) for each in outer):
+            return True
+    return False
 
 
 def _declared_shapes(layer: Layer) -> Hashable:

@@ -139,3 +139,15 @@ def test_each_layer_keeps_what_it_has_cached(cached):
             return x * self.factor
 
     assert lower(Sequential([Lazy(), Lazy()]), "torch")([1.0]).item() == 2 * 3
+
+
+def test_a_layer_that_looks_itself_up_keeps_its_own_code():
+    factors = {}
+
+    class Scaled(Layer):
+        @shaped("...")
+        def forward(self, x):
+            return x * factors[self]
+
+    factors |= {Scaled(): 2, Scaled(): 3}
+    assert lower(Sequential([*factors]), "torch")([1.0]).tolist() == [6]
