@@ -4,12 +4,13 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 
 from isolayer.spec.layer import Layer
-from isolayer.spec.methods import Method
 from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
+from isolayer.spec.tracing.identity import IdentityCheck, parts_of
 
+_PLAIN = (type(None), bool, int, float, str)
 _DEEPEST = 8  # below this, a value equals only itself
 
 
@@ -22,16 +23,17 @@ def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
     uses = Counter(child for group in children.values() for child in group)
     numbers: dict[Hashable, int] = {}
     twins: dict[Layer, int] = {}
+    identity = IdentityCheck()
     for layer in reversed(children):
         if all(uses[child] == 1 and child in twins for child in children[layer]):
             # With its place, since a function may have captured either of two equal children.
             known = {id(child): (at, twins[child]) for at, child in enumerate(children[layer])}
-            twins[layer] = numbers.setdefault(_layer_key(layer, known), len(numbers))
+            twins[layer] = numbers.setdefault(_layer_key(layer, known, identity), len(numbers))
     return twins
 
 
-def _layer_key(layer: Layer, children: Mapping[int, Hashable]) -> Hashable:
-    if _caches_by_instance(type(layer)) or _may_look_itself_up(type(layer)):
+def _layer_key(layer: Layer, children: Mapping[int, Hashable], identity: IdentityCheck) -> Hashable:
+    if identity.could_tell(type(layer)):
         return id(layer)
     arrays = structure_of(layer).arrays
     entries: list[object] = [type(layer), _declared_shapes(layer)]
@@ -41,35 +43,25 @@ def _layer_key(layer: Layer, children: Mapping[int, Hashable]) -> Hashable:
             entries.append((name, arrays[name].shape, repr(value) if is_drawn else None))
         elif name != STRUCTURE:
             entries.append((name, _key(value, children, 0)))
+            if _could_tell(value, children, identity):
+                return id(layer)
     return tuple(entries)
 
 
-@functools.lru_cache(256)
-def _caches_by_instance(cls: type) -> bool:
-    """`functools.cache` keeps a result for each layer, where no attribute shows it."""
-    members = (member for base in cls.__mro__ for member in vars(base).values())
-    return any(hasattr(getattr(member, "fget", member), "cache_info") for member in members)
+def _could_tell(value: object, children: Mapping[int, Hashable], identity: IdentityCheck) -> bool:
+    if type(value) in _PLAIN or id(value) in children:
+        return False
+    if isinstance(value, list | tuple) and any(id(item) in children for item in value):
+        return any(_could_tell(item, children, identity) for item in value)
+    if isinstance(value, dict) and any(id(item) in children for item in value.values()):
+        return any(_could_tell(item, children, identity) for item in value.values())
+    return identity.could_tell(value)
 
 
 @functools.lru_cache(256)
 def _has_properties(cls: type) -> bool:
     own = (base for base in cls.__mro__ if base not in Layer.__mro__)
     return any(isinstance(member, property) for base in own for member in vars(base).values())
-
-
-@functools.lru_cache(256)
-def _may_look_itself_up(cls: type) -> bool:
-    """Whether a user's method names `id` or an outer dict, which may tell layers apart."""
-    own = (base for base in cls.__mro__ if not base.__module__.startswith("isolayer."))
-    for member in (member for base in own for member in vars(base).values()):
-        function = member.function if isinstance(member, Method) else member
-        if not isinstance(function, FunctionType) or function.__name__.startswith("__"):
-            continue
-        names = function.__code__.co_names
-        outer = [*map(function.__globals__.get, names), *(_parts(function) or ())][:-3]
-        if "id" in names or any(isinstance(each, Mapping) for each in outer):
-            return True
-    return False
 
 
 def _declared_shapes(layer: Layer) -> Hashable:
@@ -84,32 +76,12 @@ def _declared_shapes(layer: Layer) -> Hashable:
 
 
 def _key(value: object, children: Mapping[int, Hashable], depth: int) -> Hashable:
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) in _PLAIN:
         return repr(value)
     if id(value) in children:
         return "child", children[id(value)]
-    parts = _parts(value) if depth < _DEEPEST else None
+    parts = parts_of(value) if depth < _DEEPEST else None
     if parts is None:
         return id(value)
     identity = (value.__code__, id(value.__globals__)) if isinstance(value, FunctionType) else None
     return id(type(value)), identity, *(_key(part, children, depth + 1) for part in parts)
-
-
-def _parts(value: object) -> Iterable[object] | None:
-    """All that a value consists of, or None if that cannot be told."""
-    if type(value) in (list, tuple):
-        return value  # type: ignore[return-value]
-    if type(value) is dict:
-        return [*value, *value.values()]
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, FunctionType):
-        try:
-            captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        except ValueError:  # a variable that has no value yet
-            return None
-        return *captured, value.__defaults__, value.__kwdefaults__, vars(value)
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-    if is_record and not isinstance(value, Layer | type) and hasattr(value, "__dict__"):
-        return [vars(value)]
-    return None

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -114,14 +116,14 @@ def test_equal_layers_run_their_code_once_and_keep_their_own_values():
 
         @shaped("... n_in")
         def forward(self, x):
-            runs.append(self)
+            runs.append(self.options.activation is abs)
             return self.options.activation(x @ self.weight + self.bias)
 
     blocks = [Block(2, 2, options=Options(lambda x: -x)) for _ in range(9)]
     other = Block(2, 2, weight=init.ones, options=Options(abs))
     with warnings.catch_warnings(action="error", category=GradientWarning):
         values = state(lower(Sequential([*blocks, other]), "torch"))
-    assert {*runs} == {blocks[0], other}
+    assert runs.count(False) == runs.count(True) > 0
     assert len({values[f"layers.{at}.weight"].tobytes() for at in range(10)}) == 10
 
 
@@ -141,13 +143,56 @@ def test_each_layer_keeps_what_it_has_cached(cached):
     assert lower(Sequential([Lazy(), Lazy()]), "torch")([1.0]).item() == 2 * 3
 
 
-def test_a_layer_that_looks_itself_up_keeps_its_own_code():
-    factors = {}
+class Registry:
+    def __init__(self):
+        self.layers = []
+
+    def factor(self, layer):
+        return 2 + self.layers.index(layer)
+
+
+def ways_to_tell_layers_apart(layers):
+    """Each gives 2 for the first of `layers`, and 3 for the second."""
+    by_id, met, registry, module = {}, [], Registry(), types.ModuleType("settings")
+    registry.layers = module.layers = layers
+    weak = weakref.WeakKeyDictionary()
+
+    class Holder:
+        everyone = layers
+
+    def helper(layer):
+        return 2 + layers.index(layer)
+
+    def in_order_of_use(layer):
+        met.append(layer)
+        return 2 + (layer is not met[0])
+
+    return {
+        "list": helper,
+        "helper": lambda layer: helper(layer),
+        "id": lambda layer: by_id.setdefault(id(layer), 2 + len(by_id)),
+        "object": lambda layer: registry.factor(layer),
+        "bound method": registry.factor,
+        "class": lambda layer: 2 + (layer is Holder.everyone[1]),
+        "module": lambda layer: 2 + module.layers.index(layer),
+        "weak dict": lambda layer: weak.setdefault(layer, 2 + len(weak)),
+        "filled while tracing": in_order_of_use,
+    }
+
+
+@pytest.mark.parametrize("as_field", [False, True])
+@pytest.mark.parametrize("way", ways_to_tell_layers_apart([]))
+def test_layers_that_their_code_can_tell_apart_keep_their_own_code(way, as_field):
+    layers = []
+    factor_of = ways_to_tell_layers_apart(layers)[way]
+    outer = None if as_field else factor_of
 
     class Scaled(Layer):
+        own: object = static()
+
         @shaped("...")
         def forward(self, x):
-            return x * factors[self]
+            return x * (self.own or outer)(self)
 
-    factors |= {Scaled(): 2, Scaled(): 3}
-    assert lower(Sequential([*factors]), "torch")([1.0]).tolist() == [6]
+    layers += [Scaled(factor_of if as_field else None) for _ in range(2)]
+    assert lower(Sequential(layers), "torch")([1.0]).tolist() == [6]
