@@ -13,10 +13,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from isolayer.backends.keras_names import numbered
+from isolayer.backends.keras_names import keras_name
 from isolayer.backends.registry import all_backends, find_backend
 from isolayer.backends.runtime.arguments import subject
-from isolayer.backends.runtime.edits import find, spec_name
 from isolayer.backends.runtime.models import manifest_of, modules, places
 from isolayer.backends.runtime.recipes import from_recipe, recipe_of, set_recipe
 from isolayer.backends.runtime.reprs import generated_members
@@ -87,7 +86,7 @@ class Wrapper:
                 self._write_variable(place.array, after[path].array)
         return result
 
-    def _adopt(self, inner: Model, made: dict[int, "Wrapper"], names: dict[int, str]) -> None:
+    def _adopt(self, inner: Model, made: dict[int, "Wrapper"]) -> None:
         made[id(inner)], manifest = self, manifest_of(inner)
         self._start(inner)
         base = find_backend(self._backend).runtime.Module
@@ -105,7 +104,7 @@ class Wrapper:
         for name, slot in manifest.slots.items():
             setattr(self, name, self._new_variable(name, slot, getattr(inner, name)))
         for name in _holders(manifest):
-            wrap_child = functools.partial(_wrapped, made=made, names=names, backend=self._backend)
+            wrap_child = functools.partial(_wrapped, made=made, backend=self._backend)
             setattr(self, name, _mapped(wrap_child, getattr(inner, name), self._holder))
 
 
@@ -144,7 +143,7 @@ def class_around(backend: str, inner: type, name: str | None) -> type:
     """It has the generated class's statics, methods and constructor, and by default its name."""
 
     def __init__(self: Wrapper, /, **options: Any) -> None:
-        self._adopt(*options.get("_given") or _with_names(inner(**options), backend))
+        self._adopt(*options.get("_given") or (inner(**options), {}))
 
     base = find_backend(backend).runtime.Module
     methods = {key: _forwarding(key, each.__doc__) for key, each in _methods(inner).items()}
@@ -162,46 +161,11 @@ def _from_recipe(backend: str, inner: Any, name: str | None = None) -> type:
     return class_around(backend, from_recipe(inner), name)
 
 
-def _with_names(model: Model, backend: str) -> tuple[Model, dict[int, Wrapper], dict[int, str]]:
-    """The arguments of `_adopt` for the root of a model."""
-    is_numbered = find_backend(backend).runtime.Module._numbers_classes
-    return model, {}, _numbered_names(model) if is_numbered else {}
-
-
-def _numbered_names(model: Model) -> dict[int, str]:
-    """By the id of each descendant. Equal layers have one name."""
-    distinct: dict[tuple[type, str, tuple[int | None, ...]], int] = {}
-    positions: dict[int, int] = {}
-
-    def visit(module: Model) -> tuple[int | None, ...]:
-        own: list[int | None] = []
-        for child in (find(module, path) for path in module._manifest.children):
-            if id(child) in positions or not hasattr(child, "_manifest"):
-                own.append(None)
-                continue
-            key = (
-                child.__class__,
-                repr((child._manifest.statics, child._manifest.initials)),
-                visit(child),
-            )
-            own.append(positions.setdefault(id(child), distinct.setdefault(key, len(distinct))))
-        return tuple(own)
-
-    visit(model)
-    specs = [spec_name(cls) for cls, _, _ in distinct]
-    names = numbered(specs, [type(model).__name__])
-    # A file of several models numbers their layers together, and some classes share a number.
-    numbers = model._keras_numbers.split(",") if hasattr(model, "_keras_numbers") else []
-    if len(numbers) == len(specs):
-        names = [spec + number for spec, number in zip(specs, numbers, strict=True)]
-    return {identity: names[position] for identity, position in positions.items()}
-
-
-def _wrapped(
-    inner: Model, made: dict[int, Wrapper], names: dict[int, str], backend: str
-) -> Wrapper:
+def _wrapped(inner: Model, made: dict[int, Wrapper], backend: str) -> Wrapper:
     if id(inner) not in made:
-        class_around(backend, inner.__class__, names.get(id(inner)))(_given=(inner, made, names))
+        is_numbered = find_backend(backend).runtime.Module._numbers_classes
+        name = keras_name(inner._manifest.outline) if is_numbered else None
+        class_around(backend, inner.__class__, name)(_given=(inner, made))
     return made[id(inner)]
 
 
@@ -223,4 +187,4 @@ def wrap(model: object, backend: str) -> Any:
         raise SpecError(f"{backend!r} wraps a model of {below!r} here, and this one is of {own!r}.")
     if not isinstance(model, find_backend(below).runtime.Module):
         raise SpecError("a standalone file's model cannot be wrapped. Build without --standalone.")
-    return _wrapped(*_with_names(typing.cast(Model, model), backend), backend)
+    return _wrapped(typing.cast(Model, model), {}, backend)

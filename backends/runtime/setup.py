@@ -81,6 +81,18 @@ class Container(NamedTuple):
     inlined: tuple[int | str, ...]  # the keys of its functions, for which it holds None
 
 
+@dataclass(eq=False)
+class Outline:
+    """A layer's place in the model as that was made, from which Keras's name for it follows."""
+
+    parent: Outline | None = None
+    children: list[Outline | None] = field(default_factory=list)  # None for a shared one
+    spec: str = ""
+    cls: str = ""
+    arguments: str = ""  # its statics, and how its fields started
+    keras_numbers: str = ""  # a generated file's own, where they do not follow from the model
+
+
 @dataclass
 class Manifest:
     """A module's options, and the names of its arrays and children. `Setup` fills it in."""
@@ -100,8 +112,7 @@ class Manifest:
     # because on JAX those are leaves, in which like pytrees may differ.
     originals: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
     containers: tuple[Container, ...] = field(default=(), compare=False, repr=False)
-    # How its fields started, by which Keras's names tell layers apart.
-    initials: str = field(default="", compare=False, repr=False)
+    outline: Outline | None = field(default=None, compare=False, repr=False)
     # Children that the code calls with no `training=`, where a framework passes that.
     modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -156,6 +167,7 @@ class BaseSetup(ABC):
             _one_of("kernels", kernels, KERNEL_MODES),
             _one_of("random", random, RANDOM_MODES),
         )
+        self.manifest.outline = self._outline = Outline()
         self._seed: int = int(seed)
         self._supplies: Supplies = _SUPPLIED.get() or Supplies({}, {})
         self._given: Mapping[str, Array] = given or self._supplies.arrays
@@ -169,6 +181,10 @@ class BaseSetup(ABC):
 
     def adopt(self, module: object, statics: Iterable[tuple[str, object]] = ()) -> Manifest:
         self.manifest.statics = tuple(statics)
+        cls, outline = module.__class__, self._outline
+        outline.spec, outline.cls = getattr(cls, "_spec", cls.__name__), cls.__name__
+        outline.arguments = repr(self.manifest.statics)
+        outline.keras_numbers = getattr(cls, "_keras_numbers", "")
         self._modules[self.manifest.path] = module
         self.manifest.origin = self._supplies.origins.get(self.manifest.path)
         return self.manifest
@@ -180,6 +196,8 @@ class BaseSetup(ABC):
         child.manifest = Manifest(
             parent.backend, parent.dtype, parent.kernels, parent.random, join(parent.path, path)
         )
+        child.manifest.outline = child._outline = Outline(self._outline)
+        self._outline.children.append(child._outline)
         child._lineage = [*self._lineage, child.manifest]
         child._flags = {}
         return child
@@ -187,6 +205,7 @@ class BaseSetup(ABC):
     def shared(self, path: str, first: str) -> Any:
         """The child at this path, which was already made at `first`, counted from the root."""
         self.manifest.children.append(path)
+        self._outline.children.append(None)
         for manifest in self._lineage:
             manifest.shares_layers = True
         return self._modules[first]
@@ -231,7 +250,7 @@ class BaseSetup(ABC):
         return self.convert(position, dtypes.INT)
 
     def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
-        self.manifest.initials += repr(initial)
+        self._outline.arguments += repr(initial)
         if isinstance(initial, Given):
             return self._read_given(name)
         return initial.draw(self._seed, join(self.manifest.path, name), shape)

@@ -12,9 +12,9 @@ from installed import jax, needs
 from isolayer import Layer, init, lower, ops, shaped, state, static
 from isolayer.backends import wrap
 from isolayer.backends.codegen.files import print_file
+from isolayer.backends.keras_names import keras_name
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.recipes import load_class
-from isolayer.backends.wrappers import _numbered_names
 from isolayer.layers import LSTM, MLP, BatchNorm, Conv, Dense, Dropout, Residual, Sequential, TopK
 from isolayer.spec import SpecError
 from isolayer.spec.tracing.tracer import trace
@@ -241,6 +241,8 @@ def test_keras_still_files_weights_under_the_released_names():
     assert names(lower(second, "keras")) == ["Sequential1", "Dense2", "Dropout"]
     built = load_class(source(first, second, backend="tensorflow"), "Model1")
     assert names(wrap(built(), "keras")) == ["Sequential", "Dense4", "Dropout"]
+    alone = wrap(lower(Sequential([Dense(2, 8), first]), "tensorflow").layers[1], "keras")
+    assert [type(alone).__name__, *names(alone)[:2]] == ["Sequential1", "Dense2", "Dense3"]
 
 
 class Gated(Layer):
@@ -268,7 +270,7 @@ class AlsoMasked(AlsoOnARow):
 def test_keras_names_ignore_code_that_the_release_wrote_out_in_the_caller():
     def names(spec):
         model = lower(spec, "torch")
-        return [_numbered_names(model)[id(layer)] for layer in model.layers]
+        return [keras_name(layer._manifest.outline) for layer in model.layers]
 
     def gated():
         return [Gated(lambda x, n=n: x * np.arange(n, n + 8), Dense(8, 8)) for n in (1, 2)]
