@@ -121,9 +121,8 @@ def _nested(statements: list[Statement]) -> list[Statement]:
             if source is None:
                 continue
             is_returned = node is statement.value and statement.prefix == "return "
-            length = len(unparse(statement.value)) + len(unparse(source.value)) - len(node.id)
-            is_short = length <= _LONGEST_NESTING or isinstance(source.value, ast.Subscript)
-            if is_returned or (is_short and not variable.is_wanted and not source.has_effect):
+            may_move = not (variable.is_wanted or source.has_effect)
+            if is_returned or (may_move and _fits_into(statement, source, node)):
                 statement.value = _Inliner(variable, source.value).visit(statement.value)
                 moved.add(source)
         if statement.has_effect:
@@ -135,6 +134,11 @@ def _nested(statements: list[Statement]) -> list[Statement]:
         ):
             movable[statement.targets[0]] = statement
     return [statement for statement in statements if statement not in moved]
+
+
+def _fits_into(statement: Statement, source: Statement, use: ast.Name) -> bool:
+    length = len(unparse(statement.value)) + len(unparse(source.value)) - len(use.id)
+    return length <= _LONGEST_NESTING or isinstance(source.value, ast.Subscript)
 
 
 def _choose_names(statements: list[Statement], arguments: list[Variable], taken: Set[str]) -> None:

@@ -1,6 +1,6 @@
 """Finds out whether given shapes break a limit of a graph, or of any graph that it calls."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,12 +21,17 @@ def broken_limit(graph: Graph, given: Arguments, seen: set[Any] | None = None) -
             left, right = given.size(condition.left), given.size(condition.right)
             if RELATIONS[condition.relation](left, right) is False:
                 return f"{message} (Here {left} {condition.relation} {right} is false.)"
-    for node in graph.all_nodes():
-        if isinstance(node, Call):
-            with if_decidable():
-                if problem := _broken_by_call(node, given, seen):
-                    return problem
+    calls = (node for node in graph.all_nodes() if isinstance(node, Call))
+    for call in {_kind_of(call): call for call in calls}.values():
+        with if_decidable():
+            if problem := _broken_by_call(call, given, seen):
+                return problem
     return None
+
+
+def _kind_of(call: Call) -> Hashable:
+    """Twins in a row are called on the very same types."""
+    return call.graph, *(id(x.type if isinstance(x, Value) else x) for x in call.inputs)
 
 
 def _broken_by_call(call: Call, given: Arguments, seen: set[Any]) -> str | None:
