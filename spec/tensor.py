@@ -81,7 +81,7 @@ class Tensor:
         self.type = type
         self.value = value  # a node's output while tracing; real numbers in the reference
         self.key = object()  # the same for every handle on this value
-        self.below: Extent | None = None  # for ints that are known to lie in range(below)
+        self.bound: Extent | None = None  # for ints that are known to lie in range(bound)
         self.literal: Array | None = None  # the floats that it stands for, before any rounding
         # For arithmetic on whole powers of sizes: its value, and what computes that in a float.
         self.in_float: tuple[Any, Callable[[str], Tensor]] | None = None

@@ -22,7 +22,7 @@ from isolayer.spec.ops.record import (
     checked_axes,
     checked_shape,
     checked_size,
-    named,
+    errors_of,
     promoted,
     trial,
 )
@@ -91,7 +91,7 @@ def concat(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
     >>> run(lambda: ops.concat([[1, 2], [3]]))
     array([1, 2, 3])
     """
-    with named("concat"):
+    with errors_of("concat"):
         tensors = _checked_tensors(arrays)
         if axis is None:
             tensors, axis = [reshape(x, -1) for x in tensors], 0
@@ -109,7 +109,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
     >>> run(lambda: ops.stack([[1, 2], [3, 4]], axis=1))
     array([[1, 3], [2, 4]])
     """
-    with named("stack"):
+    with errors_of("stack"):
         tensors = _checked_tensors(arrays)
         for x in tensors:
             shapes = tensors[0].type.shape, x.type.shape
@@ -124,7 +124,7 @@ def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
     >>> run(lambda: ops.unstack([[1, 2], [3, 4]]))
     (array([1, 2]), array([3, 4]))
     """
-    with named("unstack"):
+    with errors_of("unstack"):
         x = as_tensor(x)
         count = size_at(x.type.shape, axis)
         if isinstance(count, Size):
@@ -154,7 +154,7 @@ def split(x: Operand, sections: int | Sequence[Extent], axis: int = 0) -> tuple[
     >>> run(lambda: ops.split([1, 2, 3, 4], 2))
     (array([1, 2]), array([3, 4]))
     """
-    with named("split"):
+    with errors_of("split"):
         x = as_tensor(x)
         if not isinstance(sections, int | np.integer):
             return _pieces(x, list(sections), axis)
@@ -181,7 +181,7 @@ def repeat(x: Operand, repeats: Extent, axis: int | None = None) -> Tensor:
     >>> run(lambda: ops.repeat([1, 2], 2))
     array([1, 1, 2, 2])
     """
-    with named("repeat"):
+    with errors_of("repeat"):
         x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
         return _repeat_along(x, axis, checked_size("repeats", repeats), interleave=True)
 
@@ -192,7 +192,7 @@ def tile(x: Operand, repetitions: Shape) -> Tensor:
     >>> run(lambda: ops.tile([1, 2], 2))
     array([1, 2, 1, 2])
     """
-    with named("tile"):
+    with errors_of("tile"):
         x, counts = as_tensor(x), checked_shape(repetitions)
         while (x.ndim < len(counts)) is True:
             x = expand_dims(x, 0)
@@ -255,7 +255,7 @@ def pad(
     >>> run(lambda: ops.pad([1, 2], (1, 2)))
     array([0, 1, 2, 0, 0])
     """
-    with named("pad"):
+    with errors_of("pad"):
         x = as_tensor(x)
         if isinstance(constant_values, str):
             raise SpecError(

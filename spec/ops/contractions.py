@@ -14,7 +14,7 @@ from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.manipulation import moveaxis
-from isolayer.spec.ops.record import Op, Operand, as_tensor, named, promoted, trial
+from isolayer.spec.ops.record import Op, Operand, as_tensor, errors_of, promoted, trial
 from isolayer.spec.ops.statistical import sum
 from isolayer.spec.tensor import Tensor
 
@@ -134,7 +134,7 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
     >>> run(lambda: ops.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1, 10]))
     array([21., 43.])
     """
-    with named("einsum"):
+    with errors_of("einsum"):
         inputs, output = _parse_equation(equation, len(operands))
         terms, tensors = zip(*map(_without_repeats, inputs, promoted(*operands)), strict=True)
         return _einsum(len(tensors))(*tensors, equation=f"{','.join(terms)}->{output}")
@@ -146,7 +146,7 @@ def vecdot(a: Operand, b: Operand, axis: int = -1) -> Tensor:
     >>> run(lambda: ops.vecdot([1, 2], [3, 4]))
     array(11)
     """
-    with named("vecdot"):
+    with errors_of("vecdot"):
         a, b = (moveaxis(x, axis, -1) for x in promoted(a, b, kind="number"))
         agree(a.shape[-1], b.shape[-1], f"the vectors have sizes {a.shape[-1]} and {b.shape[-1]}.")
         return sum(a * b, -1)
@@ -158,7 +158,7 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Sequence[int]] = 2) -
     >>> run(lambda: ops.tensordot(np.ones((2, 3)), np.ones((3, 4)), 1)).shape
     (2, 4)
     """
-    with named("tensordot"):
+    with errors_of("tensordot"):
         a, b = as_tensor(a), as_tensor(b)
         right = list(string.ascii_uppercase[: len(b.shape)])
         if isinstance(axes, int):

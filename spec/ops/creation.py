@@ -20,7 +20,7 @@ from isolayer.spec.ops.record import (
     Spelling,
     as_tensor,
     checked_size,
-    named,
+    errors_of,
     overflows_half,
     trial,
     widened,
@@ -75,7 +75,7 @@ def full(shape: Shape, fill_value: Operand, dtype: DTypeLike | None = None) -> T
     >>> run(lambda: ops.full(2, 7))
     array([7, 7])
     """
-    with named("full"):
+    with errors_of("full"):
         value = as_tensor(fill_value)
         dtype = dtypes.parse(value.dtype if dtype is None else dtype)
         if not isinstance(fill_value, int | float):
@@ -188,7 +188,7 @@ def arange(start: Any, stop: Any = None, step: float = 1, dtype: DTypeLike | Non
     array([1, 3, 5])
     """
     start, stop = (0, start) if stop is None else (start, stop)
-    with named("arange"):
+    with errors_of("arange"):
         if isinstance(step, Size) or not step:
             raise SpecError(f"the step is {step}. Give a Python number other than 0.")
         if isinstance(start, Size) or isinstance(stop, Size):
@@ -199,7 +199,7 @@ def arange(start: Any, stop: Any = None, step: float = 1, dtype: DTypeLike | Non
         else:
             count = max(0, math.ceil((stop - start) / step))
         x = ARANGE(count)
-        x.below = count
+        x.bound = count
         is_float = any(isinstance(number, float | np.floating) for number in (start, stop, step))
         x = _wide(x) if is_float else x
         x = x if step == 1 else x * step
@@ -220,7 +220,7 @@ def linspace(
     >>> run(lambda: ops.linspace(0, 1, 3))
     array([0. , 0.5, 1. ])
     """
-    with named("linspace"):
+    with errors_of("linspace"):
         count = checked_size("num", num)
         gaps = as_tensor(count - 1 if endpoint else count)
         share = _wide(arange(num)) / _wide(where(gaps > 0, gaps, 1))
@@ -241,7 +241,7 @@ def eye(
     >>> run(lambda: ops.eye(2))
     array([[1., 0.], [0., 1.]])
     """
-    with named("eye"):
+    with errors_of("eye"):
         return astype(_offsets(n_rows, n_rows if n_cols is None else n_cols) == k, dtype)
 
 
@@ -251,7 +251,7 @@ def tril(x: Operand, k: Extent = 0) -> Tensor:
     >>> run(lambda: ops.tril([[1, 2], [3, 4]]))
     array([[1, 0], [3, 4]])
     """
-    with named("tril"):
+    with errors_of("tril"):
         x = as_tensor(x)
         return where(_offsets(*_matrix_shape(x)) <= k, x, False)
 
@@ -262,7 +262,7 @@ def triu(x: Operand, k: Extent = 0) -> Tensor:
     >>> run(lambda: ops.triu([[1, 2], [3, 4]]))
     array([[1, 2], [0, 4]])
     """
-    with named("triu"):
+    with errors_of("triu"):
         x = as_tensor(x)
         return where(_offsets(*_matrix_shape(x)) >= k, x, False)
 

@@ -33,7 +33,7 @@ from isolayer.spec.ops.record import (
     Operand,
     as_tensor,
     checked_number,
-    named,
+    errors_of,
     trial,
 )
 from isolayer.spec.tensor import Tensor
@@ -46,12 +46,12 @@ def as_indices(indices: Any) -> Tensor:
     if tensor.dtype != dtypes.INT:
         raise SpecError(f"the indices are {tensor.type}. Give ints, or convert with ops.astype.")
     if is_fixed and np.min(indices, initial=0) >= 0:
-        tensor.below = int(np.max(indices, initial=0)) + 1
+        tensor.bound = int(np.max(indices, initial=0)) + 1
     return tensor
 
 
 def is_in_range(indices: Tensor, size: Extent) -> bool:
-    return indices.below is not None and (indices.below <= size) is True
+    return indices.bound is not None and (indices.bound <= size) is True
 
 
 def guarded(indices: Tensor, size: Extent) -> tuple[Tensor, Tensor]:
@@ -149,7 +149,7 @@ def take(
     >>> run(lambda: ops.take([10.0, 20.0, 30.0], [0, -1, 5]))
     array([10., 30., nan])
     """
-    with named("take"):
+    with errors_of("take"):
         x, axis = (reshape(x, -1), 0) if axis is None else (as_tensor(x), axis)
         indices, size = as_indices(indices), size_at(x.type.shape, axis)
         if is_in_range(indices, size):
@@ -197,7 +197,7 @@ def take_along_axis(
     >>> run(lambda: ops.take_along_axis([[1, 2], [3, 4]], [[1], [0]]))
     array([[2], [3]])
     """
-    with named("take_along_axis"):
+    with errors_of("take_along_axis"):
         x, indices = as_tensor(x), as_indices(indices)
         demand(
             x.ndim == indices.ndim,

@@ -18,7 +18,7 @@ from isolayer.spec.ir.shapes import (
 )
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.fused_ops import fused
-from isolayer.spec.ops.record import Op, Operand, named, promoted, trial
+from isolayer.spec.ops.record import Op, Operand, errors_of, promoted, trial
 from isolayer.spec.tensor import Tensor
 
 
@@ -105,7 +105,7 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     >>> run(lambda: ops.linear([1, 2], [[1], [10]], [0.5]))
     array([21.5])
     """
-    with named("linear"):
+    with errors_of("linear"):
         x, weight, bias = promoted(x, weight, bias, kind="float")
         message = f"the weight has shape {show(weight.shape)}. Give a matrix, [n_in, n_out]."
         n_out = with_rank(weight.type.shape, 2, message)[1:]

@@ -29,7 +29,7 @@ from isolayer.spec.ops.record import (
     as_tensor,
     checked_axes,
     checked_shape,
-    named,
+    errors_of,
     trial,
 )
 from isolayer.spec.tensor import Tensor
@@ -93,7 +93,7 @@ def reshape(x: Operand, shape: Shape) -> Tensor:
     array([[1, 2], [3, 4]])
     """
     x = as_tensor(x)
-    with named("reshape"):
+    with errors_of("reshape"):
         sizes = list(checked_shape(shape))
     negative = [i for i, size in enumerate(sizes) if isinstance(size, int) and size < 0]
     if len(negative) > 1 or any(sizes[i] != -1 for i in negative):
@@ -273,7 +273,7 @@ def broadcast_to(x: Operand, shape: Shape) -> Tensor:
     array([[1, 2], [1, 2]])
     """
     x = as_tensor(x)
-    with named("broadcast_to"):
+    with errors_of("broadcast_to"):
         shape = new_shape(shape)
     return x if same_shape(x.type.shape, shape) else BROADCAST_TO(x, shape=shape)
 
@@ -285,7 +285,7 @@ def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     (array([1, 2]), array([0, 0]))
     """
     tensors = [as_tensor(x) for x in arrays]
-    with named("broadcast_arrays"):
+    with errors_of("broadcast_arrays"):
         shape = functools.reduce(broadcast, (x.type.shape for x in tensors), ())
     return tuple(broadcast_to(x, shape) for x in tensors)
 

@@ -20,7 +20,7 @@ from isolayer.spec.ops.record import (
     Shape,
     always,
     checked_shape,
-    named,
+    errors_of,
     promoted,
 )
 from isolayer.spec.tensor import Tensor
@@ -85,7 +85,7 @@ def primitive(
             pullbacks,
             spellings,
             elementwise=shape is None,
-            steep=always,
+            is_singular=always,
             rounding="absolute",
             is_listed=False,
             is_users=True,
@@ -95,7 +95,7 @@ def primitive(
         def call(*args: object, **kwargs: object) -> Tensor:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            with named(name):
+            with errors_of(name):
                 options = {k: _literal(k, value) for k, value in bound.kwargs.items()}
                 return op(*_with_one_float(bound.args), **options)
 

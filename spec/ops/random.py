@@ -19,8 +19,8 @@ from isolayer.spec.ops.record import (
     as_tensor,
     checked_number,
     checked_size,
+    errors_of,
     everywhere,
-    named,
     promoted,
     trial,
 )
@@ -119,7 +119,7 @@ def uniform(shape: Shape, low: Tensor | float = 0.0, high: Tensor | float = 1.0)
     >>> x.shape, round(float(x.mean()), 1)
     ((10000,), 3.0)
     """
-    with named("random.uniform"):
+    with errors_of("random.uniform"):
         shape = new_shape(shape)
         if _equals(low, 0) and _equals(high, 1):
             return UNIT(shape=shape)
@@ -133,7 +133,7 @@ def normal(shape: Shape, mean: Operand = 0.0, std: Operand = 1.0) -> Tensor:
     >>> print(f"{x.mean():.1f} {x.std():.1f}")
     5.0 0.5
     """
-    with named("random.normal"):
+    with errors_of("random.normal"):
         return _scaled_and_shifted(NORMAL(shape=new_shape(shape)), mean, std)
 
 
@@ -143,7 +143,7 @@ def bernoulli(shape: Shape, p: Operand = 0.5) -> Tensor:
     >>> run(lambda: ops.random.bernoulli(10_000, p=0.2)).mean().round(1).item()
     0.2
     """
-    with named("random.bernoulli"):
+    with errors_of("random.bernoulli"):
         draws = UNIFORM(shape=new_shape(shape))
         p = _checked_probability("p", p) if isinstance(p, int | float | np.number) else as_tensor(p)
         return broadcast_to(draws < p, draws.shape)
@@ -157,7 +157,7 @@ def integers(shape: Shape, low: Extent, high: Extent) -> Tensor:
     >>> np.unique(run(lambda: ops.random.integers(100, 2, 5)))
     array([2, 3, 4])
     """
-    with named("random.integers"):
+    with errors_of("random.integers"):
         count = checked_size("high", high) - checked_size("low", low)
         demand(count >= 1, "there is no integer to draw. Make high greater than low.")
         demand(count <= 2**19, "there are over 2**19 integers to draw from. Combine two draws.")
@@ -197,7 +197,7 @@ def dropout(x: Operand, rate: float) -> Tensor:
     >>> np.unique(run(lambda: ops.dropout(np.ones(100), 0.2)))
     array([0.  , 1.25])
     """
-    with named("dropout"):
+    with errors_of("dropout"):
         [x] = promoted(x, kind="float")
         _checked_probability("rate", rate)
         if rate in (0, 1):

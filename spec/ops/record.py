@@ -74,7 +74,7 @@ class Op:
     trials: tuple[Trial, ...] = ()
     elementwise: bool = False
     # Whether the slope can be infinite or NaN, so that `where` must guard it.
-    steep: Callable[..., bool] = never
+    is_singular: Callable[..., bool] = never
     # Its rounding error: none; none on numbers of few bits; relative to the result; or absolute.
     rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
@@ -82,7 +82,7 @@ class Op:
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: NumpyFunction | None = None
     # (**attributes) -> whether its gradient is 0 everywhere, although it has pullbacks.
-    flat: Callable[..., bool] = never
+    is_flat: Callable[..., bool] = never
     # The result's entries are the first operand's, so indices that were in range still are.
     rearranges: bool = False
     # It is random. `numpy` and the pullbacks then also get `uniform`, a function of a shape.
@@ -103,7 +103,7 @@ class Op:
         except SpecError as error:
             raise SpecError(f"ops.{self.name}: {error}") from None
         tensor = (run.draw if self.draws else run.apply)(self, values, attributes, result)
-        tensor.below = values[0].below if self.rearranges else None
+        tensor.bound = values[0].bound if self.rearranges else None
         return tensor
 
     def _promoted(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -263,7 +263,7 @@ def narrowed(x: Tensor | Extent, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def named(function: str) -> Iterator[None]:
+def errors_of(function: str) -> Iterator[None]:
     """Puts a public function's name on the errors of the ops that it is made of."""
     try:
         yield
@@ -349,7 +349,7 @@ def unary(
         "torch": f"torch.{name}(x)",
         "jax": f"jnp.{name}(x)",
         "tensorflow": f"tf.math.{name}(x)",
-        "steep": always if slope else never,
+        "is_singular": always if slope else never,
         "trials": (trial(lambda x: function(domain(x)), "... n"),),
     }
     pullback = None if slope is None else lambda g, y, x: g * slope(x, y)

@@ -30,7 +30,7 @@ from isolayer.spec.ops.record import (
     Op,
     Operand,
     as_tensor,
-    named,
+    errors_of,
     narrowed,
     trial,
     widened,
@@ -125,7 +125,7 @@ def scatter(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Ten
     >>> run(lambda: ops.scatter([0, 0, 0], [2, 0], [7, 8]))
     array([8, 0, 7])
     """
-    with named("scatter"):
+    with errors_of("scatter"):
         x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
         _, size, after = around(x.type.shape, 0)
         # Frameworks write equal indices in any order, so each row asks for its last writer.
@@ -144,7 +144,7 @@ def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) ->
     >>> run(lambda: ops.scatter_add([1, 1, 1], [2, 2], [7, 8]))
     array([ 1,  1, 16])
     """
-    with named("scatter_add"):
+    with errors_of("scatter_add"):
         x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
         if in_range is not None:
             rows = where_along(in_range, rows, 0, (safe.size,), around(x.type.shape, 0)[2])
@@ -169,7 +169,7 @@ def write_flat(
     write: Callable[..., Tensor], x: Tensor, positions: Tensor, values: Operand
 ) -> Tensor:
     """Scatters at positions in the flattened tensor, where -1 stands for none."""
-    if positions.below is None:
+    if positions.bound is None:
         positions = where(positions < 0, x.size, positions)
     return reshape(write(reshape(x, (x.size,)), positions, values), x.shape)
 
@@ -182,7 +182,7 @@ def put_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1
     >>> run(lambda: ops.put_along_axis([[1, 2], [3, 4]], [[1], [0]], 9))
     array([[1, 9], [9, 4]])
     """
-    with named("put_along_axis"):
+    with errors_of("put_along_axis"):
         return _along(scatter, as_tensor(x), indices, values, axis)
 
 
@@ -194,5 +194,5 @@ def add_along_axis(x: Operand, indices: Operand, values: Operand, axis: int = -1
     >>> run(lambda: ops.add_along_axis([[1, 2], [3, 4]], [[1], [0]], 10))
     array([[ 1, 12], [13,  4]])
     """
-    with named("add_along_axis"):
+    with errors_of("add_along_axis"):
         return _along(scatter_add, as_tensor(x), indices, values, axis)

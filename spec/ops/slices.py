@@ -16,8 +16,8 @@ from isolayer.spec.ops.record import (
     as_tensor,
     checked_axes,
     checked_size,
+    errors_of,
     everywhere,
-    named,
     trial,
 )
 from isolayer.spec.tensor import Tensor
@@ -199,7 +199,7 @@ def expand_dims(x: Operand, axis: int = 0) -> Tensor:
     >>> run(lambda: ops.expand_dims([1, 2], 1))
     array([[1], [2]])
     """
-    with named("expand_dims"):
+    with errors_of("expand_dims"):
         return along(as_tensor(x), cast(int, checked_size("axis", axis)), None)
 
 
@@ -210,7 +210,7 @@ def squeeze(x: Operand, axis: int | Sequence[int]) -> Tensor:
     >>> run(lambda: ops.squeeze([[1], [2]], 1))
     array([1, 2])
     """
-    with named("squeeze"):
+    with errors_of("squeeze"):
         x, axes = as_tensor(x), _as_tuple(axis)
         shape, positions = expose_axes(x.type.shape, axes)
         for one in axes:

@@ -11,7 +11,15 @@ from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.indexing import take_along_axis
 from isolayer.spec.ops.manipulation import moveaxis, reshape
-from isolayer.spec.ops.record import Op, Operand, as_tensor, checked_size, everywhere, named, trial
+from isolayer.spec.ops.record import (
+    Op,
+    Operand,
+    as_tensor,
+    checked_size,
+    errors_of,
+    everywhere,
+    trial,
+)
 from isolayer.spec.ops.statistical import axis_by_axis, count_along, demand_entries, reduced_type
 from isolayer.spec.tensor import Tensor
 
@@ -36,7 +44,7 @@ ARGMAX, ARGMIN = _index_of_extreme("argmax"), _index_of_extreme("argmin")
 
 
 def _in_range(indices: Tensor, size: Extent) -> Tensor:
-    indices.below = size
+    indices.bound = size
     return indices
 
 
@@ -112,7 +120,7 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
     >>> run(lambda: ops.sort([30, 10, 20]))
     array([10, 20, 30])
     """
-    with named("sort"):
+    with errors_of("sort"):
         return take_along_axis(x, argsort(x, axis, descending), axis)
 
 
@@ -139,7 +147,7 @@ def top_k(x: Operand, k: Extent, axis: int = -1) -> tuple[Tensor, Tensor]:
     >>> run(lambda: ops.top_k([1, 9, 3, 7], 2))
     (array([9, 7]), array([1, 3]))
     """
-    with named("top_k"):
+    with errors_of("top_k"):
         x, k = as_tensor(x), checked_size("k", k)
         size = demand_rankable(x, k, axis)
         indices = moveaxis(_in_range(TOP_INDICES(moveaxis(x, axis, -1), k), size), -1, axis)

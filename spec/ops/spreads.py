@@ -11,7 +11,7 @@ from isolayer.spec.ops.record import (
     Operand,
     checked_axes,
     checked_number,
-    named,
+    errors_of,
     narrowed,
     promoted,
     trial,
@@ -45,7 +45,7 @@ def var(x: Operand, axis: Axis = None, correction: float = 0, keepdims: bool = F
     >>> run(lambda: ops.var([1, 5]))
     array(4.)
     """
-    with named("var"):
+    with errors_of("var"):
         [x] = promoted(x, kind="float")
         return narrowed(_variance(x, axis, correction, keepdims), x)
 
@@ -56,7 +56,7 @@ def std(x: Operand, axis: Axis = None, correction: float = 0, keepdims: bool = F
     >>> run(lambda: ops.std([1, 5]))
     array(2.)
     """
-    with named("std"):
+    with errors_of("std"):
         [x] = promoted(x, kind="float")
         return narrowed(_root(_variance(x, axis, correction, keepdims)), x)
 
@@ -77,7 +77,7 @@ def norm(x: Operand, ord: float = 2, axis: Axis = None, keepdims: bool = False) 
     >>> run(lambda: ops.norm([3, 4]))
     array(5.)
     """
-    with named("norm"):
+    with errors_of("norm"):
         [x], axis = promoted(x, kind="float"), checked_axes(axis)
         if not checked_number("ord", ord) >= 1:
             raise SpecError(f"ord={ord} gives no norm. Use 1 or more, or math.inf.")

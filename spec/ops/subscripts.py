@@ -93,7 +93,7 @@ def _merged(indices: list[Tensor], sizes: list[Extent]) -> Tensor:
         total = part if total is None else total * size + part
     if checks:
         return where(functools.reduce(operator.and_, checks), total, math.prod(sizes))
-    total.below = math.prod(sizes)
+    total.bound = math.prod(sizes)
     return total
 
 

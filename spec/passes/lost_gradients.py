@@ -188,7 +188,7 @@ def _cut(node: Apply | CustomGradient, at: int) -> Cut | None:
         cause = f"ops.{node.op.name}, which gives {dtype}s"
         cause = f"a comparison (ops.{node.op.name})" if is_comparison else cause
         cause = f"a cast to {dtype}" if node.op is ASTYPE else cause
-    elif node.op.flat(**node.attributes):
+    elif node.op.is_flat(**node.attributes):
         cause = f"ops.{node.op.name}, whose gradient is 0"
     elif node.op is STOP_GRADIENT:
         cause = "ops.stop_gradient"

@@ -74,7 +74,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _may_have_infinite_slope(node: Apply) -> bool:
-    return node.op.steep(*node.inputs, **node.attributes)
+    return node.op.is_singular(*node.inputs, **node.attributes)
 
 
 def _gradient_uses(graph: Graph) -> dict[Value, set[tuple[Node | None, int]]]:

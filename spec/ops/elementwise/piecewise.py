@@ -27,7 +27,7 @@ abs = unary(
     "The absolute value. Its gradient at 0 is 0.",
     example="[-2, 3] -> [2, 3]",
     kind="number",
-    steep=never,
+    is_singular=never,
     rounding="exact",
     choices=np.sign,
     torch="x.abs()",
@@ -53,10 +53,10 @@ def _rounding(name: str, doc: str, tensorflow: str, example: str) -> Callable[[O
         example=example,
         kind="number",
         domain=lambda x: 2.5 * x,
-        steep=never,
+        is_singular=never,
         rounding="exact",
         choices=getattr(np, name),
-        flat=always,
+        is_flat=always,
         **{backend: keeping_ints(spelling) for backend, spelling in usual.items()},
     )
 
@@ -82,10 +82,10 @@ sign = unary(
     "The sign of each entry: -1, 0, 1 or NaN. Its gradient is 0.",
     example="[-2, 0, 3] -> [-1, 0, 1]",
     kind="number",
-    steep=never,
+    is_singular=never,
     rounding="exact",
     choices=np.sign,
-    flat=always,
+    is_flat=always,
     torch="torch.where(x.isnan(), x, x.sign())",
 )
 

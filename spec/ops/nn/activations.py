@@ -82,7 +82,7 @@ ELU = elementwise(
     {"x": "float"},
     lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
     lambda g, y, x, alpha: np.where(x > 0, g, g * (y + alpha)),  # rounds as JAX's does
-    steep=always,
+    is_singular=always,
     rounding="absolute",
     choices=lambda x, alpha: x > 0,
     torch="nn.functional.elu(x, alpha)",
@@ -185,7 +185,7 @@ GELU = elementwise(
     {"x": "float"},
     lambda x, approximate: x * (_tanh_gate(x) if approximate else _normal_cdf(x)),
     lambda g, y, x, approximate: g * _gelu_slope(x, approximate),
-    steep=always,
+    is_singular=always,
     rounding="absolute",
     torch=lambda x, approximate: (
         'nn.functional.gelu(x, approximate="tanh")' if approximate else "nn.functional.gelu(x)"

@@ -16,7 +16,7 @@ from isolayer.spec.ops.record import (
     Operand,
     as_tensor,
     checked_number,
-    named,
+    errors_of,
     narrowed,
     promoted,
     trial,
@@ -101,7 +101,7 @@ def attention(
     >>> run(lambda: ops.attention(np.ones((2, 4)), np.ones((2, 4)), [[1], [3]], causal=True))
     array([[1.], [2.]])
     """
-    with named("attention"):
+    with errors_of("attention"):
         query, key, value = promoted(query, key, value, kind="float")
         shapes = [expose(x.type.shape, back=2) for x in (query, key, value)]
         message = (

@@ -23,7 +23,7 @@ from isolayer.spec.ops.nn.window_shapes import (
     result_sizes,
     runtime_call,
 )
-from isolayer.spec.ops.record import Op, Operand, everywhere, named, promoted, trial
+from isolayer.spec.ops.record import Op, Operand, errors_of, everywhere, promoted, trial
 from isolayer.spec.ops.slices import along
 from isolayer.spec.tensor import Tensor
 
@@ -212,7 +212,7 @@ def conv(
     >>> run(lambda: ops.conv(np.ones((1, 8, 8, 3)), np.ones((3, 3, 3, 16)))).shape
     (1, 6, 6, 16)
     """
-    with named("conv"):
+    with errors_of("conv"):
         x, weight, bias, options = _checked(x, weight, bias, stride, dilation, groups)
         options["padding"] = checked_padding(padding, weight.ndim - 2)
         if bias is None:
@@ -307,7 +307,7 @@ def conv_transpose(
     >>> run(lambda: ops.conv_transpose(np.ones((1, 4, 3)), np.ones((2, 3, 5)), stride=2)).shape
     (1, 8, 5)
     """
-    with named("conv_transpose"):
+    with errors_of("conv_transpose"):
         x, weight, bias, options = _checked(x, weight, bias, stride, dilation, groups)
         count = weight.ndim - 2
         padding, stride = checked_padding(padding, count), options["stride"]

@@ -14,8 +14,8 @@ from isolayer.spec.ops.manipulation import reshape
 from isolayer.spec.ops.record import (
     Operand,
     checked_size,
+    errors_of,
     everywhere,
-    named,
     narrowed,
     promoted,
     trial,
@@ -59,7 +59,7 @@ def _distances(points: Tensor, among: Tensor, indices: Tensor) -> Tensor:
     rows = reshape(among, (sets * size, width))
 
     def step(_: None, chosen: Tensor) -> tuple[None, Tensor]:
-        chosen.below = sets * size
+        chosen.bound = sets * size
         return None, sum(square(points - take(rows, chosen, 0)), -1)
 
     return scan(step, None, indices + size * arange(sets)[:, None, None], axis=2)[1]
@@ -74,7 +74,7 @@ def nearest(points: Operand, k: Extent, among: Operand | None = None) -> tuple[T
     >>> run(lambda: ops.nearest([[0], [1], [5]], k=1))
     (array([[ 1.], [ 1.], [16.]]), array([[1], [0], [1]]))
     """
-    with named("nearest"):
+    with errors_of("nearest"):
         (points, others), k = promoted(points, among, kind="float"), checked_size("k", k)
         others = points if among is None else others
         shapes = " and ".join(dict.fromkeys(show(x.shape) for x in (points, others)))
@@ -101,5 +101,5 @@ def nearest(points: Operand, k: Extent, among: Operand | None = None) -> tuple[T
             indices = _nearest_indices(flat, searched, count=count)
         distances = narrowed(reshape(_distances(flat, searched, indices), (*lead, n, k)), points)
         indices = reshape(indices, (*lead, n, k))
-        indices.below = size
+        indices.bound = size
         return distances, indices

@@ -13,8 +13,8 @@ from isolayer.spec.ops.record import (
     Operand,
     as_tensor,
     checked_number,
+    errors_of,
     everywhere,
-    named,
     narrowed,
     promoted,
     trial,
@@ -79,7 +79,7 @@ def layer_norm(
     >>> run(lambda: ops.layer_norm([1.0, 5.0])).round(3)
     array([-1., 1.])
     """
-    with named("layer_norm"):
+    with errors_of("layer_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale, shift=shift)
         return _layer_norm(*tensors, shape=shape, eps=_checked_eps(eps))
 
@@ -102,7 +102,7 @@ def rms_norm(
     >>> run(lambda: ops.rms_norm([1.0, 7.0])).round(3)
     array([0.2, 1.4])
     """
-    with named("rms_norm"):
+    with errors_of("rms_norm"):
         shape, tensors = _checked(x, n_axes, scale=scale)
         return _rms_norm(*tensors, shape=shape, eps=_checked_eps(eps))
 
@@ -135,7 +135,7 @@ def group_norm(
     >>> run(lambda: ops.group_norm([[1.0, 3.0, 10.0, 50.0]], groups=2)).round(3)
     array([[-1., 1., -1., 1.]])
     """
-    with named("group_norm"):
+    with errors_of("group_norm"):
         [channels], tensors = _checked(x, 1, scale=scale, shift=shift)
         demand(tensors[0].ndim >= 2, "x has no batch axis. Add one.")
         message = f"{channels} channels do not make {groups!r} equal groups. Give a divisor."
@@ -198,7 +198,7 @@ def batch_norm(
     >>> y.round(3), mean, var
     (array([[-1.], [ 1.]]), array([0.1]), array([1.1]))
     """
-    with named("batch_norm"):
+    with errors_of("batch_norm"):
         _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
         demand(
             volume(around(tensors[0].type.shape, -1)[0]) != 1,
@@ -243,6 +243,6 @@ def standardize(
     >>> run(lambda: ops.standardize([[1.0], [7.0]], mean=[3.0], var=[4.0])).round(3)
     array([[-1.], [ 2.]])
     """
-    with named("standardize"):
+    with errors_of("standardize"):
         _, tensors = _checked(x, 1, mean=mean, var=var, scale=scale, shift=shift)
         return _standardize(*tensors, eps=_checked_eps(eps))

@@ -20,7 +20,7 @@ from isolayer.spec.ops.nn.window_shapes import (
     result_sizes,
     runtime_call,
 )
-from isolayer.spec.ops.record import Op, Operand, Trial, everywhere, named, promoted, trial
+from isolayer.spec.ops.record import Op, Operand, Trial, errors_of, everywhere, promoted, trial
 from isolayer.spec.tensor import Tensor
 
 
@@ -136,7 +136,7 @@ def max_pool(
     >>> run(lambda: ops.max_pool([[[1], [3], [6], [2]]], window=2))
     array([[[3.], [6.]]])
     """
-    with named("max_pool"):
+    with errors_of("max_pool"):
         [x] = promoted(x, kind="float")
         return MAX_POOL(x, **_options(x, window, stride, padding))
 
@@ -156,7 +156,7 @@ def avg_pool(
     >>> run(lambda: ops.avg_pool([[[1], [3], [6], [2]]], window=2))
     array([[[2.], [4.]]])
     """
-    with named("avg_pool"):
+    with errors_of("avg_pool"):
         [x] = promoted(x, kind="float")
         options = _options(x, window, stride, padding)
         y = AVG_POOL(x, **options)

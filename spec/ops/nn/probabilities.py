@@ -115,6 +115,6 @@ def one_hot(indices: Operand, n: Extent) -> Tensor:
     """
     indices, n = as_tensor(indices), checked_size("ops.one_hot: n", n)
     demand(n >= 0, "ops.one_hot: n is negative. Give the number of classes.")
-    if indices.dtype == dtypes.INT and indices.below is None:
+    if indices.dtype == dtypes.INT and indices.bound is None:
         indices = where(indices < 0, indices + n, indices)
     return ONE_HOT(indices, n)

@@ -19,7 +19,7 @@ from isolayer.spec.ops.nn.probabilities import softmax
 from isolayer.spec.ops.record import (
     Operand,
     checked_number,
-    named,
+    errors_of,
     narrowed,
     promoted,
     trial,
@@ -145,7 +145,7 @@ def spline(
     >>> y.round(3).item()  # the first of two bins takes about 3/4 of the height
     0.495
     """
-    with named("spline"):
+    with errors_of("spline"):
         if isinstance(bound, bool) or not 0 < (bound := checked_number("bound", bound)) < math.inf:
             raise SpecError(f"bound is {bound}. Give half the interval's length, which is above 0.")
         x, widths, heights, slopes = promoted(x, widths, heights, slopes, kind="float")
