@@ -167,7 +167,8 @@ class BaseSetup(ABC):
             _one_of("kernels", kernels, KERNEL_MODES),
             _one_of("random", random, RANDOM_MODES),
         )
-        self.manifest.outline = self._outline = Outline()
+        self._outline: Outline = Outline()
+        self.manifest.outline = self._outline
         self._seed: int = int(seed)
         self._supplies: Supplies = _SUPPLIED.get() or Supplies({}, {})
         self._given: Mapping[str, Array] = given or self._supplies.arrays

@@ -11,7 +11,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 from numbers import Number
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 
 import numpy as np
 
@@ -103,7 +103,7 @@ def _is_library(module: object) -> bool:
 
 def _is_ours_or_builtin(value: object) -> bool:
     """An op's record, a field's descriptor, a ufunc or a function such as `abs`."""
-    if isinstance(value, type(abs)):  # or a method, such as a dict's `get`
+    if isinstance(value, BuiltinFunctionType):  # or a method, such as a dict's `get`
         return isinstance(value.__self__, ModuleType | None)
     return type(value).__module__.partition(".")[0] in ("isolayer", "numpy")
 

@@ -56,6 +56,15 @@ def test_the_whole_runtime_needs_only_its_framework_and_numpy(backend, tmp_path)
 
 
 @each_framework
+def test_a_file_holds_only_what_its_models_reach(backend, tmp_path):
+    tree = ast.parse(standalone({"Model": Dense(4, 2)}, backend, tmp_path).read_text())
+    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    read = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    assert defined - read == {"Model"}
+    assert not defined & {"attention", "batch_norm", "conv", "nearest", "scan"}
+
+
+@each_framework
 def test_a_model_may_have_the_name_of_a_part_of_the_runtime(backend, tmp_path):
     specs = dict.fromkeys(
         ["Module", "Setup", "Path", "Any", "SpecError"], Sequential([Dense(2, 1)])
