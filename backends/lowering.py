@@ -74,7 +74,7 @@ def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
     else:
         file = print_file({type(program.root).__name__: program}, backend.dialect)
         [(class_name, arrays)] = file.arrays.items()
-        cls = load_class(file.source, class_name)
+        cls = load_class(file.source, class_name, *file.kernels)
     origins = {path: structure_of(layer).origin for layer, path in program.paths.items()}
     return cls, Supplies(arrays, origins, program.root)
 

@@ -39,7 +39,12 @@ def generate(
 
     for backend in backends:
         generated = print_file(
-            programs, backend.dialect, origin=file.name, data_file=data_file, standalone=standalone
+            programs,
+            backend.dialect,
+            origin=file.name,
+            data_file=data_file,
+            standalone=standalone,
+            folder=folder,
         )
         code[folder / f"{stem}_{backend.name}.py"] = generated.source.encode()
     return code | data

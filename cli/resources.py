@@ -5,16 +5,16 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from isolayer.backends.runtime.dispatch import missing_compiler
+from isolayer.backends.runtime.dispatch import not_installed
 from isolayer.kernels.machinery.architectures import find_architecture
-from isolayer.kernels.machinery.kernel import LaunchError, MachineError, as_launch_error
-from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of, launch_of
+from isolayer.kernels.machinery.bound import LaunchError, MachineError, as_launch_error
+from isolayer.kernels.workloads import WORKLOADS, kernel_of, schedule_for
 from isolayer.spec import SpecError
 
 
 def compile_for(card: str) -> bool:
     """Prints a row for each kernel and dtype, and gives whether all of them compiled."""
-    if missing := missing_compiler("gpu"):
+    if missing := not_installed("triton"):
         raise SpecError(f"cannot compile for {card}: {missing}.")
     try:
         architecture = find_architecture(card)
@@ -24,12 +24,12 @@ def compile_for(card: str) -> bool:
 
     headings = "kernel", "dtype", "registers", "spills (bytes)", "shared memory (bytes)"
     table, failures = Table(*headings, box=box.SIMPLE_HEAD), []
-    rows = [(name, dtype) for name in WORKLOADS for dtype in kernel_of(name).dtypes]
+    rows = [(name, dtype) for name in WORKLOADS for dtype in kernel_of(name).definition.dtypes]
     title = f"Compiling for {architecture.name}"
     for name, dtype in track(rows, title, console=Console(stderr=True), transient=True):
         try:
             with as_launch_error():
-                resources = resources_of(launch_of(name, dtype), architecture.name)
+                resources = resources_of(schedule_for(name, dtype), architecture.name)
         except LaunchError as error:
             table.add_row(name, dtype, "FAILED")
             failures.append(f"{name} in {dtype}: {error}")

@@ -13,17 +13,18 @@ from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
 
-from isolayer.backends.runtime.dispatch import has_cpu_kernel
+from isolayer.backends.runtime.dispatch import has_part
 from isolayer.cli.build import generate
 from isolayer.cli.spec_files import load_specs
+from isolayer.kernels.machinery.forms import definition_for
 from isolayer.spec import Layer
 from isolayer.spec.fields import ArrayField
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.shapes import show
 from isolayer.spec.ir.values import join
-from isolayer.spec.passes.kernel_forms import KernelForm, kernel_choices
 from isolayer.spec.structure import array_fields, describe, structure_of
+from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_choices
 from isolayer.spec.tracing.tracer import trace
 
 _INDENT = "  "
@@ -110,7 +111,12 @@ def _lines(
 def _kernel_note(op: str, form: KernelForm | str) -> str:
     if isinstance(form, str):
         return f"no {op} kernel: {form}"
-    return f"kernel: {op}" + ("" if has_cpu_kernel(op) else ", on a GPU only")
+    on_cpu, on_gpu = (has_part(definition_for(form), kind) for kind in ("cpu", "triton"))
+    if not (on_cpu or on_gpu):
+        return f"no {op} kernel: it has no part yet"
+    return f"kernel: {op}" + (
+        "" if on_cpu == on_gpu else f", on a {'CPU' if on_cpu else 'GPU'} only"
+    )
 
 
 def _aligned(row: _Row, widths: list[int]) -> str:

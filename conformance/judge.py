@@ -11,6 +11,7 @@ from isolayer.conformance.cases.shrinker import shrink
 from isolayer.conformance.checks import CHECKS
 from isolayer.conformance.checks.base import CrossBackendCheck, EveryCaseCheck, Task
 from isolayer.conformance.checks.experiments import EAGER, Observation, UnavailableError
+from isolayer.conformance.checks.kernel_code import Inspection
 from isolayer.conformance.checks.model import ModelUnderTest
 from isolayer.conformance.checks.samples import SampledCheck
 from isolayer.conformance.checks.verdicts import Problem, Verdict
@@ -26,6 +27,7 @@ from isolayer.conformance.settings import Settings
 from isolayer.conformance.workers.executor import TIMEOUT
 from isolayer.spec import SpecError
 from isolayer.spec.passes.lost_gradients import Cut, advice
+from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_forms
 
 _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _MOST_RECORDED = 20_000_000  # entries; finding the op holds several copies of each
@@ -80,6 +82,13 @@ class Judge:
             place = f" (at {cut.line.quoted()})" if cut.line else ""
             text = f"no gradient ever reaches this trainable: {advice(cut)}{place}"
             self._fail("gradients", Problem(path, text), None, None)
+
+    def report_kernel_code(self, inspected: Callable[[KernelForm], Inspection]) -> None:
+        for form in kernel_forms(self._traced.program):
+            faults, notes = inspected(form)
+            self._tallies["kernels"].notes.update(notes)
+            if faults:
+                self._fail("kernels", Problem(form.name, "\n  ".join(faults)), None, None)
 
     def compare_with(self, other: "Judge") -> None:
         for name, check in self._checks.items():

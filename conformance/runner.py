@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from isolayer.conformance.cases.variations import variations
 from isolayer.conformance.checks import CHECKS
 from isolayer.conformance.checks.experiments import UnavailableError
 from isolayer.conformance.checks.gradients import GradientReach
+from isolayer.conformance.checks.kernel_code import inspect_kernel
 from isolayer.conformance.checks.model import ModelUnderTest, Partner
 from isolayer.conformance.checks.samples import SampledCheck
 from isolayer.conformance.judge import Judge
@@ -26,7 +28,7 @@ from isolayer.conformance.workers.executor import TIMEOUT, Job
 from isolayer.conformance.workers.ports import Port, locations
 from isolayer.conformance.workers.process import Workers
 from isolayer.spec import Layer
-from isolayer.spec.passes.kernel_forms import KernelForm, kernel_forms
+from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_forms
 
 if TYPE_CHECKING:
     from isolayer.conformance.planner import Plan
@@ -103,6 +105,7 @@ def _run(
         if progress and effort:
             progress(backend, effort / efforts[backend])
 
+    inspected = functools.cache(inspect_kernel)  # once for all backends
     for plan, own, variation in parts:
         _assign(plan.traced, own, workers)
         reach, rounds = GradientReach(plan.traced), plan.rounds()
@@ -113,6 +116,9 @@ def _run(
                 reach.add(round_)
                 for judge in judges if planned is rounds[-1] else ():
                     judge.report_unreached(reach.unreached())
+            if "kernels" in own.checks and own.examples and planned is rounds[-1]:
+                for judge in (each for each in judges if each.backend not in own.ports):
+                    judge.report_kernel_code(inspected)
             del round_, judges  # before the next round is drawn
     return Report(name, settings.seed, tallies, [x for plan, *_ in parts for x in plan.left_out])
 
@@ -142,7 +148,7 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, 
             for layer, case in kernel_trials(form):
                 given = dataclasses.replace(alone, examples=0, cases=[case])
                 plan = Plan(TracedSpec(layer, settings.seed), given)
-                yield plan, given, f" of the {form.op.name} kernel alone"
+                yield plan, given, f" of the {form.name} kernel alone"
 
 
 def _assign(traced: TracedSpec, settings: Settings, workers: Workers) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import FrameType
 
 FRAMEWORKS = ("numpy", "torch", "jax", "jaxlib", "tensorflow", "keras")
-_MACHINERY = ("isolayer.spec", "isolayer.backends", "isolayer.conformance", "isolayer.cli")
+_OUR_PARTS = ("spec", "backends", "conformance", "cli", "kernels.machinery")
+_MACHINERY = (*(f"isolayer.{part}" for part in _OUR_PARTS), "triton.", "numba.")
 INSTEAD_OF_A_LOOP = (
     "In place of `out[i] = d[idx[i]]` for each i, write `out = ops.take(d, idx, axis=0)`; for "
     "`d[i, idx[i]]` use ops.take_along_axis, and for a true recurrence ops.scan."

@@ -1,6 +1,5 @@
 import os
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import card
@@ -9,10 +8,8 @@ from installed import FRAMEWORKS, MISSING, needs, needs_a_framework
 
 from isolayer.backends.registry import Backend, all_backends
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime import first_use as trials
 from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
-from isolayer.kernels.machinery.kernel import Kernel
 
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
@@ -83,25 +80,13 @@ def first_use(monkeypatch):
 @pytest.fixture
 def routes(monkeypatch):
     """Lists the route of each kernel that really runs on the host."""
-    from isolayer.kernels.machinery import interpreter
+    taken = []
 
-    taken, part = [], Kernel.part
+    def logged(op, route, *details, real=dispatch.Dispatcher.run_on_host, **options):
+        taken.append(route)
+        real(op, route, *details, **options)
 
-    def logged(real, route):
-        return lambda *given, **options: taken.append(route) or real(*given, **options)
-
-    def unlogged(*details, load=trials.load_for_cpu):
-        count = len(taken)
-        load(*details)
-        del taken[count:]
-
-    def logged_part(kernel, name):
-        found = part(kernel, name)
-        return SimpleNamespace(run=logged(found.run, "cpu")) if name == "cpu" else found
-
-    monkeypatch.setattr(Kernel, "part", logged_part)
-    monkeypatch.setattr(trials, "load_for_cpu", unlogged)
-    monkeypatch.setattr(interpreter, "interpret", logged(interpreter.interpret, "interpret"))
+    monkeypatch.setattr(dispatch.Dispatcher, "run_on_host", logged)
     return taken
 
 

@@ -38,10 +38,10 @@ from isolayer.spec.ir.sizes import (
 )
 from isolayer.spec.ops.record import Spelling, overflows_half
 from isolayer.spec.passes.headroom import with_headroom
-from isolayer.spec.passes.kernel_forms import KernelForm, kernel_form, operands_of
 from isolayer.spec.passes.recomputation import unrepeatable
 from isolayer.spec.passes.simplification import live_nodes
 from isolayer.spec.structure import structure_of
+from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_form, operands_of
 
 # What to call a result that the spec gave no name.
 _NOUNS = {
@@ -131,7 +131,8 @@ class Body(Expressions):
         return kept
 
     def _kernel_form(self, node: Node) -> KernelForm | None:
-        form = kernel_form(node) if self._layer_scope else None
+        """A plain form is written out whole, but for an op that has no other spelling."""
+        form = kernel_form(node) if self._layer_scope or isinstance(node, Apply) else None
         return form if isinstance(form, KernelForm) else None
 
     def _result(self, value: Value) -> ast.expr:
@@ -160,7 +161,8 @@ class Body(Expressions):
     def _node(self, node: Node) -> None:
         if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
             function = ast.Name(self._file.plain_function(form))
-            layer = [ast.keyword("layer", ast.Name("self"))] if self._file.has_kernels else []
+            takes_kernel = self._file.has_kernels and self._layer_scope
+            layer = [ast.keyword("layer", ast.Name("self"))] if takes_kernel else []
             fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
             fast = _without_autocast(fast) if self._names_its_dtype(node) else fast
             self._define(node, fast, _noun(node), len(node.outputs) > 1)
@@ -181,6 +183,10 @@ class Body(Expressions):
             self._load(node)
         elif isinstance(node, Store):
             self._store(node)
+        elif isinstance(node, Constant) and not self._layer_scope:
+            names = {"values": _text(literal(node.array.tolist()))}
+            constant = fill(self._dialect.array, names | self._context(node.outputs[0].type.dtype))
+            self._define(node, constant, "constant")
         elif isinstance(node, Constant):
             [value] = node.outputs
             self._read(value, f"self.{self._scope.constant_name(node)}", is_frozen=True)

@@ -25,6 +25,7 @@ class Dialect:
     int_dtype: str
     wide_dtype: str  # over `dtype`
     scalar: str  # over `number`
+    array: str  # over `values`, for a constant where there is no layer to hold it
     large_scalar: str | None = None  # where `scalar` refuses what float16 would round to inf
     size_as_scalar: str  # over `number`
     size_as_operand: str = "number"

@@ -10,6 +10,7 @@ from typing import Any
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Statement, Variable
 from isolayer.backends.codegen.syntax import Binding, expression, fill, literal
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import (
     Graph,
@@ -54,6 +55,8 @@ class Expressions:
         return {"DTYPE": lambda: self._dtype(dtype), "DEVICE": self._device}
 
     def _dtype(self, dtype: str) -> ast.expr:
+        if dtype == dtypes.WIDE and not self._layer_scope and (own := self._of_input(dtype)):
+            return own
         if dtype == dtypes.WIDE:
             return fill(self._dialect.wide_dtype, {"dtype": lambda: self._dtype(dtypes.FLOAT)})
         if dtype == dtypes.INT:
@@ -64,10 +67,18 @@ class Expressions:
             return expression(self._dialect.named_dtype.format(dtype))
         if self._layer_scope and self._layer_scope.model_float:
             return expression(self._layer_scope.model_float)
-        for value in self._graph.inputs.values():
-            if value.type.dtype == dtypes.FLOAT:
-                return ast.Attribute(self._any(value), "dtype")
+        if own := self._of_input(dtype):
+            return own
+        if not self._layer_scope:
+            raise SpecError(
+                "it makes values of the model's float, but has no argument of that dtype. Name the "
+                'dtype, as in ops.astype(x, "float32") or ops.zeros(shape, y.dtype).'
+            )
         return expression("iso.model_dtype(self)")
+
+    def _of_input(self, dtype: str) -> ast.expr | None:
+        values = (value for value in self._graph.inputs.values() if value.type.dtype == dtype)
+        return next((ast.Attribute(self._any(value), "dtype") for value in values), None)
 
     def _device(self) -> ast.expr:
         for value in self._graph.inputs.values():

@@ -110,6 +110,11 @@ def _wrapped(prefix: str, node: ast.expr, suffix: str, width: int) -> list[str]:
         case ast.Dict(keys=keys, values=values):
             labels = [f"{unparse(key)}: " if key else "**" for key in keys]
             return _listed(f"{prefix}{{", values, f"}}{suffix}", width, labels)
+        case ast.Lambda(body=body):
+            return _wrapped(f"{prefix}lambda {unparse(node.args)}: ", body, suffix, width)
+        case ast.BoolOp(op=ast.And(), values=[first, *others]):
+            terms = [unparse(first), *(f"and {unparse(each)}" for each in others)]
+            return [f"{prefix}(", *indented(terms), f"){suffix}"]
         case ast.Starred(value=value):
             return _wrapped(f"{prefix}*", value, suffix, width)
         case ast.ListComp() | ast.GeneratorExp() if all(map(_is_simple, node.generators)):

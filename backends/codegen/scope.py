@@ -1,36 +1,44 @@
 """What generated code can refer to: in its file, and in the class of one layer."""
 
+import builtins
 import functools
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.backends.codegen.dialect import Dialect
+from isolayer.backends.codegen.kernel_names import carried, place_from
 from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import is_name, literal
+from isolayer.backends.runtime.kernel_places import Carried
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Constant, Program
+from isolayer.spec.kernel import Kernel
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
-from isolayer.spec.passes.kernel_forms import KernelForm
 from isolayer.spec.structure import first_paths, structure_of
+from isolayer.spec.tracing.kernel_forms import KernelForm
+
+_USED_BY_CLASSES = ("arrays", "setup", "seed", "dtype", "kernels", "random", *dir(builtins))
 
 
 class FileScope:
     """The global names of the module."""
 
-    def __init__(self, dialect: Dialect, has_kernels: bool) -> None:
-        self.dialect, self.has_kernels = dialect, has_kernels
+    def __init__(self, dialect: Dialect, has_kernels: bool, folder: Path | None = None) -> None:
+        self.dialect, self.has_kernels, self._folder = dialect, has_kernels, folder
+        self.carried: dict[Kernel, Carried] = {}
         self.imports = {
             "math": "import math",
             **dialect.imports,
             "iso": f"from isolayer.backends.{dialect.backend} import runtime as iso",
             "init": "from isolayer.spec import init",
         }
-        builtins = ("bool", "dict", "float", "int", "len", "object", "super", "tuple")
-        self.taken_names = {*self.imports, *builtins, "self", "training"}
+        built_in = ("bool", "dict", "float", "int", "len", "object", "super", "tuple")
+        self.taken_names = {*self.imports, *built_in, "self", "training"}
         self.plain_functions: dict[KernelForm, str] = {}
         self.named_tuples: dict[tuple[str, ...], str] = {}  # by their own names and their fields'
 
@@ -44,17 +52,26 @@ class FileScope:
             self.taken_names.add(self.named_tuples[key])
         return self.named_tuples[key]
 
-    def plain_function(self, form: KernelForm) -> str:
+    def plain_function(self, form: KernelForm, avoided: Collection[str] = ()) -> str:
         """The name of the function that holds an op's plain form and reaches its kernels."""
         if form not in self.plain_functions:
-            words = [form.op.name]
+            words = [form.name]
             for key, value in form.attributes:
-                if value is True or isinstance(value, str):
+                if value is True or (isinstance(value, str) and is_name(f"_{value}")):
                     words.append(key if value is True else f"{key}_{value}")
-            name = free_name("_".join(words), {*self.plain_functions.values()})
+            wish = "_".join(words) if is_name(form.name) else "kernel"
+            name = free_name(wish, {*self.taken_names, *avoided, *_USED_BY_CLASSES})
             self.plain_functions[form] = name
             self.taken_names.add(name)
         return self.plain_functions[form]
+
+    def place_of(self, kernel: Kernel | str) -> tuple[str, str | None]:
+        """As "module:name", and the way from this file to that module's."""
+        if isinstance(kernel, str):
+            return kernel, None
+        if self._folder:
+            return place_from(self._folder, kernel)
+        return self.carried.setdefault(kernel, carried(kernel)).place, None
 
 
 class LayerScope:

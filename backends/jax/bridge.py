@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,12 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from isolayer.backends.jax import transforms
 from isolayer.backends.jax.transforms import on_each_shard, varying_like
-from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, Sizes, run_on_host
-from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, released_decorator
+from isolayer.kernels.machinery.bound import LaunchError, Layout, Sizes
 from isolayer.spec.ir.values import Array
+
+if TYPE_CHECKING:
+    from isolayer.kernels.machinery.schedule import Schedule
 
 
 def gpu_architecture() -> int | None:
@@ -30,47 +33,73 @@ def _is_on_gpu(x: jax.Array) -> bool:
     return is_concrete and any(device.platform == "gpu" for device in x.devices())
 
 
-def _abstract(layouts: tuple[Layout, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _abstract(layouts: Sequence[Layout]) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(*layout) for layout in layouts)
 
 
-def _layouts(arrays: Sequence[jax.Array]) -> list[Layout]:
-    return [Layout(x.shape, x.dtype.name) for x in arrays]
+def _layouts(arrays: Sequence[jax.Array]) -> tuple[Layout, ...]:
+    return tuple(Layout(x.shape, x.dtype.name) for x in arrays)
+
+
+def _outputs(
+    op: Dispatcher[jax.Array], arrays: Sequence[jax.Array], sizes: Sizes, backward: bool
+) -> list[Layout]:
+    """In the dtypes that JAX has now: its ints have 32 bits, unless x64 is on."""
+    layouts = op.kernel.outputs(_layouts(arrays), sizes, backward)
+    return [*map(_canonical, layouts)]
+
+
+def _canonical(layout: Layout) -> Layout:
+    return Layout(layout.shape, jax.dtypes.canonicalize_dtype(layout.dtype).name)
 
 
 def _on_host(
-    op: Dispatcher[jax.Array],
-    route: Route,
-    sizes: Sizes,
-    options: Mapping[str, Any],
-    *arrays: jax.Array,
+    op: Dispatcher[jax.Array], route: Route, sizes: Sizes, backward: bool, *arrays: jax.Array
 ) -> Any:
     def fill(context: object, outputs: Any, *inputs: object) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
-        run_on_host(op.kernel, route, given, filled, sizes, options)
+        op.run_on_host(route, given, filled, sizes, backward)
 
-    outputs = _abstract(op.kernel.outputs(*_layouts(arrays), *sizes, **options))
+    outputs = _abstract(_outputs(op, arrays, sizes, backward))
     return varying_like(buffer_callback(fill, outputs)(*arrays), *arrays)
 
 
 def _on_gpu(
-    op: Dispatcher[jax.Array],
-    architecture: int,
-    sizes: Sizes,
-    options: Mapping[str, Any],
-    *arrays: jax.Array,
+    op: Dispatcher[jax.Array], architecture: int, sizes: Sizes, backward: bool, *arrays: jax.Array
 ) -> Any:
-    from isolayer.kernels.machinery.ptx import xla_call
+    from isolayer.kernels.machinery.schedule import schedule_of
+    from isolayer.kernels.machinery.tuning import tuned
 
-    def run(launch: Launch, inputs: Sequence[jax.Array]) -> Any:
-        call = xla_call(launch, architecture)
+    def prepare(schedule: "Schedule", given: list[Array]) -> Callable[[], object]:
+        run = jax.jit(functools.partial(_launch_on_gpu, schedule, architecture))
+        with jax.enable_x64(has_x64):
+            inputs = jax.device_put(given)
+
+        def call() -> object:
+            with jax.enable_x64(has_x64):
+                return jax.block_until_ready(run(*inputs))
+
+        return call
+
+    has_x64 = (
+        jax.dtypes.canonicalize_dtype(float).name == "float64"
+    )  # which a thread has for itself
+    schedule = schedule_of(op.kernel, _layouts(arrays), sizes, backward).holding(_canonical)
+    schedule = tuned(schedule, jax.local_devices()[0].device_kind, prepare)
+    return varying_like(_launch_on_gpu(schedule, architecture, *arrays), *arrays)
+
+
+def _launch_on_gpu(schedule: "Schedule", architecture: int, *arrays: jax.Array) -> Any:
+    from isolayer.kernels.machinery import ptx
+
+    def run(call: ptx.XlaCall, operands: list[jax.Array]) -> Any:
         numbers: dict[str, Any] = {name: np.int32(number) for name, number in call.numbers.items()}
-        function = jax.ffi.ffi_call(call.target, _abstract(call.outputs))
-        return varying_like(
-            function(*inputs, **call.texts, **numbers)[: len(launch.outputs)], *inputs
-        )
+        outputs = _abstract(call.outputs)
+        function = jax.ffi.ffi_call(call.target, outputs, input_output_aliases=call.aliases)
+        return function(*varying_like(operands, *arrays), **call.texts, **numbers)
 
-    return op.kernel.launch(_layouts(arrays), sizes, **options).through(run, arrays)
+    calls = ptx.xla_calls(schedule, architecture)
+    return ptx.through_xla(schedule, calls, arrays, run, jnp.zeros, jnp.astype)
 
 
 class _Plan(NamedTuple):
@@ -84,18 +113,18 @@ def _by_platform(
     op: Dispatcher[jax.Array],
     plan: _Plan,
     default: Function,
-    finish: Any = None,
+    finish: Callable[[Function], Function] = lambda run: run,
     backward: bool = False,
 ) -> Function:
-    runs, options = {}, op.options(backward)
-    if plan.on_cpu != "plain":
-        runs["cpu"] = functools.partial(_on_host, op, plan.on_cpu, plan.sizes, options)
-    if plan.gpu:
-        runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, options)
+    runs = {}
+    if plan.on_cpu != "plain" and op.has_pass(plan.on_cpu, backward):
+        runs["cpu"] = functools.partial(_on_host, op, plan.on_cpu, plan.sizes, backward)
+    if plan.gpu and op.has_pass("gpu", backward):
+        runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, backward)
     branches = {
-        name: transforms.batched(run, op.kernel.is_product, backward) for name, run in runs.items()
+        name: finish(transforms.batched(run, op.kernel, plan.sizes, backward))
+        for name, run in runs.items()
     }
-    branches = {name: finish(run) if finish else run for name, run in branches.items()}
 
     def run(*arrays: jax.Array) -> Any:
         try:
@@ -106,42 +135,38 @@ def _by_platform(
             op.give_up(plan.mode, error)
             return default(*arrays)
 
-    return run
+    return run if branches else default
 
 
 def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: jax.Array) -> Any:
-    kernel = op.kernel
     if plan.on_cpu == "plain" and not plan.gpu:
         return plain(*arrays)
-    if kernel.gradient == "mask":
+    if op.kernel.definition.selects:
         return _by_platform(op, plan, plain, transforms.through_mask)(*arrays)
-    if kernel.gradient is None:
-        search = _by_platform(op, plan, plain, lambda run: lambda *x: (run(*x)[0].astype(int),))
-        return search(*jax.lax.stop_gradient(arrays))
     plain = jax.jit(plain)  # so that it is traced only once
+    roles = op.kernel.roles(_layouts(arrays), plan.sizes)
 
     def with_blank_residuals(*given: jax.Array) -> Any:
-        results = plain(*given)
-        layouts = kernel.outputs(*_layouts(given), *plan.sizes, **op.options())
-        residuals = [jnp.zeros(*layout) for layout in layouts[len(results) :]]
-        return *results, *varying_like(residuals, *given)
+        layouts = _outputs(op, given, plan.sizes, backward=False)[roles.results :]
+        return varying_like([*plain(*given), *(jnp.zeros(*each) for each in layouts)], *given)
 
-    counts = len(arrays) - kernel.flags, kernel.flags, kernel.residuals
     forward = _by_platform(op, plan, with_blank_residuals)
-    backward = _by_platform(op, plan, transforms.pullback_of(plain, *counts), backward=True)
-    return transforms.with_backward(forward, backward, plain, *counts)(*arrays)
+    if not roles.is_differentiable:
+        return forward(*jax.lax.stop_gradient(arrays))[: roles.results]
+    backward = _by_platform(op, plan, transforms.pullback_of(plain, roles), backward=True)
+    return transforms.with_backward(forward, backward, plain, roles)(*arrays)
 
 
 class _Dispatcher(Dispatcher[jax.Array]):
-    overhead = 1 / 4  # of the other frameworks', beside the time of their plain forms
+    overhead = 1 / 4  # beside the time of the plain form
 
-    def __init__(self, name: str, attributes: Mapping[str, object], plain: Function) -> None:
-        super().__init__(name, attributes, plain)
+    def __init__(self, plain: Function, place: str, **description: Any) -> None:
+        super().__init__(plain, place, **description)
 
         def routed(arrays: Sequence[jax.Array], plan: _Plan) -> Any:
             run = functools.partial(_routed, self, self.plain_at(plan.sizes), plan)
-            results = on_each_shard(run, arrays, 1 if self.kernel.is_product else len(arrays))
-            return results if len(results) > 1 else results[0]
+            results = on_each_shard(run, arrays, self.kernel.batched)
+            return tuple(results) if len(results) > 1 else results[0]
 
         self._jitted = jax.jit(routed, static_argnums=1)
 
@@ -151,17 +176,21 @@ class _Dispatcher(Dispatcher[jax.Array]):
             return ("cpu",)
         return "cpu", "gpu"
 
+    def layouts(self, arrays: Sequence[jax.Array]) -> tuple[Layout, ...]:
+        return _layouts(arrays)
+
     def is_compiled(self) -> bool:
         return True
 
     def obstacle(self, arrays: Sequence[jax.Array], sizes: Sizes, device: str) -> str | None:
-        every_size = itertools.chain(*self.shapes(arrays), sizes)
+        every_size = itertools.chain(*(x.shape for x in arrays), sizes)
         is_symbolic = any(map(jax.export.is_symbolic_dim, every_size))
         return "an exported function cannot hold it" if is_symbolic else None
 
     def should_launch(self, routes: Sequence[Route], arrays: Sequence[jax.Array]) -> bool:
-        # XLA splits a plain product well by itself, but would gather a plain top-k's batch.
-        return self.kernel.work is not None or routes[0] != "plain" or routes[-1] == "gpu"
+        # XLA would gather the batch of a plain top-k, so that too runs on each shard.
+        splits_rows = any(self.kernel.batched) and self.has_pass("cpu", backward=False)
+        return splits_rows or routes[0] != "plain" or routes[-1] == "gpu"
 
     def launch(
         self, mode: str, routes: Sequence[Route], arrays: Sequence[jax.Array], sizes: Sizes
@@ -172,10 +201,8 @@ class _Dispatcher(Dispatcher[jax.Array]):
     def probe_kernel(
         self, card: object, arrays: Sequence[Array], sizes: Sizes, backward: bool
     ) -> Sequence[Array]:
-        run = functools.partial(
-            _on_gpu, self, gpu_architecture() or 0, sizes, self.options(backward)
-        )
-        with jax.enable_x64(arrays[0].dtype == np.float64):
+        run = functools.partial(_on_gpu, self, gpu_architecture() or 0, sizes, backward)
+        with _as_given(arrays):
             return jax.device_get(jax.jit(run)(*arrays))
 
     def probe_plain_form(
@@ -185,13 +212,24 @@ class _Dispatcher(Dispatcher[jax.Array]):
         sizes: Sizes,
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
-        plain, flags = self.plain_at(sizes), self.kernel.flags
-        pull_back = transforms.pullback_of(plain, len(arrays) - flags, flags, 0)
-        with jax.enable_x64(arrays[0].dtype == np.float64), jax.default_matmul_precision("highest"):
-            gradients = jax.jit(pull_back)(*arrays, *cotangents) if cotangents else ()
-            return jax.device_get([*jax.jit(plain)(*arrays), *gradients])
+        plain, roles = self.plain_at(sizes), self.kernel.roles([*map(Layout.of, arrays)], sizes)
+
+        def both(arrays: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
+            pull_back = transforms.pullback_of(plain, roles)
+            return *plain(*arrays), *(pull_back(*arrays, *cotangents) if cotangents else ())
+
+        with _as_given(arrays), jax.default_matmul_precision("highest"):
+            return jax.device_get(jax.jit(both)(arrays, cotangents))
+
+
+def _as_given(arrays: Sequence[Array]) -> Any:
+    """A trial runs in a thread of its own, where x64 may be off."""
+    return jax.enable_x64(any(x.itemsize == 8 for x in arrays))
+
+
+kernel = _Dispatcher.decorator
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
-    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    return lambda plain: _Dispatcher(name, attributes, plain).call
+    """`kernel`, as files of release 0.1 call it."""
+    return released_decorator(kernel, name, attributes)

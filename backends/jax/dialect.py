@@ -13,6 +13,7 @@ DIALECT = Dialect(
     int_dtype="int",
     wide_dtype="jnp.promote_types(dtype, jnp.float32)",
     scalar="jnp.asarray(number, DTYPE)",
+    array="jnp.asarray(values, DTYPE)",
     size_as_scalar="jnp.asarray(number, DTYPE)",
     read_float_buffer="iso.frozen(field, path)",
     assign="field = jax.lax.stop_gradient(value)",

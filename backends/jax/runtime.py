@@ -3,7 +3,7 @@
 from numpy import asarray as to_numpy
 
 from isolayer.backends.jax.arrays import accept, accept_size, dtype_of, float64, model_dtype
-from isolayer.backends.jax.bridge import with_kernels
+from isolayer.backends.jax.bridge import kernel, with_kernels
 from isolayer.backends.jax.functions import (
     floor_divide,
     nearest,
@@ -57,6 +57,7 @@ __all__ = [
     "float64",
     "floor_divide",
     "frozen",
+    "kernel",
     "max_pool",
     "model_dtype",
     "move",

@@ -14,30 +14,32 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from isolayer.backends.runtime.dispatch import Function
+from isolayer.kernels.machinery.bound import BoundKernel, Layout, Roles, Sizes, picked, replaced
 
 
-def on_each_shard(run: Callable[..., Any], arrays: Sequence[jax.Array], by_row: int) -> Any:
+def on_each_shard(
+    run: Callable[..., Any], arrays: Sequence[jax.Array], batched: Sequence[bool]
+) -> Any:
     """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
 
-    The first `by_row` arrays, and every result, have the batch as their first axis.
+    Those that are `batched`, and then every result, have the batch as their first axis.
     """
-    x, meshes = arrays[0], (jax.typeof(each).sharding.mesh for each in arrays)
+    meshes = (jax.typeof(each).sharding.mesh for each in arrays)
     mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
     # A `shard_map` inside the user's own could not be differentiated, even over other axes.
     if mesh.manual_axes or mesh.size <= 1:
         return run(*_varying_alike(arrays))
-    has_batch = x.ndim > 0 and max(each.ndim for each in arrays[:by_row]) > 1
-    axes = _batch_axes(x, mesh) if has_batch else None
-    specs = tuple(
-        PartitionSpec(axes) if axes and at < by_row else PartitionSpec()
-        for at in range(len(arrays))
-    )
+    rows = [*itertools.compress(arrays, batched)]
+    ranks = [x.ndim for x in rows] or [0]
+    axes = _batch_axes(rows[0], mesh) if min(ranks) > 0 and max(ranks) > 1 else None
+    split = PartitionSpec(axes) if axes else PartitionSpec()
+    specs = tuple(split if own else PartitionSpec() for own in batched)
     if mesh.explicit_axes:
         arrays = [
             jax.reshard(each, jax.NamedSharding(mesh, spec))
             for each, spec in zip(arrays, specs, strict=True)
         ]
-    by_shard = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    by_shard = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
     return by_shard(*arrays)
 
 
@@ -146,26 +148,29 @@ def with_gradient(
     return with_rule(*varying_like(operands, *operands))
 
 
-def batched(run: Function, is_product: bool, backward: bool) -> Function:
+def batched(run: Function, kernel: BoundKernel, sizes: Sizes, backward: bool) -> Function:
     """A mapped axis is one more leading axis, or else a loop. A shared matrix is never copied."""
     mapped = jax.custom_batching.custom_vmap(run)
 
     @mapped.def_vmap
     def _(size: int, are_mapped: Sequence[bool], *arrays: jax.Array) -> Any:
-        pairs = list(zip(arrays, are_mapped, strict=True))
+        pairs, count = list(zip(arrays, are_mapped, strict=True)), len(kernel.arguments)
+        layouts = [Layout(x.shape[int(own) :], x.dtype.name) for x, own in pairs[:count]]
         # A grid cannot be empty, and a matrix's gradient would be summed over the mapped axis.
-        if not size or (is_product and (backward or any(are_mapped[1:]))):
+        has_rows = size > 0 and (not backward or all(kernel.batched))
+        if has_rows and kernel.takes_as_rows(layouts, sizes, [not own for own in are_mapped], size):
+            is_shared = [not own for own in kernel.batched] + [False for _ in arrays[count:]]
+            full = (
+                x if own or shared else jnp.broadcast_to(x, (size, *x.shape))
+                for (x, own), shared in zip(pairs, is_shared, strict=True)
+            )
+            outputs = mapped(*full)
+        else:
 
             def step(slices: Sequence[Any]) -> Any:
                 return mapped(*(x if s is None else s for x, s in zip(arrays, slices, strict=True)))
 
             outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
-        elif is_product:
-            outputs = mapped(*arrays)
-            return outputs, tuple(y.ndim > 1 for y in outputs)  # a blank residual has no rows
-        else:
-            full = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
-            outputs = mapped(*full)
         return outputs, (True,) * len(outputs)
 
     return mapped.__call__
@@ -184,47 +189,38 @@ def through_mask(run: Function) -> Function:
     return lambda x: select(x)[:1]
 
 
-def pullback_of(plain: Function, count: int, flags: int, residuals: int) -> Function:
-    """It takes `count` floats, flags, residuals and cotangents, as a backward kernel does."""
+def pullback_of(plain: Function, roles: Roles) -> Function:
+    """It takes the arguments, what was saved and the cotangents, as a backward kernel does."""
 
     def pull_back(*arrays: jax.Array) -> Any:
-        varied = _with_flags(plain, arrays[count : count + flags])
-        return jax.vjp(varied, *arrays[:count])[1](arrays[count + flags + residuals :])
+        function, floats = (
+            roles.of_floats(plain, arrays[: roles.arguments]),
+            picked(arrays, roles.floats),
+        )
+        return jax.vjp(function, *floats)[1](arrays[-len(roles.float_results) :])
 
     return pull_back
 
 
-def _with_flags(plain: Function, flags: Sequence[Any]) -> Function:
-    return lambda *floats: plain(*floats, *flags)
-
-
-def with_backward(
-    forward: Function, backward: Function, plain: Function, count: int, flags: int, residuals: int
-) -> Function:
+def with_backward(forward: Function, backward: Function, plain: Function, roles: Roles) -> Function:
     """Reverse mode takes the backward kernel, and every other derivative the plain form.
 
     A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
-    transpose is the kernel. Its operands are the arrays, the residuals, and the floats' tangents.
+    transpose is the kernel. Its operands are the arguments, what is saved, and the tangents.
     """
     with_rule, backward_with_rule = jax.custom_jvp(forward), jax.custom_jvp(backward)
-    backward_with_rule.defjvp(
-        functools.partial(_plain_jvp, pullback_of(plain, count, flags, residuals))
-    )
+    backward_with_rule.defjvp(functools.partial(_plain_jvp, pullback_of(plain, roles)))
 
     @with_rule.defjvp
     def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
         outputs = with_rule(*primals)
-        saved = outputs[len(outputs) - residuals :]
-        rules = {
-            "plain": plain,
-            "backward": backward_with_rule.__call__,
-            "count": count,
-            "flags": flags,
-        }
-        found = _TANGENTS.bind(*primals, *saved, *tangents[:count], **rules)
-        return outputs, (*found, *map(jax.custom_derivatives.zero_from_primal, saved))
+        operands = *primals, *outputs[roles.first_saved :], *picked(tangents, roles.floats)
+        rules = {"plain": plain, "backward": backward_with_rule.__call__, "roles": roles}
+        zeros = [*map(jax.custom_derivatives.zero_from_primal, outputs)]
+        found = replaced(zeros, roles.float_results, _TANGENTS.bind(*operands, **rules))
+        return outputs, tuple(found)
 
-    return lambda *arrays: with_rule(*arrays)[: -residuals or None]
+    return lambda *arrays: with_rule(*arrays)[: roles.results]
 
 
 def _plain_jvp(
@@ -233,28 +229,28 @@ def _plain_jvp(
     return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _tangents(
-    *arrays: jax.Array, plain: Function, count: int, flags: int, **rules: Any
-) -> list[Any]:
-    varied = _with_flags(plain, arrays[count : count + flags])
-    return list(jax.jvp(varied, arrays[:count], arrays[-count:])[1])
+def _tangents(*arrays: jax.Array, plain: Function, roles: Roles, **rules: Any) -> list[Any]:
+    function, floats = (
+        roles.of_floats(plain, arrays[: roles.arguments]),
+        picked(arrays, roles.floats),
+    )
+    return list(jax.jvp(function, tuple(floats), arrays[-len(floats) :])[1])
 
 
-def _types(*arrays: Any, plain: Function, count: int, flags: int, **rules: Any) -> list[Any]:
-    results = jax.eval_shape(plain, *arrays[: count + flags])
-    return [arrays[0].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
+def _types(*arrays: Any, plain: Function, roles: Roles, **rules: Any) -> list[Any]:
+    results = picked(jax.eval_shape(plain, *arrays[: roles.arguments]), roles.float_results)
+    return [arrays[-1].update(shape=y.shape, dtype=y.dtype, weak_type=False) for y in results]
 
 
 def _transposed(
     cotangents: Sequence[jax.Array],
     *arrays: jax.Array,
     backward: Function,
-    count: int,
+    roles: Roles,
     **rules: Any,
 ) -> Any:
-    known = arrays[:-count]
-    gradients = backward(*known, *map(ad.instantiate_zeros, cotangents))
-    pairs = zip(gradients, arrays[-count:], strict=True)
+    known, tangents = arrays[: -len(roles.floats)], arrays[-len(roles.floats) :]
+    pairs = zip(backward(*known, *map(ad.instantiate_zeros, cotangents)), tangents, strict=True)
     return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
 
 

@@ -1,4 +1,4 @@
-"""Dispatch: the choice between an op's kernels and its plain form, for every framework.
+"""Dispatch: the choice between a kernel and its plain form, for every framework.
 
 `Dispatcher.call` makes the choice. Each framework's `bridge.py` has a subclass, which describes its
 tensors and calls the kernel. What only a kernel's run needs is imported when one first runs.
@@ -6,43 +6,35 @@ tensors and calls the kernel. What only a kernel's run needs is imported when on
 
 import functools
 import importlib.util
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
-
-import numpy as np
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from isolayer.backends.registry import install_command
+from isolayer.backends.runtime import kernel_places
 from isolayer.backends.runtime.arguments import subject
-from isolayer.backends.runtime.setup import Model, dtype_name
-from isolayer.kernels.machinery.kernel import (
-    Example,
-    Kernel,
+from isolayer.backends.runtime.setup import Model
+from isolayer.kernels.machinery.bound import (
+    BoundKernel,
+    Context,
     LaunchError,
     Layout,
     MachineError,
-    find,
+    Sizes,
+    described,
 )
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.values import Array
+from isolayer.spec.kernel import Definition
 
-
-class _Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
-
-    @property
-    def dtype(self) -> object: ...
-
-
-_Tensor = TypeVar("_Tensor", bound=_Array)
+_Tensor = TypeVar("_Tensor")
 Function: TypeAlias = Callable[..., Any]  # from tensors, and then sizes, to a tensor or several
-Sizes: TypeAlias = tuple[int, ...]
-_Shapes: TypeAlias = Sequence[Sequence[int]]
 Route: TypeAlias = Literal["plain", "cpu", "gpu", "interpret"]
 
-_COMPILERS = {"cpu": ("numba", "cpu"), "gpu": ("triton", "triton")}  # package and extra
+_EXTRAS = {"numba": "cpu", "triton": "triton"}
 
 
 class KernelWarning(UserWarning):
@@ -70,7 +62,7 @@ class _Failure(NamedTuple):
     def of(cls, error: Exception, what: str) -> "_Failure":
         if isinstance(error, MachineError):
             return cls(str(error), UnfitMachineError)
-        return cls(f"{what} ({type(error).__name__}: {error})", BrokenKernelError)
+        return cls(f"{what} ({described(error)})", BrokenKernelError)
 
 
 _CAPTURING = _Failure(
@@ -80,41 +72,69 @@ _CAPTURING = _Failure(
 
 
 class Dispatcher(ABC, Generic[_Tensor]):
-    """An op that has kernels, with the plain form that one generated file gives it."""
+    """A kernel, with the plain form that one generated file gives it.
 
-    # The time that it takes to reach a CPU kernel, relative to what `Kernel.pays_from` assumes.
+    The keywords are what that file says of it: where it is, which arguments `fits`, their
+    `results`, its keywords, the positions of `absent` arrays, and the shapes of a call to `probe`.
+    """
+
+    # The time that it takes to reach a CPU kernel, as a share of PyTorch's.
     overhead: ClassVar[float] = 1
 
-    def __init__(self, name: str, attributes: Mapping[str, object], plain: Function) -> None:
-        self.kernel, self.attributes, self.plain = find(name), dict(attributes), plain
+    def __init__(
+        self,
+        plain: Function,
+        place: str,
+        *,
+        fits: Callable[..., bool],
+        results: Callable[..., Any],
+        options: Mapping[str, object] | None = None,
+        absent: Sequence[int] = (),
+        probe: Sequence[Any] | None = None,
+        file: str | None = None,
+        follows_autocast: bool = False,
+    ) -> None:
+        beside = Path(inspect.getfile(plain)).parent / file if file else None
+        parameters = inspect.signature(plain).parameters
+        sizes = [name for name, each in parameters.items() if each.annotation is int]
+        arguments = [name for name in parameters if name not in sizes]
+        definition, options = kernel_places.find(place, beside), options or {}
+        self.kernel = BoundKernel(definition, arguments, sizes, fits, results, options, absent)
+        self.plain, self.probe, self.follows_autocast = plain, probe, follows_autocast
+        self._kinds = [kind for kind in ("cpu", "triton") if has_part(definition, kind)]
         self._failure_on_gpu: _Failure | None = None  # after its first use, for some other shape
         # By reason, since `plan` gives only what `torch.compile` takes for a constant.
         self._errors: dict[str, type[SpecError]] = {}
 
-    def call(self, *operands: Any, layer: Model) -> Any:
-        """The op's results. The operands are tensors, and then sizes."""
-        mode = layer._manifest.kernels
+    @classmethod
+    def decorator(cls, place: str, **description: Any) -> Callable[[Function], Function]:
+        """For a plain form, so that a call with `layer=` takes the kernel where it can."""
+        return lambda plain: cls(plain, place, **description).call
+
+    def call(self, *operands: Any, layer: Model | None = None) -> Any:
+        """The results. The operands are tensors, and then sizes."""
+        mode = "off" if layer is None else layer._manifest.kernels
         devices = self.devices(operands[0], mode)
-        if not self._has_route(mode, devices[-1]):
+        if not (self._has_route(mode, devices[0]) or self._has_route(mode, devices[-1])):
             return self.plain(*operands)
-        count = len(operands) - self.kernel.sizes
+        count = len(self.kernel.arguments)
         arrays, sizes = self.tensors(operands[:count]), operands[count:]
-        shapes, obstacle = self.shapes(arrays), self.obstacle(arrays, sizes, devices[-1])
-        has_shapes = obstacle is None and self.knows_shapes(arrays)
+        layouts, obstacle = self.layouts(arrays), self.obstacle(arrays, sizes, devices[-1])
+        is_known = obstacle is None and self.knows_shapes(arrays, sizes)
 
         routes: tuple[Route, ...] = ()
         for device in devices:
             route: Route = "plain"
             refusal = None
-            if not (has_shapes and mode == "auto" and self._would_be_slower(device, shapes)):
-                problem = self._misfit(shapes) if has_shapes else obstacle
-                x = arrays[0]
-                route, refusal = self.plan(mode, device, x.dtype, self.card(x), problem)
+            if not (is_known and mode == "auto" and self._would_be_slower(device, layouts, sizes)):
+                problem = self.kernel.misfit(layouts, sizes) if is_known else obstacle
+                dtypes = tuple([x.dtype for x in layouts])
+                route, refusal = self.plan(mode, device, dtypes, self.card(arrays[0]), problem)
             routes += (route,)
-        if refusal:  # only on the default device is a missing kernel an error
+        if refusal and layer is not None:  # only on the default device is that an error
             raise self._errors[refusal](f"{subject(layer)}: {self._refusal(mode, refusal)}")
 
-        if not obstacle and self.should_launch(routes, arrays) and not self._is_empty(shapes):
+        if not obstacle and self.should_launch(routes, arrays) and not _is_empty(layouts):
             try:
                 return self.launch(mode, routes, arrays, sizes)
             except LaunchError as error:
@@ -134,10 +154,10 @@ class Dispatcher(ABC, Generic[_Tensor]):
     def tensors(self, operands: Sequence[_Tensor]) -> Sequence[_Tensor]:
         return operands
 
-    def shapes(self, arrays: Sequence[_Tensor]) -> _Shapes:
-        return [x.shape for x in arrays]
+    @abstractmethod
+    def layouts(self, arrays: Sequence[_Tensor]) -> tuple[Layout, ...]: ...
 
-    def knows_shapes(self, arrays: Sequence[_Tensor]) -> bool:
+    def knows_shapes(self, arrays: Sequence[_Tensor], sizes: Sizes) -> bool:
         return True
 
     @abstractmethod
@@ -162,7 +182,7 @@ class Dispatcher(ABC, Generic[_Tensor]):
     def launch(
         self, mode: str, routes: Sequence[Route], arrays: Sequence[_Tensor], sizes: Sizes
     ) -> Any:
-        """The op's results by the kernel, with their derivatives. There is a route per device."""
+        """The results by the kernel, with their derivatives. There is a route for each device."""
 
     @abstractmethod
     def probe_kernel(
@@ -178,20 +198,19 @@ class Dispatcher(ABC, Generic[_Tensor]):
         sizes: Sizes,
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
-        """The results on the GPU; then, given any cotangents, the float arrays' gradients."""
+        """The results; then, given any cotangents, the float arrays' gradients."""
 
     # The rules.
 
-    def options(self, backward: bool = False) -> dict[str, Any]:
-        """The keywords of one pass of the kernel."""
-        return {**self.attributes, "backward": True} if backward else self.attributes
+    def has_pass(self, route: Route, backward: bool) -> bool:
+        return self.kernel.definition.has("cpu" if route == "cpu" else "triton", backward)
 
     def plain_at(self, sizes: Sizes) -> Function:
         """The plain form as a function from tensors to a tuple of them."""
         return lambda *arrays: as_tuple(self.plain(*arrays, *sizes))
 
     def plan(
-        self, mode: str, device: str, dtype: object, card: Hashable, obstacle: str | None
+        self, mode: str, device: str, dtypes: tuple[str, ...], card: Hashable, obstacle: str | None
     ) -> tuple[Route, str | None]:
         """The route on one device, and why the mode cannot be met there."""
         if not self._has_route(mode, device):
@@ -201,47 +220,36 @@ class Dispatcher(ABC, Generic[_Tensor]):
             route = "interpret"
             if device != "cpu":
                 obstacle = f"the interpreter runs on the CPU, and the input is on {device}"
-        if (name := dtype_name(dtype)) not in self.kernel.dtypes:
-            obstacle = f"it does not take {name}"
-        failure = _Failure(obstacle, warns=False) if obstacle else self._failure(route, name, card)
+        for name in dtypes:
+            if "float" in name and name not in self.kernel.definition.dtypes:
+                obstacle = f"it does not take {name}"
+        failure = (
+            _Failure(obstacle, warns=False) if obstacle else self._failure(route, dtypes, card)
+        )
         if failure is None:
             return route, None
         if mode == "auto":
-            _warn_of_fallback(self.kernel.name, failure)
+            _warn_of_fallback(self.kernel.definition, failure)
             return "plain", None
         self._errors[failure.reason] = failure.error
         return "plain", failure.reason
 
     def _has_route(self, mode: str, device: str) -> bool:
-        has_kernel = device == "gpu" or (device == "cpu" and self.kernel.work is not None)
-        return mode == "interpret" or (has_kernel and mode != "off")
+        if mode == "interpret" or device == "gpu":
+            return mode != "off" and "triton" in self._kinds
+        return mode != "off" and device == "cpu" and "cpu" in self._kinds
 
-    def _would_be_slower(self, device: str, shapes: _Shapes) -> bool:
-        if device == "gpu":
-            return not self.kernel.pays_on_gpu(*shapes)
-        eager, compiled = self.kernel.pays_from
-        least = int(self.overhead * (compiled if self.is_compiled() else eager))
-        return self.kernel.work is not None and self.kernel.work(*shapes) < least
-
-    def _misfit(self, shapes: _Shapes) -> str | None:
-        """A user may have replaced a field, and no kernel checks an index."""
-        if not self.kernel.is_product:
-            return None
-        x, matrix, *others = [tuple(shape) for shape in shapes]
-        wanted = [matrix[1:]] * (len(others) - self.kernel.flags) + [matrix] * self.kernel.flags
-        fits = len(matrix) == 2 and x[-1] == matrix[0] and others == wanted
-        return None if fits else "its matrix, bias or mask does not have the declared shape"
-
-    def _is_empty(self, shapes: _Shapes) -> bool:
-        leading = shapes[: 2 if self.kernel.is_product else 1]
-        return any([size == 0 for shape in leading for size in shape])  # noqa: C419 (for Dynamo)
+    def _would_be_slower(self, device: str, layouts: Sequence[Layout], sizes: Sizes) -> bool:
+        context = Context(device, self.is_compiled(), self.overhead)
+        return not self.kernel.pays(layouts, sizes, context)
 
     def give_up(self, mode: str, error: LaunchError) -> None:
         """If this returns, the caller takes the plain form."""
-        self._failure_on_gpu = failure = _Failure.of(error, "it failed to compile or start")
+        failure = _Failure.of(error, "it failed to compile or start")
         if mode != "auto":
             raise failure.error(self._refusal(mode, failure.reason)) from error
-        _warn_of_fallback(self.kernel.name, failure)
+        self._failure_on_gpu = failure
+        _warn_of_fallback(self.kernel.definition, failure)
 
     def _refusal(self, mode: str, reason: str) -> str:
         return (
@@ -249,92 +257,95 @@ class Dispatcher(ABC, Generic[_Tensor]):
             'With kernels="auto" the plain form runs wherever a kernel cannot.'
         )
 
-    def _failure(self, route: Route, dtype: str, card: Hashable) -> _Failure | None:
-        key = self.kernel.name, repr(self.attributes), route, dtype, type(self), card
-        if key not in _FAILURES:
-            if missing := missing_compiler(route):
+    def _failure(self, route: Route, dtypes: tuple[str, ...], card: Hashable) -> _Failure | None:
+        kernel = self.kernel
+        form = kernel.definition, repr(kernel.options), repr(self.probe), kernel.arguments
+        if (key := (form, route, dtypes, type(self), card)) not in _FAILURES:
+            if missing := missing_package(kernel.definition, route):
                 _FAILURES[key] = _Failure(missing, warns=False)
             elif route == "gpu" and self.is_capturing(card):
                 return _CAPTURING
             else:
-                _FAILURES[key] = self._first_use(route, dtype, card)
+                _FAILURES[key] = self._first_use(route, dtypes, card)
         return _FAILURES[key] or (self._failure_on_gpu if route == "gpu" else None)
 
-    def _first_use(self, route: Route, dtype: str, card: Hashable) -> _Failure | None:
+    def _first_use(self, route: Route, dtypes: tuple[str, ...], card: Hashable) -> _Failure | None:
+        if route == "interpret":
+            return None
         try:
             from isolayer.backends.runtime import first_use
 
+            by_plain = functools.partial(self.probe_plain_form, card)
             if route == "cpu":
-                first_use.load_for_cpu(self.kernel, self.attributes, dtype)
-            elif route == "gpu":
+                first_use.try_on_cpu(self.kernel, dtypes, self.probe, by_plain)
+            else:
                 by_kernel = functools.partial(self.probe_kernel, card)
-                by_plain = functools.partial(self.probe_plain_form, card)
-                first_use.compare_on_gpu(self.kernel, self.attributes, dtype, by_kernel, by_plain)
+                first_use.try_on_gpu(self.kernel, dtypes, self.probe, by_plain, by_kernel)
         except Exception as error:
             return _Failure.of(error, "it failed on first use")
         return None
 
+    def run_on_host(
+        self,
+        route: Route,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        sizes: Sizes,
+        backward: bool,
+        threads: int = 0,
+        in_openmp: bool = False,
+    ) -> None:
+        """With `threads=0` it takes every core. `in_openmp` shares the framework's threads."""
+        from isolayer.kernels.machinery import host
+
+        pool = host.Threads(threads, in_openmp)
+        host.run_on_host(self.kernel, route, inputs, outputs, sizes, backward, pool)
+
 
 _FAILURES: dict[Hashable, _Failure | None] = {}
-_WARNED: set[tuple[str, type]] = set()
+_WARNED: set[tuple[Definition | None, type]] = set()
 
 
-def missing_compiler(route: str) -> str | None:
-    package, extra = _COMPILERS["cpu" if route == "cpu" else "gpu"]
-    if importlib.util.find_spec(package) is None:
-        return f"{package} is not installed (run: {install_command(extra)})"
-    return None
+def released_decorator(
+    kernel: Callable[..., Callable[[Function], Function]], name: str, attributes: Mapping[str, Any]
+) -> Callable[[Function], Function]:
+    from isolayer.kernels.released import description
+
+    return kernel(**description(name, attributes))
 
 
-def edge_cases(op: str, attributes: Mapping[str, Any]) -> Sequence[Example]:
-    return find(op).edges(**attributes)
+def _is_empty(layouts: Sequence[Layout]) -> bool:
+    return any([size == 0 for x in layouts for size in x.shape])  # noqa: C419 (for Dynamo)
 
 
-def has_cpu_kernel(op: str) -> bool:
-    return find(op).work is not None
+def has_part(definition: Definition, kind: str) -> bool:
+    return definition.has(kind) or definition.has(kind, backward=True)
+
+
+def missing_package(definition: Definition, route: str) -> str | None:
+    kind = "cpu" if route == "cpu" else "triton"
+    needed = (part.needs for role, part in definition.parts.items() if role.startswith(kind))
+    return next(filter(None, map(not_installed, filter(None, needed))), None)
+
+
+def not_installed(package: str) -> str | None:
+    if importlib.util.find_spec(package) is not None:
+        return None
+    fix = f" (run: {install_command(_EXTRAS[package])})" if package in _EXTRAS else ""
+    return f"{package} is not installed{fix}"
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-def _warn_of_fallback(kernel: str, failure: _Failure) -> None:
-    replaced = "every GPU kernel" if failure.error is UnfitMachineError else f"the {kernel} kernel"
-    if failure.warns and (replaced, failure.error) not in _WARNED:
-        _WARNED.add((replaced, failure.error))
+def _warn_of_fallback(kernel: Definition, failure: _Failure) -> None:
+    is_general = failure.error is UnfitMachineError
+    if failure.warns and (key := (None if is_general else kernel, failure.error)) not in _WARNED:
+        _WARNED.add(key)
+        replaced = "every GPU kernel" if is_general else f"the {kernel.name} kernel"
         message = f"The plain form replaces {replaced}: {failure.reason}."
         warnings.warn(message, KernelWarning, stacklevel=2)
-
-
-def run_on_host(
-    kernel: Kernel,
-    route: str,
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    sizes: Sequence[int],
-    attributes: Mapping[str, Any],
-    threads: int = 0,
-    in_openmp: bool = False,
-) -> None:
-    """Fills `outputs` by the CPU kernel, or by the Triton source in the interpreter.
-
-    With `threads=0` it takes every core. `in_openmp` shares the framework's OpenMP threads.
-    """
-    from isolayer.kernels.machinery.memory import ask_for_huge_pages
-    from isolayer.kernels.machinery.threads import Threads
-
-    if not any(output.size for output in outputs):
-        return
-    for output in outputs:
-        ask_for_huge_pages(output)
-    inputs = [np.asarray(x, order="C") for x in inputs]
-    if route == "cpu":
-        pool = Threads(threads, in_openmp)
-        kernel.part("cpu").run(*inputs, *outputs, *sizes, **attributes, threads=pool)
-    else:
-        from isolayer.kernels.machinery.interpreter import interpret
-
-        interpret(kernel.launch([*map(Layout.of, inputs)], sizes, **attributes), inputs, outputs)
 
 
 _Child: TypeAlias = tuple[Any, type]  # and the class that it was made with

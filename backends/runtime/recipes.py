@@ -31,14 +31,17 @@ def _load(source: str) -> ModuleType:
     sys.modules[name] = module
     linecache.lazycache(module.__file__, vars(module))
     exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
-    for member in vars(module).values():
-        if isinstance(member, type) and member.__module__ == name:
-            set_recipe(member, load_class, source, member.__name__)
     return module
 
 
-def load_class(source: str, name: str) -> type:
-    return getattr(_load(source), name)
+def load_class(source: str, name: str, *kernels: object) -> type:
+    """`kernels` are the user's own that the source names, and that a pickle must take along."""
+    module = _load(source)
+    if "_recipe" not in vars(cls := getattr(module, name)):
+        for member in vars(module).values():
+            if isinstance(member, type) and member.__module__ == module.__name__:
+                set_recipe(member, load_class, source, member.__name__, *kernels)
+    return cls
 
 
 def set_recipe(cls: type, make: Callable[..., type], *ingredients: Any) -> None:

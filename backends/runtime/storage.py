@@ -11,7 +11,7 @@ import numpy as np
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.models import Place, inventory, manifest_of
 from isolayer.backends.runtime.setup import dtype_name
-from isolayer.kernels.machinery.kernel import Layout
+from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.memory import aligned_empty
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array

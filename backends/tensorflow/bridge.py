@@ -1,6 +1,7 @@
 """Reaches the kernels from TensorFlow: a NumPy function on the CPU, and XLA's PTX call on a GPU."""
 
 import functools
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,21 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime.dispatch import (
-    Dispatcher,
-    Function,
-    Route,
-    Sizes,
-    as_tuple,
-    run_on_host,
-)
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, as_tuple
 from isolayer.backends.tensorflow import private
-from isolayer.backends.tensorflow.arrays import adopted, unconverted
-from isolayer.backends.tensorflow.transforms import Rule, custom_gradient
-from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout
+from isolayer.backends.tensorflow.arrays import adopted, to_numpy, unconverted
+from isolayer.backends.tensorflow.transforms import custom_gradient
+from isolayer.kernels.machinery.bound import LaunchError, Layout, Roles, Sizes, picked, replaced
 from isolayer.spec.ir.values import Array
 
 _GPU = "GPU"  # TensorFlow's name for the kind of device
+_NEEDS_SIZES = "its `accepts` or `residuals` needs every size while tracing"
 
 
 @functools.cache
@@ -35,6 +30,11 @@ def gpu_architecture() -> int | None:
         ):
             return 10 * capability[0] + capability[1]
     return None
+
+
+def gpu_name() -> str:
+    devices = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return next(devices, {}).get("device_name", "")
 
 
 def _device_kind(x: tf.Tensor) -> str:
@@ -64,6 +64,23 @@ def _layouts(arrays: Sequence[tf.Tensor]) -> tuple[Layout, ...]:
     return tuple(Layout(tuple(x.shape), x.dtype.name) for x in arrays)
 
 
+def _with_nans(arrays: Sequence[tf.Tensor], sizes: Sizes) -> tuple[list[Layout], Sizes]:
+    """So that an unknown size can go through the arithmetic of a kernel's shapes."""
+
+    def number(size: object) -> Any:
+        return math.nan if size is None or tf.is_tensor(size) else size
+
+    layouts = [Layout(tuple(map(number, x.shape)), x.dtype) for x in _layouts(arrays)]
+    return layouts, tuple(map(number, sizes))
+
+
+def _outputs(
+    op: Dispatcher[tf.Tensor], arrays: Sequence[tf.Tensor], sizes: Sizes, backward: bool
+) -> list[Layout]:
+    found = op.kernel.outputs(*_with_nans(arrays, sizes), backward)
+    return [Layout(tuple(None if math.isnan(n) else n for n in y.shape), y.dtype) for y in found]  # type: ignore[misc]
+
+
 def _on_host(
     op: Dispatcher[tf.Tensor],
     route: Route,
@@ -73,19 +90,18 @@ def _on_host(
 ) -> Any:
     from isolayer.kernels.machinery.memory import aligned_empty
 
-    threads, options = tf.config.threading.get_intra_op_parallelism_threads(), op.options(backward)
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
 
     def run(*given: Any) -> list[Array]:
-        inputs, sizes = [*map(np.asarray, given[: len(arrays)])], [*map(int, given[len(arrays) :])]
-        layouts = op.kernel.outputs(*map(Layout.of, inputs), *sizes, **options)
+        inputs, sizes = [*map(np.asarray, given[: len(arrays)])], (*map(int, given[len(arrays) :]),)
+        layouts = op.kernel.outputs([*map(Layout.of, inputs)], sizes, backward)
         outputs = [*map(aligned_empty, layouts)]
-        run_on_host(op.kernel, route, inputs, outputs, sizes, options, threads)
+        op.run_on_host(route, inputs, outputs, sizes, backward, threads)
         return outputs
 
     if tf.executing_eagerly():  # where `numpy_function` would copy every array, both ways
         return tuple(map(adopted, run(*map(private.host_view, arrays), *sizes)))
-    known = (None if tf.is_tensor(size) else size for size in sizes)
-    layouts = op.kernel.outputs(*_layouts(arrays), *known, **options)
+    layouts = _outputs(op, arrays, sizes, backward)
     dtypes = [tf.as_dtype(layout.dtype) for layout in layouts]
     outputs = as_tuple(tf.numpy_function(run, [*arrays, *sizes], dtypes, stateful=False))
     for output, layout in zip(outputs, layouts, strict=True):
@@ -101,26 +117,19 @@ def _gpu_function(
     backward: bool,
     architecture: int,
 ) -> Any:
-    from isolayer.kernels.machinery.ptx import xla_call
+    from isolayer.backends.tensorflow import custom_calls
+    from isolayer.kernels.machinery.schedule import Schedule, schedule_of
+    from isolayer.kernels.machinery.tuning import tuned
 
-    last = op.kernel.launch(layouts, sizes, **op.options(backward))
-    # Compiled out here, where an error is still the compiler's own.
-    calls = {id(launch): xla_call(launch, architecture) for launch in last.chain()}
+    def prepare(schedule: Schedule, arrays: list[Array]) -> Callable[[], object]:
+        run = custom_calls.launcher(schedule, architecture)
+        tensors = [tf.identity(tf.constant(x)) for x in arrays]  # which takes them to the card
+        return lambda: tf.reshape(run(*tensors)[0], [-1])[0].numpy()
 
-    def run(launch: Launch, arrays: Sequence[tf.Tensor]) -> Any:
-        call = calls[id(launch)]
-        attributes = [f"{name} = {_mlir_string(text)}" for name, text in call.texts.items()]
-        attributes += [f"{name} = {number} : i32" for name, number in call.numbers.items()]
-        outputs = [tf.TensorSpec(*output) for output in call.outputs]
-        found = private.custom_call(call.target, arrays, outputs, f"{{{', '.join(attributes)}}}")
-        return tuple(found[: len(launch.outputs)])
-
-    return tf.function(lambda *arrays: last.through(run, arrays), jit_compile=True, autograph=False)
-
-
-def _mlir_string(text: str) -> str:
-    escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:02X}" for b in text.encode())
-    return f'"{"".join(escaped)}"'
+    schedule = schedule_of(op.kernel, layouts, sizes, backward)
+    if schedule.has_choices:
+        schedule = tuned(schedule, gpu_name(), prepare)
+    return custom_calls.launcher(schedule, architecture)
 
 
 def _through_mask(run: Function, x: tf.Tensor) -> tf.Tensor:
@@ -149,16 +158,6 @@ def _pullback(function: Function, count: int) -> Function:
     return pull_back
 
 
-def _plain_rule(plain: Function, count: int) -> Rule:
-    """The operands after the first `count` are flags."""
-
-    def rule(cotangents: Any, results: Any, given: Any) -> Any:
-        pull_back = _pullback(lambda *floats: plain(*floats, *given[count:]), count)
-        return pull_back(*given[:count], *cotangents)
-
-    return rule
-
-
 def _as_one_op(run: Function, plain: Function, *given: tf.Tensor) -> Any:
     """The results of `run`, with the derivatives of `plain`, to any order and in either mode."""
 
@@ -168,35 +167,45 @@ def _as_one_op(run: Function, plain: Function, *given: tf.Tensor) -> Any:
             pull_back, pull_back, *inputs, *cotangents
         )
 
+    def rule(cotangents: Any, results: Any, operands: Any) -> Any:
+        return _pullback(plain, len(inputs))(*operands, *cotangents)
+
     inputs = [*map(tf.identity, map(tf.convert_to_tensor, given))]
     if private.traces_tangents(inputs):
         return plain(*inputs)
-    return custom_gradient(op, _plain_rule(plain, len(inputs)), inputs)
+    return custom_gradient(op, rule, inputs)
 
 
 def _with_backward(
-    run: Function,
-    plain: Function,
-    floats: Sequence[tf.Tensor],
-    flags: Sequence[tf.Tensor],
-    residuals: int,
-) -> Any:
-    count = len(floats)
+    run: Function, plain: Function, roles: Roles, arrays: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    count, others = len(roles.floats), [at for at in range(len(arrays)) if at not in roles.floats]
+    outputs: list[tf.Tensor] = []
 
-    def forward(*arrays: tf.Tensor) -> Any:
-        inputs = arrays[:count]
-        outputs = run(inputs)
-        results, saved = outputs[: len(outputs) - residuals], outputs[len(outputs) - residuals :]
+    def arguments(operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return replaced(arrays, [*roles.floats, *others], operands)
+
+    def pull_back(operands: Sequence[tf.Tensor]) -> Function:
+        return _pullback(roles.of_floats(plain, arguments(operands)), count)
+
+    def rule(cotangents: Any, results: Any, operands: Any) -> Any:
+        return pull_back(operands)(*operands[:count], *cotangents)
+
+    def forward(*operands: tf.Tensor) -> Any:
+        outputs[:] = run(arguments(operands))
+        saved, by_plain_form = outputs[roles.first_saved :], pull_back(operands)
 
         def backward(*given: tf.Tensor) -> Any:
-            return run([*given[:count], *saved, *given[count:]], True)
+            own = arguments([*given[:count], *operands[count:]])
+            return run([*own, *saved, *given[count:]], True)
 
-        pull_back = _pullback(lambda *given: plain(*given, *flags), count)
-        return results, lambda *cotangents: _as_one_op(backward, pull_back, *inputs, *cotangents)
+        return picked(outputs, roles.float_results), lambda *cotangents: _as_one_op(
+            backward, by_plain_form, *operands[:count], *cotangents
+        )
 
-    operands = [*map(tf.identity, floats), *flags]
-    results = custom_gradient(forward, _plain_rule(plain, count), operands)
-    return tuple(results) if len(results) > 1 else results[0]
+    operands = [*map(tf.identity, picked(arrays, roles.floats)), *picked(arrays, others)]
+    results = custom_gradient(forward, rule, operands)
+    return replaced(outputs[: roles.results], roles.float_results, results)
 
 
 def _on_gpu(
@@ -206,26 +215,24 @@ def _on_gpu(
 
 
 def _as_the_kernel_would(
-    op: Dispatcher[tf.Tensor], inputs: Sequence[tf.Tensor], sizes: Sizes, backward: bool
+    op: Dispatcher[tf.Tensor],
+    roles: Roles,
+    inputs: Sequence[tf.Tensor],
+    sizes: Sizes,
+    backward: bool,
 ) -> tuple[tf.Tensor, ...]:
     """Each output of one pass of the kernel, by the plain form. The residuals are blank."""
-    kernel = op.kernel
-    layouts = kernel.outputs(*_layouts(inputs), *sizes, **op.options(backward))
-    count = len(layouts) if backward else len(inputs) - kernel.flags
-    floats, flags = inputs[:count], inputs[count : count + kernel.flags]
-
-    def of_floats(*given: tf.Tensor) -> Any:
-        return op.plain(*given, *flags, *sizes)
-
-    pull_back = _pullback(of_floats, count)
+    plain, arguments = op.plain_at(sizes), inputs[: roles.arguments]
+    floats = picked(inputs, roles.floats)
+    pull_back = _pullback(roles.of_floats(plain, arguments), len(floats))
     if backward:
-        gradients = pull_back(*floats, *inputs[count + kernel.flags + kernel.residuals :])
+        gradients = pull_back(*floats, *inputs[-len(roles.float_results) :])
         return tuple(map(tf.convert_to_tensor, gradients))
-    outputs = [*as_tuple(of_floats(*floats))]
-    if kernel.gradient == "mask":
-        outputs += pull_back(*floats, tf.ones_like(outputs[0]))
-    outputs += [tf.zeros(*layout) for layout in layouts[len(outputs) :]]
-    return tuple(tf.cast(y, layout.dtype) for y, layout in zip(outputs, layouts, strict=True))
+    outputs = [*plain(*arguments)]
+    if op.kernel.definition.selects:
+        outputs += [tf.cast(pull_back(*floats, tf.ones_like(outputs[0]))[0], tf.bool)]
+    residuals = _outputs(op, inputs, sizes, backward)[len(outputs) :]
+    return *outputs, *(tf.zeros([n or 0 for n in x.shape], x.dtype) for x in residuals)
 
 
 class _Dispatcher(Dispatcher[tf.Tensor]):
@@ -235,11 +242,13 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
     def tensors(self, operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         return [*map(tf.convert_to_tensor, operands)]
 
-    def shapes(self, arrays: Sequence[tf.Tensor]) -> list[tuple[int, ...]]:
-        return [tuple(x.shape) for x in arrays]
+    def layouts(self, arrays: Sequence[tf.Tensor]) -> tuple[Layout, ...]:
+        return _layouts(arrays)
 
-    def knows_shapes(self, arrays: Sequence[tf.Tensor]) -> bool:
-        return tf.executing_eagerly() or all(x.shape.is_fully_defined() for x in arrays)
+    def knows_shapes(self, arrays: Sequence[tf.Tensor], sizes: Sizes) -> bool:
+        if tf.executing_eagerly():
+            return True
+        return all(x.shape.is_fully_defined() for x in arrays) and not any(map(tf.is_tensor, sizes))
 
     def is_compiled(self) -> bool:
         return not tf.executing_eagerly()
@@ -251,10 +260,21 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
             return "tf.vectorized_map would call it once for each example"
         if private.is_saving():
             return "a SavedModel cannot hold it"
+        is_known = self.knows_shapes(arrays, sizes)
         if device == "gpu":
-            is_known = self.knows_shapes(arrays) and not any(map(tf.is_tensor, sizes))
             return None if is_known else "on a GPU it needs every size while tracing"
-        return "XLA cannot call a CPU kernel" if private.is_compiling() else None
+        if private.is_compiling():
+            return "XLA cannot call a CPU kernel"
+        return None if is_known or self._takes_open_sizes(arrays, sizes) else _NEEDS_SIZES
+
+    def _takes_open_sizes(self, arrays: Sequence[tf.Tensor], sizes: Sizes) -> bool:
+        if "accepts" in self.kernel.definition.parts:
+            return False
+        try:
+            _outputs(self, arrays, sizes, backward=False)
+        except (TypeError, ValueError, AttributeError):
+            return False
+        return True
 
     def should_launch(self, routes: Sequence[Route], arrays: Sequence[tf.Tensor]) -> bool:
         return routes[0] != "plain" and not private.traces_tangents(arrays)
@@ -262,20 +282,23 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
     def launch(
         self, mode: str, routes: Sequence[Route], arrays: Sequence[tf.Tensor], sizes: Sizes
     ) -> Any:
-        [route], count = routes, len(arrays) - self.kernel.flags
-        floats, flags = arrays[:count], arrays[count:]
+        [route], roles = routes, self.kernel.roles(*_with_nans(arrays, sizes))
         # XLA is told no device as it compiles, so there the trace has had to decide.
         may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
         started_on_gpu = _runs_on_gpu() if may_move else None
 
         def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
-            dense = self.tensors(given)  # a gather's gradient is IndexedSlices
-            # An enclosing tape would look for the kernel's own gradient.
-            inputs = [*map(tf.stop_gradient, (*dense[:count], *flags, *dense[count:]))]
+            # A gather's gradient is IndexedSlices, and an enclosing tape would look for the
+            # kernel's own gradient.
+            inputs = [*map(tf.stop_gradient, self.tensors(given))]
+            elsewhere = functools.partial(
+                _as_the_kernel_would, self, roles, inputs, sizes, backward
+            )
+            if not self.has_pass(route, backward):
+                return elsewhere()
             if route != "gpu":
                 return _on_host(self, route, inputs, sizes, backward)
             on_gpu = functools.partial(_on_gpu, self, inputs, sizes, backward)
-            elsewhere = functools.partial(_as_the_kernel_would, self, inputs, sizes, backward)
             try:
                 if started_on_gpu is None:
                     return on_gpu()
@@ -288,16 +311,18 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
                 self.give_up(mode, error)
                 return elsewhere()
 
-        if self.kernel.gradient == "mask":
-            return _through_mask(run, *floats)
-        if self.kernel.gradient == "kernel":
-            return _with_backward(run, self.plain_at(sizes), floats, flags, self.kernel.residuals)
-        return tf.cast(run(floats)[0], tf.int64)
+        if self.kernel.definition.selects:
+            return _through_mask(run, *arrays)
+        if roles.is_differentiable:
+            results = _with_backward(run, self.plain_at(sizes), roles, arrays)
+        else:
+            results = run(arrays)[: roles.results]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def probe_kernel(
         self, card: object, arrays: Sequence[Array], sizes: Sizes, backward: bool
     ) -> Sequence[Array]:
-        return [y.numpy() for y in _on_gpu(self, [*map(tf.constant, arrays)], sizes, backward)]
+        return [*map(to_numpy, _on_gpu(self, [*map(tf.constant, arrays)], sizes, backward))]
 
     def probe_plain_form(
         self,
@@ -307,14 +332,21 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
         plain, tensors = self.plain_at(sizes), [*map(tf.constant, arrays)]
-        rule = _plain_rule(plain, len(arrays) - self.kernel.flags)
-        gradients = rule([*map(tf.constant, cotangents)], (), tensors) if cotangents else ()
-        return [y.numpy() for y in self.tensors([*plain(*tensors), *gradients])]
+        found, roles = [*plain(*tensors)], self.kernel.roles(_layouts(tensors), sizes)
+        if cotangents:
+            given = [*tensors, *map(tf.constant, cotangents)]
+            found += _as_the_kernel_would(self, roles, given, sizes, backward=True)
+        return [*map(to_numpy, found)]
+
+
+def kernel(place: str, **description: Any) -> Callable[[Function], Function]:
+    """For a plain form, so that a call with `layer=` takes the kernel where it can."""
+    return lambda plain: unconverted(_Dispatcher(plain, place, **description).call)
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
-    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    return lambda plain: unconverted(_Dispatcher(name, attributes, plain).call)
+    """`kernel`, as files of release 0.1 call it."""
+    return dispatch.released_decorator(kernel, name, attributes)
 
 
 after_top_k = unconverted(dispatch.after_top_k)

@@ -17,6 +17,7 @@ DIALECT = Dialect(
     int_dtype="tf.int64",
     wide_dtype="iso.at_least_float32(dtype)",
     scalar="tf.constant(number, DTYPE)",
+    array="tf.constant(values, DTYPE)",
     size_as_scalar="tf.cast(number, DTYPE)",
     size_as_operand="tf.cast(number, DTYPE)",
     shape="iso.shape(x)",

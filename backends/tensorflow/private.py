@@ -148,10 +148,20 @@ def is_being_traced(graph: Any) -> bool:
     return isinstance(graph, func_graph.FuncGraph) and not graph.outputs
 
 
-def custom_call(target: str, inputs: Sequence[Any], outputs: Sequence[Any], config: str) -> Any:
+def call_stablehlo(text: str, inputs: Sequence[Any], outputs: Sequence[tf.TensorSpec]) -> Any:
+    """TensorFlow's own custom call cannot let an output share an operand's memory."""
+    from tensorflow.compiler.mlir.stablehlo import stablehlo
     from tensorflow.compiler.tf2xla.python import xla
 
-    return xla.custom_call_v2(target, inputs, outputs, backend_config=config)
+    return xla.call_module(
+        inputs,
+        version=9,
+        module=stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version()),
+        Tout=[each.dtype for each in outputs],
+        Sout=[each.shape for each in outputs],
+        platforms=["CUDA"],
+        disabled_checks=[xla.call_module_disable_check_platform()],
+    )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from isolayer.backends.tensorflow.arrays import (
     shape,
     to_numpy,
 )
-from isolayer.backends.tensorflow.bridge import after_top_k, with_kernels
+from isolayer.backends.tensorflow.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.tensorflow.functions import (
     argmax,
     argmin,
@@ -70,6 +70,7 @@ __all__ = [
     "elu",
     "floor_divide",
     "gelu",
+    "kernel",
     "logaddexp",
     "matmul",
     "max_pool",

@@ -1,62 +1,98 @@
 """Reaches the kernels from PyTorch, through one custom op."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from isolayer.backends.runtime import dispatch
-from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, Sizes, run_on_host
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
 from isolayer.backends.torch.transforms import is_exporting
-from isolayer.kernels.machinery.kernel import Launch, LaunchError, Layout, as_launch_error, find
+from isolayer.kernels.machinery.bound import (
+    LaunchError,
+    Layout,
+    Roles,
+    Sizes,
+    as_launch_error,
+    picked,
+    replaced,
+)
 from isolayer.spec.ir.values import Array
+
+if TYPE_CHECKING:
+    from isolayer.kernels.machinery.schedule import Schedule
+
+_NAMES = {x: dtype_name(x) for x in vars(torch).values() if isinstance(x, torch.dtype)}
+_DISPATCHERS: dict[str, "_Dispatcher"] = {}  # a custom op takes no object
 
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
 def run_kernel(
-    inputs: Sequence[torch.Tensor], sizes: Sequence[int], name: str, attributes: str, route: str
+    inputs: Sequence[torch.Tensor], sizes: Sequence[int], key: str, route: str, backward: bool
 ) -> list[torch.Tensor]:
-    """`attributes` is JSON."""
-    kernel, options = find(name), json.loads(attributes)
-    inputs = [x.contiguous() for x in inputs]
-    layouts = [*map(_layout, inputs)]
-    if route == "gpu" and inputs[0].numel():
-        return kernel.launch(layouts, sizes, **options).through(_launch_on_gpu, inputs)
-    outputs = [_empty(inputs[0], each) for each in kernel.outputs(*layouts, *sizes, **options)]
+    op, inputs, sizes = _DISPATCHERS[key], [x.contiguous() for x in inputs], tuple(sizes)
+    if route == "gpu":
+        return _on_gpu(op, inputs, sizes, backward)
+    outputs = _empty_outputs(inputs, sizes, key, route, backward)
     given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
-    run_on_host(
-        kernel, route, given, filled, sizes, options, torch.get_num_threads(), in_openmp=True
-    )
+    threads = torch.get_num_threads()
+    op.run_on_host(route, given, filled, sizes, backward, threads, in_openmp=True)  # type: ignore[arg-type]
     return outputs
 
 
-def _layout(x: torch.Tensor) -> Layout:
-    return Layout(tuple(x.shape), dtype_name(x.dtype))
+def _layouts(arrays: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
+    return tuple([Layout(tuple(x.shape), _NAMES[x.dtype]) for x in arrays])
 
 
 def _empty(like: torch.Tensor, layout: Layout) -> torch.Tensor:
     return like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
 
 
-def _launch_on_gpu(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    outputs = [_empty(inputs[0], layout) for layout in launch.outputs]
-    arguments = launch.arguments([*inputs, *outputs])
+def _empty_outputs(
+    inputs: Sequence[torch.Tensor], sizes: Sizes, key: str, route: str, backward: bool
+) -> list[torch.Tensor]:
+    layouts = _DISPATCHERS[key].kernel.outputs(_layouts(inputs), sizes, backward)
+    return [_empty(inputs[0], layout) for layout in layouts]
+
+
+run_kernel.register_fake(_empty_outputs)
+
+
+def _on_gpu(
+    op: "_Dispatcher", inputs: Sequence[torch.Tensor], sizes: Sizes, backward: bool
+) -> list[torch.Tensor]:
+    from isolayer.kernels.machinery.schedule import schedule_of
+    from isolayer.kernels.machinery.tuning import tuned
+
+    schedule, card = schedule_of(op.kernel, _layouts(inputs), sizes, backward), inputs[0].device
+    if schedule.has_choices:
+        prepare = None if op.is_capturing(card) else functools.partial(_prepared, card)
+        schedule = tuned(schedule, gpu_name(card), prepare)
+    return _launch_on_gpu(schedule, inputs)
+
+
+def _launch_on_gpu(schedule: "Schedule", inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    buffers = [*inputs, *(_empty(inputs[0], each) for each in schedule.buffers[len(inputs) :])]
     # Triton launches on the current device, in that device's current stream.
     with torch.cuda.device_of(inputs[0]), as_launch_error():
-        launch.function[launch.grid](**arguments, **launch.options(torch.version.hip is None))
-    return outputs
+        for step in schedule.steps:
+            for at in step.zeroed:
+                buffers[at].zero_()
+            options = step.options(is_nvidia=torch.version.hip is None)
+            step.function[step.grid](**step.arguments(buffers), **options)
+    return [buffers[at].to(getattr(torch, layout.dtype)) for at, layout in schedule.filled()]
 
 
-@run_kernel.register_fake
-def _empty_outputs(
-    inputs: Sequence[torch.Tensor], sizes: Any, name: str, attributes: str, route: str
-) -> Any:
-    layouts = find(name).outputs(*map(_layout, inputs), *sizes, **json.loads(attributes))
-    return [_empty(inputs[0], layout) for layout in layouts]
+def _prepared(
+    card: torch.device, schedule: "Schedule", arrays: list[Array]
+) -> Callable[[], object]:
+    tensors = _to_card(arrays, card)
+    return lambda: _launch_on_gpu(schedule, tensors)[0].flatten()[0].item()
 
 
 def _save_mask(ctx: Any, inputs: object, output: list[torch.Tensor]) -> None:
@@ -65,7 +101,7 @@ def _save_mask(ctx: Any, inputs: object, output: list[torch.Tensor]) -> None:
 
 
 def _through_mask(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[Any, ...]:
-    """Only a kernel that gives a mask is ever called on a tensor that needs a gradient."""
+    """Only a kernel that selects is ever called on a tensor that needs a gradient."""
     gradient = (
         None if cotangents[0] is None else torch.where(ctx.saved_tensors[0], cotangents[0], 0)
     )
@@ -76,17 +112,32 @@ run_kernel.register_autograd(_through_mask, setup_context=_save_mask)
 
 
 @run_kernel.register_vmap
-def _as_more_rows(info: Any, axes: Any, inputs: Any, *details: Any) -> Any:
-    outputs = run_kernel(mapped_first(inputs, axes[0], info.batch_size), *details)
+def _mapped(info: Any, axes: Any, inputs: Any, sizes: Any, key: str, *details: Any) -> Any:
+    """One call with more rows, or else one for each example."""
+    kernel, count = _DISPATCHERS[key].kernel, info.batch_size
+    whole = mapped_first(inputs, axes[0], count)
+    layouts = tuple(Layout(x.shape[1:], x.dtype) for x in _layouts(whole))
+    is_shared = [axis is None for axis in axes[0]]
+    if not count:
+        found = kernel.outputs(layouts, sizes, False)
+        outputs = [_empty(whole[0], Layout((0, *y.shape), y.dtype)) for y in found]
+    elif kernel.takes_as_rows(layouts, sizes, is_shared, count):
+        pairs = zip(whole, inputs, kernel.batched, strict=True)
+        outputs = run_kernel([x if own else y for x, y, own in pairs], sizes, key, *details)
+    else:
+        rows = [run_kernel([x[at] for x in whole], sizes, key, *details) for at in range(count)]
+        outputs = [*map(torch.stack, zip(*rows, strict=True))]
     return outputs, [0] * len(outputs)
 
 
 def _plain_gradients(
-    plain: Function, arrays: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor]
+    plain: Function,
+    roles: Roles,
+    arrays: Sequence[torch.Tensor],
+    cotangents: Sequence[torch.Tensor],
 ) -> Any:
-    floats = [x for x in arrays if x.is_floating_point()]
-    flags = arrays[len(floats) :]
-    return torch.func.vjp(lambda *given: plain(*given, *flags), *floats)[1](tuple(cotangents))
+    function, floats = roles.of_floats(plain, arrays), picked(arrays, roles.floats)
+    return torch.func.vjp(function, *floats)[1](tuple(cotangents))
 
 
 def _is_transformed(cotangents: Sequence[torch.Tensor]) -> bool:
@@ -97,22 +148,31 @@ def _is_transformed(cotangents: Sequence[torch.Tensor]) -> bool:
 
 
 class _WithBackwardKernel(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, run: Function, plain: Function, residuals: int, *arrays: torch.Tensor
-    ) -> Any:
-        outputs = run(arrays, False)
-        ctx.run, ctx.plain, ctx.count, results = run, plain, len(arrays), len(outputs) - residuals
-        ctx.save_for_backward(*arrays, *outputs[results:])
-        return tuple(outputs[:results])
+    """`run` gives None for a pass that the plain form must make."""
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
+    def forward(
+        ctx: Any, run: Function, plain: Function, roles: Roles, *arrays: torch.Tensor
+    ) -> Any:
+        outputs = run(arrays, False)
+        if outputs is None:
+            outputs = plain(*arrays)
+        ctx.run, ctx.plain, ctx.roles = run, plain, roles
+        ctx.save_for_backward(*arrays, *outputs[roles.first_saved :])
+        return tuple(outputs[: roles.results])
+
+    @staticmethod
+    def backward(ctx: Any, *of_results: torch.Tensor) -> tuple[Any, ...]:
+        saved, roles = ctx.saved_tensors, ctx.roles
+        cotangents = picked(of_results, roles.float_results)
         found = None if _is_transformed(cotangents) else ctx.run([*saved, *cotangents], True)
         if found is None:
-            found = _plain_gradients(ctx.plain, saved[: ctx.count], cotangents)
-        return None, None, None, *found, *[None] * (ctx.count - len(found))
+            found = _plain_gradients(ctx.plain, roles, saved[: roles.arguments], cotangents)
+        return None, None, None, *replaced([None] * roles.arguments, roles.floats, found)
+
+
+def gpu_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device)
 
 
 def gpu_architecture(device: torch.device) -> int | str:
@@ -130,10 +190,16 @@ def _to_card(arrays: Sequence[Array], card: torch.device) -> list[torch.Tensor]:
 
 
 class _Dispatcher(Dispatcher[torch.Tensor]):
-    def __init__(self, name: str, attributes: Mapping[str, object], plain: Function) -> None:
-        super().__init__(name, attributes, plain)
-        self._forward_json = json.dumps(self.options())
-        self._backward_json = json.dumps(self.options(backward=True))
+    def __init__(self, plain: Function, place: str, **description: Any) -> None:
+        super().__init__(plain, place, **description)
+        # Inductor's cache outlives the process, so the key follows all that decides the outputs.
+        residuals = self.kernel.definition.parts.get("residuals")
+        functions = description["results"], residuals and residuals.load()
+        codes = [x.__code__ for x in functions if hasattr(x, "__code__")]
+        details = self.kernel.options, [(x.co_code, x.co_consts, x.co_names) for x in codes]
+        self._key = f"{self.kernel.name} {hashlib.sha256(repr(details).encode()).hexdigest()[:8]}"
+        while _DISPATCHERS.setdefault(self._key, self) is not self:
+            self._key += "'"
 
     # torch.compile runs this as it traces, rather than tracing it.
     @torch.compiler.assume_constant_result
@@ -146,6 +212,9 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
     def card(self, x: torch.Tensor) -> torch.device:
         return x.device
 
+    def layouts(self, arrays: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
+        return _layouts(arrays)
+
     def is_compiled(self) -> bool:
         return torch.compiler.is_compiling()
 
@@ -153,7 +222,7 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
         x = arrays[0]
         if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return "an exported program cannot hold it"
-        if self.kernel.is_product and _is_autocast(x):
+        if self.follows_autocast and _is_autocast(x):
             return "autocast gives the product another dtype"
         for other in arrays[1:]:  # Triton would follow a pointer into another card's memory
             if other.device != x.device:
@@ -161,7 +230,7 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
         return None
 
     def should_launch(self, routes: Sequence[Route], arrays: Sequence[torch.Tensor]) -> bool:
-        return routes[0] != "plain" and not (self.kernel.gradient == "kernel" and is_transforming())
+        return routes[0] != "plain"
 
     def is_capturing(self, card: Any) -> bool:
         return card.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -170,35 +239,38 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
         self, mode: str, routes: Sequence[Route], arrays: Sequence[torch.Tensor], sizes: Sizes
     ) -> Any:
         def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
-            options = self._backward_json if backward else self._forward_json
+            if not self.has_pass(routes[0], backward):
+                return None
             try:
-                return run_kernel(list(inputs), sizes, self.kernel.name, options, routes[0])
+                return run_kernel(list(inputs), sizes, self._key, routes[0], backward)
             except LaunchError as error:
                 if not backward:
                     raise
                 self.give_up(mode, error)
                 return None
 
-        if self.kernel.gradient is None:
-            return run([x.detach() for x in arrays])[0].long()
-        if self.kernel.gradient == "kernel":
-            views = (x.view_as(x) for x in arrays)  # torch.compile refuses one tensor as two inputs
-            results = _WithBackwardKernel.apply(
-                run, self.plain_at(sizes), self.kernel.residuals, *views
-            )
-            return results if len(results) > 1 else results[0]
-        if is_transforming():  # they cannot differentiate a custom op, so it only selects
-            return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
-        return run(arrays)[0]
+        # `torch.func` cannot differentiate a custom op, nor run a backward kernel.
+        if self.kernel.definition.selects:
+            if is_transforming():
+                return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
+            return run(arrays)[0]
+        roles, plain = self.kernel.roles(_layouts(arrays), sizes), self.plain_at(sizes)
+        if not roles.is_differentiable:
+            results = (run([x.detach() for x in arrays]) or plain(*arrays))[: roles.results]
+        elif is_transforming():
+            results = plain(*arrays)
+        else:
+            views = [x.view_as(x) for x in arrays]  # torch.compile refuses one tensor as two inputs
+            results = _WithBackwardKernel.apply(run, plain, roles, *views)
+        return tuple(results) if len(results) > 1 else results[0]
 
     def probe_kernel(
         self, card: Any, arrays: Sequence[Array], sizes: Sizes, backward: bool
     ) -> Sequence[Array]:
         from isolayer.kernels.machinery.machine import launching_on
 
-        options = self._backward_json if backward else self._forward_json
         with launching_on(gpu_architecture(card)):
-            outputs = run_kernel(_to_card(arrays, card), sizes, self.kernel.name, options, "gpu")
+            outputs = _on_gpu(self, _to_card(arrays, card), sizes, backward)
         return [*map(to_numpy, outputs)]
 
     def probe_plain_form(
@@ -209,15 +281,19 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
         cotangents: Sequence[Array],
     ) -> Sequence[Array]:
         plain, tensors = self.plain_at(sizes), _to_card(arrays, card)
-        gradients = (
-            _plain_gradients(plain, tensors, _to_card(cotangents, card)) if cotangents else ()
-        )
-        return [*map(to_numpy, (*plain(*tensors), *gradients))]
+        found = [*plain(*tensors)]
+        if cotangents:
+            roles = self.kernel.roles(_layouts(tensors), sizes)
+            found += _plain_gradients(plain, roles, tensors, _to_card(cotangents, card))
+        return [*map(to_numpy, found)]
+
+
+kernel = _Dispatcher.decorator
 
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
-    """Decorates an op's plain form, so that a call with `layer=` takes a kernel where it can."""
-    return lambda plain: _Dispatcher(name, attributes, plain).call
+    """`kernel`, as files of release 0.1 call it."""
+    return dispatch.released_decorator(kernel, name, attributes)
 
 
 def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> torch.Tensor:

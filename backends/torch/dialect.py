@@ -32,6 +32,7 @@ DIALECT = Dialect(
     wide_dtype="torch.promote_types(dtype, torch.float32)",
     scalar=_FULL,
     large_scalar="torch.full((), number, dtype=torch.float64, device=DEVICE).to(DTYPE)",
+    array="torch.tensor(values, dtype=DTYPE, device=DEVICE)",
     size_as_scalar=_FULL,
     trainable="nn.Parameter({array})",
     buffer="nn.Buffer({array})",

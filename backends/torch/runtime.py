@@ -13,7 +13,7 @@ from isolayer.backends.torch.arrays import (
     model_dtype,
     to_numpy,
 )
-from isolayer.backends.torch.bridge import after_top_k, with_kernels
+from isolayer.backends.torch.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.torch.functions import (
     add_at,
     argsort,
@@ -79,6 +79,7 @@ __all__ = [
     "dtype_of",
     "floor_divide",
     "group_norm",
+    "kernel",
     "layer_norm",
     "linear",
     "max_pool",

@@ -18,10 +18,11 @@ from unittest import mock
 import numpy as np
 
 from isolayer.kernels.machinery import tilings
-from isolayer.kernels.machinery.kernel import Launch, Layout
+from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.ptx import resources_of
+from isolayer.kernels.machinery.schedule import Schedule
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling
-from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of, launch_of
+from isolayer.kernels.workloads import WORKLOADS, kernel_of, schedule_for
 
 BLOCKS = {
     "keep_top_k short": (256, 512, 1024, 2048),
@@ -53,13 +54,13 @@ class Card:
         self.architecture = bridge.gpu_architecture(torch.device("cuda"))
         self.rows: int | None = None
 
-    def launcher(self, launch: Launch, arrays: list[np.ndarray]) -> Callable[[], Any]:
+    def launcher(self, schedule: Schedule, arrays: list[np.ndarray]) -> Callable[[], Any]:
         import torch
 
         from isolayer.backends.torch.bridge import _launch_on_gpu
 
         tensors = [torch.from_numpy(x).cuda() for x in arrays]
-        return lambda: launch.through(_launch_on_gpu, tensors)
+        return lambda: _launch_on_gpu(schedule, tensors)
 
     def to_numpy(self, output: Any) -> np.ndarray:
         return output.cpu().numpy()
@@ -74,10 +75,10 @@ class Rehearsal(Card):
     def __init__(self) -> None:
         self.name, self.architecture, self.rows = "no GPU: a rehearsal", 90, _REHEARSED_ROWS
 
-    def launcher(self, launch: Launch, arrays: list[np.ndarray]) -> Callable[[], Any]:
-        from isolayer.kernels.machinery.interpreter import _guarded_run
+    def launcher(self, schedule: Schedule, arrays: list[np.ndarray]) -> Callable[[], Any]:
+        from isolayer.kernels.machinery.interpreter import interpret
 
-        return lambda: launch.through(_guarded_run, arrays)
+        return lambda: interpret(schedule, arrays)
 
     def to_numpy(self, output: Any) -> np.ndarray:
         return output
@@ -96,9 +97,9 @@ def candidates(name: str) -> list[Tiling]:
     return [*dict.fromkeys([TILINGS[name], *others])]
 
 
-def _launch_with(name: str, tiling: Tiling, card: Card) -> Launch:
+def _launch_with(name: str, tiling: Tiling, card: Card) -> Schedule:
     with mock.patch.dict(TILINGS, {name: tiling}):
-        return launch_of(name, rows=card.rows)
+        return schedule_for(name, rows=card.rows)
 
 
 def _array(layout: Layout, position: int, width: int) -> np.ndarray:
@@ -108,11 +109,14 @@ def _array(layout: Layout, position: int, width: int) -> np.ndarray:
     if layout.dtype == "int32":  # the kept indices of each row, which must differ
         gap = width // layout.shape[-1]
         return np.int32(np.arange(layout.shape[-1]) * gap + rng.integers(gap, size=layout.shape))
+    if layout.dtype == "int64":  # labels
+        return rng.integers(width, size=layout.shape)
     return rng.standard_normal(layout.shape, np.float32)
 
 
 def _inputs(name: str, card: Card) -> list[np.ndarray]:
-    layouts = launch_of(name, rows=card.rows).chain()[0].inputs
+    schedule = schedule_for(name, rows=card.rows)
+    layouts = schedule.buffers[: schedule.inputs]
     return [_array(layout, at, layouts[0].shape[-1]) for at, layout in enumerate(layouts)]
 
 
@@ -126,10 +130,10 @@ def _objection(name: str, tiling: Tiling, card: Card) -> str | None:
         found = [*map(card.to_numpy, card.launcher(launch, arrays)())]
     except Exception as error:
         return f"did not run: {error}"
-    usual = map(card.to_numpy, card.launcher(launch_of(name, rows=card.rows), arrays)())
+    usual = map(card.to_numpy, card.launcher(schedule_for(name, rows=card.rows), arrays)())
     for got, expected in zip(found, usual, strict=True):
         # Another order of sums may put a rare point in the spline's next bin.
-        slack = kernel_of(name).tolerance * np.abs(expected).max()
+        slack = kernel_of(name).definition.tolerance * np.abs(expected).max()
         if np.mean(~np.isclose(got, expected, 0, slack)) > (1e-4 if slack else 0):
             return "WRONG: its result differs from that of the table's tiling"
     return None

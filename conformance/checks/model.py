@@ -13,7 +13,7 @@ from isolayer.conformance.checks.experiments import EAGER, Experiment, Observati
 from isolayer.conformance.checks.verdicts import Verdict
 from isolayer.conformance.oracle.expectations import Expectation
 from isolayer.conformance.oracle.rounds import SAMPLE_SIZE, Round
-from isolayer.spec.passes.kernel_forms import kernel_forms
+from isolayer.spec.tracing.kernel_forms import kernel_forms
 
 
 class Baseline(NamedTuple):

@@ -26,6 +26,7 @@ from isolayer.conformance.checks.experiments import Experiment, Observation
 from isolayer.conformance.workers import ports
 from isolayer.conformance.workers.compiled_models import reuse_compiled
 from isolayer.conformance.workers.drivers import base, find_driver
+from isolayer.kernels.machinery import host
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.errors import failing_line
 from isolayer.spec.ir import dtypes
@@ -54,6 +55,7 @@ class Executor:
 
     def __init__(self, backend: str, job: Job) -> None:
         self._job, self._driver = job, find_driver(backend)
+        host.GUARDS_EVERY_CALL = True
         self._traced = TracedSpec(job.spec, job.seed)
         self.is_bulky = self._traced.weights > BULKY
         self._locations = ports.locations(job.port, self._traced.fields)
@@ -257,6 +259,8 @@ def _misplaced(
 
 def describe_error(error: BaseException) -> str:
     """The error's message, with the user's line that raised it."""
-    text = "".join(traceback.format_exception_only(error)).strip()[:1500]
+    whole = "".join(traceback.format_exception_only(error)).strip()
+    # A framework puts a whole traceback before the error of a kernel that it has called back.
+    text = whole[max(whole.rfind("SpecError: the "), 0) :][:1500]
     line = failing_line(error)
     return f"{text} (at {line.quoted()})" if line else text

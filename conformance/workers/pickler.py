@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
+from isolayer.kernels.machinery.pickler import reduce_kernel_part
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.structure import first_paths, structure_of
 
@@ -38,7 +39,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(part, CodeType):  # cloudpickle hides the file, which failures should name
             make, parts = self.dispatch_table[CodeType](part)
             return make, tuple(part.co_filename if x == "<dynamic-code>" else x for x in parts)
-        return super().reducer_override(part)
+        found = reduce_kernel_part(part)
+        return super().reducer_override(part) if found is NotImplemented else found
 
 
 def dumps(value: object, spec: Layer, *functions: object) -> bytes:

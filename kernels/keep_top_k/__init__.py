@@ -4,11 +4,11 @@ The key of a float is its magnitude's bits, negated for a negative number, so -0
 has the key just above infinity's.
 """
 
-import math
-
 import numpy as np
 
-from isolayer.kernels.machinery.kernel import Array, Example, Kernel, Layout
+from isolayer.kernels import Kernel, Layout
+from isolayer.kernels.machinery.bound import Context
+from isolayer.spec.ir.values import Array
 
 INFINITY_BITS = {
     "float16": 0x7C00,
@@ -17,34 +17,31 @@ INFINITY_BITS = {
     "float64": 0x7FF0_0000_0000_0000,
 }
 
-
-def _rounded(shape: tuple[int, int]) -> Array:
-    """Every entry has rivals."""
-    return np.round(np.random.default_rng(0).normal(size=shape) * 16) / 16
-
-
-def _probes(by: str) -> list[Example]:
-    arrays = [*map(_rounded, ((37, 50), (3, 9001), (2, 16_411)))]
-    for x in arrays:
-        x[0, -1] = np.nan
-    return [((x,), (x.shape[1] // 5,)) for x in arrays]
-
-
-def _edges(by: str) -> list[Example]:
-    arrays = [*map(_rounded, ((37, 50), (2, 4099), (1, 16_411)))]
-    for x in arrays:
-        x[..., [0, -1]], x[..., -2] = 8, 0  # the winners stand at both ends of a row
-    return [((x,), (x.shape[1] // 3,)) for x in arrays]
-
-
-KERNEL = Kernel(
+kernel = Kernel(
     "keep_top_k",
-    tuple(INFINITY_BITS),
-    sizes=1,
-    outputs=lambda x, k, by: (x, Layout(x.shape, "bool")),
-    gradient="mask",
-    work=math.prod,
-    pays_from=(12_288, 12_288),
-    probes=_probes,
-    edges=_edges,
+    dtypes=INFINITY_BITS,
+    batched=["x"],
+    tolerance=0,
+    selects=True,
+    cpu_takes_16_bits=True,
+    is_verified=True,
 )
+kernel.triton("isolayer.kernels.keep_top_k.gpu:launch")
+kernel.cpu("isolayer.kernels.keep_top_k.cpu:run", needs="numba")
+
+
+@kernel.pays
+def pays(x: Layout, *others: Layout, context: Context) -> bool:
+    return context.device == "gpu" or x.size >= int(12_288 * context.overhead)
+
+
+@kernel.examples
+def examples() -> list[tuple[Array, int]]:
+    """One for each strategy. Every entry has rivals, and the winners stand at both ends."""
+    rng = np.random.default_rng(0)
+    shapes = (37, 50), (2, 4099), (1, 16_411), (3, 9)
+    arrays = [np.round(rng.normal(size=shape) * 16) / 16 for shape in shapes]
+    for x in arrays:
+        x[..., [0, -1]], x[..., -2] = 8, 0
+    arrays[-1][0, 4] = np.nan
+    return [(x, x.shape[1] // 3) for x in arrays]

@@ -11,9 +11,9 @@ import numba
 import numpy as np
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.machinery.kernel import Array
-from isolayer.kernels.machinery.numba_tools import compiled, read_only
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.numba_tools import compiled
+from isolayer.kernels.machinery.threads import Threads
+from isolayer.spec.ir.values import Array
 
 SAMPLE = 1024
 _SAMPLED_FROM = 16 * SAMPLE  # narrower rows start from the threshold of the row before
@@ -171,6 +171,6 @@ def run(x: Array, result: Array, kept: Array, k: int, by: str, threads: Threads)
     infinity = INFINITY_BITS[x.dtype.name]
 
     def work(rows: slice) -> None:
-        _rows(read_only(bits[rows]), result[rows], kept[rows], k, infinity, by == "magnitude")
+        _rows(bits[rows], result[rows], kept[rows], k, infinity, by == "magnitude")
 
-    for_rows(work, *shape, threads)
+    threads.for_rows(work, *shape)

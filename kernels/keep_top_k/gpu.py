@@ -11,8 +11,9 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from isolayer.kernels import Launch, Layout
 from isolayer.kernels.keep_top_k import INFINITY_BITS
-from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.launch import power_of_two
 from isolayer.kernels.machinery.tilings import TILINGS
 
 _LONGEST_SHORT, _BITS_IN_REGISTERS = 1024, 16_384 * 32
@@ -244,10 +245,9 @@ def keep_part(
     )  # fmt: skip
 
 
-def launch(x: Layout, k: int, by: str) -> Launch:
+def launch(x: Layout, result: Layout, kept: Layout, *, k: int, by: str) -> list[Launch]:
     """A tiling's block is the entries that a program holds, of one row or of several."""
     rows, width, bits = math.prod(x.shape[:-1]), x.shape[-1], 8 * np.dtype(x.dtype).itemsize
-    outputs = x, Layout(x.shape, "bool")
     constants = {"WIDTH": width, "BITS": bits}
     constants |= {"INFINITY": INFINITY_BITS[x.dtype], "MAGNITUDE": by == "magnitude"}
     if width * max(bits, 32) <= _BITS_IN_REGISTERS:
@@ -255,18 +255,19 @@ def launch(x: Layout, k: int, by: str) -> Launch:
         block = power_of_two(width)
         rows_each, warps = max(tile // block, 1), min(warps * max(block // tile, 1), _MOST_WARPS)
         constants |= {"BLOCK": block, "ROWS": rows_each, "GROUPS": min(power_of_two(k), block)}
-        grid = -(-rows // rows_each), 1, 1
-        return Launch(short_rows, (x,), outputs, {"rows": rows, "k": k}, constants, grid, warps)
+        constants |= {"rows": rows, "k": k}
+        return [Launch(short_rows, -(-rows // rows_each), constants, num_warps=warps, num_stages=1)]
 
     block, warps = TILINGS["keep_top_k long"]
     parts = min(-(-_PROGRAMS // rows), _MOST_PARTS)
     part = -(-width // (parts * block)) * block
     parts = -(-width // part)
     constants |= {"BLOCK": block, "PART": part, "PARTS": parts}
-    tally, grid = Layout((rows, parts + 1, 256), "int32"), (rows * parts, 1, 1)
-    each = functools.partial(Launch, grid=grid, warps=warps, registers=128)
-    last = each(count_first_part, (x,), (tally,), {"k": k}, constants)
+    each = functools.partial(Launch, num_warps=warps, num_stages=1, maxnreg=128)
+    tally, grid = Layout((rows, parts + 1, 256), "int32"), rows * parts
+    launches = [each(count_first_part, grid, constants | {"k": k}, arrays=[x, tally])]
     for shift in range(bits - 16, -1, -8):
-        own = constants | {"SHIFT": shift}
-        last = each(count_part, (x, tally), (tally,), {"k": k}, own, earlier=last)
-    return each(keep_part, (x, tally), outputs, {}, constants, earlier=last)
+        earlier, tally = tally, Layout(*tally)
+        own = constants | {"k": k, "SHIFT": shift}
+        launches.append(each(count_part, grid, own, arrays=[x, earlier, tally]))
+    return [*launches, each(keep_part, grid, constants, arrays=[x, tally, result, kept])]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from isolayer.kernels.machinery.kernel import MachineError
+from isolayer.kernels.machinery.bound import MachineError
 
 
 class Architecture(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from isolayer.kernels.machinery.architectures import Architecture, find_architecture
-from isolayer.kernels.machinery.kernel import LaunchError, MachineError
+from isolayer.kernels.machinery.bound import LaunchError, MachineError
 
 Cuda: TypeAlias = tuple[int, int]  # a release
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.machinery.kernel import Array, Layout
+from isolayer.kernels.machinery.bound import Array, Layout
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 

@@ -12,7 +12,7 @@ from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-from isolayer.kernels.machinery.kernel import Array
+from isolayer.spec.ir.values import Array
 
 f32, i32 = np.float32, np.int32
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
@@ -46,13 +46,6 @@ def compiled(function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):
         dispatcher._cache = _Cache(function)
     return dispatcher
-
-
-def read_only(array: Array) -> Any:
-    """Numba would compile twice, for inputs of each kind."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 @inlined

@@ -21,9 +21,15 @@ _FIRST_PROCESS = os.getpid()
 
 
 class Threads(NamedTuple):
+    """What a CPU part gets, if it has a keyword `threads`: those that the framework may use."""
+
     most: int = 0  # 0 means every core
     # After a framework's op, its OpenMP threads spin, and would take the cores from any others.
     in_openmp: bool = False
+
+    def for_rows(self, work: Callable[[slice], None], rows: int, width: int) -> None:
+        """Calls `work` on slices that cover the rows. A row costs about `width` simple steps."""
+        _for_rows(work, rows, width, self)
 
 
 def available_threads() -> int:
@@ -47,8 +53,7 @@ def _openmp_parallel() -> Any:
         return None
 
 
-def for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Threads) -> None:
-    """Calls `work` on slices that cover the rows."""
+def _for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Threads) -> None:
     count = min(threads.most or available_threads(), rows, rows * width // _ENTRIES_PER_THREAD)
     if count <= 1:
         work(slice(0, rows))

@@ -5,8 +5,8 @@ import math
 import triton
 import triton.language as tl
 
-from isolayer.kernels import masked_product
-from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels import Launch, Layout
+from isolayer.kernels.machinery.launch import power_of_two
 from isolayer.kernels.machinery.tiles import read, write
 from isolayer.kernels.machinery.tilings import TILINGS
 
@@ -155,31 +155,27 @@ def masked_backward(
         )  # fmt: skip
 
 
-def launch(
-    *inputs: Layout, biased: bool, linear: bool, then: str | None, backward: bool = False
-) -> Launch:
-    """A tiling's block is the most rows that a program takes."""
-    block, warps = TILINGS["masked_product backward" if backward else "masked_product"]
-    x, (n_in, n_out) = inputs[0], inputs[1].shape
-    rows = math.prod(x.shape[:-1])
+def _tiled(
+    name: str, x: Layout, weight: Layout, then: str | None
+) -> tuple[dict[str, object], int, int]:
+    """The constants, bands of rows and warps. A tiling's block is a program's most rows."""
+    (block, warps), rows = TILINGS[name], math.prod(x.shape[:-1])
     tile = min(max(power_of_two(rows), _FEWEST_ROWS), block)
-    bands, down, across = -(-rows // tile), -(-n_in // INNER.value), -(-n_out // COLUMNS.value)
-    absent = () if biased else ("bias", "of_bias")[: 1 + backward]
-    return Launch(
-        masked_backward if backward else masked_forward,
-        inputs,
-        masked_product.outputs(*inputs, biased=biased, then=then, backward=backward),
-        sizes={"rows": rows},
-        constants={
-            **dict.fromkeys(absent),
-            "N_IN": n_in,
-            "N_OUT": n_out,
-            "ROWS": tile,
-            "ACTIVATION": then,
-            # Triton's default is TF32 on the cards that have it, which holds every 16-bit float.
-            "PRECISION": "ieee" if x.dtype == "float32" else None,
-        },
-        grid=(down * (across + bands) if backward else bands * across, 1, 1),
-        warps=warps,
-        registers=255 if backward else 128,
-    )
+    constants: dict[str, object]
+    constants = {"rows": rows, "N_IN": weight.shape[0], "N_OUT": weight.shape[1], "ROWS": tile}
+    # Triton's default is TF32 on the cards that have it, which holds every 16-bit float.
+    precision = "ieee" if x.dtype == "float32" else None
+    return constants | {"ACTIVATION": then, "PRECISION": precision}, -(-rows // tile), warps
+
+
+def launch(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -> Launch:
+    constants, bands, warps = _tiled("masked_product", x, weight, then)
+    grid = bands * triton.cdiv(weight.shape[1], COLUMNS.value)
+    return Launch(masked_forward, grid, constants, num_warps=warps, num_stages=1, maxnreg=128)
+
+
+def launch_backward(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -> Launch:
+    constants, bands, warps = _tiled("masked_product backward", x, weight, then)
+    down, across = map(triton.cdiv, weight.shape, (INNER.value, COLUMNS.value))
+    grid = down * (across + bands)
+    return Launch(masked_backward, grid, constants, num_warps=warps, num_stages=1, maxnreg=255)

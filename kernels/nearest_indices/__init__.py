@@ -8,30 +8,28 @@ import math
 
 import numpy as np
 
-from isolayer.kernels.machinery.kernel import Example, Kernel, Layout
+from isolayer.kernels import Kernel, Layout
+from isolayer.kernels.machinery.bound import Context
+from isolayer.spec.ir.values import Array
 
 INFINITY_BITS = 0x7F80_0000
 NO_KEY = 2**63 - 1
 
+kernel = Kernel("nearest_indices", batched=["points", "among"], tolerance=0, is_verified=True)
+kernel.triton("isolayer.kernels.nearest_indices.gpu:launch")
+kernel.cpu("isolayer.kernels.nearest_indices.cpu:run", needs="numba")
 
-def outputs(points: Layout, among: Layout, count: int) -> tuple[Layout]:
-    return (Layout((*points.shape[:-1], count), "int32"),)
+
+@kernel.pays
+def pays(points: Layout, among: Layout, *, context: Context) -> bool:
+    if context.device == "gpu" or not context.is_compiled:
+        return True
+    return math.prod(points.shape[:-1]) * among.shape[-2] >= int(16_384 * context.overhead)
 
 
-def _examples() -> list[Example]:
+@kernel.examples
+def examples() -> list[tuple[Array, Array, int]]:
     """On a lattice, so that there are ties and no rounding."""
     rng = np.random.default_rng(0)
-    return [(tuple(rng.integers(-3, 4, (2, n, 3)).astype(float) for n in (19, 67)), (5,))]
-
-
-KERNEL = Kernel(
-    "nearest_indices",
-    ("float16", "bfloat16", "float32"),
-    sizes=1,
-    outputs=outputs,
-    gradient=None,
-    work=lambda points, among: math.prod(points[:-1]) * among[-2],
-    pays_from=(0, 16_384),
-    probes=_examples,
-    edges=_examples,
-)
+    points, among = (rng.integers(-3, 4, (2, n, 3)).astype(float) for n in (19, 67))
+    return [(points, among, 5)]

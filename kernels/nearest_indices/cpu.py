@@ -8,10 +8,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from isolayer.kernels.machinery.kernel import Array
-from isolayer.kernels.machinery.numba_tools import compiled, f32, i32, inlined, read_only
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.numba_tools import compiled, f32, i32, inlined
+from isolayer.kernels.machinery.threads import Threads
 from isolayer.kernels.nearest_indices import INFINITY_BITS, NO_KEY
+from isolayer.spec.ir.values import Array
 
 _QUERIES, _LANES = 4, 16  # a tile, which fills eight registers of 256 bits
 _BLOCK = 64  # queries that share one pass over the other points
@@ -125,13 +125,13 @@ def _search(
 def run(points: Array, among: Array, indices: Array, count: int, threads: Threads) -> None:
     *lead, size, width = among.shape
     # A TensorFlow graph may run this before its own checks, and Numba checks no index.
-    if not 1 <= count <= size or (*points.shape[:-2], points.shape[-1]) != (*lead, width):
+    if not 1 <= count <= size:
         raise ValueError(f"cannot find {count} neighbours of {points.shape} among {among.shape}")
     sets, panels = math.prod(lead), -(-size // _LANES)
     padded = np.full((sets, panels * _LANES, width), np.inf, f32)
     padded[:, :size] = among.reshape(sets, size, width)
     packed = np.ascontiguousarray(padded.reshape(sets, panels, _LANES, width).swapaxes(2, 3))
-    queries = read_only(points.astype(f32, copy=False).reshape(sets, points.shape[-2], width))
+    queries = points.reshape(sets, points.shape[-2], width)
     # In order, sorted points would each displace the one before.
     stride = next(s for s in range(int(0.618 * panels), 2 * panels) if math.gcd(s, panels) == 1)
     flat = indices.reshape(-1, count)
@@ -139,4 +139,4 @@ def run(points: Array, among: Array, indices: Array, count: int, threads: Thread
     def work(rows: slice) -> None:
         _search(queries, packed, size, stride, rows.start, flat[rows])
 
-    for_rows(work, len(flat), size * (width + 8) // 32, threads)
+    threads.for_rows(work, len(flat), size * (width + 8) // 32)

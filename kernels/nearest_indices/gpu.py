@@ -5,8 +5,8 @@ import math
 import triton
 import triton.language as tl
 
-from isolayer.kernels import nearest_indices
-from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels import Launch, Layout, nearest_indices
+from isolayer.kernels.machinery.launch import power_of_two
 from isolayer.kernels.machinery.tilings import TILINGS
 
 _KEYS = 2048  # that a program keeps
@@ -64,17 +64,13 @@ def nearest(
         best = tl.where(best == least, NO_KEY, best)
 
 
-def launch(points: Layout, among: Layout, count: int) -> Launch:
+def launch(points: Layout, among: Layout, indices: Layout, *, count: int) -> Launch:
     """A tiling's block is the other points that a program compares at a time."""
     block, warps = TILINGS["nearest_indices"]
     (*lead, n, width), kept = points.shape, power_of_two(count)
     rows = min(max(_KEYS // kept, 1), 32)
+    constants = {"n": n, "size": among.shape[-2], "WIDTH": width, "COUNT": count}
+    constants |= {"ROWS": rows, "KEPT": kept, "TILE": block}
     return Launch(
-        nearest,
-        (points, among),
-        nearest_indices.outputs(points, among, count),
-        sizes={"n": n, "size": among.shape[-2]},
-        constants={"WIDTH": width, "COUNT": count, "ROWS": rows, "KEPT": kept, "TILE": block},
-        grid=(math.prod(lead) * -(-n // rows), 1, 1),
-        warps=warps,
+        nearest, math.prod(lead) * -(-n // rows), constants, num_warps=warps, num_stages=1
     )

@@ -1,10 +1,11 @@
 """The spline in Numba. A block of points is transposed, so that every loop runs along points."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.machinery.kernel import Array
 from isolayer.kernels.machinery.numba_tools import (
     compiled,
     exp_of_negative,
@@ -13,11 +14,11 @@ from isolayer.kernels.machinery.numba_tools import (
     inlined,
     log,
     log1p_of_small,
-    read_only,
     transpose,
 )
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.threads import Threads
 from isolayer.kernels.spline import LEAST_SIZE, LEAST_SLOPE, SLOPE_SHIFT, formulas
+from isolayer.spec.ir.values import Array
 
 _BLOCK = 128
 # Rows of the scratch array, which holds one number of each point in each.
@@ -321,32 +322,16 @@ def _backward(
         _give_gradients(x[at], of_y[at], own, of_x[at], of_slopes[at], bins, f32(bound))
 
 
-def run(
-    *arrays: Array,
-    bins: int,
-    bound: float,
-    inverse: bool,
-    periodic: bool,
-    threads: Threads,
-    backward: bool = False,
+def _run(
+    function: Callable[..., None], *arrays: Array, bound: float, inverse: bool, threads: Threads
 ) -> None:
-    x, count = arrays[0], 6 if backward else 4
-    parameters = [(*x.shape, size) for size in (bins, bins, bins - (not periodic))]
-    shapes = [x.shape, *parameters, x.shape, x.shape, *[x.shape, *parameters] * backward]
-    # A TensorFlow graph may run this before its own checks, and Numba checks no index.
-    if [array.shape for array in arrays] != shapes:
-        raise ValueError(f"a spline's arrays have the shapes {[a.shape for a in arrays]}")
+    x, widths = arrays[:2]
     flat = [array.reshape(x.size, *array.shape[x.ndim :]) for array in arrays]
-    inputs = [read_only(array.astype(f32, copy=False)) for array in flat[:count]]
-    outputs = [
-        array if array.dtype == f32 else np.empty(array.shape, f32) for array in flat[count:]
-    ]
 
     def work(rows: slice) -> None:
-        parts = (array[rows] for array in (*inputs, *outputs))
-        (_backward if backward else _forward)(*parts, float(bound), inverse)
+        function(*(array[rows] for array in flat), float(bound), inverse)
 
-    for_rows(work, x.size, 6 * bins, threads)
-    for given, filled in zip(flat[count:], outputs, strict=True):
-        if given is not filled:
-            given[...] = filled
+    threads.for_rows(work, x.size, 6 * widths.shape[-1])
+
+
+run, run_backward = functools.partial(_run, _forward), functools.partial(_run, _backward)

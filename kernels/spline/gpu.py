@@ -1,12 +1,12 @@
 """The spline in Triton. A program holds all the bins of a block of points in registers."""
 
-import math
+import functools
 
 import triton
 import triton.language as tl
 
-from isolayer.kernels import spline
-from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels import Launch, Layout, spline
+from isolayer.kernels.machinery.launch import power_of_two
 from isolayer.kernels.machinery.tiles import read, write
 from isolayer.kernels.machinery.tilings import TILINGS
 from isolayer.kernels.spline import formulas
@@ -140,26 +140,20 @@ def spline_backward(
     )  # fmt: skip
 
 
-def launch(
-    *inputs: Layout, bins: int, bound: float, inverse: bool, periodic: bool, backward: bool = False
-) -> Launch:
+def _launch(
+    function, tiling: str, x: Layout, *others: Layout,
+    bins: int, bound: float, inverse: bool, periodic: bool,
+) -> Launch:  # fmt: skip
     """A tiling's block is a program's points times their bins."""
-    tile, warps = TILINGS["spline backward" if backward else "spline"]
-    rows, block = math.prod(inputs[0].shape), power_of_two(bins)
-    rows_per_program = max(tile // block, 1)
+    (tile, warps), block = TILINGS[tiling], power_of_two(bins)
+    rows = max(tile // block, 1)
+    constants = {"rows": x.size, "BINS": bins, "SLOPES": bins if periodic else bins - 1}
+    constants |= {"INVERSE": inverse, "ROWS": rows, "BLOCK": block}
+    grid = -(-x.size // rows)
     return Launch(
-        spline_backward if backward else spline_forward,
-        inputs,
-        spline.outputs(*inputs, backward=backward),
-        sizes={"rows": rows},
-        constants={
-            "BINS": bins,
-            "SLOPES": bins - (not periodic),
-            "BOUND": float(bound),
-            "INVERSE": inverse,
-            "ROWS": rows_per_program,
-            "BLOCK": block,
-        },
-        grid=(-(-rows // rows_per_program), 1, 1),
-        warps=warps,
+        function, grid, {**constants, "BOUND": float(bound)}, num_warps=warps, num_stages=1
     )
+
+
+launch = functools.partial(_launch, spline_forward, "spline")
+launch_backward = functools.partial(_launch, spline_backward, "spline backward")

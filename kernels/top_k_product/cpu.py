@@ -8,9 +8,9 @@ import numpy as np
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.cpu import SAMPLE, select
-from isolayer.kernels.machinery.kernel import Array
-from isolayer.kernels.machinery.numba_tools import compiled, inlined, read_only
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.numba_tools import compiled, inlined
+from isolayer.kernels.machinery.threads import Threads
+from isolayer.spec.ir.values import Array
 
 _RUN = 64  # keys that are skipped together if none of them is kept
 
@@ -79,36 +79,26 @@ def _of_weight(x: Array, indices: Array, cotangent: Array, first: int, of_weight
                 _add(of_weight[index - first], x[row, index], cotangent[row])
 
 
-def run(*arrays: Array, k: int, by: str, threads: Threads, backward: bool = False) -> None:
-    rows, (width, n_out) = math.prod(arrays[0].shape[:-1]), arrays[1].shape
-    # A TensorFlow graph may run this before its own checks, and Numba checks no index.
-    if arrays[0].shape[-1] != width or not 1 <= k <= width:
-        raise ValueError(f"cannot multiply {k} of {arrays[0].shape} by {arrays[1].shape}")
-    flat = [array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in arrays]
-    dtype = np.float64 if arrays[0].itemsize == 8 else np.float32
-    x, weight = (read_only(array.astype(dtype, copy=False)) for array in flat[:2])
-    given = flat[4:] if backward else flat[2:3]
-    results = [array if array.dtype == dtype else np.empty(array.shape, dtype) for array in given]
-    if backward:
-        indices, cotangent = read_only(flat[2]), read_only(flat[3].astype(dtype, copy=False))
-        of_x, of_weight = results
-        for_rows(
-            lambda at: _of_x(weight, indices[at], cotangent[at], of_x[at]), rows, width, threads
-        )
-        for_rows(
-            lambda at: _of_weight(x, indices, cotangent, at.start, of_weight[at]),
-            width,
-            n_out,
-            threads,
-        )
-    else:
-        bits, indices, infinity = x.view(f"i{x.itemsize}"), flat[3], INFINITY_BITS[x.dtype.name]
+def _as_rows(*arrays: Array) -> list[Array]:
+    return [array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in arrays]
 
-        def work(at: slice) -> None:
-            _choose(bits[at], indices[at], infinity, by == "magnitude")
-            _multiply(x[at], weight, read_only(indices[at]), results[0][at])
 
-        for_rows(work, rows, width, threads)
-    for array, filled in zip(given, results, strict=True):
-        if array is not filled:
-            array[...] = filled
+def run(x: Array, weight: Array, y: Array, indices: Array, *, by: str, threads: Threads) -> None:
+    if not 1 <= indices.shape[-1] <= x.shape[-1]:  # Numba checks no index
+        raise ValueError(f"cannot keep {indices.shape[-1]} entries of {x.shape}")
+    x, y, indices = _as_rows(x, y, indices)
+    bits, infinity = x.view(f"i{x.itemsize}"), INFINITY_BITS[x.dtype.name]
+
+    def work(at: slice) -> None:
+        _choose(bits[at], indices[at], infinity, by == "magnitude")
+        _multiply(x[at], weight, indices[at], y[at])
+
+    threads.for_rows(work, *x.shape)
+
+
+def run_backward(*arrays: Array, threads: Threads) -> None:
+    x, weight, indices, cotangent, of_x, of_weight = _as_rows(*arrays)
+    threads.for_rows(lambda at: _of_x(weight, indices[at], cotangent[at], of_x[at]), *x.shape)
+    threads.for_rows(
+        lambda at: _of_weight(x, indices, cotangent, at.start, of_weight[at]), *weight.shape
+    )

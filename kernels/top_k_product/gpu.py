@@ -6,10 +6,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from isolayer.kernels import top_k_product
+from isolayer.kernels import Launch, Layout
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.keep_top_k.gpu import load_keys, radix_threshold
-from isolayer.kernels.machinery.kernel import Launch, Layout, power_of_two
+from isolayer.kernels.machinery.launch import power_of_two
 from isolayer.kernels.machinery.tiles import read, write
 from isolayer.kernels.machinery.tilings import TILINGS
 
@@ -114,25 +114,23 @@ def product_backward(
         )
 
 
-def launch(*inputs: Layout, k: int, by: str, backward: bool = False) -> Launch:
+def _tiled(name: str, weight: Layout, k: int) -> tuple[dict[str, int], int]:
     """A tiling's block is the entries of a row, or the kept indices, that a program holds."""
-    longest, warps = TILINGS["top_k_product backward" if backward else "top_k_product"]
-    x, (width, n_out) = inputs[0], inputs[1].shape
-    rows, columns = math.prod(x.shape[:-1]), min(power_of_two(n_out), _MOST_COLUMNS)
-    outputs = top_k_product.outputs(*inputs, k=k, by=by, backward=backward)
-    block = min(power_of_two(width), longest)
-    constants = {"WIDTH": width, "N_OUT": n_out, "K": k, "BLOCK": block, "COLUMNS": columns}
-    if backward:
-        tiles = -(-width // KEPT.value) * -(-n_out // columns)
-        grid = rows + tiles, 1, 1
-        return Launch(
-            product_backward, inputs, outputs, {"rows": rows}, constants, grid, warps, registers=64
-        )
-    constants |= {
-        "BITS": 8 * np.dtype(x.dtype).itemsize,
-        "INFINITY": INFINITY_BITS[x.dtype],
-        "MAGNITUDE": by == "magnitude",
-    }
-    return Launch(
-        product_forward, inputs, outputs, {}, constants, (rows, 1, 1), warps, registers=128
-    )
+    (longest, warps), (width, n_out) = TILINGS[name], weight.shape
+    block, columns = min(power_of_two(width), longest), min(power_of_two(n_out), _MOST_COLUMNS)
+    return {"WIDTH": width, "N_OUT": n_out, "K": k, "BLOCK": block, "COLUMNS": columns}, warps
+
+
+def launch(x: Layout, weight: Layout, *outputs: Layout, k: int, by: str) -> Launch:
+    constants, warps = _tiled("top_k_product", weight, k)
+    constants |= {"BITS": 8 * np.dtype(x.dtype).itemsize, "INFINITY": INFINITY_BITS[x.dtype]}
+    constants |= {"MAGNITUDE": by == "magnitude"}
+    rows = math.prod(x.shape[:-1])
+    return Launch(product_forward, rows, constants, num_warps=warps, num_stages=1, maxnreg=128)
+
+
+def launch_backward(x: Layout, weight: Layout, *others: Layout, k: int) -> Launch:
+    constants, warps = _tiled("top_k_product backward", weight, k)
+    constants["rows"] = rows = math.prod(x.shape[:-1])
+    grid = rows + math.prod(map(triton.cdiv, weight.shape, (KEPT.value, constants["COLUMNS"])))
+    return Launch(product_backward, grid, constants, num_warps=warps, num_stages=1, maxnreg=64)

@@ -223,6 +223,23 @@ def _narrow_group(shape: Dims, front: int, back: int) -> Dims:
     return expose(shape, at + front - group.front, len(shape) - 1 - at + back - group.back)
 
 
+def with_common_groups(shapes: Sequence[Dims]) -> list[Dims]:
+    """The same shapes, with each argument's `...` cut in one place. It asks nothing of a run."""
+    groups = [size for shape in shapes for size in shape if isinstance(size, Axes)]
+
+    def entries(size: Any) -> Dims:
+        if not isinstance(size, Axes):
+            return (size,)
+        name = size.argument
+        front = max(group.front for group in groups if group.argument == name)
+        back = max(group.back for group in groups if group.argument == name)
+        before = (Size.of(Dim(name, index)) for index in range(size.front, front))
+        after = (Size.of(Dim(name, index)) for index in range(-back, -size.back))
+        return *before, Axes(name, front, back), *after
+
+    return [tuple(entry for size in shape for entry in entries(size)) for shape in shapes]
+
+
 def comparable(*sizes: Extent) -> list[Extent]:
     """Rewrites sizes so that they cut each `...` in the same place, and like terms cancel."""
     cuts: dict[str, tuple[int, int]] = {}

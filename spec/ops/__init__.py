@@ -119,6 +119,7 @@ from isolayer.spec.ops.elementwise.transcendental import tan as tan
 from isolayer.spec.ops.elementwise.transcendental import tanh as tanh
 from isolayer.spec.ops.indexing import take as take
 from isolayer.spec.ops.indexing import take_along_axis as take_along_axis
+from isolayer.spec.ops.kernels import kernel as kernel
 from isolayer.spec.ops.linalg import linear as linear
 from isolayer.spec.ops.linalg import matmul as matmul
 from isolayer.spec.ops.manipulation import broadcast_arrays as broadcast_arrays

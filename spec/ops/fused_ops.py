@@ -9,6 +9,7 @@ from typing import Any
 
 from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.entries import Entries
+from isolayer.spec.kernel import Kernel
 from isolayer.spec.ops.record import Spelling, Trial, plain_attributes
 
 FUSED_OPS: dict[str, FusedOp] = {}
@@ -23,11 +24,11 @@ class FusedOp:
     spellings: Mapping[str, Spelling]
     trials: tuple[Trial, ...]
     is_finite: bool  # in every branch of each `where`, so that none needs a guard
-    # For one that has kernels: from its arguments' types, each operand's pattern (None for a
-    # size), or else why no kernel takes them. The other arguments are attributes.
-    kernel: Callable[..., Mapping[str, Entries | None] | str] | None
+    kernel: Kernel | str | None = None  # or its place, as "module:name"
+    # From its arguments' types, the pattern of each of the kernel's operands (None for a size), or
+    # else why no kernel takes them. Without this, the patterns follow from each call.
+    patterns: Callable[..., Mapping[str, Entries | None] | str] | None = None
     plain: Callable[..., Any] | None = None  # what runs in place of a kernel, if not the op itself
-    flags: tuple[str, ...] = ()  # the kernel's operands that are bool
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         arguments = (
@@ -41,12 +42,13 @@ class FusedOp:
 def fused(
     *trials: Trial,
     is_finite: bool = False,
-    kernel: Callable[..., Any] | None = None,
+    kernel: str | None = None,
+    patterns: Callable[..., Any] | None = None,
     **spellings: Spelling,
 ) -> Callable[[Callable[..., Any]], FusedOp]:
     def decorate(composed: Callable[..., Any]) -> FusedOp:
         name = composed.__name__.lstrip("_")
-        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite, kernel)
+        FUSED_OPS[name] = FusedOp(name, composed, spellings, trials, is_finite, kernel, patterns)
         return FUSED_OPS[name]
 
     return decorate

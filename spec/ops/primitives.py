@@ -96,7 +96,7 @@ def primitive(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             with errors_of(name):
-                options = {k: _literal(k, value) for k, value in bound.kwargs.items()}
+                options = {k: literal_keyword(k, value) for k, value in bound.kwargs.items()}
                 return op(*_with_one_float(bound.args), **options)
 
         return call
@@ -113,10 +113,10 @@ def _with_one_float(arguments: tuple[Any, ...]) -> list[Tensor]:
     return [given if x is None else x for x, given in zip(floats, arguments, strict=True)]
 
 
-def _literal(name: str, value: object) -> object:
+def literal_keyword(name: str, value: object) -> object:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, list | tuple):
-        return tuple(_literal(name, item) for item in value)
+        return tuple(literal_keyword(name, item) for item in value)
     if value is not None and type(value) not in (bool, int, float, str):
         raise SpecError(
             f"{name}={value!r} cannot be written into generated code. Give a number, a string, "

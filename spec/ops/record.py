@@ -69,7 +69,8 @@ class Op:
     # is summed away; None if it has none. `y` is the result, and `g` the result's cotangent.
     pullbacks: tuple[NumpyFunction | None, ...]
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
-    # In place of spellings, for an op that has kernels: its plain form, written with other ops.
+    # In place of spellings: a kernel's place, as "module:name", and the op written with others.
+    kernel: str | None = None
     plain: Callable[..., Tensor] | None = None
     trials: tuple[Trial, ...] = ()
     elementwise: bool = False

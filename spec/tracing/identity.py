@@ -11,11 +11,12 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 from numbers import Number
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 
 import numpy as np
 
 from isolayer.spec.fields import child
+from isolayer.spec.kernel import names_in
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 
@@ -118,7 +119,7 @@ def _members(cls: type) -> Iterator[object]:
 
 def _named_by(function: FunctionType, captured: Iterable[object]) -> list[object]:
     """Its globals, and what it may read of its own project's modules."""
-    names = {*_names_in(function.__code__)}
+    names = {*names_in(function.__code__)}
     scope = vars(builtins) | function.__globals__
     found = [scope[name] for name in names if name in scope]
     found += [sys.modules[name] for name in names if name in sys.modules]  # a local import
@@ -129,10 +130,3 @@ def _named_by(function: FunctionType, captured: Iterable[object]) -> list[object
             found += members
             modules += (x for x in members if isinstance(x, ModuleType) and x not in modules)
     return found
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -115,8 +116,9 @@ class Recorder(Run):
         if node.has_effect:
             if self._target is not self.graph:
                 raise SpecError(
-                    "the step of a scan, and a function with its own gradient, can neither assign "
-                    "a buffer nor draw random numbers. Do that outside, and pass the numbers in."
+                    "the step of a scan, a kernel, and a function with its own gradient, can "
+                    "neither assign a buffer nor draw random numbers. Do that outside, and pass "
+                    "the numbers in."
                 )
             self.graph.has_effect = True
             self._fields.clear()
@@ -154,7 +156,8 @@ class Recorder(Run):
 
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
         self._learn_names()
-        self._fused_files.add(op.composed.__code__.co_filename)
+        if code := getattr(inspect.unwrap(op.composed), "__code__", None):
+            self._fused_files.add(code.co_filename)
         body = Graph()
         with self._recording_into(body):
             result = op.composed(**arguments)
@@ -163,8 +166,28 @@ class Recorder(Run):
         (drop_dead_nodes if op.is_finite else simplify)(body)
         given = dict(zip(arguments, self._values(list(arguments.values())), strict=True))
         inputs = tuple(x for x in given.values() if isinstance(x, Value))
+        if op.kernel and not op.patterns:
+            inputs += self._constants_of_kernel(op.name, body, inputs)
         self._target.nodes.append(Fused(inputs, body.results, current_line(), op, given, body))
         return result
+
+    def _constants_of_kernel(
+        self, name: str, body: Graph, arguments: tuple[Value, ...]
+    ) -> tuple[Value, ...]:
+        """They are all that its function may use beside its arguments."""
+        constants = {node.outputs[0] for node in self.graph.nodes if isinstance(node, Constant)}
+        if {*body.results} - body.own_values() or len({*body.results}) < len(body.results):
+            raise SpecError(
+                f"the {name} returns an argument, a constant or one tensor twice. Return only what "
+                "it computes."
+            )
+        outer = [x for x in body.outer_values() if x not in arguments]
+        if not {*outer} <= constants or any(isinstance(node, Call) for node in body.all_nodes()):
+            raise SpecError(
+                f"the {name} uses a tensor, a field or a layer from outside, which its parts would "
+                "not get. Pass each tensor as an argument."
+            )
+        return tuple(outer)
 
     def scan(
         self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool

@@ -19,8 +19,8 @@ from isolayer.spec import ops
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
 CALLS["top-k"] = lambda x: ops.keep_top_k(x, 8), (100_352, 64), 1
 CALLS["top-k in parts"] = lambda x: ops.keep_top_k(x, 10_035), (32, 100_352), 5
-_TYPES = {"float32": "f32", "int32": "i32", "bool": "i1", "uint8": "ui8"}
-_HLO_TYPES = {"s32": "i32", "pred": "i1", "u8": "ui8"}
+_TYPES = {"float32": "f32", "int32": "i32", "int64": "i64", "bool": "i1", "uint8": "ui8"}
+_HLO_TYPES = {"s32": "i32", "s64": "i64", "pred": "i1", "u8": "ui8"}
 each_call = pytest.mark.parametrize(
     "name",
     [
@@ -35,10 +35,10 @@ def launches(first_use, monkeypatch):
     """By name and buffers, each launch that a bridge compiles."""
     found = {}
 
-    def xla_call(launch, architecture, real=ptx.xla_call):
-        call = real(launch, architecture)
-        buffers = [(*x.shape, _TYPES[x.dtype]) for x in launch.inputs + call.outputs]
-        found[call.texts["name"], *("x".join(map(str, x)) for x in buffers)] = launch
+    def xla_call(schedule, launch, architecture, real=ptx.xla_call):
+        call, step = real(schedule, launch, architecture), schedule.steps[launch]
+        buffers = [(*x.shape, _TYPES[x.dtype]) for x in call.operands + call.outputs]
+        found[call.texts["name"], *("x".join(map(str, x)) for x in buffers)] = step
         return call
 
     claim_gpu(monkeypatch)

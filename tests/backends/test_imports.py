@@ -29,7 +29,7 @@ def test_generated_files_load_few_modules_and_no_tracer_or_printer(backend, tmp_
     readme = (ROOT / "README.md").read_text("utf-8")
     (tmp_path / "readme.py").write_text(readme.split("```python\n# models.py")[1].split("```")[0])
     assert main(["build", str(tmp_path / "readme.py"), "--backend", backend]) == 0
-    assert "with_kernels" in (tmp_path / f"readme_{backend}.py").read_text()
+    assert "@iso.kernel(" in (tmp_path / f"readme_{backend}.py").read_text()
     files = [tmp_path / f"readme_{backend}.py", *ROOT.glob(f"tests/fixtures/**/*_{backend}.py")]
     assert len(files) >= 3
 

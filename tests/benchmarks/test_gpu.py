@@ -11,11 +11,13 @@ import pytest
 from installed import needs, needs_a_framework
 from kernel_uses import assert_close
 
-from isolayer.backends.runtime.first_use import _both_passes, _in_dtype
-from isolayer.kernels.machinery.interpreter import _guarded_run
-from isolayer.kernels.machinery.kernel import Layout
+from isolayer.backends.runtime.first_use import _Trial
+from isolayer.kernels.machinery.bound import Layout
+from isolayer.kernels.machinery.forms import inputs_of
+from isolayer.kernels.machinery.interpreter import interpret
+from isolayer.kernels.machinery.schedule import schedule_of
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling
-from isolayer.kernels.machinery.workloads import WORKLOADS, kernel_of
+from isolayer.kernels.workloads import WORKLOADS, kernel_of, traced
 
 ROOT = Path(__file__).parents[2]
 # By path: with the checkout on the search path, `kernels` and `spec` would hide other packages.
@@ -69,18 +71,15 @@ def test_the_sweeps_table_differs_only_in_its_winners():
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_any_block_that_may_win_gives_the_same_results(name, monkeypatch):
     kernel = kernel_of(name)
-    attributes = {k: value for k, value in WORKLOADS[name].attributes.items() if k != "backward"}
 
     def interpreted(arrays, sizes, backward):
-        options = attributes | {"backward": True} if backward else attributes
-        launch = kernel.launch([*map(Layout.of, arrays)], sizes, **options)
-        return launch.through(_guarded_run, arrays)
+        schedule_of.cache_clear()
+        return interpret(schedule_of(kernel, (*map(Layout.of, arrays),), sizes, backward), arrays)
 
     def results():
-        return [
-            _both_passes(kernel, interpreted, _in_dtype(arrays, "float32"), sizes)[0]
-            for arrays, sizes in kernel.edges(**attributes)
-        ]
+        dtypes = [x.dtype for x in inputs_of(*traced(name))[0]]
+        trial = _Trial(kernel, "triton", dtypes, None, None, interpreted)
+        return [trial.by_kernel(*example)[0] for example in trial.examples()]
 
     expected = results()
     for block in sweep.BLOCKS[name]:

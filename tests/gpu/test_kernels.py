@@ -15,15 +15,15 @@ from isolayer.backends import lower
 from isolayer.conformance.cases.trials import _pattern, as_layer
 from isolayer.conformance.workers.drivers import find_driver
 from isolayer.conformance.workers.drivers.base import Invocation
-from isolayer.kernels.machinery.kernel import find
-from isolayer.kernels.machinery.workloads import WORKLOADS
 from isolayer.kernels.spline import LEAST_SIZE
+from isolayer.kernels.workloads import WORKLOADS, kernel_of
 from isolayer.layers import TopK
 from isolayer.spec import ops
-from isolayer.spec.passes.kernel_forms import kernel_forms
+from isolayer.spec.tracing.kernel_forms import kernel_forms
 from isolayer.spec.tracing.tracer import trace
 
 BOUND = 3
+KERNELS = {name.split()[0]: kernel_of(name).definition for name in WORKLOADS}
 
 
 class Case(NamedTuple):
@@ -147,7 +147,7 @@ def both_passes(backend, spec, arrays, upstream, dtype, kernels):
 @pytest.mark.parametrize("backend", INSTALLED)
 @pytest.mark.parametrize(
     ("kernel", "dtype", "name"),
-    [(k, dtype, name) for k in CASES for dtype in find(k).dtypes for name in CASES[k]],
+    [(k, dtype, name) for k in CASES for dtype in KERNELS[k].dtypes for name in CASES[k]],
 )
 def test_it_equals_the_plain_form(backend, kernel, dtype, name):
     case, rng = CASES[kernel][name], np.random.default_rng(0)
@@ -155,21 +155,21 @@ def test_it_equals_the_plain_form(backend, kernel, dtype, name):
     mode = "interpret" if card.MODE == "rehearsal" and not case.is_large else "require"
     arrays = case.arrays(rng, dtype)
     spec = as_layer(case.function, *map(_pattern, arrays))
-    assert [form.op.name for form in kernel_forms(trace(spec))] == [kernel]
+    assert [form.name for form in kernel_forms(trace(spec))] == [kernel]
     upstream = quarters(rng, dtype, *case.results) or [None]
 
     wide = "float64" if dtype == "float64" else "float32"
     widened = [x if x.dtype == bool else x.astype(wide) for x in arrays]
     found = both_passes(backend, spec, arrays, upstream, dtype, mode)
     plain = both_passes(backend, spec, widened, upstream, wide, "off")
-    tolerance = find(kernel).tolerance
+    tolerance = KERNELS[kernel].tolerance
     for got, expected in zip(found, plain, strict=True):
         share = tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
         np.testing.assert_allclose(got, expected, 0, tolerance and share * np.abs(expected).max())
 
 
 def test_every_kernel_has_cases():
-    assert {*CASES} == {name.split()[0] for name in WORKLOADS}
+    assert {*CASES} == {*KERNELS}
 
 
 def test_rows_past_two_billion_entries():

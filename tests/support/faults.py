@@ -40,7 +40,7 @@ class Precise(Layer):
 
 def kernel(name, part, old, new):
     install = f"import faulty_kernels\nfaulty_kernels.install{(name, part, old, new)!r}\n"
-    return {'@iso.with_kernels("keep_top_k"': f'{install}@iso.with_kernels("{name}"'}
+    return {"__all__ =": f"{install}__all__ =", "isolayer.kernels.keep_top_k:": f"{name}:"}
 
 
 SPARSE = Sequential([MaskedDense(4, 6, init.bernoulli(0.5)), TopK(k=2, axis=-1)])

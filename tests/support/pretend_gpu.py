@@ -28,18 +28,19 @@ def claim_gpu(monkeypatch, architecture=90):
     _patch(monkeypatch, "tensorflow", "gpu_architecture", lambda: architecture)
     _patch(monkeypatch, "tensorflow", "_device_kind", lambda x: "gpu")
     _patch(monkeypatch, "torch", "gpu_architecture", lambda device: architecture)
+    _patch(monkeypatch, "torch", "gpu_name", lambda device: "a pretended GPU")
     _patch(monkeypatch, "torch", "_kind", lambda device: "gpu")
 
 
 def trust_kernels(monkeypatch):
-    monkeypatch.setattr(first_use, "compare_on_gpu", lambda *details: None)
+    monkeypatch.setattr(first_use, "try_on_gpu", lambda *details: None)
 
 
 def interpret_launches(monkeypatch, architecture=90):
-    def in_torch(launch, inputs):
+    def in_torch(schedule, inputs):
         from isolayer.backends.torch.arrays import from_numpy, to_numpy
 
-        found = interpreter._guarded_run(launch, [*map(to_numpy, inputs)])
+        found = interpreter.interpret(schedule, [*map(to_numpy, inputs)])
         return [from_numpy(np.array(y)) for y in found]
 
     def in_jax(op, architecture, *details):
@@ -69,12 +70,12 @@ def in_a_worker(architecture=90, wrong_in=None):
         interpret_launches(monkeypatch, architecture)
         return ["a pretended GPU"]
 
-    def compare_on_gpu(kernel, attributes, dtype, by_kernel, plain, real=first_use.compare_on_gpu):
+    def try_on_gpu(kernel, dtypes, probe, plain, by_kernel, real=first_use.try_on_gpu):
         def doubled(*details):
             return [2 * y for y in by_kernel(*details)]
 
-        real(kernel, attributes, dtype, doubled if dtype == wrong_in else by_kernel, plain)
+        real(kernel, dtypes, probe, plain, doubled if wrong_in in dtypes else by_kernel)
 
     MISSING.update({*FRAMEWORKS} - {backend})  # so that no other is imported
     monkeypatch.setattr(driver, "prepare", prepare)
-    monkeypatch.setattr(first_use, "compare_on_gpu", compare_on_gpu)
+    monkeypatch.setattr(first_use, "try_on_gpu", try_on_gpu)

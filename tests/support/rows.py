@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from isolayer.kernels.machinery.kernel import Layout
+from isolayer.kernels.machinery.bound import Layout
 from isolayer.spec.ops.nn.sparse import KEEP_TOP_K
 
 LARGE_CASES = [(Layout((32, 100_352), "float32"), 10_035), (Layout((100_352, 64), "float32"), 8)]

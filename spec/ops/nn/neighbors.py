@@ -28,7 +28,8 @@ from isolayer.spec.tensor import Tensor
 
 @fused(
     trial(lambda a, b: (*nearest(a, 2), *nearest(a, 1, b)), "... n 2", "... m 2"),
-    kernel=lambda **types: {
+    kernel="isolayer.kernels.nearest_indices:kernel",
+    patterns=lambda **types: {
         "points": ("sets", "n", "d"),
         "among": ("sets", "m", "d"),
         "count": None,

@@ -90,6 +90,7 @@ KEEP_TOP_K = Op(
     lambda x, k, by: x,
     lambda x, k, by: np.where(_kept(x, k, by), x, 0),
     (lambda g, y, x, k, by: np.where(_kept(x, k, by), g, 0), None),
+    kernel="isolayer.kernels.keep_top_k:kernel",
     plain=_plain,
     rounding="exact",
     choices=_kept,
@@ -133,7 +134,8 @@ TOP_K_PRODUCT = FusedOp(
     spellings={},
     trials=(),
     is_finite=False,
-    kernel=lambda **types: {"x": ("...", "width"), "weight": ("width", "n_out")},
+    kernel="isolayer.kernels.top_k_product:kernel",
+    patterns=lambda **types: {"x": ("...", "width"), "weight": ("width", "n_out")},
     plain=_plain_product,
 )
 
@@ -144,8 +146,8 @@ ACTIVATIONS = {f.__name__: f for f in (relu, gelu, silu, sigmoid, tanh)}
 def _masked_product(
     x: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     mask: Tensor,
-    bias: Tensor | None = None,
     *,
     biased: bool,
     linear: bool,  # PyTorch's autocast tells `ops.linear` from a sum
@@ -165,5 +167,11 @@ def _masked_operands(biased: bool, **types: object) -> dict[str, Entries]:
 
 
 MASKED_PRODUCT = FusedOp(
-    "masked_product", _masked_product, {}, (), False, _masked_operands, flags=("mask",)
+    "masked_product",
+    _masked_product,
+    spellings={},
+    trials=(),
+    is_finite=False,
+    kernel="isolayer.kernels.masked_product:kernel",
+    patterns=_masked_operands,
 )

@@ -84,7 +84,8 @@ def _in_kernels(
         "n 3",
     ),
     is_finite=True,
-    kernel=_in_kernels,
+    kernel="isolayer.kernels.spline:kernel",
+    patterns=_in_kernels,
 )
 def _spline(
     x: Tensor,

@@ -13,7 +13,7 @@ from rows import awkward, kept
 from isolayer.backends import lower
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.dispatch import KernelWarning
-from isolayer.kernels.machinery.kernel import Kernel
+from isolayer.kernels.machinery.bound import BoundKernel
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
 
@@ -74,7 +74,7 @@ def test_a_missing_extra(backend, package, kernels, extra, first_use, monkeypatc
 
 
 def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
-    monkeypatch.setattr(Kernel, "part", lambda self, name: 1 / 0)
+    monkeypatch.setattr(BoundKernel, "examples", lambda self: 1 / 0)
     with pytest.warns(KernelWarning, match="ZeroDivisionError") as caught:
         for dtype in ("float32", "float64", "float32"):
             y = run(lower(TopK(k=5), "torch", dtype=dtype), X)
@@ -83,10 +83,13 @@ def test_a_kernel_that_cannot_load_warns_once(first_use, monkeypatch):
 
 
 def test_a_device_or_dtype_with_no_kernel(first_use):
-    op = find_backend("torch").runtime.with_kernels("nearest_indices")(print).__self__
-    assert op.plan("require", "mps", "float32", None, None) == ("plain", None)
-    assert op.plan("auto", "cpu", "float64", None, None) == ("plain", None)
-    assert op.plan("require", "cpu", "float64", None, None) == ("plain", "it does not take float64")
+    op = find_backend("torch").runtime.with_kernels("nearest_indices")(lambda x: x).__self__
+    assert op.plan("require", "mps", ("float32",), None, None) == ("plain", None)
+    assert op.plan("auto", "cpu", ("float64",), None, None) == ("plain", None)
+    assert op.plan("require", "cpu", ("float64",), None, None) == (
+        "plain",
+        "it does not take float64",
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from isolayer.backends.runtime import recipes
 from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.kernels.machinery import machine
-from isolayer.kernels.machinery.kernel import Kernel, LaunchError, as_launch_error
+from isolayer.kernels.machinery.bound import BoundKernel, LaunchError, as_launch_error
+from isolayer.kernels.machinery.schedule import schedule_of
 from isolayer.layers import MaskedDense, TopK
 from isolayer.spec import SpecError, init
 
@@ -51,32 +52,33 @@ def test_each_sound_kernel_passes(backend, name, dtype, monkeypatch):
 
 @each_framework
 def test_a_wrong_backward_pass_is_noticed(backend, monkeypatch):
-    def launch(kernel, *details, real=Kernel.launch, **options):
-        return real(
-            kernel, *details, **options | {"then": None} if "backward" in options else options
-        )
+    def call(kernel, role, *details, real=BoundKernel.call, **options):
+        found = real(kernel, role, *details, **options)
+        if role == "triton_backward":
+            found.constants["ACTIVATION"] = None
+        return found
 
     interpret_launches(monkeypatch)
-    monkeypatch.setattr(Kernel, "launch", launch)
+    monkeypatch.setattr(BoundKernel, "call", call)
     assert_gives_way(backend, "differs from the plain form")
 
 
 @each_framework
 @pytest.mark.parametrize("failing", ["forward", "backward"])
 def test_a_later_shape_that_does_not_compile(backend, failing, monkeypatch):
-    def launch(kernel, *details, real=Kernel.launch, **options):
-        if ("backward" in options) == (failing == "backward"):
+    def call(kernel, role, *details, real=BoundKernel.call, **options):
+        if role == ("triton_backward" if failing == "backward" else "triton"):
             raise LaunchError("out of registers")
-        return real(kernel, *details, **options)
+        return real(kernel, role, *details, **options)
 
     (claim_gpu if backend == "jax" else interpret_launches)(monkeypatch)
     trust_kernels(monkeypatch)
-    monkeypatch.setattr(Kernel, "launch", launch)
+    monkeypatch.setattr(BoundKernel, "call", call)
     if backend == "tensorflow":  # its NumPy function would turn the error into one of its own
         from isolayer.backends.tensorflow import bridge
 
         def on_gpu(op, arrays, sizes, backward, real=bridge._on_gpu):
-            op.kernel.launch(bridge._layouts(arrays), sizes, **op.options(backward))
+            schedule_of(op.kernel, bridge._layouts(arrays), sizes, backward)
             return real(op, arrays, sizes, backward)
 
         monkeypatch.setattr(bridge, "_on_gpu", on_gpu)
@@ -136,7 +138,7 @@ def test_first_use_waits_for_the_end_of_a_cuda_graphs_capture(monkeypatch):
     interpret_launches(monkeypatch)
     monkeypatch.setattr(bridge._Dispatcher, "card", lambda self, x: torch.device("cuda", 0))
     monkeypatch.setattr(
-        "isolayer.backends.runtime.first_use.compare_on_gpu", lambda *given: compared.append(given)
+        "isolayer.backends.runtime.first_use.try_on_gpu", lambda *given: compared.append(given)
     )
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert_gives_way("torch", "Call the model once before the capture")

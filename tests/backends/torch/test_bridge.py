@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from isolayer.backends import lower
-from isolayer.backends.torch import private
-from isolayer.backends.torch.bridge import run_kernel
+from isolayer.backends.torch import bridge, private
 from isolayer.layers import TopK
 from isolayer.spec import SpecError
 
@@ -16,7 +15,9 @@ X = torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(0))
 
 def test_the_custom_op_passes_opcheck():
     x = X.clone().transpose(1, 2).requires_grad_()
-    results = torch.library.opcheck(run_kernel, ([x], [2], "keep_top_k", '{"by": "value"}', "cpu"))
+    lower(TopK(k=2), "torch")
+    key = next(key for key in bridge._DISPATCHERS if key.startswith("keep_top_k"))
+    results = torch.library.opcheck(bridge.run_kernel, ([x], [2], key, "cpu", False))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -65,10 +66,12 @@ def test_the_gpu_route_launches_with_the_right_arguments():
     """Triton's own switch sends an ordinary launch to its interpreter, but spoils the process."""
     script = """
 import torch
-from isolayer.backends.torch.bridge import run_kernel
-for x in (torch.randn(5, 70), torch.randn(2, 5000)):
-    call = [x], [9], "keep_top_k", '{"by": "value"}'
-    torch.testing.assert_close(run_kernel(*call, "gpu"), run_kernel(*call, "cpu"))
+from isolayer import layers, lower
+from isolayer.backends.torch.bridge import _DISPATCHERS, run_kernel
+lower(layers.TopK(k=9), "torch")
+for x in (torch.randn(5, 70), torch.randn(2, 17_000)):
+    call = [x], [9], *_DISPATCHERS
+    torch.testing.assert_close(run_kernel(*call, "gpu", False), run_kernel(*call, "cpu", False))
 """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from rows import assert_is_top_k, awkward
 
-from isolayer.kernels.keep_top_k import KERNEL, cpu
+from isolayer.kernels.keep_top_k import INFINITY_BITS, cpu
 from isolayer.kernels.machinery.threads import Threads
 
 
@@ -19,7 +19,7 @@ def check(x, k, by="value", threads=2):
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.data(), st.sampled_from(KERNEL.dtypes), st.sampled_from(["value", "magnitude"]))
+@given(st.data(), st.sampled_from([*INFINITY_BITS]), st.sampled_from(["value", "magnitude"]))
 def test_any_bit_pattern(data, dtype, by):
     shape = data.draw(arrays.array_shapes(max_dims=2, max_side=40))
     x = data.draw(arrays.arrays(f"i{np.dtype(dtype).itemsize}", shape)).view(dtype)

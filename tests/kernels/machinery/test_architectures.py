@@ -7,18 +7,18 @@ import pytest
 
 from isolayer.kernels.machinery import architectures
 from isolayer.kernels.machinery.architectures import ARCHITECTURES, find_architecture
-from isolayer.kernels.machinery.kernel import MachineError
+from isolayer.kernels.machinery.bound import MachineError
 
 ENDS = ["sm_75", "sm_103", "sm_110", "sm_121"]
 COMPILING = """
 import sys
 from isolayer.kernels.machinery.architectures import find_architecture
 from isolayer.kernels.machinery.ptx import compile_launch
-from isolayer.kernels.machinery.workloads import launch_of
+from isolayer.kernels.workloads import schedule_for
 
 for card in map(find_architecture, sys.argv[1:]):
-    compile_launch(launch_of("masked_product", "bfloat16"), card.name)
-    code = compile_launch(launch_of("keep_top_k wide"), card.name).asm
+    compile_launch(schedule_for("masked_product", "bfloat16"), 0, card.name)
+    code = compile_launch(schedule_for("keep_top_k wide"), 0, card.name).asm
     if card.is_nvidia:
         assert f".version {card.ptx / 10}" in code["ptx"] and f".target {card.name}" in code["ptx"]
     else:

@@ -6,7 +6,7 @@ import pytest
 
 from isolayer.kernels.machinery import machine
 from isolayer.kernels.machinery.architectures import ARCHITECTURES
-from isolayer.kernels.machinery.kernel import LaunchError, MachineError
+from isolayer.kernels.machinery.bound import LaunchError, MachineError
 
 
 def fail_to_launch(card=90):

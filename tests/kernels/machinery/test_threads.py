@@ -9,7 +9,7 @@ import pytest
 from installed import torch
 
 from isolayer.backends import lower
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.threads import Threads
 from isolayer.layers import TopK
 
 each_pool = pytest.mark.parametrize("in_openmp", [False, True])
@@ -27,23 +27,23 @@ def test_each_row_is_done_once_on_as_many_threads_as_were_allowed(most, in_openm
             everyone.wait()
         done[rows] += 1
 
-    for_rows(work, len(done), 10**6, Threads(most, in_openmp))
+    Threads(most, in_openmp).for_rows(work, len(done), 10**6)
     assert (len(names), {*done}) == (most, {1})
 
 
 @each_pool
 def test_an_error_in_any_thread_reaches_the_caller(in_openmp):
     with pytest.raises(ZeroDivisionError):
-        for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6, Threads(2, in_openmp))
+        Threads(2, in_openmp).for_rows(lambda rows: 1 / (rows.start - 7), 16, 10**6)
 
 
 def test_a_thread_may_outlive_the_main_one():
     script = """
 import threading
-from isolayer.kernels.machinery.threads import Threads, for_rows
+from isolayer.kernels.machinery.threads import Threads
 def work():
     threading.main_thread().join()
-    for_rows(lambda rows: print(rows.start, end=""), 2, 10**6, Threads(2))
+    Threads(2).for_rows(lambda rows: print(rows.start, end=""), 2, 10**6)
 threading.Thread(target=work).start()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -9,7 +9,7 @@ from isolayer.backends import lower
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import MaskedDense
 from isolayer.spec import init, ops
-from isolayer.spec.passes.kernel_forms import kernel_forms
+from isolayer.spec.tracing.kernel_forms import kernel_forms
 from isolayer.spec.tracing.tracer import trace
 
 

@@ -9,7 +9,7 @@ from isolayer.backends import lower, state
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import init, ops
-from isolayer.spec.passes.kernel_forms import kernel_choices
+from isolayer.spec.tracing.kernel_forms import kernel_choices
 from isolayer.spec.tracing.tracer import trace
 
 X = np.random.default_rng(0).normal(size=(3, 2, 32))

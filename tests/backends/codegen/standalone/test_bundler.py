@@ -20,7 +20,7 @@ from isolayer.layers import Dense, Sequential
 from isolayer.spec import SpecError
 from isolayer.spec.tracing.tracer import trace
 
-NEVER_GENERATED = {"after_top_k", "with_kernels", "move", "to_numpy", "trainable_filter"}
+NEVER_GENERATED = {"after_top_k", "kernel", "with_kernels", "move", "to_numpy", "trainable_filter"}
 
 
 def standalone(specs, backend, folder):

@@ -1,0 +1,89 @@
+"""Each strategy and pass of our Triton kernels at a real size, by its name in `TILINGS`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from isolayer.kernels.machinery.bound import BoundKernel
+from isolayer.kernels.machinery.forms import bound, inputs_of
+from isolayer.kernels.machinery.schedule import Schedule, schedule_of
+from isolayer.spec import ops
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.graph import Apply, Fused
+from isolayer.spec.ir.patterns import Pattern
+from isolayer.spec.methods import Parameter
+from isolayer.spec.ops.nn.sparse import MASKED_PRODUCT, TOP_K_PRODUCT
+from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_form, operands_of
+from isolayer.spec.tracing.kernel_shapes import Shapes
+from isolayer.spec.tracing.recorder import Recorder
+
+
+class Workload(NamedTuple):
+    function: Callable[..., Any]  # of ops, which calls the kernel
+    shapes: list[tuple[int | None, ...]]  # with None for the size that may grow
+    rows: int  # that size, in the kernel's benchmark
+    last_dtype: str = dtypes.FLOAT
+
+
+def _with_backward(name: str, workload: Workload) -> dict[str, Workload]:
+    return {name: workload, f"{name} backward": workload}
+
+
+WORKLOADS = {
+    "keep_top_k short": Workload(lambda x: ops.keep_top_k(x, 8), [(None, 64)], 100_352),
+    "keep_top_k wide": Workload(lambda x: ops.keep_top_k(x, 32), [(None, 4096)], 2048),
+    "keep_top_k long": Workload(lambda x: ops.keep_top_k(x, 10_035), [(32, None)], 100_352),
+    **_with_backward(
+        "masked_product",
+        Workload(
+            lambda *arrays: MASKED_PRODUCT(*arrays, biased=True, linear=True, then="gelu"),
+            [(None, 1024), (1024, 1024), (1024,), (1024, 1024)],
+            64,
+            dtypes.BOOL,
+        ),
+    ),
+    "nearest_indices": Workload(lambda x: ops.nearest(x, 16), [(None, 64)], 8192),
+    **_with_backward(
+        "spline",
+        Workload(
+            lambda *arrays: ops.spline(*arrays, bound=3, inverse=True),
+            [(None,), (None, 16), (None, 16), (None, 15)],
+            131_072,
+        ),
+    ),
+    **_with_backward(
+        "top_k_product",
+        Workload(
+            lambda x, weight: TOP_K_PRODUCT(x, weight, k=32, by="value"),
+            [(None, 16_384), (16_384, 512)],
+            1024,
+        ),
+    ),
+}
+
+
+def traced(name: str, rows: int | None = None) -> tuple[KernelForm, Shapes]:
+    """The kernel's form, and the shapes of its operands."""
+    function, shapes, usual, last_dtype = WORKLOADS[name]
+    kinds = [*(dtypes.FLOAT for _ in shapes[1:]), last_dtype]
+    parameters = [
+        Parameter(f"x{at}", Pattern(tuple(size or rows or usual for size in shape), dtype))
+        for at, (shape, dtype) in enumerate(zip(shapes, kinds, strict=True))
+    ]
+    graph = Recorder().record(function, lambda given: function(*given.values()), parameters)
+    [node] = [each for each in graph.nodes if isinstance(each, Apply | Fused) and each.op.kernel]
+    form = kernel_form(node)
+    assert isinstance(form, KernelForm)
+    operands = zip(form.operands, operands_of(node, form), strict=True)
+    return form, {key: x.type.shape if pattern else x for (key, pattern), x in operands}
+
+
+def kernel_of(name: str) -> BoundKernel:
+    return bound(traced(name)[0])
+
+
+def schedule_for(name: str, dtype: str = "float32", rows: int | None = None) -> Schedule:
+    form, shapes = traced(name, rows)
+    kernel, (layouts, sizes) = bound(form, dtype), inputs_of(form, shapes, dtype)
+    if backward := name.endswith("backward"):
+        layouts = kernel.backward_inputs(layouts, sizes)
+    return schedule_of(kernel, layouts, sizes, backward)
