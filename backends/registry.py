@@ -12,6 +12,7 @@ from isolayer.spec.errors import SpecError
 
 if TYPE_CHECKING:
     from isolayer.backends.codegen.dialect import Dialect
+    from isolayer.backends.live.timed_call import TimedCall
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Backend:
     def gradients(self) -> Any:
         """How this framework gives gradients and loses them, for `explain_gradients`."""
         return self._part("gradients")
+
+    @property
+    def timed_call(self) -> "type[TimedCall]":
+        """How this framework's calls are compiled, waited for and measured, for `bench`."""
+        return self._part("timed_call").TimedCall
 
     def _part(self, part: str) -> Any:
         self.require_installed()

@@ -15,11 +15,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import memory
 from benchmarks.kernels import peers
-from benchmarks.kernels.calls import CALLS, Work, own_work
+from benchmarks.kernels.calls import calls_of, own_work
 from benchmarks.kernels.cases import BACKENDS, TOP_K_SHAPES, Distances, Spline, normal
-from benchmarks.timing import milliseconds
+from isolayer.backends.live.timed_call import Work
+from isolayer.cli.bench import memory
+from isolayer.cli.bench.timing import milliseconds
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, init
 
@@ -47,7 +48,7 @@ def _medians(runs: Mapping[Any, Any], rounds: int, calls: int = 1) -> dict[Any, 
 
 
 def _quickest(backend: str, work: Work) -> Callable[[], Any]:
-    calls = CALLS[backend](work._replace(compiles=False))
+    calls = calls_of(backend, work, is_quick=True)
     return calls.get("compiled", calls.get("eager"))
 
 
@@ -72,7 +73,7 @@ def small_inputs() -> Iterator[Row]:
             ratios = []
             for backend in BACKENDS:
                 auto, off = (
-                    CALLS[backend](own_work(spec, inputs(rows), True, backend, kernels))
+                    calls_of(backend, own_work(spec, inputs(rows), True, backend, kernels))
                     for kernels in ("auto", "off")
                 )
                 times = [_medians({0: auto[mode], 1: off[mode]}, 15, 5) for mode in auto]

@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.table import Table
 from safetensors.numpy import save_file
 
-from benchmarks import memory
 from isolayer.backends import load, lower, save, state
+from isolayer.cli.bench import memory
 from isolayer.layers import Dense, Sequential
 
 BACKENDS = ["torch", "jax", "tensorflow"]

@@ -6,10 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.timing import milliseconds, with_spread
 from examples.gpt2 import BACKENDS, GPT2
 from isolayer.backends.lowering import _traced, model_maker
 from isolayer.backends.runtime import recipes
+from isolayer.cli.bench.timing import milliseconds, with_spread
 
 DEPTHS = [6, 12, 120]
 

@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from sklearn import neighbors
 
-from benchmarks import memory
 from isolayer.backends import lower
+from isolayer.cli.bench import memory
 from isolayer.layers import NearestNeighbors
 
 N, WIDTH, K = 50_000, 64, 16

@@ -17,10 +17,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import memory
-from benchmarks.kernels.calls import CALLS, copies, own_work, torch_device
+from benchmarks.kernels.calls import calls_of, copies, own_work
 from benchmarks.kernels.cases import BACKENDS, Case, cases
-from benchmarks.timing import milliseconds, with_spread
+from isolayer.backends.registry import find_backend
+from isolayer.cli.bench import memory
+from isolayer.cli.bench.timing import milliseconds, with_spread
 from isolayer.conformance.workers.drivers import find_driver
 
 
@@ -34,9 +35,7 @@ def measure(case: Case, backends: list[str], options: argparse.Namespace) -> lis
     runs = {
         (*key, mode): call
         for key, work in works.items()
-        for mode, call in CALLS[key[1]](
-            work._replace(compiles=work.compiles and not options.quick)
-        ).items()
+        for mode, call in calls_of(key[1], work, options.quick).items()
     }
     results = {key: call() for key, call in runs.items()}
     # Frameworks break ties in their own ways, which a sum does not show.
@@ -127,15 +126,8 @@ def plot(measured: list[list[dict[str, Any]]], title: str, file: Path) -> None:
 
 
 def device_name(backends: list[str]) -> str:
-    if "torch" in backends and torch_device() == "cuda":
-        return importlib.import_module("torch").cuda.get_device_name()
-    if "tensorflow" in backends:
-        config = importlib.import_module("tensorflow").config
-        for gpu in config.list_physical_devices("GPU"):
-            return config.experimental.get_device_details(gpu).get("device_name", "a GPU")
-    if "jax" in backends and (jax := importlib.import_module("jax")).default_backend() != "cpu":
-        return jax.devices()[0].device_kind
-    return f"the CPU ({platform.machine()})"
+    gpus = (find_backend(backend).timed_call.gpu() for backend in backends)
+    return next(filter(None, gpus), f"the CPU ({platform.machine()})")
 
 
 def main() -> None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.kernels import peers
-from benchmarks.kernels.calls import Work, own_work
+from benchmarks.kernels.calls import EagerWork, own_work
 from isolayer.backends import lower, state
+from isolayer.backends.live.timed_call import Work
 from isolayer.layers import Dense, MaskedDense, Sequential, TopK
 from isolayer.spec import Layer, Tensor, init, ops, shaped
 
@@ -64,13 +65,13 @@ def cases(for_gpu: bool = False) -> Iterator[Case]:
     yield Case("top 32 of 1,024 x 16,384, to 512", spec, [x], True, others)
 
     points = [normal(8192, 64)]
-    cdist = "torch", lambda: Work(peers.cdist_and_topk(16), points, True, compiles=False)
+    cdist = "torch", lambda: EagerWork(peers.cdist_and_topk(16), points, True)
     yield Case("16 neighbours of 8,192 x 64", Distances(), points, True, {"cdist + topk": cdist})
 
     given = [normal(16_384, 8, *last) for last in ((), (16,), (16,), (15,))]
     given[2] = given[2][::-1].copy()
     splines = {
-        "nflows": ("torch", lambda: Work(peers.nflows_spline(5), given, True, compiles=False)),
+        "nflows": ("torch", lambda: EagerWork(peers.nflows_spline(5), given, True)),
         "zuko": ("torch", lambda: Work(peers.zuko_spline(5), given, True)),
         "pzflow": ("jax", lambda: Work(peers.pzflow_spline(5), given, True)),
     }

@@ -36,9 +36,9 @@ def masked_dense(backend: str, mask: np.ndarray) -> Any:
     if backend == "torch":
         import torch
 
-        from benchmarks.kernels.calls import torch_device
+        from isolayer.backends.torch.timed_call import DEVICE
 
-        flags = torch.tensor(mask, device=torch_device())
+        flags = torch.tensor(mask, device=DEVICE)
         return lambda x, w, b: torch.relu(torch.addmm(b, x, torch.where(flags, w, 0)))
     if backend == "jax":
         import jax

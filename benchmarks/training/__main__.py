@@ -17,9 +17,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.timing import milliseconds, with_spread
 from benchmarks.training.specs import CLASSES, SHAPES, SPECS
 from isolayer.backends import lower, state
+from isolayer.cli.bench.timing import milliseconds, with_spread
 
 ROUNDS, MILLISECONDS_A_TURN = 61, 25
 

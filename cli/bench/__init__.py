@@ -1,0 +1,1 @@
+"""`isolayer bench`: times the specs of a file with kernels and without."""
