@@ -13,7 +13,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from isolayer.cli.spec_files import class_name, load_specs, module_stem, run_file
+from isolayer.cli.report_files import require_writable, write
+from isolayer.cli.spec_files import chosen_specs, load_specs, module_stem, run_file
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.cases.variations import static_paths
 from isolayer.conformance.reports.page import as_html
@@ -29,7 +30,7 @@ _Value = TypeVar("_Value")
 
 
 def check_file(options: argparse.Namespace) -> list[Report]:
-    specs = _chosen(load_specs(options.file), options.layer)
+    specs = chosen_specs(load_specs(options.file), options.layer)
     if options.against and len(specs) > 1:
         raise SpecError(f"a port is of one spec. Name it with --layer: {', '.join(specs)}.")
     for flag in ("against", "domain", "vary"):
@@ -48,9 +49,8 @@ def check_file(options: argparse.Namespace) -> list[Report]:
         vary=dict(map(_variation, options.vary or ())),
         timeout=TIMEOUT if options.timeout is None else options.timeout,
     )
-    for path in filter(None, (options.json, options.html)):  # now, and not after minutes of work
-        if path.is_dir() or not path.parent.is_dir():
-            raise SpecError(f"cannot write {path}. Name a file in a folder that exists.")
+    for path in filter(None, (options.json, options.html)):
+        require_writable(path)
     if options.scripts and options.scripts.is_file():
         raise SpecError(f"--scripts {options.scripts} is a file. Name a folder.")
     console, reports = Console(), []
@@ -61,19 +61,12 @@ def check_file(options: argparse.Namespace) -> list[Report]:
     console.print(_conclusion(reports))
     for path, export in ((options.json, as_json), (options.html, as_html)):
         if path:
-            _write(path, export(reports))
+            write(path, export(reports))
     for report in reports if options.scripts else ():
         for number, failure in enumerate(report.failures, 1):
             stem = module_stem(Path(f"{report.name}_{number}_{failure.check}_{failure.backend}"))
-            _write(options.scripts / f"{stem}.py", failure.script)
+            write(options.scripts / f"{stem}.py", failure.script)
     return reports
-
-
-def _chosen(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[str, Layer]:
-    for name in names or ():
-        if class_name(name) not in specs:
-            raise SpecError(f"the file has no spec {name!r}. Use one of: {', '.join(specs)}.")
-    return {class_name(name): specs[class_name(name)] for name in names} if names else specs
 
 
 def _for_each(specs: Mapping[str, Layer], settings: Settings) -> dict[str, Settings]:
@@ -162,12 +155,3 @@ def _conclusion(reports: Sequence[Report]) -> str:
     lacks = any(result.status == NOT_RUN for report in reports for result in report.results)
     rest = " Some checks need a package that is not installed." if lacks else ""
     return f"[bold green]Every backend agrees with the reference.[/][yellow]{rest}"
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8")
-    except OSError as error:
-        raise SpecError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
-    print(f"wrote {path}")

@@ -5,7 +5,7 @@ import importlib
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -43,6 +43,13 @@ def load_specs(file: Path) -> dict[str, Layer]:
             "as in `model = Dense(4, 2)`: a class alone has no sizes."
         )
     return specs
+
+
+def chosen_specs(specs: Mapping[str, Layer], names: Sequence[str] | None) -> Mapping[str, Layer]:
+    for name in names or ():
+        if class_name(name) not in specs:
+            raise SpecError(f"the file has no spec {name!r}. Use one of: {', '.join(specs)}.")
+    return {class_name(name): specs[class_name(name)] for name in names} if names else specs
 
 
 def run_file(file: Path, role: str = "spec") -> ModuleType:

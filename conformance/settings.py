@@ -71,7 +71,7 @@ def settings_of(
     chosen = listed(CHECKS if checks is None else checks)
     if not chosen or not set(chosen) <= set(CHECKS):
         raise SpecError(f"checks={chosen!r} is not valid. Choose among: {', '.join(CHECKS)}.")
-    names = _backends(backends, ports)
+    names = chosen_backends(backends, ports)
     for package in ("hypothesis", "cloudpickle", "threadpoolctl"):
         if importlib.util.find_spec(package) is None:
             raise SpecError(f"checking needs {package}. Run: {install_command('check')}")
@@ -100,7 +100,7 @@ def listed(names: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:
+def chosen_backends(backends: Iterable[str] | None, ports: Mapping[str, Port]) -> list[str]:
     if backends is None and not ports:
         backends = [backend.name for backend in generated_backends() if backend.is_installed]
         if not backends:

@@ -164,8 +164,8 @@ class BaseSetup(ABC):
         self.manifest: Manifest = Manifest(
             self.backend,
             float_name(dtype),
-            _one_of("kernels", kernels, KERNEL_MODES),
-            _one_of("random", random, RANDOM_MODES),
+            one_of("kernels", kernels, KERNEL_MODES),
+            one_of("random", random, RANDOM_MODES),
         )
         self._outline: Outline = Outline()
         self.manifest.outline = self._outline
@@ -283,10 +283,10 @@ def dtype_name(dtype: object) -> str:
 
 def float_name(dtype: object) -> str:
     """The name of a dtype that a model can have."""
-    return _one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
+    return one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
 
 
-def _one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
+def one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise SpecError(f"{option}={value!r} is unknown. Use one of: {', '.join(choices)}.")
     return value

@@ -65,7 +65,7 @@ class Worker:
                 "OMP_WAIT_POLICY": "passive",
                 **os.environ,
                 "KERAS_BACKEND": "tensorflow",  # which the drivers of Keras layers are written for
-                "PYTHONPATH": os.pathsep.join(_search_path()),
+                "PYTHONPATH": os.pathsep.join(search_path()),
             },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -85,7 +85,7 @@ class Worker:
                 if self._process is None:
                     self._start()
                 try:
-                    reply = self._ask((_search_path(), self._job))
+                    reply = self._ask((search_path(), self._job))
                 except _DiedError as error:
                     self._crashes += 1
                     raise UnavailableError(str(error)) from None
@@ -127,7 +127,7 @@ class Worker:
         log.seek(start if self._is_open else 0)
         printed = log.read().decode(errors="replace")
         self._release()
-        raise _DiedError(_crash_message(code, printed))
+        raise _DiedError(crash_message(code, printed))
 
     def _release(self) -> None:
         if self._process and self._log:
@@ -163,7 +163,7 @@ class Workers(dict[str, Worker]):
             self.popitem()[1].close()
 
 
-def _crash_message(code: int, printed: str) -> str:
+def crash_message(code: int, printed: str) -> str:
     if hang := re.search(r"^Timeout \((.+)\)!$", printed, re.MULTILINE):
         # The main thread comes last, with its innermost frame first.
         frames = printed.rpartition("(most recent call first):")[2].strip("\n").splitlines()
@@ -184,7 +184,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _search_path() -> list[str]:
+def search_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 
