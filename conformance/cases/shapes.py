@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from isolayer.spec.ir.entries import is_group
@@ -96,10 +96,11 @@ def _draw(
     return shapes
 
 
-def size_names(method: TracedMethod) -> set[str]:
-    patterns = [parameter.pattern for parameter in method.parameters if parameter.pattern]
+def size_names(method: TracedMethod, absent: Collection[str] = ()) -> set[str]:
+    passed = [parameter for parameter in method.parameters if parameter.name not in absent]
+    patterns = [parameter.pattern for parameter in passed if parameter.pattern]
     names = {entry for pattern in patterns for entry in pattern.entries if isinstance(entry, str)}
-    sizes = {parameter.name for parameter in method.parameters if not parameter.pattern}
+    sizes = {parameter.name for parameter in passed if not parameter.pattern}
     return {"..." if is_group(name) else name for name in names} | sizes
 
 
