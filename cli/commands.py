@@ -1,6 +1,7 @@
 """Reads the command line. Nothing heavy is imported until a command needs it."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,13 @@ def _parser() -> argparse.ArgumentParser:
         help="write files that need only their framework and NumPy, and have no kernels",
     )
     _add_check_options(check)
+    bench = commands.add_parser(
+        "bench",
+        help="time each spec with kernels and without, and measure its memory",
+        description="Times the forward pass, and the forward and backward pass, on the GPU if the "
+        "framework sees one. Exits 2 if a row could not run.",
+    )
+    _add_bench_options(bench)
     show = commands.add_parser(
         "show",
         help="print the layers and fields of each spec, or the generated code",
@@ -68,10 +76,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_check_options(check: argparse.ArgumentParser) -> None:
-    def repeated(flag: str, metavar: str, text: str) -> None:
-        check.add_argument(flag, action="append", metavar=metavar, help=f"{text}; may be repeated")
+def _repeated(command: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    command.add_argument(flag, action="append", metavar=metavar, help=f"{text}; may be repeated")
 
+
+def _add_bench_options(bench: argparse.ArgumentParser) -> None:
+    add, repeated = bench.add_argument, functools.partial(_repeated, bench)
+    add("file", type=Path, metavar="FILE", help=_SPEC_FILE)
+    repeated("--backend", "NAME", "torch, jax or tensorflow (default: those that are installed)")
+    repeated("--layer", "NAME", "only this spec of the file")
+    repeated("--method", "NAME", "default: forward, or every method of a spec that has none")
+    repeated("--size", "NAME=N", "a run-time size, as in time=128, ...=4096 or ...=32,128")
+    add("--dtype", default="float32", help="float32 (the default), float16, bfloat16 or float64")
+    add("--kernels", default="auto", metavar="MODE", help="to compare with off (default: auto)")
+    add("--eager", action="store_true", help="run op by op (the default on torch)")
+    add(
+        "--compiled",
+        action="store_true",
+        help="run under torch.compile, jax.jit or tf.function (the default on jax and tensorflow)",
+    )
+    add("--seconds", type=float, default=1.0, help="about how long a row is timed (default: 1)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures as JSON")
+
+
+def _add_check_options(check: argparse.ArgumentParser) -> None:
+    repeated = functools.partial(_repeated, check)
     repeated("--layer", "NAME", "only this spec of the file")
     repeated("--check", "NAME", "only this row of the report, such as values or gradients")
     repeated("--against", "BACKEND=FILE:NAME", "check the hand-written model that NAME() builds")
@@ -116,8 +145,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     from isolayer.spec import SpecError
 
+    commands = {"build": _build, "check": _check, "bench": _bench, "show": _show, "doctor": _doctor}
     try:
-        commands = {"build": _build, "check": _check, "show": _show, "doctor": _doctor}
         return commands[options.command](options)
     except SpecError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -162,6 +191,12 @@ def _check(options: argparse.Namespace) -> int:
     if any(report.failures for report in reports):
         return DISAGREES
     return AGREES if all(report.ok for report in reports) else COULD_NOT_RUN
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from isolayer.cli.bench.command import bench_file
+
+    return AGREES if bench_file(options) else COULD_NOT_RUN
 
 
 def _doctor(options: argparse.Namespace) -> int:

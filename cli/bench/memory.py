@@ -5,6 +5,9 @@ from pathlib import Path
 
 from isolayer.conformance.oracle.memory import release
 
+# To start the process with. glibc cannot trim the end of a thread's own arena, where a call on
+# JAX's or TensorFlow's threads would find its memory already counted.
+ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 _PROCESS = Path("/proc/self")
 
 

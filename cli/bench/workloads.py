@@ -1,0 +1,135 @@
+"""`Workload`: a method of a spec with the shapes to time it on, as plain data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from isolayer.backends.live.timed_call import MethodCall
+from isolayer.backends.runtime.setup import rounded
+from isolayer.conformance.cases.case import Case
+from isolayer.conformance.cases.integers import with_wide_integers
+from isolayer.conformance.cases.realistic_shapes import Given, realistic_shapes
+from isolayer.conformance.cases.shapes import (
+    Shapes,
+    admissible_shapes,
+    entries,
+    size_names,
+    with_entries,
+)
+from isolayer.conformance.cases.traced_spec import TracedSpec
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.entries import show
+from isolayer.spec.ir.graph import Program, TracedMethod, Variant
+from isolayer.spec.ir.values import Array
+from isolayer.spec.passes.kernel_forms import kernel_forms
+from isolayer.spec.structure import array_fields
+from isolayer.spec.tracing.tracer import trace
+
+
+class Input(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    greatest: int = 1  # of an int
+
+    def drawn(self, rng: np.random.Generator, precision: str) -> Array:
+        if self.dtype == dtypes.INT:
+            return np.asarray(rng.integers(self.greatest + 1, size=self.shape))
+        if self.dtype == dtypes.BOOL:
+            return np.asarray(rng.random(self.shape) < 0.9)
+        return rounded(rng.standard_normal(self.shape, np.float32), precision)
+
+
+class Workload(NamedTuple):
+    spec: str
+    method: str
+    inputs: Mapping[str, Input]
+    sizes: Mapping[str, int]  # the arguments that are ints
+    kernels: Sequence[str]
+    reads_training: bool
+    has_gradients: bool
+
+    def __str__(self) -> str:
+        shown = [f"{name}={x.dtype}{show(x.shape)}" for name, x in self.inputs.items()]
+        shown += [f"{name}={size}" for name, size in self.sizes.items()]
+        return f"{self.spec}.{self.method}({', '.join(shown)})"
+
+    def call(self, precision: str, training: bool) -> MethodCall:
+        rng = np.random.default_rng(0)
+        arrays = {name: x.drawn(rng, precision) for name, x in self.inputs.items()}
+        return MethodCall(self.method, arrays, self.sizes, training and self.reads_training)
+
+
+def workloads_of(
+    specs: Mapping[str, Layer], methods: Sequence[str], given: Given
+) -> Iterator[Workload]:
+    """With no `methods`, each spec's `forward`, or every method of one that has none."""
+    programs = {name: trace(spec) for name, spec in specs.items()}
+    public = {
+        name: {key: x for key, x in program.methods[program.root].items() if key[0] != "_"}
+        for name, program in programs.items()
+    }
+    _require_known("method", methods, [key for own in public.values() for key in own])
+    chosen = [
+        (name, own[key])
+        for name, own in public.items()
+        for key in dict.fromkeys(methods or (["forward"] if "forward" in own else own))
+        if key in own
+    ]
+    _require_known("size", [*given], [x for _, method in chosen for x in size_names(method)])
+    return (_workload(name, programs[name], method, given) for name, method in chosen)
+
+
+def _require_known(option: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in (name for name in names if name not in known):
+        fix = f"Use one of: {', '.join(map(repr, sorted({*known})))}." if known else "Leave it out."
+        raise SpecError(f"--{option} names {name!r}, which nothing that is timed has. {fix}")
+
+
+def _workload(name: str, program: Program, method: TracedMethod, given: Given) -> Workload:
+    variant = Variant(False, _absent(method, given))
+    try:
+        shapes = realistic_shapes(method, variant.absent, given)
+    except SpecError as error:
+        flags = " ".join(f"--size {size}=N" for size in sorted(size_names(method)))
+        raise SpecError(
+            f"{name}.{method.name}: no sizes were found that meet its limits: {error} "
+            f"Give sizes that do, with {flags}; or choose other specs with --layer."
+        ) from None
+    passed = [p for p in method.parameters if p.name not in variant.absent]
+    inputs = {p.name: Input(p.pattern.dtype, shapes[p.name]) for p in passed if p.pattern}
+    if any(x.dtype == dtypes.INT for x in inputs.values()):
+        small = min([shapes, *with_entries(admissible_shapes(method, variant, 0))], key=entries)
+        inputs = _with_ranges(program.root, method.name, inputs, small)
+    varies = any(x.dtype == dtypes.FLOAT for x in inputs.values())
+    varies |= any(field.role == "trainable" for field in array_fields(program.root).values())
+    gives_floats = any(dtypes.is_float(y.type.dtype) for y in method.graphs[variant].results)
+    return Workload(
+        name,
+        method.name,
+        inputs,
+        {p.name: shapes[p.name] for p in passed if not p.pattern},
+        [*dict.fromkeys(form.op.name for form in kernel_forms(program))],
+        method.reads_training,
+        varies and gives_floats,
+    )
+
+
+def _absent(method: TracedMethod, given: Given) -> frozenset[str]:
+    """Every optional argument that may be left out, unless only it has a given size."""
+
+    def merit(absent: frozenset[str]) -> tuple[int, int]:
+        return len(size_names(method, absent) & given.keys()), len(absent)
+
+    return max((variant.absent for variant in method.graphs), key=merit)
+
+
+def _with_ranges(
+    spec: Layer, method: str, inputs: Mapping[str, Input], shapes: Shapes
+) -> dict[str, Input]:
+    """Ints reach as far as the spec indexes with them, which a small case shows."""
+    rng = np.random.default_rng(0)
+    arrays = {k: x._replace(shape=shapes[k]).drawn(rng, "float32") for k, x in inputs.items()}
+    wide = with_wide_integers(TracedSpec(spec), Case(shapes | arrays, method), {}).arguments
+    return {k: x._replace(greatest=int(wide[k].max(initial=0))) for k, x in inputs.items()}
