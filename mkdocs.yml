@@ -42,6 +42,7 @@ nav:
       - conformance.md
       - ports.md
       - kernels.md
+      - bench.md
       - performance.md
       - keras-compared.md
   - Reference:
