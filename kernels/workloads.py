@@ -1,5 +1,6 @@
 """Each strategy and pass of our Triton kernels at a real size, by its name in `TILINGS`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ WORKLOADS = {
     **_with_backward(
         "spline",
         Workload(
-            lambda *arrays: ops.spline(*arrays, bound=3, inverse=True),
+            functools.partial(ops.spline, bound=3, inverse=True),
             [(None,), (None, 16), (None, 16), (None, 15)],
             131_072,
         ),

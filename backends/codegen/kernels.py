@@ -1,6 +1,7 @@
 """Prints a kernel's plain form, under the decorator that tells the runtime about the kernel."""
 
 import ast
+import dataclasses
 import inspect
 from collections.abc import Iterator
 
@@ -23,7 +24,7 @@ def plain_function(name: str, form: KernelForm, file: FileScope) -> ast.stmt:
     if taken := {*names} & {*file.imports, "self"}:
         raise SpecError(f"the kernel {form.name} has a parameter {min(taken)!r}. Rename it.")
     # Each caller has the requirements too.
-    graph = Graph(**vars(form.graph) | {"requirements": [], "named_tuple": None})
+    graph = dataclasses.replace(form.graph, requirements=[], named_tuple=None)
     graph.returns_tuple = len(graph.results) > 1
     try:
         body = Body(graph, names, file, None).lines()

@@ -12,7 +12,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from isolayer.backends.jax import transforms
 from isolayer.backends.jax.transforms import on_each_shard, varying_like
-from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, released_decorator
+from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route
+from isolayer.backends.runtime.kernel_places import as_released
 from isolayer.kernels.machinery.bound import LaunchError, Layout, Sizes
 from isolayer.spec.ir.values import Array
 
@@ -232,4 +233,4 @@ kernel = _Dispatcher.decorator
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
     """`kernel`, as files of release 0.1 call it."""
-    return released_decorator(kernel, name, attributes)
+    return kernel(**as_released(name, attributes))

@@ -306,14 +306,6 @@ _FAILURES: dict[Hashable, _Failure | None] = {}
 _WARNED: set[tuple[Definition | None, type]] = set()
 
 
-def released_decorator(
-    kernel: Callable[..., Callable[[Function], Function]], name: str, attributes: Mapping[str, Any]
-) -> Callable[[Function], Function]:
-    from isolayer.kernels.released import description
-
-    return kernel(**description(name, attributes))
-
-
 def _is_empty(layouts: Sequence[Layout]) -> bool:
     return any([size == 0 for x in layouts for size in x.shape])  # noqa: C419 (for Dynamo)
 
@@ -352,13 +344,13 @@ _Child: TypeAlias = tuple[Any, type]  # and the class that it was made with
 
 
 def after_top_k(
-    x: _Tensor,
+    x: Any,
     first: _Child,
     second: _Child,
     fused: str,
     rank: int | None = None,
     is_watched: Callable[[Any], bool] = lambda module: False,
-) -> _Tensor:
+) -> Any:
     """Runs a top-k layer and the layer after it as one op.
 
     A child that has been swapped, patched or hooked is called as usual.

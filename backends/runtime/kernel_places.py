@@ -9,10 +9,12 @@ import importlib
 import pkgutil
 import sys
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from isolayer.kernels.machinery.bound import Layout
 from isolayer.spec.errors import SpecError
 from isolayer.spec.kernel import Definition, Kernel, Part, definition_of
 
@@ -94,3 +96,40 @@ def _unpickled(version: int, place: str, code: bytes | None) -> Carried:
         with contextlib.suppress(Exception):  # the model is whole without it, and warns as it runs
             definition = loads(code)
     return Carried(place, definition, is_importable=code is None)
+
+
+def _product_fits(x: Layout, weight: Layout, *others: Layout) -> bool:
+    wanted = [weight.shape[1:], weight.shape][2 - len(others) :]  # a bias, and a mask
+    has_rows = weight.ndim == 2 and x.shape[-1] == weight.shape[0]
+    return has_rows and [each.shape for each in others] == wanted
+
+
+def _product(x: Layout, weight: Layout, *others: Layout) -> list[tuple[tuple[int, ...], str]]:
+    return [((*x.shape[:-1], weight.shape[1]), x.dtype)]
+
+
+def _spline_fits(x: Layout, widths: Layout, heights: Layout, slopes: Layout) -> bool:
+    return x.shape == widths.shape[:-1] == slopes.shape[:-1] and widths.shape == heights.shape
+
+
+def _neighbors_fit(points: Layout, among: Layout, count: int) -> bool:
+    return points.shape[:-2] == among.shape[:-2] and points.shape[-1] == among.shape[-1]
+
+
+_RELEASED: dict[str, dict[str, Any]] = {
+    "keep_top_k": {"fits": lambda x, k: True, "results": lambda x, k: [x]},
+    "masked_product": {"fits": _product_fits, "results": _product, "follows_autocast": True},
+    "nearest_indices": {
+        "fits": _neighbors_fit,
+        "results": lambda points, among, count: [((*points.shape[:-1], count), "int")],
+    },
+    "spline": {"fits": _spline_fits, "results": lambda x, *parameters: [x, x]},
+    "top_k_product": {"fits": _product_fits, "results": _product, "follows_autocast": True},
+}
+
+
+def as_released(name: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `iso.kernel`, where release 0.1 gave only a name and the options."""
+    absent = [] if attributes.get("biased", True) else [2]
+    place = f"isolayer.kernels.{name}:kernel"
+    return {"place": place, "options": attributes, "absent": absent, **_RELEASED[name]}

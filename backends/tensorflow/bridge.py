@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from isolayer.backends.runtime import dispatch
 from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route, as_tuple
+from isolayer.backends.runtime.kernel_places import as_released
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import adopted, to_numpy, unconverted
 from isolayer.backends.tensorflow.transforms import custom_gradient
@@ -34,7 +35,7 @@ def gpu_architecture() -> int | None:
 
 def gpu_name() -> str:
     devices = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    return next(devices, {}).get("device_name", "")
+    return next((details.get("device_name", "") for details in devices), "")
 
 
 def _device_kind(x: tf.Tensor) -> str:
@@ -346,7 +347,7 @@ def kernel(place: str, **description: Any) -> Callable[[Function], Function]:
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
     """`kernel`, as files of release 0.1 call it."""
-    return dispatch.released_decorator(kernel, name, attributes)
+    return kernel(**as_released(name, attributes))
 
 
 after_top_k = unconverted(dispatch.after_top_k)

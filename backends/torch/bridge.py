@@ -9,6 +9,7 @@ import torch
 
 from isolayer.backends.runtime import dispatch
 from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route
+from isolayer.backends.runtime.kernel_places import as_released
 from isolayer.backends.runtime.setup import dtype_name
 from isolayer.backends.torch.arrays import from_numpy, mapped_first, to_numpy
 from isolayer.backends.torch.private import has_hooks, is_batched_gradient, is_transforming
@@ -193,8 +194,11 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
     def __init__(self, plain: Function, place: str, **description: Any) -> None:
         super().__init__(plain, place, **description)
         # Inductor's cache outlives the process, so the key follows all that decides the outputs.
-        residuals = self.kernel.definition.parts.get("residuals")
-        functions = description["results"], residuals and residuals.load()
+        parts = self.kernel.definition.parts
+        functions = [
+            description["results"],
+            *(x.load() for k, x in parts.items() if k == "residuals"),
+        ]
         codes = [x.__code__ for x in functions if hasattr(x, "__code__")]
         details = self.kernel.options, [(x.co_code, x.co_consts, x.co_names) for x in codes]
         self._key = f"{self.kernel.name} {hashlib.sha256(repr(details).encode()).hexdigest()[:8]}"
@@ -293,7 +297,7 @@ kernel = _Dispatcher.decorator
 
 def with_kernels(name: str, **attributes: Any) -> Callable[[Function], Function]:
     """`kernel`, as files of release 0.1 call it."""
-    return dispatch.released_decorator(kernel, name, attributes)
+    return kernel(**as_released(name, attributes))
 
 
 def after_top_k(x: torch.Tensor, *children: Any, rank: int | None = None) -> torch.Tensor:

@@ -31,7 +31,7 @@ TRITON_LOCK = threading.RLock()
 
 _BUILDER = interpreter.interpreter_builder
 _NAMED_BY_LIBDEVICE = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2"}
-_NAMED_BY_LIBDEVICE |= {"pow": "power", "isinf": "isinf", "fast_expf": "exp", "fast_logf": "log"}
+_NAMED_BY_LIBDEVICE |= {"pow": "power", "fast_expf": "exp", "fast_logf": "log"}
 _NOT_IN_NUMPY: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf),
@@ -146,7 +146,8 @@ class _Libdevice:
     """NumPy's functions under the names of NVIDIA's, which the stock interpreter lacks."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = _NOT_IN_NUMPY.get(name) or getattr(np, _NAMED_BY_LIBDEVICE.get(name, name), None)
+        in_numpy = getattr(np, _NAMED_BY_LIBDEVICE.get(name, name), None)
+        function: Any = _NOT_IN_NUMPY.get(name, in_numpy)
 
         def call(*operands: Any) -> Any:
             if not (isinstance(function, np.ufunc) or name in _NOT_IN_NUMPY):
@@ -178,6 +179,7 @@ def _rewritten(source: str, file: str, line: int) -> types.CodeType:
 
 def _as_python(jitted: Any) -> Callable[..., Any]:
     code, decorators = jitted.fn.__code__, len(jitted.raw_src) - len(jitted.src.splitlines())
+    scope: dict[str, Any]
     scope = {name: _interpretable(value) for name, value in jitted.get_capture_scope().items()}
     scope = {"tl": tl, **scope, "interpreter_semantic": interpreter.interpreter_semantic}
     exec(_rewritten(jitted.src, code.co_filename, code.co_firstlineno + decorators), scope)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.machinery.bound import Array, Layout
+from isolayer.kernels.machinery.bound import Layout
+from isolayer.spec.ir.values import Array
 
 _HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 

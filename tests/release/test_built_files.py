@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from isolayer.backends import state
+from isolayer.backends.runtime.dispatch import Dispatcher
 from isolayer.spec import SpecError
 
 from . import measuring
@@ -87,15 +88,14 @@ def test_a_kernel_runs_and_gives_the_releases_numbers(release, case, backend):
     release.built(backend)
     kernel = case["kernel"]
     pytest.importorskip({"require": "numba", "interpret": "triton"}[kernel["kernels"]])
-    bridge = importlib.import_module(f"isolayer.backends.{backend}.bridge")
-    with mock.patch.object(bridge, "run_on_host", wraps=bridge.run_on_host) as host:
+    real = Dispatcher.run_on_host
+    with mock.patch.object(Dispatcher, "run_on_host", autospec=True, side_effect=real) as host:
         found = run(release, backend, case, kernel["kernels"])
     assert_as_released(found, release, case)
-    signature = inspect.signature(bridge.run_on_host)
+    signature = inspect.signature(real)
     calls = [signature.bind(*call.args, **call.kwargs).arguments for call in host.call_args_list]
     ran = {
-        (call["kernel"].name, "backward" if call["attributes"].get("backward") else "forward")
-        for call in calls
+        (call["self"].kernel.name, "backward" if call["backward"] else "forward") for call in calls
     }
     assert ran == {(kernel["name"], each) for each in kernel["passes"]}
 

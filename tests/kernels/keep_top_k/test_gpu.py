@@ -8,14 +8,15 @@ from rows import LARGE_CASES, assert_is_top_k, awkward
 
 from isolayer.kernels.keep_top_k import INFINITY_BITS
 from isolayer.kernels.machinery.bound import Layout
+from isolayer.kernels.machinery.forms import bound
 from isolayer.kernels.machinery.interpreter import interpret
 from isolayer.kernels.machinery.ptx import compile_launch
 from isolayer.kernels.machinery.schedule import MAX_GRID, schedule_of
-from isolayer.kernels.workloads import kernel_of, schedule_for
+from isolayer.kernels.workloads import schedule_for, traced
 
 
 def scheduled(layout, k, by="value"):
-    kernel = kernel_of("keep_top_k short")
+    kernel = bound(traced("keep_top_k short")[0], layout.dtype)
     kernel.options["by"] = by
     return schedule_of(kernel, (layout,), (k,), False)
 
