@@ -24,6 +24,7 @@ nav:
       - extending/functions.md
       - extending/gradients.md
       - extending/primitives.md
+      - extending/kernels.md
   - Ready-made layers:
       - layers.md
       - flows.md

@@ -61,7 +61,7 @@ class Definition:
 
 
 class Kernel:
-    """The fast parts of a function of ops. `ops.kernel` makes one; docs/own-kernels.md explains.
+    """The fast parts of a function of ops. `ops.kernel` makes one, and the manual explains it.
 
     Make one yourself to keep the parts in a module of their own, for `ops.kernel(parts=...)`.
     Every part gets the arrays by position, and those of the function's keywords that it names.

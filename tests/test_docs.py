@@ -48,6 +48,15 @@ def test_the_tutorial_step_by_step(checks, tmp_path):
             subprocess.run([*programs[program], *rest], cwd=tmp_path, check=True)
 
 
+def test_the_kernel_tutorial_is_the_example_that_the_tests_check():
+    blocks = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/extending/kernels.md").read_text("utf-8"), re.S
+    )
+    example = (ROOT / "examples/rms_norm.py").read_text("utf-8")
+    assert "\n\n".join(blocks) == example
+    assert len(example.splitlines()) < 60
+
+
 def test_the_op_in_contributing():
     [example] = examples(ROOT / "CONTRIBUTING.md")
     exec(example, scope := {"np": np, "unary": functools.partial(unary, is_listed=False)})

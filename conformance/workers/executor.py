@@ -260,7 +260,7 @@ def _misplaced(
 def describe_error(error: BaseException) -> str:
     """The error's message, with the user's line that raised it."""
     whole = "".join(traceback.format_exception_only(error)).strip()
-    # A framework puts a whole traceback before the error of a kernel that it has called back.
-    text = whole[max(whole.rfind("SpecError: the "), 0) :][:1500]
+    # A framework puts a whole traceback before the error of a kernel, and JAX a note after it.
+    text = whole[max(whole.rfind("SpecError: the "), 0) :].partition("\n-----")[0][:1500]
     line = failing_line(error)
     return f"{text} (at {line.quoted()})" if line else text

@@ -8,7 +8,7 @@ from types import ModuleType
 
 PARTS = (
     *("spec", "spec.init", "spec.ops", "spec.ops.random", "layers"),
-    *("backends", "conformance", "conformance.strategies", "cli"),
+    *("kernels", "backends", "conformance", "conformance.strategies", "cli"),
 )
 
 

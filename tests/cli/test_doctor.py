@@ -24,7 +24,11 @@ def test_it_tries_every_kernel_through_every_framework(capsys):
     }
     assert len(rows["version"]) == len(INSTALLED)
     for folder in pkgutil.iter_modules(kernels.__path__):
-        assert not folder.ispkg or rows[folder.name] == ["ok"] * len(INSTALLED)
+        assert (
+            not folder.ispkg
+            or folder.name == "machinery"
+            or rows[folder.name] == ["ok"] * len(INSTALLED)
+        )
 
 
 @pytest.fixture
