@@ -85,8 +85,8 @@ class Container(NamedTuple):
 class Outline:
     """A layer's place in the model as that was made, from which Keras's name for it follows."""
 
-    parent: Outline | None = None
-    children: list[Outline | None] = field(default_factory=list)  # None for a shared one
+    parent: Self | None = None
+    children: list[Self | None] = field(default_factory=list)  # None for a shared one
     spec: str = ""
     cls: str = ""
     arguments: str = ""  # its statics, and how its fields started

@@ -267,7 +267,7 @@ FAULTS = {
     ),
     "tensorflow: the Triton kernel keeps every tie": Fault(
         TOP,
-        kernel("all_ties", "gpu", "tl.cumsum(tied.to(tl.int32), 1) <= room", "room >= 0"),
+        kernel("all_ties", "gpu", "tl.cumsum(tied.to(tl.int32), 1) <= k - _count(above)", "k >= 0"),
         "kernels",
         None,
     ),

@@ -48,7 +48,7 @@ def test_one_that_is_wrong_in_any_dtype_fails(backend, dtype, pretending):
     pretending(wrong_in=dtype)
     report = check(SPEC, [backend], **QUICKLY)
     assert statuses(report) == {"values": "passed", "kernels": "failed"}
-    assert f"differs from the plain form's, for {dtype}" in report.failures[0].message
+    assert f"differs from the plain form for x={dtype}" in report.failures[0].message
 
 
 @pytest.mark.slow
