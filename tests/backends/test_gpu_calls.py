@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import own_kernels
 import pytest
 from installed import jax, tf
 from kernel_uses import USES, X
@@ -19,6 +20,11 @@ from isolayer.spec import ops
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
 CALLS["top-k"] = lambda x: ops.keep_top_k(x, 8), (100_352, 64), 1
 CALLS["top-k in parts"] = lambda x: ops.keep_top_k(x, 10_035), (32, 100_352), 5
+CALLS["a user's, with scratch and a zeroed sum"] = (
+    own_kernels.USES["several of each"][0],
+    X.shape,
+    3,
+)
 _TYPES = {"float32": "f32", "int32": "i32", "int64": "i64", "bool": "i1", "uint8": "ui8"}
 _HLO_TYPES = {"s32": "i32", "s64": "i64", "pred": "i1", "u8": "ui8"}
 each_call = pytest.mark.parametrize(
