@@ -85,7 +85,8 @@ def _launch_on_gpu(schedule: "Schedule", inputs: Sequence[torch.Tensor]) -> list
             for at in step.zeroed:
                 buffers[at].zero_()
             options = step.options(is_nvidia=torch.version.hip is None)
-            step.function[step.grid](**step.arguments(buffers), **options)
+            # A function may have `num_stages` or `num_warps` as a parameter too.
+            step.function[step.grid](**(step.arguments(buffers) | options))
     return [buffers[at].to(getattr(torch, layout.dtype)) for at, layout in schedule.filled()]
 
 

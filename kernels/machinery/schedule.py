@@ -174,9 +174,10 @@ class _Builder:
         constants = {
             k: x.item() if isinstance(x, np.generic) else x for k, x in launch.constants.items()
         }
+        settings = {k: x for k in _OPTIONS if (x := getattr(launch, k, None)) is not None}
+        constants |= {k: x for k, x in settings.items() if k in function.arg_names}
         pointers = _pointer_names(launch.function, constants, len(arrays))
         by_name = dict(zip(pointers, arrays, strict=True))
-        settings = {k: x for k in _OPTIONS if (x := getattr(launch, k, None)) is not None}
         positions = {k: self._position(x) for k, x in by_name.items() if x is not None}
         for values, key, reset in _configured(launch.function, by_name | constants | settings):
             values = _defaults(function) | values
@@ -210,7 +211,7 @@ def _supplied(function: Any) -> set[str]:
     """The parameters that its wrappers fill in."""
     if not _is_wrapper(function):
         return set()
-    tuned = (name for config in getattr(function, "configs", ()) for name in config.kwargs)
+    tuned = (name for config in getattr(function, "configs", ()) for name in config.all_kwargs())
     return {*tuned, *getattr(function, "values", ()), *_supplied(function.fn)}
 
 
@@ -224,7 +225,7 @@ def _pointer_names(wrapped: Any, constants: Mapping[str, Any], count: int) -> li
     names = function.arg_names
     if unknown := [name for name in constants if name not in (*names, *_OPTIONS)]:
         raise LaunchError(f"it has no parameter {unknown[0]!r}. Its own are: {', '.join(names)}")
-    if twice := [name for name in constants if name in supplied]:
+    if twice := [name for name in constants if name in supplied and name not in _OPTIONS]:
         raise LaunchError(f"its decorators choose {twice[0]}. Leave that out of `constants`")
     if arrays := [name for name, x in constants.items() if isinstance(x, Layout)]:
         raise LaunchError(f"{arrays[0]} is an array. Put it among the `arrays`")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from installed import torch
 from launches import scheduled
 
 from isolayer.kernels import Launch
@@ -67,3 +68,26 @@ def test_an_autotuner_prunes_its_configurations_and_zeroes_what_it_would_reset()
     [steps] = scheduled(lambda x, y: Launch(function, 1, {"n": np.int64(8)}), X).choices
     assert [(step.constants["BLOCK"], step.zeroed) for step in steps] == [(16, {1}), (32, {1})]
     assert steps[0].scalar_types() == {"n": "i32"}
+
+
+@triton.jit
+def staged(source, target, num_stages: tl.constexpr):
+    pass
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda x, y: Launch(staged, 1, {"num_stages": 2}),
+        lambda x, y: Launch(staged, 1, num_stages=2),
+        lambda x, y: Launch(triton.autotune([triton.Config({}, num_stages=2)], [])(staged), 1),
+    ],
+)
+def test_an_option_of_the_compiler_may_be_a_parameter_too(launch, monkeypatch):
+    x = torch.tensor(X)
+    from isolayer.backends.torch.bridge import _launch_on_gpu
+
+    launched = []
+    monkeypatch.setattr(staged, "run", lambda **given: launched.append(given["num_stages"]))
+    _launch_on_gpu(schedule := scheduled(launch, X), [x])
+    assert (launched, schedule.steps[0].settings["num_stages"]) == ([2], 2)
