@@ -67,16 +67,24 @@ class _Trial:
         self._has_backward = kernel.definition.has(kind, backward=True)
 
     def examples(self) -> Iterator[Example]:
-        own, count = self._kernel.examples(), len(self._dtypes)
-        for arrays, sizes in own:
-            yield [*map(rounded, arrays, self._dtypes)], sizes
+        own = [([*map(rounded, x, self._dtypes)], sizes) for x, sizes in self._kernel.examples()]
         if own:
+            yield from own
             return
-        if self._probe is None:
-            raise SpecError("no shapes were found to try it on. Give it `examples`")
-        layouts, sizes = [*map(Layout, self._probe, self._dtypes)], (*self._probe[count:],)
+        layouts, sizes = self._accepted_probe()
         yield drawn(layouts), sizes
         yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
+
+    def _accepted_probe(self) -> tuple[list[Layout], Sizes]:
+        """On a GPU, nothing else would keep a launch from shapes that `accepts` refuses."""
+        if self._probe is not None:
+            shapes, sizes = self._probe[: len(self._dtypes)], self._probe[len(self._dtypes) :]
+            for changes in _changes({size for shape in shapes for size in shape}):
+                changed = (tuple(changes.get(size, size) for size in shape) for shape in shapes)
+                layouts = [*map(Layout, changed, self._dtypes)]
+                if not self._kernel.misfit(layouts, (*sizes,)):
+                    return layouts, (*sizes,)
+        raise SpecError("no shapes were found to try it on. Give it `examples`")
 
     def by_kernel(self, arrays: _Arrays, sizes: Sizes) -> tuple[_Arrays, _Arrays]:
         """The results followed by the gradients, and the cotangents that led to those."""
@@ -116,6 +124,12 @@ class _Trial:
                     f"it differs from the plain form for {given}: "
                     f"{slot.name} at {show(at)} is {got[at]:.6g}, should be {expected[at]:.6g}"
                 )
+
+
+def _changes(sizes: set[int]) -> Iterator[dict[int, int]]:
+    """None at first, and then a usual block in place of each size in turn."""
+    yield {}
+    yield from ({size: block} for block in (16, 64, 128, 256) for size in sorted(sizes))
 
 
 def _widened(arrays: _Arrays) -> _Arrays:

@@ -247,3 +247,15 @@ def test_accepts_and_pays_choose_the_plain_form(routes):
     assert routes == ["cpu"]
     with pytest.raises(SpecError, match="its `accepts` refuses"):
         lower(spec, "torch", kernels="require")(np.ones(4))
+
+
+@each_framework
+def test_first_use_keeps_to_shapes_that_it_accepts(backend, routes):
+    def on_cpu(x, out):
+        np.multiply(x, 2, out=out)
+
+    run(lower(doubling(on_cpu, accepts=lambda x: x.size % 32 == 0), backend), np.ones(32))
+    assert routes == ["cpu"]
+    spec = doubling(on_cpu, accepts=lambda x: x.size == 7)
+    with pytest.raises(SpecError, match="Give it `examples`"):
+        run(lower(spec, backend, kernels="require"), np.ones(7))
