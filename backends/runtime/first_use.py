@@ -67,13 +67,25 @@ class _Trial:
         self._has_backward = kernel.definition.has(kind, backward=True)
 
     def examples(self) -> Iterator[Example]:
-        own = [([*map(rounded, x, self._dtypes)], sizes) for x, sizes in self._kernel.examples()]
-        if own:
-            yield from own
+        if "examples" in self._kernel.definition.parts:
+            yield from self._own_examples()
             return
         layouts, sizes = self._accepted_probe()
         yield drawn(layouts), sizes
         yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
+
+    def _own_examples(self) -> list[Example]:
+        """It may need its values to be like theirs, so drawn ones cannot stand in."""
+        kernel = self._kernel
+        own = (([*map(rounded, x, self._dtypes)], sizes) for x, sizes in kernel.examples())
+        found: list[Example] = [
+            (x, sizes) for x, sizes in own if not kernel.misfit([*map(Layout.of, x)], sizes)
+        ]
+        if not found:
+            wanted = ", ".join([*kernel.arguments, *kernel.sizes])
+            shapes = f", with shapes such as {self._probe}" if self._probe else ""
+            raise SpecError(f"none of its `examples` suits this call. Add one of {wanted}{shapes}")
+        return found
 
     def _accepted_probe(self) -> tuple[list[Layout], Sizes]:
         """On a GPU, nothing else would keep a launch from shapes that `accepts` refuses."""

@@ -259,12 +259,15 @@ class BoundKernel:
         return [(rows, *y.shape) for y in before] == [tuple(y.shape) for y in after]
 
     def examples(self) -> list[Example]:
-        """Those that it brings itself."""
+        """Those that it brings itself, and that have every array and size of this form."""
         if "examples" not in self.definition.parts:
             return []
-        calls = ([x for x in call if x is not None] for call in self.call("examples", [], ()))
-        count = len(self.arguments)
-        return [(call[:count], tuple(call[count:])) for call in calls]
+        count, found = len(self.arguments), list[Example]()
+        for call in self.call("examples", [], ()):
+            given = [x for at, x in enumerate(call) if at not in self._absent]
+            if len(given) == count + len(self.sizes) and all(x is not None for x in given):
+                found.append((given[:count], tuple(given[count:])))
+        return found
 
 
 def in_slots(slots: Sequence[Slot], arrays: Sequence[_T]) -> list[_T | None]:

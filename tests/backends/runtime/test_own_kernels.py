@@ -259,3 +259,18 @@ def test_first_use_keeps_to_shapes_that_it_accepts(backend, routes):
     spec = doubling(on_cpu, accepts=lambda x: x.size == 7)
     with pytest.raises(SpecError, match="Give it `examples`"):
         run(lower(spec, backend, kernels="require"), np.ones(7))
+
+
+@each_framework
+def test_each_call_is_tried_on_the_examples_that_suit_it(backend, routes):
+    @ops.kernel
+    def shifted(x, bias):
+        return 2 * x if bias is None else 2 * x + bias
+
+    shifted.cpu(lambda x, bias, out: np.copyto(out, 2 * x + (0 if bias is None else bias)))
+    shifted.examples(lambda: [(X, None), (X[0], X[1])])
+    run(lower(as_layer(lambda x: shifted(shifted(x, None)[0], x[1]), "rows 19"), backend), X)
+    assert routes == ["cpu"] * 2
+    spec = as_layer(lambda x: shifted(x, x), "rows 19")
+    with pytest.raises(SpecError, match=r"none of its `examples` suits.*x, bias.*\(3, 19\)"):
+        run(lower(spec, backend, kernels="require"), X)
