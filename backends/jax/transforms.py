@@ -170,10 +170,16 @@ def batched(run: Function, kernel: BoundKernel, sizes: Sizes, backward: bool) ->
             def step(slices: Sequence[Any]) -> Any:
                 return mapped(*(x if s is None else s for x, s in zip(arrays, slices, strict=True)))
 
-            outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
+            outputs = jax.lax.map(step, [_whole_rows(x) if own else None for x, own in pairs])
         return outputs, (True,) * len(outputs)
 
     return mapped.__call__
+
+
+def _whole_rows(x: jax.Array) -> jax.Array:
+    """JAX cannot loop over an axis that is split explicitly."""
+    own = jax.typeof(x).sharding
+    return jax.reshard(x, own.update(spec=PartitionSpec(None, *own.spec[1:]))) if own.spec[0] else x
 
 
 def through_mask(run: Function) -> Function:
