@@ -166,10 +166,20 @@ class _Dispatcher(Dispatcher[jax.Array]):
 
         def routed(arrays: Sequence[jax.Array], plan: _Plan) -> Any:
             run = functools.partial(_routed, self, self.plain_at(plan.sizes), plan)
-            results = on_each_shard(run, arrays, self.kernel.batched)
+            can_split = functools.partial(self._can_split, _layouts(arrays), plan.sizes)
+            results = on_each_shard(run, arrays, self.kernel.batched, can_split)
             return tuple(results) if len(results) > 1 else results[0]
 
         self._jitted = jax.jit(routed, static_argnums=1)
+
+    def _can_split(self, layouts: Sequence[Layout], sizes: Sizes, count: int) -> bool:
+        from isolayer.backends.runtime.first_use import has_independent_rows
+
+        kernel, by_plain_form = self.kernel, functools.partial(self.probe_plain_form, None)
+        return kernel.takes_in_shards(layouts, sizes, count) and (
+            kernel.definition.is_verified
+            or has_independent_rows(kernel, layouts, sizes, by_plain_form)
+        )
 
     def devices(self, x: jax.Array, mode: str) -> tuple[str, ...]:
         """Only lowering knows the device that traced code will run on."""
@@ -190,7 +200,8 @@ class _Dispatcher(Dispatcher[jax.Array]):
 
     def should_launch(self, routes: Sequence[Route], arrays: Sequence[jax.Array]) -> bool:
         # XLA would gather the batch of a plain top-k, so that too runs on each shard.
-        splits_rows = any(self.kernel.batched) and self.has_pass("cpu", backward=False)
+        has_rows = self.kernel.definition.is_verified and any(self.kernel.batched)
+        splits_rows = has_rows and self.has_pass("cpu", backward=False)
         return splits_rows or routes[0] != "plain" or routes[-1] == "gpu"
 
     def launch(

@@ -18,11 +18,15 @@ from isolayer.kernels.machinery.bound import BoundKernel, Layout, Roles, Sizes, 
 
 
 def on_each_shard(
-    run: Callable[..., Any], arrays: Sequence[jax.Array], batched: Sequence[bool]
+    run: Callable[..., Any],
+    arrays: Sequence[jax.Array],
+    batched: Sequence[bool],
+    can_split: Callable[[int], bool],
 ) -> Any:
     """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
 
-    Those that are `batched`, and then every result, have the batch as their first axis.
+    Those that are `batched`, and then every result, have the batch as their first axis. Unless it
+    `can_split` into so many shards, each device gets all of it.
     """
     meshes = (jax.typeof(each).sharding.mesh for each in arrays)
     mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
@@ -32,7 +36,8 @@ def on_each_shard(
     rows = [*itertools.compress(arrays, batched)]
     ranks = [x.ndim for x in rows] or [0]
     axes = _batch_axes(rows[0], mesh) if min(ranks) > 0 and max(ranks) > 1 else None
-    split = PartitionSpec(axes) if axes else PartitionSpec()
+    count = math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+    split = PartitionSpec(axes) if axes and (count == 1 or can_split(count)) else PartitionSpec()
     specs = tuple(split if own else PartitionSpec() for own in batched)
     if mesh.explicit_axes:
         arrays = [

@@ -22,6 +22,8 @@ _Probe: TypeAlias = Sequence[Any] | None  # shapes, and then sizes
 _ByKernel: TypeAlias = Callable[[_Arrays, Sizes, bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, Sizes, _Arrays], _Arrays]
 
+_ROUNDING = 1e-4  # of float32 sums in two orders, as a share of the largest entry
+
 
 def try_on_cpu(
     kernel: BoundKernel, dtypes: Sequence[str], probe: _Probe, by_plain_form: _ByPlainForm
@@ -49,6 +51,26 @@ def try_on_gpu(
     by_kernel: _ByKernel,
 ) -> None:
     _Trial(kernel, "triton", dtypes, probe, by_plain_form, by_kernel).compare()
+
+
+def has_independent_rows(
+    kernel: BoundKernel, layouts: Sequence[Layout], sizes: Sizes, by_plain_form: _ByPlainForm
+) -> bool:
+    """`batched` does not say how many axes lead. Attention to one sequence has none, say."""
+    pair, single = (kernel.with_rows(layouts, rows) for rows in (2, 1))
+    if not (kernel.fits(*pair, *sizes) and kernel.fits(*single, *sizes)):
+        return False
+    arrays = _widened(drawn(pair, is_positive=True))
+    rows = [
+        [x[at : at + 1] if own else x for x, own in zip(arrays, kernel.batched, strict=True)]
+        for at in range(2)
+    ]
+    with ThreadPoolExecutor(1) as pool:  # which is outside the caller's trace and mesh
+        together, *apart = pool.map(lambda x: by_plain_form(x, sizes, []), [arrays, *rows])
+    return all(
+        _first_difference(np.concatenate(parts), whole, _ROUNDING) is None
+        for whole, *parts in zip(together, *apart, strict=True)
+    )
 
 
 class _Trial:

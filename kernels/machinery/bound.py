@@ -258,6 +258,22 @@ class BoundKernel:
         before, after = (self.outputs(each, sizes, False) for each in (layouts, longer))
         return [(rows, *y.shape) for y in before] == [tuple(y.shape) for y in after]
 
+    def with_rows(self, layouts: Sequence[Layout], rows: int) -> list[Layout]:
+        """With another length for the first axis of each batched argument."""
+        pairs = zip(layouts, self.batched, strict=True)
+        return [Layout((rows, *x.shape[1:]), x.dtype) if is_own else x for x, is_own in pairs]
+
+    def takes_in_shards(self, layouts: Sequence[Layout], sizes: Sizes, count: int) -> bool:
+        """Whether it takes each of `count` parts of the first axis, and the results join up."""
+        rows, *others = {x.shape[0] for x, own in zip(layouts, self.batched, strict=True) if own}
+        shard = self.with_rows(layouts, rows // count)
+        if others or self.misfit(shard, sizes):
+            return False
+        joined = [
+            (*(n * count for n in y.shape[:1]), *y.shape[1:]) for y in self.results(shard, sizes)
+        ]
+        return all(joined) and joined == [tuple(y.shape) for y in self.results(layouts, sizes)]
+
     def examples(self) -> list[Example]:
         """Those that it brings itself, and that have every array and size of this form."""
         if "examples" not in self.definition.parts:
