@@ -67,6 +67,13 @@ class MachineError(LaunchError):
     """No Triton kernel can run on this machine. The message names the cause and the fix."""
 
 
+def well_formed(layout: Layout) -> Layout:
+    """For one that a part has made. Each framework would forgive other mistakes."""
+    if not (isinstance(layout.shape, tuple | list) and isinstance(layout.dtype, str)):
+        raise LaunchError(f'it makes {layout!r}. Write one as Layout((rows,), "float32")')
+    return layout
+
+
 def described(error: BaseException) -> str:
     """With the user's line that raised it, unless it names its place itself."""
     if isinstance(error, LaunchError | SpecError):
@@ -218,6 +225,7 @@ class BoundKernel:
         found = [found] if found is None or isinstance(found, Layout) else found
         if not all(each is None or isinstance(each, Layout) for each in found):
             raise LaunchError(f"its `residuals` returns {found!r}. Return a list of Layouts")
+        found = [each and well_formed(each) for each in found]
         return [Slot(f"residual {at}", each, is_residual=True) for at, each in enumerate(found)]
 
     def slots(

@@ -20,6 +20,7 @@ from isolayer.kernels.machinery.bound import (
     Slot,
     as_launch_error,
     described,
+    well_formed,
 )
 from isolayer.kernels.machinery.launch import Launch
 from isolayer.spec.errors import Line
@@ -163,7 +164,7 @@ class _Builder:
         if not isinstance(layout, Layout):
             raise LaunchError(f"{layout!r} is no array. Give numbers by name, in `constants`")
         if not any(slot.layout is layout for slot in self._slots):
-            np.dtype(layout.dtype)
+            np.dtype(well_formed(layout).dtype)
             self._slots.append(Slot("scratch memory", layout))
         return next(at for at, slot in enumerate(self._slots) if slot.layout is layout)
 

@@ -14,6 +14,7 @@ from pretend_gpu import claim_gpu, interpret_launches, trust_kernels
 from isolayer import lower, ops
 from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.conformance.cases.trials import as_layer
+from isolayer.kernels import Layout
 from isolayer.kernels.machinery.ptx import XlaCall
 from isolayer.spec import SpecError
 
@@ -274,3 +275,11 @@ def test_each_call_is_tried_on_the_examples_that_suit_it(backend, routes):
     spec = as_layer(lambda x: shifted(x, x), "rows 19")
     with pytest.raises(SpecError, match=r"none of its `examples` suits.*x, bias.*\(3, 19\)"):
         run(lower(spec, backend, kernels="require"), X)
+
+
+@each_framework
+@pytest.mark.parametrize("layout", [Layout(3, "float32"), Layout((3,), np.float32)])
+def test_a_residual_that_only_some_frameworks_could_make(backend, layout):
+    spec = doubling(lambda x, out, saved: np.copyto(out, 2 * x), residuals=lambda x: [layout])
+    with pytest.warns(KernelWarning, match="Write one as Layout"):
+        np.testing.assert_array_equal(run(lower(spec, backend), X), 2 * X)

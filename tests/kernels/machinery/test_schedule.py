@@ -5,7 +5,7 @@ import triton.language as tl
 from installed import torch
 from launches import scheduled
 
-from isolayer.kernels import Launch
+from isolayer.kernels import Launch, Layout
 from isolayer.kernels.machinery.bound import LaunchError
 
 X, GIVEN = np.ones(8, "float32"), {"n": 8, "BLOCK": 8}
@@ -36,6 +36,7 @@ def tuned(**options):
         (lambda x, y: Launch(copy, (x.size / 8,), GIVEN), "whole numbers"),
         (lambda x, y: Launch(copy, lambda given: given["M"], GIVEN), "KeyError: 'M'"),
         (lambda x, y: Launch(copy, 1, GIVEN, zeroed=[x]), "x is an input"),
+        (lambda x, y: Launch(copy, 1, GIVEN, arrays=[Layout(8, "int32"), y]), "Write one as"),
         (lambda x, y: Launch(print, 1), "no Triton function"),
         (lambda x, y: Launch(tuned(), 1, GIVEN), "its decorators choose BLOCK"),
         (lambda x, y: Launch(tuned(pre_hook=print), 1, {"n": 8}), "Use `zeroed`"),
