@@ -22,7 +22,7 @@ _Probe: TypeAlias = Sequence[Any] | None  # shapes, and then sizes
 _ByKernel: TypeAlias = Callable[[_Arrays, Sizes, bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, Sizes, _Arrays], _Arrays]
 
-_ROUNDING = 1e-4  # of float32 sums in two orders, as a share of the largest entry
+_ROUNDING = 2e-3  # of a card's TF32 products in two orders, as a share of the largest entry
 
 
 def try_on_cpu(
@@ -141,6 +141,18 @@ class _Trial:
         with ThreadPoolExecutor(1) as pool:
             for example in self.examples():
                 pool.submit(self._compare, *example).result()
+        if not self._kernel.definition.is_verified:
+            self._check_rows(*example)
+
+    def _check_rows(self, arrays: _Arrays, sizes: Sizes) -> None:
+        """`vmap` would make one call for all its examples, and so mix them."""
+        kernel, layouts = self._kernel, [*map(Layout.of, arrays)]
+        is_shared = [not own for own in kernel.batched]
+        if all(kernel.takes_as_rows(layouts, sizes, is_shared, rows) for rows in (1, 2)):
+            pairs = zip(layouts, kernel.batched, strict=True)
+            longer = [Layout((2, *x.shape), x.dtype) if own else x for x, own in pairs]
+            if not has_independent_rows(kernel, longer, sizes, self._by_plain_form):
+                raise SpecError("one row's result depends on another row. Leave out `batched`")
 
     def _compare(self, arrays: _Arrays, sizes: Sizes) -> None:
         kernel, layouts = self._kernel, [*map(Layout.of, arrays)]

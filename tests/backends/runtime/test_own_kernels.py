@@ -283,3 +283,11 @@ def test_a_residual_that_only_some_frameworks_could_make(backend, layout):
     spec = doubling(lambda x, out, saved: np.copyto(out, 2 * x), residuals=lambda x: [layout])
     with pytest.warns(KernelWarning, match="Write one as Layout"):
         np.testing.assert_array_equal(run(lower(spec, backend), X), 2 * X)
+
+
+@each_framework
+def test_rows_that_are_declared_independent_and_are_not(backend):
+    centred = ops.kernel(lambda x: x - ops.mean(x), batched=["x"])
+    centred.cpu(lambda x, out: np.subtract(x, x.mean(), out=out))
+    with pytest.warns(KernelWarning, match="Leave out `batched`"):
+        run(lower(as_layer(centred, "... 19"), backend), X)
