@@ -18,11 +18,15 @@ from isolayer.kernels.machinery.bound import BoundKernel, Layout, Roles, Sizes, 
 
 
 def on_each_shard(
-    run: Callable[..., Any], arrays: Sequence[jax.Array], batched: Sequence[bool]
+    run: Callable[..., Any],
+    arrays: Sequence[jax.Array],
+    batched: Sequence[bool],
+    can_split: Callable[[int], bool],
 ) -> Any:
     """Runs a kernel. XLA cannot split a custom call, and would gather the batch.
 
-    Those that are `batched`, and then every result, have the batch as their first axis.
+    Those that are `batched`, and then every result, have the batch as their first axis. Unless it
+    `can_split` into so many shards, each device gets all of it.
     """
     meshes = (jax.typeof(each).sharding.mesh for each in arrays)
     mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
@@ -32,7 +36,8 @@ def on_each_shard(
     rows = [*itertools.compress(arrays, batched)]
     ranks = [x.ndim for x in rows] or [0]
     axes = _batch_axes(rows[0], mesh) if min(ranks) > 0 and max(ranks) > 1 else None
-    split = PartitionSpec(axes) if axes else PartitionSpec()
+    count = math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+    split = PartitionSpec(axes) if axes and (count == 1 or can_split(count)) else PartitionSpec()
     specs = tuple(split if own else PartitionSpec() for own in batched)
     if mesh.explicit_axes:
         arrays = [
@@ -170,10 +175,16 @@ def batched(run: Function, kernel: BoundKernel, sizes: Sizes, backward: bool) ->
             def step(slices: Sequence[Any]) -> Any:
                 return mapped(*(x if s is None else s for x, s in zip(arrays, slices, strict=True)))
 
-            outputs = jax.lax.map(step, [x if own else None for x, own in pairs])
+            outputs = jax.lax.map(step, [_whole_rows(x) if own else None for x, own in pairs])
         return outputs, (True,) * len(outputs)
 
     return mapped.__call__
+
+
+def _whole_rows(x: jax.Array) -> jax.Array:
+    """JAX cannot loop over an axis that is split explicitly."""
+    own = jax.typeof(x).sharding
+    return jax.reshard(x, own.update(spec=PartitionSpec(None, *own.spec[1:]))) if own.spec[0] else x
 
 
 def through_mask(run: Function) -> Function:

@@ -22,6 +22,8 @@ _Probe: TypeAlias = Sequence[Any] | None  # shapes, and then sizes
 _ByKernel: TypeAlias = Callable[[_Arrays, Sizes, bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, Sizes, _Arrays], _Arrays]
 
+_ROUNDING = 2e-3  # of a card's TF32 products in two orders, as a share of the largest entry
+
 
 def try_on_cpu(
     kernel: BoundKernel, dtypes: Sequence[str], probe: _Probe, by_plain_form: _ByPlainForm
@@ -51,6 +53,26 @@ def try_on_gpu(
     _Trial(kernel, "triton", dtypes, probe, by_plain_form, by_kernel).compare()
 
 
+def has_independent_rows(
+    kernel: BoundKernel, layouts: Sequence[Layout], sizes: Sizes, by_plain_form: _ByPlainForm
+) -> bool:
+    """`batched` does not say how many axes lead. Attention to one sequence has none, say."""
+    pair, single = (kernel.with_rows(layouts, rows) for rows in (2, 1))
+    if not (kernel.fits(*pair, *sizes) and kernel.fits(*single, *sizes)):
+        return False
+    arrays = _widened(drawn(pair, is_positive=True))
+    rows = [
+        [x[at : at + 1] if own else x for x, own in zip(arrays, kernel.batched, strict=True)]
+        for at in range(2)
+    ]
+    with ThreadPoolExecutor(1) as pool:  # which is outside the caller's trace and mesh
+        together, *apart = pool.map(lambda x: by_plain_form(x, sizes, []), [arrays, *rows])
+    return all(
+        _first_difference(np.concatenate(parts), whole, _ROUNDING) is None
+        for whole, *parts in zip(together, *apart, strict=True)
+    )
+
+
 class _Trial:
     def __init__(
         self,
@@ -67,16 +89,36 @@ class _Trial:
         self._has_backward = kernel.definition.has(kind, backward=True)
 
     def examples(self) -> Iterator[Example]:
-        own, count = self._kernel.examples(), len(self._dtypes)
-        for arrays, sizes in own:
-            yield [*map(rounded, arrays, self._dtypes)], sizes
-        if own:
+        if "examples" in self._kernel.definition.parts:
+            yield from self._own_examples()
             return
-        if self._probe is None:
-            raise SpecError("no shapes were found to try it on. Give it `examples`")
-        layouts, sizes = [*map(Layout, self._probe, self._dtypes)], (*self._probe[count:],)
+        layouts, sizes = self._accepted_probe()
         yield drawn(layouts), sizes
         yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
+
+    def _own_examples(self) -> list[Example]:
+        """It may need its values to be like theirs, so drawn ones cannot stand in."""
+        kernel = self._kernel
+        own = (([*map(rounded, x, self._dtypes)], sizes) for x, sizes in kernel.examples())
+        found: list[Example] = [
+            (x, sizes) for x, sizes in own if not kernel.misfit([*map(Layout.of, x)], sizes)
+        ]
+        if not found:
+            wanted = ", ".join([*kernel.arguments, *kernel.sizes])
+            shapes = f", with shapes such as {self._probe}" if self._probe else ""
+            raise SpecError(f"none of its `examples` suits this call. Add one of {wanted}{shapes}")
+        return found
+
+    def _accepted_probe(self) -> tuple[list[Layout], Sizes]:
+        """On a GPU, nothing else would keep a launch from shapes that `accepts` refuses."""
+        if self._probe is not None:
+            shapes, sizes = self._probe[: len(self._dtypes)], self._probe[len(self._dtypes) :]
+            for changes in _changes({size for shape in shapes for size in shape}):
+                changed = (tuple(changes.get(size, size) for size in shape) for shape in shapes)
+                layouts = [*map(Layout, changed, self._dtypes)]
+                if not self._kernel.misfit(layouts, (*sizes,)):
+                    return layouts, (*sizes,)
+        raise SpecError("no shapes were found to try it on. Give it `examples`")
 
     def by_kernel(self, arrays: _Arrays, sizes: Sizes) -> tuple[_Arrays, _Arrays]:
         """The results followed by the gradients, and the cotangents that led to those."""
@@ -99,6 +141,18 @@ class _Trial:
         with ThreadPoolExecutor(1) as pool:
             for example in self.examples():
                 pool.submit(self._compare, *example).result()
+        if not self._kernel.definition.is_verified:
+            self._check_rows(*example)
+
+    def _check_rows(self, arrays: _Arrays, sizes: Sizes) -> None:
+        """`vmap` would make one call for all its examples, and so mix them."""
+        kernel, layouts = self._kernel, [*map(Layout.of, arrays)]
+        is_shared = [not own for own in kernel.batched]
+        if all(kernel.takes_as_rows(layouts, sizes, is_shared, rows) for rows in (1, 2)):
+            pairs = zip(layouts, kernel.batched, strict=True)
+            longer = [Layout((2, *x.shape), x.dtype) if own else x for x, own in pairs]
+            if not has_independent_rows(kernel, longer, sizes, self._by_plain_form):
+                raise SpecError("one row's result depends on another row. Leave out `batched`")
 
     def _compare(self, arrays: _Arrays, sizes: Sizes) -> None:
         kernel, layouts = self._kernel, [*map(Layout.of, arrays)]
@@ -116,6 +170,12 @@ class _Trial:
                     f"it differs from the plain form for {given}: "
                     f"{slot.name} at {show(at)} is {got[at]:.6g}, should be {expected[at]:.6g}"
                 )
+
+
+def _changes(sizes: set[int]) -> Iterator[dict[int, int]]:
+    """None at first, and then a usual block in place of each size in turn."""
+    yield {}
+    yield from ({size: block} for block in (16, 64, 128, 256) for size in sorted(sizes))
 
 
 def _widened(arrays: _Arrays) -> _Arrays:

@@ -67,6 +67,13 @@ class MachineError(LaunchError):
     """No Triton kernel can run on this machine. The message names the cause and the fix."""
 
 
+def well_formed(layout: Layout) -> Layout:
+    """For one that a part has made. Each framework would forgive other mistakes."""
+    if not (isinstance(layout.shape, tuple | list) and isinstance(layout.dtype, str)):
+        raise LaunchError(f'it makes {layout!r}. Write one as Layout((rows,), "float32")')
+    return layout
+
+
 def described(error: BaseException) -> str:
     """With the user's line that raised it, unless it names its place itself."""
     if isinstance(error, LaunchError | SpecError):
@@ -218,6 +225,7 @@ class BoundKernel:
         found = [found] if found is None or isinstance(found, Layout) else found
         if not all(each is None or isinstance(each, Layout) for each in found):
             raise LaunchError(f"its `residuals` returns {found!r}. Return a list of Layouts")
+        found = [each and well_formed(each) for each in found]
         return [Slot(f"residual {at}", each, is_residual=True) for at, each in enumerate(found)]
 
     def slots(
@@ -258,13 +266,32 @@ class BoundKernel:
         before, after = (self.outputs(each, sizes, False) for each in (layouts, longer))
         return [(rows, *y.shape) for y in before] == [tuple(y.shape) for y in after]
 
+    def with_rows(self, layouts: Sequence[Layout], rows: int) -> list[Layout]:
+        """With another length for the first axis of each batched argument."""
+        pairs = zip(layouts, self.batched, strict=True)
+        return [Layout((rows, *x.shape[1:]), x.dtype) if is_own else x for x, is_own in pairs]
+
+    def takes_in_shards(self, layouts: Sequence[Layout], sizes: Sizes, count: int) -> bool:
+        """Whether it takes each of `count` parts of the first axis, and the results join up."""
+        rows, *others = {x.shape[0] for x, own in zip(layouts, self.batched, strict=True) if own}
+        shard = self.with_rows(layouts, rows // count)
+        if others or self.misfit(shard, sizes):
+            return False
+        joined = [
+            (*(n * count for n in y.shape[:1]), *y.shape[1:]) for y in self.results(shard, sizes)
+        ]
+        return all(joined) and joined == [tuple(y.shape) for y in self.results(layouts, sizes)]
+
     def examples(self) -> list[Example]:
-        """Those that it brings itself."""
+        """Those that it brings itself, and that have every array and size of this form."""
         if "examples" not in self.definition.parts:
             return []
-        calls = ([x for x in call if x is not None] for call in self.call("examples", [], ()))
-        count = len(self.arguments)
-        return [(call[:count], tuple(call[count:])) for call in calls]
+        count, found = len(self.arguments), list[Example]()
+        for call in self.call("examples", [], ()):
+            given = [x for at, x in enumerate(call) if at not in self._absent]
+            if len(given) == count + len(self.sizes) and all(x is not None for x in given):
+                found.append((given[:count], tuple(given[count:])))
+        return found
 
 
 def in_slots(slots: Sequence[Slot], arrays: Sequence[_T]) -> list[_T | None]:

@@ -14,6 +14,7 @@ from pretend_gpu import claim_gpu, interpret_launches, trust_kernels
 from isolayer import lower, ops
 from isolayer.backends.runtime.dispatch import KernelWarning
 from isolayer.conformance.cases.trials import as_layer
+from isolayer.kernels import Layout
 from isolayer.kernels.machinery.ptx import XlaCall
 from isolayer.spec import SpecError
 
@@ -247,3 +248,46 @@ def test_accepts_and_pays_choose_the_plain_form(routes):
     assert routes == ["cpu"]
     with pytest.raises(SpecError, match="its `accepts` refuses"):
         lower(spec, "torch", kernels="require")(np.ones(4))
+
+
+@each_framework
+def test_first_use_keeps_to_shapes_that_it_accepts(backend, routes):
+    def on_cpu(x, out):
+        np.multiply(x, 2, out=out)
+
+    run(lower(doubling(on_cpu, accepts=lambda x: x.size % 32 == 0), backend), np.ones(32))
+    assert routes == ["cpu"]
+    spec = doubling(on_cpu, accepts=lambda x: x.size == 7)
+    with pytest.raises(SpecError, match="Give it `examples`"):
+        run(lower(spec, backend, kernels="require"), np.ones(7))
+
+
+@each_framework
+def test_each_call_is_tried_on_the_examples_that_suit_it(backend, routes):
+    @ops.kernel
+    def shifted(x, bias):
+        return 2 * x if bias is None else 2 * x + bias
+
+    shifted.cpu(lambda x, bias, out: np.copyto(out, 2 * x + (0 if bias is None else bias)))
+    shifted.examples(lambda: [(X, None), (X[0], X[1])])
+    run(lower(as_layer(lambda x: shifted(shifted(x, None)[0], x[1]), "rows 19"), backend), X)
+    assert routes == ["cpu"] * 2
+    spec = as_layer(lambda x: shifted(x, x), "rows 19")
+    with pytest.raises(SpecError, match=r"none of its `examples` suits.*x, bias.*\(3, 19\)"):
+        run(lower(spec, backend, kernels="require"), X)
+
+
+@each_framework
+@pytest.mark.parametrize("layout", [Layout(3, "float32"), Layout((3,), np.float32)])
+def test_a_residual_that_only_some_frameworks_could_make(backend, layout):
+    spec = doubling(lambda x, out, saved: np.copyto(out, 2 * x), residuals=lambda x: [layout])
+    with pytest.warns(KernelWarning, match="Write one as Layout"):
+        np.testing.assert_array_equal(run(lower(spec, backend), X), 2 * X)
+
+
+@each_framework
+def test_rows_that_are_declared_independent_and_are_not(backend):
+    centred = ops.kernel(lambda x: x - ops.mean(x), batched=["x"])
+    centred.cpu(lambda x, out: np.subtract(x, x.mean(), out=out))
+    with pytest.warns(KernelWarning, match="Leave out `batched`"):
+        run(lower(as_layer(centred, "... 19"), backend), X)

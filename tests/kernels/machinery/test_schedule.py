@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from installed import torch
 from launches import scheduled
 
-from isolayer.kernels import Launch
+from isolayer.kernels import Launch, Layout
 from isolayer.kernels.machinery.bound import LaunchError
 
 X, GIVEN = np.ones(8, "float32"), {"n": 8, "BLOCK": 8}
@@ -35,6 +36,7 @@ def tuned(**options):
         (lambda x, y: Launch(copy, (x.size / 8,), GIVEN), "whole numbers"),
         (lambda x, y: Launch(copy, lambda given: given["M"], GIVEN), "KeyError: 'M'"),
         (lambda x, y: Launch(copy, 1, GIVEN, zeroed=[x]), "x is an input"),
+        (lambda x, y: Launch(copy, 1, GIVEN, arrays=[Layout(8, "int32"), y]), "Write one as"),
         (lambda x, y: Launch(print, 1), "no Triton function"),
         (lambda x, y: Launch(tuned(), 1, GIVEN), "its decorators choose BLOCK"),
         (lambda x, y: Launch(tuned(pre_hook=print), 1, {"n": 8}), "Use `zeroed`"),
@@ -67,3 +69,26 @@ def test_an_autotuner_prunes_its_configurations_and_zeroes_what_it_would_reset()
     [steps] = scheduled(lambda x, y: Launch(function, 1, {"n": np.int64(8)}), X).choices
     assert [(step.constants["BLOCK"], step.zeroed) for step in steps] == [(16, {1}), (32, {1})]
     assert steps[0].scalar_types() == {"n": "i32"}
+
+
+@triton.jit
+def staged(source, target, num_stages: tl.constexpr):
+    pass
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda x, y: Launch(staged, 1, {"num_stages": 2}),
+        lambda x, y: Launch(staged, 1, num_stages=2),
+        lambda x, y: Launch(triton.autotune([triton.Config({}, num_stages=2)], [])(staged), 1),
+    ],
+)
+def test_an_option_of_the_compiler_may_be_a_parameter_too(launch, monkeypatch):
+    x = torch.tensor(X)
+    from isolayer.backends.torch.bridge import _launch_on_gpu
+
+    launched = []
+    monkeypatch.setattr(staged, "run", lambda **given: launched.append(given["num_stages"]))
+    _launch_on_gpu(schedule := scheduled(launch, X), [x])
+    assert (launched, schedule.steps[0].settings["num_stages"]) == ([2], 2)
