@@ -73,6 +73,18 @@ def has_independent_rows(
     )
 
 
+def check_batched(
+    kernel: BoundKernel, layouts: Sequence[Layout], sizes: Sizes, by_plain_form: _ByPlainForm
+) -> None:
+    """`vmap` makes one call for all its examples, which must not mix them."""
+    is_shared = [not own for own in kernel.batched]
+    if all(kernel.takes_as_rows(layouts, sizes, is_shared, rows) for rows in (1, 2)):
+        pairs = zip(layouts, kernel.batched, strict=True)
+        longer = [Layout((2, *x.shape), x.dtype) if own else x for x, own in pairs]
+        if not has_independent_rows(kernel, longer, sizes, by_plain_form):
+            raise SpecError("one row's result depends on another row. Leave out `batched`")
+
+
 class _Trial:
     def __init__(
         self,
@@ -142,17 +154,8 @@ class _Trial:
             for example in self.examples():
                 pool.submit(self._compare, *example).result()
         if not self._kernel.definition.is_verified:
-            self._check_rows(*example)
-
-    def _check_rows(self, arrays: _Arrays, sizes: Sizes) -> None:
-        """`vmap` would make one call for all its examples, and so mix them."""
-        kernel, layouts = self._kernel, [*map(Layout.of, arrays)]
-        is_shared = [not own for own in kernel.batched]
-        if all(kernel.takes_as_rows(layouts, sizes, is_shared, rows) for rows in (1, 2)):
-            pairs = zip(layouts, kernel.batched, strict=True)
-            longer = [Layout((2, *x.shape), x.dtype) if own else x for x, own in pairs]
-            if not has_independent_rows(kernel, longer, sizes, self._by_plain_form):
-                raise SpecError("one row's result depends on another row. Leave out `batched`")
+            arrays, sizes = example
+            check_batched(self._kernel, [*map(Layout.of, arrays)], sizes, self._by_plain_form)
 
     def _compare(self, arrays: _Arrays, sizes: Sizes) -> None:
         kernel, layouts = self._kernel, [*map(Layout.of, arrays)]

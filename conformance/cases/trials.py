@@ -44,9 +44,13 @@ def kernel_trials(form: KernelForm) -> Iterator[tuple[Layer, Case]]:
         held = [
             x.astype(np.float32) if dtypes.kind_of(x.dtype) == dtypes.FLOAT else x for x in arrays
         ]
-        call = functools.partial(_call, form, sizes)
-        layer = as_layer(call, *map(_pattern, held), names=kernel.arguments)
-        yield layer, Case(dict(zip(kernel.arguments, held, strict=True)))
+        yield alone(form, held, sizes), Case(dict(zip(kernel.arguments, held, strict=True)))
+
+
+def alone(form: KernelForm, arrays: Sequence[Array], sizes: tuple[int, ...]) -> Layer:
+    """The kernel's function as a layer, for arrays of these shapes."""
+    call = functools.partial(_call, form, sizes)
+    return as_layer(call, *map(_pattern, arrays), names=[name for name, _ in form.operands])
 
 
 def examples_of(form: KernelForm, kernel: BoundKernel) -> list[Example]:
@@ -78,7 +82,7 @@ def has_triton(kernel: BoundKernel) -> bool:
 
 
 def _edge_shapes(form: KernelForm, kernel: BoundKernel) -> list[Shapes]:
-    """Each size in turn fills a block, and then passes two. The others stay small."""
+    """Each size in turn passes two blocks, fills one, and ends halfway. The others stay small."""
     search, found = ShapeSearch(form), list[Shapes]()
 
     def steps_for(shapes: Shapes) -> list[Step]:
@@ -107,8 +111,8 @@ def _edge_shapes(form: KernelForm, kernel: BoundKernel) -> list[Shapes]:
         count = len(found)
         for block in sorted(blocks, reverse=True):
             if len(found) == count:  # the largest block that is affordable along this axis
-                add(search.shapes({label: 2 * block + 1}, are_small=True))
-                add(search.shapes({label: block}, are_small=True))
+                for size in (2 * block + 1, block, 3 * block // 2):
+                    add(search.shapes({label: size}, are_small=True))
         if len(found) == count:
             add(search.shapes({label: 37}, are_small=True))
     return found

@@ -1,13 +1,15 @@
 """What a user's Triton code shows with no framework: at sizes too large to run, and compiled."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from isolayer.conformance.cases.trials import examples_of, has_triton, schedules
+from isolayer.backends.lowering import lower
+from isolayer.backends.runtime.dispatch import as_tuple
+from isolayer.backends.runtime.first_use import check_batched
+from isolayer.conformance.cases.trials import alone, examples_of, has_triton, schedules
 from isolayer.conformance.checks.verdicts import first_of
 from isolayer.kernels.machinery import triton_ir
 from isolayer.kernels.machinery.bound import LaunchError, as_launch_error
@@ -15,7 +17,8 @@ from isolayer.kernels.machinery.examples import drawn
 from isolayer.kernels.machinery.forms import bound, inputs_of
 from isolayer.kernels.machinery.host import shapes_in_words
 from isolayer.kernels.machinery.schedule import GridError, Schedule
-from isolayer.spec.errors import Line
+from isolayer.spec.errors import Line, SpecError
+from isolayer.spec.ir.values import Array
 from isolayer.spec.tracing.kernel_forms import KernelForm
 from isolayer.spec.tracing.kernel_shapes import Label, Shapes, ShapeSearch
 
@@ -53,7 +56,7 @@ class _Inspector:
             problem = "no shapes were found to try it on. Give it `examples`"
             return Inspection([f"the {self.kernel.name} kernel: {problem}"], [])
         searches = self._grids(), self._offsets(), self._sums(usual), self._cards(usual)
-        faults = (next(each, None) for each in (*searches, self._configurations()))
+        faults = (next(x, None) for x in (*searches, self._configurations(), self._rows(usual)))
         return Inspection([*filter(None, faults)], self._notes)
 
     def _takes(self, shapes: Shapes, dtype: str = "float32") -> bool:
@@ -77,11 +80,16 @@ class _Inspector:
         return [label for label in labels[:-1] or labels if not isinstance(label, int)]
 
     def _huge(self) -> Iterator[Shapes]:
+        """Each leading axis in turn, just long enough for an argument or a result to be huge."""
         for label in self._leading():
-            if small := self._search.shapes({label: 1 << 16}):
-                largest = max(math.prod(x) for x in small.values() if isinstance(x, tuple))
-                shapes = self._search.shapes({label: -(-_HUGE // largest) << 16})
-                yield from [shapes] if shapes and self._takes(shapes) else []
+            for power in range(10, 33):
+                shapes = self._search.shapes({label: 1 << power})
+                if not (shapes and self._takes(shapes)):
+                    continue
+                layouts, sizes = inputs_of(self._form, shapes)
+                if max(x.size for x in (*layouts, *self.kernel.results(layouts, sizes))) >= _HUGE:
+                    yield shapes
+                    break
 
     def _grids(self) -> Iterator[str]:
         longer = (self._search.shapes({label: _LONG}) for label in self._search.open_labels())
@@ -145,6 +153,19 @@ class _Inspector:
         except LaunchError as error:
             return str(error)
         return None
+
+    def _rows(self, shapes: Shapes) -> Iterator[str]:
+        """The interpreter has no first use, which would show this."""
+
+        def by_reference(
+            arrays: Sequence[Array], sizes: tuple[int, ...], _: object
+        ) -> Sequence[Array]:
+            return as_tuple(lower(alone(self._form, arrays, sizes), "numpy")(*arrays))
+
+        try:
+            check_batched(self.kernel, *inputs_of(self._form, shapes), by_reference)
+        except SpecError as error:
+            yield self._fault(shapes, error)
 
     def _configurations(self) -> Iterator[str]:
         """The backends interpret an autotuner's first one, and the others must agree with that."""

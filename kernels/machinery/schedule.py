@@ -65,12 +65,13 @@ class Step:
         return {**kept, "enable_fp_fusion": True}
 
     def scalar_types(self) -> dict[str, str]:
-        """Triton's names, for the numbers that it would pass at run time."""
+        """Triton's names, for the numbers that it would pass at run time. It compiles a 1 in."""
         numbers = {k: x for k, x in self.constants.items() if isinstance(x, int | float)}
         return {
             p.name: p.annotation_type or _scalar_type(numbers[p.name])
             for p in self.function.params
             if p.name in numbers and not p.is_constexpr
+            if repr(numbers[p.name]) != "1" or p.annotation_type or p.do_not_specialize
         }
 
 

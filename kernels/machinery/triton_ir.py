@@ -110,7 +110,7 @@ def sum_in_16_bits(code: str) -> Fault | None:
         ):
             return Fault(each.line)
         elif each.name in ("for", "while"):
-            names = re.findall(rf"({_VALUE}) = {_VALUE}", each.text)
+            names = re.findall(rf"({_VALUE}) = {_VALUE}", each.text.partition("(")[2])
             types = re.findall(r"tensor<[^ ]*>|[\w.!<>]+", each.text.rpartition("-> ")[2])
             pairs = zip(names, types, strict=False)
             carried |= {

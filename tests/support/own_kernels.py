@@ -99,8 +99,8 @@ def summarise(
 @triton.jit
 def exponentiate(sums, level, saved, width, scale):
     row = tl.program_id(0).to(tl.int64)
-    tl.store(level + row, tl.exp(scale * tl.load(sums + row) / width.to(tl.float32)))
-    tl.store(saved, width.to(tl.float32))
+    tl.store(level + row, tl.exp(scale * tl.load(sums + row) / width))
+    tl.store(saved, tl.cast(width, tl.float32) * scale.to(tl.float32) / scale)
 
 
 @triton.jit

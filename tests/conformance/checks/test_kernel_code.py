@@ -40,6 +40,10 @@ IN_A_RUN = {
         ("(upstream * gain - unit * along)", "(upstream * gain - 0.99 * unit * along)"),
         r"gradient at \[[\d, ]*\] is .*should be",
     ),
+    "a size of 1, which Triton makes a constant": (
+        ("row * row) / width", "row * row) / width.to(tl.float32)"),
+        r"weight=float32\[1\].*no attribute 'to'",
+    ),
     "a sum that is not zeroed": ((", zeroed=[dweight]", ""), "holds nothing yet"),
 }
 IN_THE_CODE = {
@@ -70,6 +74,10 @@ IN_THE_CODE = {
     "offsets that are widened too late": (
         ("tl.program_id(0).to(tl.int64) * width", "(tl.program_id(0) * width).to(tl.int64)"),
         "overflows 32 bits",
+    ),
+    "rows that are not independent": (
+        ("* weight, x.dtype)", "* weight + 0.5 * x[:1], x.dtype)"),
+        "Leave out `batched`",
     ),
     "code that only the interpreter takes": (
         ("    tl.store(y + at,", "    [].append(1)\n    tl.store(y + at,"),
