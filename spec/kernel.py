@@ -139,7 +139,10 @@ class Kernel:
         return self._attach("pays", function)
 
     def examples(self, function: _Function) -> _Function:
-        """It returns a list of calls to test on, each a tuple of arrays and then run-time sizes."""
+        """It returns a list of calls to test on, each a tuple of arrays and then run-time sizes.
+
+        Those whose shapes do not suit a call are left out. If none is left, arrays are drawn.
+        """
         return self._attach("examples", function)
 
     def _attach(self, role: str, function: _Function, needs: str | None = None) -> _Function:

@@ -21,6 +21,7 @@ _Probe: TypeAlias = Sequence[Any] | None  # shapes, and then sizes
 # As `Dispatcher.probe_kernel` and `Dispatcher.probe_plain_form`, on one card.
 _ByKernel: TypeAlias = Callable[[_Arrays, Sizes, bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, Sizes, _Arrays], _Arrays]
+_SMALL = 67  # just past a usual block
 
 
 def try_on_cpu(
@@ -75,6 +76,9 @@ class _Trial:
         if self._probe is None:
             raise SpecError("no shapes were found to try it on. Give it `examples`")
         layouts, sizes = [*map(Layout, self._probe, self._dtypes)], (*self._probe[count:],)
+        if "examples" in self._kernel.definition.parts:  # which spare it a trial at full size
+            small = [Layout(tuple(min(n, _SMALL) for n in x.shape), x.dtype) for x in layouts]
+            layouts = layouts if self._kernel.misfit(small, sizes) else small
         yield drawn(layouts), sizes
         yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
 

@@ -51,8 +51,8 @@ def kernel_trials(form: KernelForm) -> Iterator[tuple[Layer, Case]]:
 
 def examples_of(form: KernelForm, kernel: BoundKernel) -> list[Example]:
     """A kernel that brings its own may need its values to be like them, so it gets no others."""
-    if own := [(arrays, sizes) for arrays, sizes in kernel.examples()]:
-        return [([*map(np.asarray, arrays)], sizes) for arrays, sizes in own]
+    if own := kernel.examples():
+        return own
     examples: list[Example] = []
     for at, shapes in enumerate(_edge_shapes(form, kernel)):
         layouts, sizes = inputs_of(form, shapes)

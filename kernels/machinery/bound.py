@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
 
 from isolayer.spec.errors import SpecError, failing_line
 from isolayer.spec.ir.values import Array
@@ -259,12 +260,13 @@ class BoundKernel:
         return [(rows, *y.shape) for y in before] == [tuple(y.shape) for y in after]
 
     def examples(self) -> list[Example]:
-        """Those that it brings itself."""
+        """Those of its own that fit: a form fixes the number of axes, and each size of 1."""
         if "examples" not in self.definition.parts:
             return []
         calls = ([x for x in call if x is not None] for call in self.call("examples", [], ()))
         count = len(self.arguments)
-        return [(call[:count], tuple(call[count:])) for call in calls]
+        found = [([*map(np.asarray, call[:count])], tuple(call[count:])) for call in calls]
+        return [(own, sizes) for own, sizes in found if self.fits(*map(Layout.of, own), *sizes)]
 
 
 def in_slots(slots: Sequence[Slot], arrays: Sequence[_T]) -> list[_T | None]:

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 from frameworks import each_framework, gradients
 from installed import torch
@@ -16,7 +17,7 @@ from isolayer.kernels.machinery import machine
 from isolayer.kernels.machinery.bound import BoundKernel, LaunchError, as_launch_error
 from isolayer.kernels.machinery.schedule import schedule_of
 from isolayer.layers import MaskedDense, TopK
-from isolayer.spec import SpecError, init
+from isolayer.spec import SpecError, init, ops
 
 LAYER = MaskedDense(33, 4, init.bernoulli(0.5), "tanh")
 
@@ -148,3 +149,20 @@ def test_first_use_waits_for_the_end_of_a_cuda_graphs_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert_close(lower(LAYER, "torch", kernels="require")(X), expected)
     assert len(compared) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "tried"), [((4, 500), (2, 3)), ((4, 1), (4, 1)), ((2, 4, 500), (2, 4, 67))]
+)
+def test_where_no_example_suits_the_call_small_arrays_are_drawn(shape, tried):
+    double, seen = ops.kernel(lambda x: 2 * x), []
+    double.examples(lambda: [(np.ones((2, 3)),)])
+
+    @double.cpu
+    def on_cpu(x, out):
+        seen.append(x.shape)
+        out[...] = 2 * x
+
+    spec = as_layer(double, " ".join(map(str, shape)))
+    assert lower(spec, "torch", kernels="require")(np.ones(shape)).sum() == 2 * np.prod(shape)
+    assert ({*seen[:-1]}, seen[-1]) == ({tried}, shape)
