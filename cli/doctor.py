@@ -26,6 +26,8 @@ from isolayer.spec import Layer, init, ops
 _EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
 USES: dict[str, Layer] = {
     "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
+    "linear_cross_entropy": as_layer(ops.linear_cross_entropy, "9 3", "3 5", "int[9]"),
+    "linear_recurrence": as_layer(lambda a, b: ops.linear_recurrence(a, b, 0), "9 3", "9 3"),
     "masked_product": MaskedDense(5, 3, init.bernoulli(0.5), "relu"),
     "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
     "spline": as_layer(lambda x, a, b: ops.spline(x, a, b, a[:, 1:], 3), "9", "9 8", "9 8"),

@@ -34,6 +34,14 @@ WORKLOADS = {
     "keep_top_k wide": Workload(lambda x: ops.keep_top_k(x, 32), [(None, 4096)], 2048),
     "keep_top_k long": Workload(lambda x: ops.keep_top_k(x, 10_035), [(32, None)], 100_352),
     **_with_backward(
+        "linear_cross_entropy",
+        Workload(ops.linear_cross_entropy, [(None, 576), (576, 49_152), (None,)], 4096, dtypes.INT),
+    ),
+    **_with_backward(
+        "linear_recurrence",
+        Workload(lambda a, b: ops.linear_recurrence(a, b, 1), [(8, None, 256)] * 2, 2048),
+    ),
+    **_with_backward(
         "masked_product",
         Workload(
             lambda *arrays: MASKED_PRODUCT(*arrays, biased=True, linear=True, then="gelu"),

@@ -145,6 +145,7 @@ from isolayer.spec.ops.nn.activations import softplus as softplus
 from isolayer.spec.ops.nn.attention import attention as attention
 from isolayer.spec.ops.nn.convolution import conv as conv
 from isolayer.spec.ops.nn.convolution import conv_transpose as conv_transpose
+from isolayer.spec.ops.nn.losses import linear_cross_entropy as linear_cross_entropy
 from isolayer.spec.ops.nn.neighbors import nearest as nearest
 from isolayer.spec.ops.nn.normalization import batch_norm as batch_norm
 from isolayer.spec.ops.nn.normalization import group_norm as group_norm
@@ -156,6 +157,7 @@ from isolayer.spec.ops.nn.pooling import max_pool as max_pool
 from isolayer.spec.ops.nn.probabilities import log_softmax as log_softmax
 from isolayer.spec.ops.nn.probabilities import one_hot as one_hot
 from isolayer.spec.ops.nn.probabilities import softmax as softmax
+from isolayer.spec.ops.nn.recurrences import linear_recurrence as linear_recurrence
 from isolayer.spec.ops.nn.sparse import keep_top_k as keep_top_k
 from isolayer.spec.ops.nn.splines import spline as spline
 from isolayer.spec.ops.primitives import primitive as primitive

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -12,9 +13,9 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.context import active_run, running
 from isolayer.spec.ir.sizes import Size
 from isolayer.spec.kernel import Kernel
-from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.fused_ops import FUSED_OPS, FusedOp
 from isolayer.spec.ops.primitives import literal_keyword
-from isolayer.spec.ops.record import as_tensor
+from isolayer.spec.ops.record import Trial, as_tensor
 from isolayer.spec.tensor import Tensor
 
 _NOT_TENSORS = ("int", "float", "bool", "str")
@@ -89,6 +90,17 @@ def kernel(
     if function is None:
         return functools.partial(KernelFunction, parts=parts, **options)
     return KernelFunction(function, parts, **options)
+
+
+def with_trials(*trials: Trial) -> Callable[[KernelFunction], KernelFunction]:
+    """Lists a kernel of ours among the records, whose trials the tests run."""
+
+    def decorate(function: KernelFunction) -> KernelFunction:
+        function._op = dataclasses.replace(function._op, trials=trials)
+        FUSED_OPS[function._op.name] = function._op
+        return function
+
+    return decorate
 
 
 def _by_names(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from isolayer.spec import ops
 
 # With the launches of a call and its backward pass.
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
+CALLS["loss"] = USES["loss"][0], X.shape, 4
 CALLS["top-k"] = lambda x: ops.keep_top_k(x, 8), (100_352, 64), 1
 CALLS["top-k in parts"] = lambda x: ops.keep_top_k(x, 10_035), (32, 100_352), 5
 _TYPES = {"float32": "f32", "int32": "i32", "int64": "i64", "bool": "i1", "uint8": "ui8"}

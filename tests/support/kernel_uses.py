@@ -11,12 +11,18 @@ def spline(x):
     return ops.stack([*ahead, *back], -1)
 
 
+def loss(x):
+    return ops.linear_cross_entropy(x[:, :5], x, np.array([32, 0, -100, 7, 7]), ignore_index=-100)
+
+
 # With the number of kernels that a call and its backward pass run.
 USES = {
     "spline": (spline, 4),
     "nearest": (lambda x: ops.nearest(x, 2)[0], 1),
     "product": (lambda x: ops.keep_top_k(x, 2, by="magnitude") @ x[:3].T, 2),
     "masked": (lambda x: ops.silu(x @ ops.where(x.T > 0, x.T, 0) + x[:, 0]), 2),
+    "loss": (loss, 2),
+    "recurrence": (lambda x: ops.linear_recurrence(ops.tanh(x[0, :6]), x[:, 6:12], 0), 2),
 }
 X = np.random.default_rng(0).normal(size=(5, 33)).astype(np.float32)
 

@@ -17,6 +17,10 @@ def write_through(x):
     return x
 
 
+def loss(x, weight, **options):
+    return ops.linear_cross_entropy(x, weight, ops.argmax(x, -1), **options)
+
+
 # `x` has shape [batch, 4, 6].
 BAD_CALLS = [
     (lambda x: x[:, 4], "the index 4 is out of range for an axis of size 4"),
@@ -57,6 +61,15 @@ BAD_CALLS = [
     (lambda x: ops.pad(x, (1, 1, 1, 1)), "not a pair (before, after)"),
     (lambda x: ops.pad(x, 1, "reflect"), "no mode 'reflect'"),
     (lambda x: ops.scan(lambda c, row: (c, row), [x[0], x[0]], x), "flat tuple"),
+    (lambda x: ops.linear_recurrence(x, x, None), "the one axis that is time"),
+    (lambda x: ops.linear_recurrence(x, x, 3), "ops.linear_recurrence: axis 3"),
+    (lambda x: ops.linear_recurrence(x[0, 0, :5], x, 1), "ops.linear_recurrence: the shapes"),
+    (lambda x: loss(x, ops.ones((3, 6))), "transpose the weight"),
+    (lambda x: loss(x, ops.ones(6)), "Give a matrix, [d, classes]"),
+    (lambda x: loss(x, ops.ones((6, 0))), "one for each class"),
+    (lambda x: loss(x, ops.ones((6, 3)), ignore_index=0.5), "Give a Python int, or None"),
+    (lambda x: ops.linear_cross_entropy(x, x[0].T, x[..., 0]), "each class's index"),
+    (lambda x: ops.linear_cross_entropy(x, x[0].T, [0, 1, 2, 3]), "one label for each row"),
     (lambda x: ops.dropout(x, 1.5), "from 0 to 1"),
     (lambda x: ops.random.integers(3, 2, 2), "no integer to draw"),
     (lambda x: ops.scan(lambda c, row: c + row, 0.0, x), "Return a pair"),
