@@ -11,7 +11,7 @@ from isolayer.kernels import Kernel, Layout
 from isolayer.kernels.machinery.bound import Context
 from isolayer.spec.ir.values import Array
 
-_WIDEST = 640
+_FEWEST_LOGITS, _FEWEST_CLASSES, _WIDEST = 2**26, 4096, 640
 
 kernel = Kernel("linear_cross_entropy", batched=["x", "labels"], is_verified=True)
 kernel.triton("isolayer.kernels.linear_cross_entropy.gpu:launch")
@@ -33,9 +33,9 @@ def pays(x: Layout, weight: Layout, labels: Layout, *, context: Context) -> bool
     On a GPU it is taken for its memory, where there are enough classes to fill the card.
     """
     rows, (width, classes) = labels.size, weight.shape
-    if context.device == "gpu":
-        return rows * classes >= 2**26 and classes >= 4096
-    return rows * classes >= 2**24 and width <= min(_WIDEST, rows, classes)
+    if rows * classes < _FEWEST_LOGITS or classes < _FEWEST_CLASSES:
+        return False
+    return context.device == "gpu" or width <= min(_WIDEST, rows // 2)
 
 
 @kernel.examples
