@@ -1,14 +1,18 @@
 """Each kernel, dtype and strategy through each framework, both passes, against the plain form."""
 
 import functools
+import runpy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import card
 import ml_dtypes
 import numpy as np
+import own_kernels
 import pytest
 from frameworks import INSTALLED
 from installed import torch
+from kernel_uses import assert_close
 from rows import awkward
 
 from isolayer.backends import lower
@@ -72,6 +76,26 @@ def masked(rows, n_in, n_out, activation=None, is_large=False):
     return Case(with_activation if activation else bare, arrays, [(rows, n_out)], is_large)
 
 
+def cross_entropy(rows, width, classes, is_large=False):
+    def arrays(rng, dtype):
+        x, weight = quarters(rng, dtype, (rows, width), (width, classes))
+        labels = rng.integers(classes, size=rows)
+        labels[0], labels[1::7] = classes - 1, -100
+        return [x, (weight / 8).astype(dtype), labels]
+
+    def function(x, weight, labels):
+        return ops.linear_cross_entropy(x, weight, labels, ignore_index=-100)
+
+    return Case(function, arrays, [rows], is_large)
+
+
+def recurrence(*shape, is_large=False):
+    def arrays(rng, dtype):
+        return [rng.uniform(-1, 1, shape).astype(dtype), *quarters(rng, dtype, shape)]
+
+    return Case(lambda a, b: ops.linear_recurrence(a, b, 1), arrays, [shape], is_large)
+
+
 def nearest(n, width, count, is_large=False):
     def indices(x):
         return ops.nearest(x, count)[1]
@@ -107,6 +131,17 @@ CASES = {
         "wide, large": top_k(2048, 4096, 32, is_large=True),
         "many long, large": top_k(513, 20_011, 35, is_large=True),
         "long, large": top_k(32, 100_352, 10_035, is_large=True),
+    },
+    "linear_cross_entropy": {
+        "one row": cross_entropy(1, 1, 3),
+        "odd": cross_entropy(131, 67, 301),
+        "large": cross_entropy(1031, 576, 16_411, is_large=True),
+    },
+    "linear_recurrence": {
+        "odd": recurrence(2, 131, 5),
+        "along the last axis": recurrence(37, 9),
+        "long, large": recurrence(3, 2500, is_large=True),
+        "large": recurrence(8, 2048, 256, is_large=True),
     },
     "masked_product": {
         "bare": masked(1, 33, 1),
@@ -159,13 +194,39 @@ def test_it_equals_the_plain_form(backend, kernel, dtype, name):
     upstream = quarters(rng, dtype, *case.results) or [None]
 
     wide = "float64" if dtype == "float64" else "float32"
-    widened = [x if x.dtype == bool else x.astype(wide) for x in arrays]
+    widened = [x if x.dtype in (bool, np.int64) else x.astype(wide) for x in arrays]
     found = both_passes(backend, spec, arrays, upstream, dtype, mode)
     plain = both_passes(backend, spec, widened, upstream, wide, "off")
     tolerance = KERNELS[kernel].tolerance
     for got, expected in zip(found, plain, strict=True):
         share = tolerance + 2 * float(ml_dtypes.finfo(dtype).eps)
         np.testing.assert_allclose(got, expected, 0, tolerance and share * np.abs(expected).max())
+
+
+@functools.cache
+def own_use(name):
+    """Its function and its arrays."""
+    x = own_kernels.X
+    if name != "rms_norm":
+        return own_kernels.USES[name][0], [x]
+    rms_norm = runpy.run_path(str(Path(__file__).parents[2] / "examples/rms_norm.py"))[name]
+    return (lambda x, weight: rms_norm(x, weight)), [np.tile(x, (7, 5)), np.tile(x[0], 5)]
+
+
+@pytest.mark.parametrize("backend", INSTALLED)
+@pytest.mark.parametrize(
+    "name",
+    [*own_kernels.USES, "rms_norm"],
+)
+def test_a_users_kernel_equals_its_plain_form(backend, name, routes):
+    function, arrays = own_use(name)
+    spec = as_layer(function, *map(_pattern, arrays))
+    upstream = quarters(np.random.default_rng(0), "float32", lower(spec, "numpy")(*arrays).shape)
+    modes = "interpret" if card.MODE == "rehearsal" else "require", "off"
+    found, plain = (both_passes(backend, spec, arrays, upstream, "float32", x) for x in modes)
+    assert_close(found, plain)
+    # "require" raises where it cannot launch, and only a rehearsal launches on the host.
+    assert {*routes} == ({"interpret"} if card.MODE == "rehearsal" else set())
 
 
 def test_every_kernel_has_cases():
