@@ -48,7 +48,8 @@ def measure(case: Case, backends: list[str], options: argparse.Namespace) -> lis
     del results
     arrays = [*map(np.asarray, works[next(reversed(works))].arrays)] * (1 + case.backward)
     copy = copies(arrays, backends[0] if options.gpu else None)
-    times = milliseconds({**runs, ("copy", "", ""): copy}, options.rounds)
+    rounds = options.rounds if options.gpu else min(options.rounds, case.most_rounds)
+    times = milliseconds({**runs, ("copy", "", ""): copy}, rounds)
     rows = []
     for name, backend in [*works, ("copy", "")]:
         key = min(

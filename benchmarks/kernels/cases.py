@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Case(NamedTuple):
     # By name, the backend and a function that makes the peer's work.
     peers: Mapping[str, tuple[str, Callable[[], Work]]]
     agrees: bool = True  # the peers give the same numbers
+    most_rounds: int = sys.maxsize  # on a CPU, where a call may take seconds
 
 
 class Distances(Layer):
@@ -38,6 +40,18 @@ class Spline(Layer):
     @shaped("...", "... 16", "... 16", "... 15")
     def forward(self, x: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -> Any:
         return ops.spline(x, widths, heights, slopes, 5)
+
+
+class Recurrence(Layer):
+    @shaped("batch time width", "batch time width")
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return ops.linear_recurrence(a, b, axis=1)
+
+
+class Loss(Layer):
+    @shaped("rows d", "d classes", "int[rows]")
+    def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        return ops.linear_cross_entropy(x, weight, labels)
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -53,6 +67,28 @@ def _in_each(make: Callable[[str], Any], arrays: Sequence[np.ndarray], backward:
 
 def _top_k(name: str, x: np.ndarray, k: int) -> Case:
     return Case(name, TopK(k=k), [x], False, _in_each(lambda b: peers.top_k(b, k), [x], False))
+
+
+def _recurrence(*shape: int) -> Case:
+    given = [np.random.default_rng(0).random(shape, np.float32), normal(*shape)]
+    others = {
+        "lax.scan": ("jax", lambda: Work(peers.recurrence_by_scan, given, True)),
+        "associative_scan": ("jax", lambda: Work(peers.recurrence_in_parallel, given, True)),
+        "a loop": ("torch", lambda: EagerWork(peers.recurrence_by_loop, given, True)),
+    }
+    name = "linear recurrence, {:,} x {:,} x {:,}".format(*shape)
+    return Case(name, Recurrence(), given, True, others)
+
+
+def _cross_entropy(rows: int, width: int, classes: int) -> Case:
+    labels = np.random.default_rng(0).integers(classes, size=rows)
+    given = [normal(rows, width), normal(width, classes) / width**0.5, labels]
+    unfused = {
+        f"unfused on {b}": (b, functools.partial(own_work, Loss(), given, True, b, "off"))
+        for b in BACKENDS
+    }
+    name = f"cross entropy, {rows:,} x {width:,} to {classes:,}"
+    return Case(name, Loss(), given, True, unfused, most_rounds=3)
 
 
 def cases(for_gpu: bool = False) -> Iterator[Case]:
@@ -87,3 +123,6 @@ def cases(for_gpu: bool = False) -> Iterator[Case]:
     arrays = x, *(fields[name].astype(np.float32) for name in ("weight", "bias"))
     others = _in_each(lambda backend: peers.masked_dense(backend, fields["mask"]), arrays, True)
     yield Case(f"MaskedDense, {rows} x 1,024 to 1,024", spec, [x], True, others)
+
+    yield _recurrence(8, 2048, 256)
+    yield _cross_entropy(4096, 576, 49_152)

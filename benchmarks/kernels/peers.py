@@ -77,3 +77,32 @@ def pzflow_spline(bound: float) -> Any:
         return RationalQuadraticSpline(x, *sizes, jax.nn.softplus(slopes), bound)
 
     return spline
+
+
+def recurrence_by_scan(a: Any, b: Any) -> Any:
+    import jax
+
+    def step(h: Any, given: Any) -> Any:
+        return (given[0] * h + given[1],) * 2
+
+    start = jax.numpy.zeros_like(b[:, 0])
+    return jax.lax.scan(step, start, (a.swapaxes(0, 1), b.swapaxes(0, 1)))[1].swapaxes(0, 1)
+
+
+def recurrence_in_parallel(a: Any, b: Any) -> Any:
+    import jax
+
+    def compose(first: Any, second: Any) -> Any:
+        return first[0] * second[0], second[0] * first[1] + second[1]
+
+    return jax.lax.associative_scan(compose, (a, b), axis=1)[1]
+
+
+def recurrence_by_loop(a: Any, b: Any) -> Any:
+    """With `unbind`, since the gradient of each `a[:, t]` would be as large as `a`."""
+    import torch
+
+    states = [torch.zeros_like(b[:, 0])]
+    for factor, term in zip(a.unbind(1), b.unbind(1), strict=True):
+        states.append(torch.addcmul(term, factor, states[-1]))
+    return torch.stack(states[1:], 1)
