@@ -11,7 +11,7 @@ from isolayer.kernels import Kernel, Layout
 from isolayer.kernels.machinery.bound import Context
 from isolayer.spec.ir.values import Array
 
-_FEWEST_LOGITS, _FEWEST_CLASSES, _WIDEST = 2**26, 4096, 640
+_FEWEST_LOGITS, _FEWEST_CLASSES, _WIDEST = 2**26, 4096, 576
 
 kernel = Kernel("linear_cross_entropy", batched=["x", "labels"], is_verified=True)
 kernel.triton("isolayer.kernels.linear_cross_entropy.gpu:launch")
@@ -35,7 +35,7 @@ def pays(x: Layout, weight: Layout, labels: Layout, *, context: Context) -> bool
     rows, (width, classes) = labels.size, weight.shape
     if rows * classes < _FEWEST_LOGITS or classes < _FEWEST_CLASSES:
         return False
-    return context.device == "gpu" or width <= min(_WIDEST, rows // 2)
+    return context.device == "gpu" or width <= min(_WIDEST, rows // 4)
 
 
 @kernel.examples
