@@ -35,7 +35,11 @@ def pays(x: Layout, weight: Layout, labels: Layout, *, context: Context) -> bool
     rows, (width, classes) = labels.size, weight.shape
     if rows * classes < _FEWEST_LOGITS or classes < _FEWEST_CLASSES:
         return False
-    return context.device == "gpu" or width <= min(_WIDEST, rows // 4)
+    if context.device == "gpu":
+        return True
+    # XLA fuses those passes, so a compiled plain form keeps up for longer.
+    is_large = not context.is_compiled or rows * classes >= 3 * _FEWEST_LOGITS
+    return is_large and width <= min(_WIDEST, rows // 4)
 
 
 @kernel.examples

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from kernel_passes import both_passes
 
-from isolayer.kernels.linear_cross_entropy import cpu, gpu
+from isolayer.kernels.linear_cross_entropy import cpu, gpu, pays
+from isolayer.kernels.machinery.bound import Context, Layout
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling
 from isolayer.kernels.workloads import schedule_for
 
@@ -97,3 +98,12 @@ def test_on_a_gpu_it_holds_a_sixteenth_of_the_logits():
     schedule = schedule_for(f"{NAME} backward")
     scratch = schedule.buffers[schedule.inputs + schedule.outputs :]
     assert max(x.size for x in scratch) == 4096 * 49_152 // 16
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "expected"), [(4096, 576, True), (4096, 4096, False), (64, 576, False)]
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_on_a_cpu_it_pays_for_many_logits_of_narrow_rows(rows, width, expected, is_compiled):
+    layouts = (Layout(shape, "float32") for shape in [(rows, width), (width, 49_152), (rows,)])
+    assert pays(*layouts, context=Context("cpu", is_compiled, 1)) == expected
