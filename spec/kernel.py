@@ -139,7 +139,11 @@ class Kernel:
         return self._attach("pays", function)
 
     def examples(self, function: _Function) -> _Function:
-        """It returns a list of calls to test on, each a tuple of arrays and then run-time sizes."""
+        """It returns a list of calls to test on, each a tuple of arrays and then run-time sizes.
+
+        Those whose shapes do not suit a call are left out. One must be left, unless the kernel
+        `is_verified`.
+        """
         return self._attach("examples", function)
 
     def _attach(self, role: str, function: _Function, needs: str | None = None) -> _Function:

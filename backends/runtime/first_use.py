@@ -21,6 +21,7 @@ _Probe: TypeAlias = Sequence[Any] | None  # shapes, and then sizes
 # As `Dispatcher.probe_kernel` and `Dispatcher.probe_plain_form`, on one card.
 _ByKernel: TypeAlias = Callable[[_Arrays, Sizes, bool], _Arrays]
 _ByPlainForm: TypeAlias = Callable[[_Arrays, Sizes, _Arrays], _Arrays]
+_SMALL = 67  # just past a usual block
 
 _ROUNDING = 2e-3  # of a card's TF32 products in two orders, as a share of the largest entry
 
@@ -101,25 +102,25 @@ class _Trial:
         self._has_backward = kernel.definition.has(kind, backward=True)
 
     def examples(self) -> Iterator[Example]:
-        if "examples" in self._kernel.definition.parts:
-            yield from self._own_examples()
-            return
-        layouts, sizes = self._accepted_probe()
-        yield drawn(layouts), sizes
-        yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
-
-    def _own_examples(self) -> list[Example]:
-        """It may need its values to be like theirs, so drawn ones cannot stand in."""
         kernel = self._kernel
-        own = (([*map(rounded, x, self._dtypes)], sizes) for x, sizes in kernel.examples())
-        found: list[Example] = [
-            (x, sizes) for x, sizes in own if not kernel.misfit([*map(Layout.of, x)], sizes)
+        rounded_own = (([*map(rounded, x, self._dtypes)], sizes) for x, sizes in kernel.examples())
+        own = [
+            (x, sizes) for x, sizes in rounded_own if not kernel.misfit([*map(Layout.of, x)], sizes)
         ]
-        if not found:
+        if own:
+            yield from own
+            return
+        has_examples = "examples" in kernel.definition.parts
+        if has_examples and not kernel.definition.is_verified:  # it may need values like theirs
             wanted = ", ".join([*kernel.arguments, *kernel.sizes])
             shapes = f", with shapes such as {self._probe}" if self._probe else ""
             raise SpecError(f"none of its `examples` suits this call. Add one of {wanted}{shapes}")
-        return found
+        layouts, sizes = self._accepted_probe()
+        if has_examples:  # which spare it a trial at full size
+            small = [Layout(tuple(min(n, _SMALL) for n in x.shape), x.dtype) for x in layouts]
+            layouts = layouts if kernel.misfit(small, sizes) else small
+        yield drawn(layouts), sizes
+        yield drawn(layouts, is_positive=True), sizes  # where a root or a logarithm is finite
 
     def _accepted_probe(self) -> tuple[list[Layout], Sizes]:
         """On a GPU, nothing else would keep a launch from shapes that `accepts` refuses."""

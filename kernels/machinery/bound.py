@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
 
 from isolayer.spec.errors import SpecError, failing_line
 from isolayer.spec.ir.values import Array
@@ -283,15 +284,15 @@ class BoundKernel:
         return all(joined) and joined == [tuple(y.shape) for y in self.results(layouts, sizes)]
 
     def examples(self) -> list[Example]:
-        """Those that it brings itself, and that have every array and size of this form."""
+        """Those that it brings itself, and that fit: a form fixes ranks, and each size of 1."""
         if "examples" not in self.definition.parts:
             return []
         count, found = len(self.arguments), list[Example]()
         for call in self.call("examples", [], ()):
             given = [x for at, x in enumerate(call) if at not in self._absent]
             if len(given) == count + len(self.sizes) and all(x is not None for x in given):
-                found.append((given[:count], tuple(given[count:])))
-        return found
+                found.append(([*map(np.asarray, given[:count])], tuple(given[count:])))
+        return [(own, sizes) for own, sizes in found if self.fits(*map(Layout.of, own), *sizes)]
 
 
 def in_slots(slots: Sequence[Slot], arrays: Sequence[_T]) -> list[_T | None]:
