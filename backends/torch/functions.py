@@ -16,6 +16,7 @@ from isolayer.backends.torch.transforms import (
     embedding,
     fenced,
     gathered_from,
+    is_compiling_to_run,
     is_exporting,
 )
 
@@ -38,7 +39,28 @@ def floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Agrees with `%`, where Inductor floors a quotient that has been rounded: 1 // 0.1 is 9."""
     quotient = torch.div(a, b, rounding_mode="floor")
     excess = (quotient - ((a - a % b) / b).round()).detach()
-    return quotient - excess.nan_to_num(0, 0, 0)
+    # At an infinity it has no remainder to go by.
+    excess = torch.where(b.isinf() & (a * b < 0), quotient.detach() + 1, excess).nan_to_num(0, 0, 0)
+    return quotient - excess.masked_fill(a.isinf() & (b != 0), torch.nan)
+
+
+def _near_zero(
+    y: torch.Tensor, x: torch.Tensor, is_near: torch.Tensor, factor: float
+) -> torch.Tensor:
+    """Mends `y`, which is `factor * expm1(x)`: on a CPU, Inductor takes `exp(x) - 1` for that."""
+    precise = factor * torch.tanh(x / 2) * (torch.exp(x) + 1)
+    return y + torch.where(is_near, precise - y, 0).detach()
+
+
+def expm1(x: torch.Tensor) -> torch.Tensor:
+    y = torch.expm1(x)
+    return _near_zero(y, x, x.abs() < 0.5, 1) if is_compiling_to_run() and x.is_cpu else y
+
+
+def elu(x: torch.Tensor, alpha: float) -> torch.Tensor:
+    y = functional.elu(x, alpha)
+    is_mended = is_compiling_to_run() and x.is_cpu
+    return _near_zero(y, x, (x < 0) & (x > -0.5), alpha) if is_mended else y
 
 
 def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

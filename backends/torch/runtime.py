@@ -17,6 +17,8 @@ from isolayer.backends.torch.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.torch.functions import (
     add_at,
     argsort,
+    elu,
+    expm1,
     floor_divide,
     linear,
     maximum_at,
@@ -77,6 +79,8 @@ __all__ = [
     "conv_transpose",
     "dropout",
     "dtype_of",
+    "elu",
+    "expm1",
     "floor_divide",
     "group_norm",
     "kernel",

@@ -40,6 +40,7 @@ expm1 = unary(
     lambda x, y: y + 1,
     "`exp(x) - 1`, precise near 0.",
     example="[0, 1] -> [0.0, 1.718]",
+    torch="iso.expm1(x)",
 )
 log = unary(
     "log",

@@ -208,6 +208,9 @@ EMPTY = {
 }
 DEFAULTS = {
     "leaky_relu": Case(ops.leaky_relu, [[-1.0]], [-0.01]),
+    "a tiny expm1": Case(
+        ops.expm1, [[-1e-9, 1e-9, 1e-3]], [-1e-9, 1e-9, 1.0005002e-3], [[1, 1, 1.0010005]]
+    ),
     "a tiny elu": Case(ops.elu, [[-1e-9, 1e-9]], [-1e-9, 1e-9], [[1, 1]]),
     "gelu": Case(ops.gelu, [[-1.0, 2.0]], [-0.1586553, 1.9545]),
     "var": Case(ops.var, [[1.0, 2.0, 3.0, 4.0]], 1.25),
