@@ -73,9 +73,10 @@ examples: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet matplotlib
 	for name in $(EXAMPLES); do $(BIN)/python examples/$$name.py || exit; done
 
+# With several arenas, memory that a thread has freed would hide a peak.
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet $(PEERS)
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do MALLOC_ARENA_MAX=1 $(BIN)/python -m benchmarks.$$name || exit; done
 
 # It installs nothing. GPU may name parts, or be --rehearse or --help.
 gpu:

@@ -5,7 +5,7 @@ import pytest
 from kernel_passes import both_passes
 
 from isolayer.kernels.linear_cross_entropy import cpu, gpu, pays
-from isolayer.kernels.machinery.bound import Context, Layout
+from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling
 from isolayer.kernels.workloads import schedule_for
 
@@ -101,9 +101,8 @@ def test_on_a_gpu_it_holds_a_sixteenth_of_the_logits():
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "expected"), [(4096, 576, True), (4096, 4096, False), (64, 576, False)]
+    ("rows", "width", "expected"), [(4096, 576, True), (4096, 4096, True), (64, 576, False)]
 )
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_on_a_cpu_it_pays_for_many_logits_of_narrow_rows(rows, width, expected, is_compiled):
+def test_it_is_taken_for_many_logits_at_any_width(rows, width, expected):
     layouts = (Layout(shape, "float32") for shape in [(rows, width), (width, 49_152), (rows,)])
-    assert pays(*layouts, context=Context("cpu", is_compiled, 1)) == expected
+    assert pays(*layouts) == expected
