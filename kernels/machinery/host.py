@@ -1,6 +1,8 @@
 """Runs one pass of a kernel on NumPy arrays: by its CPU part, or by Triton's interpreter."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,20 +29,17 @@ def run_on_host(
     is_guarded: bool = False,
 ) -> None:
     """Fills `outputs`."""
-    inputs, count = [np.asarray(x, order="C") for x in inputs], len(kernel.arguments)
-    layouts = tuple(map(Layout.of, inputs))
+    inputs = [np.asarray(x, order="C") for x in inputs]
+    layouts = tuple([Layout(x.shape, _name_of(x.dtype)) for x in inputs])
     try:
-        # A TensorFlow graph of unknown sizes may run this before its own checks.
-        if problem := kernel.misfit(layouts[:count], sizes):
-            raise SpecError(problem)
+        slots = _checked_slots(kernel, layouts, sizes, backward)
         if not any(output.size for output in outputs):
             return
         if backward and not inputs[-1].size:  # there is no result, and so no gradient
             for output in outputs:
                 output[...] = 0
         elif route == "cpu":
-            read, filled = kernel.slots(layouts, sizes, backward)
-            call = _CpuCall(kernel, read, filled, sizes, backward, threads)
+            call = _CpuCall(kernel, slots, sizes, backward, threads)
             is_guarded |= GUARDS_EVERY_CALL and not kernel.definition.is_verified
             (call.guarded if is_guarded else call.run)(inputs, outputs)
         else:
@@ -57,6 +56,23 @@ def run_on_host(
         raise SpecError(f"{subject}: {described(error)}") from error
 
 
+# These two take longer than a small call's kernel.
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+@functools.lru_cache(1024)
+def _checked_slots(
+    kernel: BoundKernel, layouts: tuple[Layout, ...], sizes: Sizes, backward: bool
+) -> list[Slot]:
+    """A TensorFlow graph of unknown sizes may run a kernel before its own checks."""
+    if problem := kernel.misfit(layouts[: len(kernel.arguments)], sizes):
+        raise SpecError(problem)
+    read, filled = kernel.slots(layouts, sizes, backward)
+    return read + filled
+
+
 def shapes_in_words(kernel: BoundKernel, layouts: Sequence[Layout], sizes: Sizes) -> str:
     arrays = zip(kernel.arguments, layouts, strict=False)
     shown = [f"{name}={x.dtype}{show(x.shape)}" for name, x in arrays]
@@ -67,20 +83,19 @@ class _CpuCall:
     def __init__(
         self,
         kernel: BoundKernel,
-        read: list[Slot],
-        filled: list[Slot],
+        slots: list[Slot],
         sizes: Sizes,
         backward: bool,
         threads: Threads,
     ) -> None:
-        self._kernel, self._slots, self._sizes = kernel, read + filled, sizes
+        self._kernel, self._slots, self._sizes = kernel, slots, sizes
         self._role, self._threads = "cpu_backward" if backward else "cpu", threads
 
-    def _held(self, array: Array) -> str:
+    def _held(self, array: Array) -> np.dtype[Any]:
         """Numba has no 16-bit floats, and NumPy's are slow."""
-        is_short = array.itemsize == 2 and "float" in array.dtype.name
+        is_short = array.itemsize == 2 and "float" in _name_of(array.dtype)
         widens = is_short and not self._kernel.definition.cpu_takes_16_bits
-        return "float32" if widens else array.dtype.name
+        return np.dtype(np.float32) if widens else array.dtype
 
     def _call(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         arrays = in_slots(self._slots, [*map(read_only, inputs), *outputs])
@@ -102,7 +117,9 @@ class _CpuCall:
     def guarded(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         slots = [slot for slot in self._slots if slot.layout]
         pairs = zip([*inputs, *outputs], slots, strict=True)
-        buffers = [GuardedArray(Layout(x.shape, self._held(x)), slot.name) for x, slot in pairs]
+        buffers = [
+            GuardedArray(Layout(x.shape, self._held(x).name), slot.name) for x, slot in pairs
+        ]
         sources, targets = buffers[: len(inputs)], buffers[len(inputs) :]
         for source, x in zip(sources, inputs, strict=True):
             source.array[...] = x

@@ -54,7 +54,8 @@ def _openmp_parallel() -> Any:
 
 
 def _for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Threads) -> None:
-    count = min(threads.most or available_threads(), rows, rows * width // _ENTRIES_PER_THREAD)
+    useful = min(rows, rows * width // _ENTRIES_PER_THREAD)
+    count = min(threads.most or available_threads(), useful) if useful > 1 else 1
     if count <= 1:
         work(slice(0, rows))
         return

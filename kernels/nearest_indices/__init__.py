@@ -24,7 +24,7 @@ kernel.cpu("isolayer.kernels.nearest_indices.cpu:run", needs="numba")
 def pays(points: Layout, among: Layout, *, context: Context) -> bool:
     if context.device == "gpu" or not context.is_compiled:
         return True
-    return math.prod(points.shape[:-1]) * among.shape[-2] >= int(16_384 * context.overhead)
+    return math.prod(points.shape[:-1]) * among.shape[-2] >= int(32_768 * context.overhead)
 
 
 @kernel.examples
