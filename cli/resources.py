@@ -24,6 +24,7 @@ def compile_for(card: str) -> bool:
 
     headings = "kernel", "dtype", "registers", "spills (bytes)", "shared memory (bytes)"
     table, failures = Table(*headings, box=box.SIMPLE_HEAD), []
+    table.columns[0].no_wrap = True  # or a narrow terminal would cut the kernels' names
     rows = [(name, dtype) for name in WORKLOADS for dtype in kernel_of(name).definition.dtypes]
     title = f"Compiling for {architecture.name}"
     for name, dtype in track(rows, title, console=Console(stderr=True), transient=True):
