@@ -1,5 +1,6 @@
 """How generated code names a user's kernel: a lowered model in memory, and a file by its module."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -28,7 +29,7 @@ def place_from(folder: Path, kernel: Kernel) -> tuple[str, str | None]:
             f"a built file could not import the kernel {definition_of(kernel).name}. Give it a "
             f"name at the top level of {kernel.__module__}, or build with --standalone."
         )
-    if _is_installed(file):
+    if is_installed(file):
         return f"{module.__name__}:{name}", None
     stem = [] if Path(file).stem == "__init__" else [Path(file).stem]
     # A spec's own file runs under a name of ours.
@@ -46,7 +47,7 @@ def _is_found_by_name(module: ModuleType | None) -> bool:
     return bool(module and found and found.has_location and module.__name__ != "__main__")
 
 
-def _is_installed(file: str) -> bool:
-    return any(
-        Path(file).is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")
-    )
+@functools.cache
+def is_installed(file: str) -> bool:
+    folders = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return any(map(Path(file).is_relative_to, folders))

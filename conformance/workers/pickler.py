@@ -1,9 +1,7 @@
 """A pickler that sends specs by value, so that those from a notebook reach another process."""
 
-import functools
 import io
 import sys
-import sysconfig
 import threading
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -11,6 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
+from isolayer.backends.codegen.kernel_names import is_installed
 from isolayer.kernels.machinery.pickler import reduce_kernel_part
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.structure import first_paths, structure_of
@@ -26,7 +25,7 @@ class _Pickler(cloudpickle.Pickler):
     def take_along(self, part: object, unless_importable: bool = False) -> None:
         name = getattr(part, "__module__", None) or ""
         file = getattr(sys.modules.get(name), "__file__", None)
-        if not file or name.startswith("isolayer.") or _is_installed(file):
+        if not file or name.startswith("isolayer.") or is_installed(file):
             return
         is_needed = not (unless_importable and _is_importable(name, file))
         if is_needed and name not in cloudpickle.list_registry_pickle_by_value():
@@ -62,12 +61,6 @@ def dumps(value: object, spec: Layer, *functions: object) -> bytes:
             for module in pickler.added:
                 cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
-
-
-@functools.cache
-def _is_installed(file: str) -> bool:
-    folders = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    return any(map(Path(file).is_relative_to, folders))
 
 
 def _is_importable(name: str, file: str) -> bool:
