@@ -58,13 +58,14 @@ class _Memory:
         for buffer, array in zip(self._inputs, inputs, strict=True):
             buffer.array[...] = array
         self.written = {x: np.zeros(x.layout.size, bool) for x in self.buffers[len(inputs) :]}
+        self._blank = {*self.written}
         self._in_order = sorted(self.buffers, key=lambda buffer: buffer.address)
         starts = np.array([buffer.address for buffer in self._in_order])
         ends = starts + [buffer.bytes for buffer in self._in_order]
         self._borders = (ends[:-1] + starts[1:]) // 2
 
     def zero(self, position: int) -> None:
-        buffer = self.buffers[position]
+        self._blank.discard(buffer := self.buffers[position])
         buffer.array[...], self.written[buffer][:] = 0, True
 
     def access(self, verb: str, pointers: Any, mask: Any) -> None:
@@ -86,8 +87,14 @@ class _Memory:
                 f"it {verb} outside {buffer}, at offset {offset:,} of {buffer.layout.size:,}. "
                 "Give that access a mask"
             )
+        if verb == "reads" and buffer in self._blank:
+            raise StrayAccessError(
+                f"it reads {buffer}, to which nothing has been written. Pass the array that holds "
+                "the values, or list this one as `zeroed`"
+            )
         if verb == "reads":
             return
+        self._blank.discard(buffer)
         entries = offsets // buffer.itemsize
         if buffer in self._inputs:
             at = buffer.entry(entries[0])

@@ -7,7 +7,7 @@ import triton.language as tl
 from launches import scheduled
 from triton.language.extra.libdevice import rsqrt
 
-from isolayer.kernels import Launch
+from isolayer.kernels import Launch, Layout
 from isolayer.kernels.machinery.guards import StrayAccessError
 from isolayer.kernels.machinery.interpreter import interpret
 from isolayer.kernels.machinery.ptx import compile_launch
@@ -44,6 +44,15 @@ def test_a_kernel_can_be_interpreted_and_then_compiled(monkeypatch):
 def test_a_stray_write_is_refused_before_it_happens(fault, message):
     with pytest.raises(StrayAccessError, match=f"in center, it .*{message}.*tl.store"):
         interpret(centring(**fault), [X])
+
+
+def test_scratch_memory_in_place_of_an_input_is_refused():
+    def launch(x, y):
+        view = Layout((2, 4), x.dtype)
+        return Launch(center, 1, {"shift": 0, "IN_PLACE": False}, arrays=[view, y])
+
+    with pytest.raises(StrayAccessError, match=r"reads scratch memory .* nothing has been written"):
+        interpret(scheduled(launch, X), [X])
 
 
 def test_bfloat16_is_computed_and_rounded_as_a_float():
