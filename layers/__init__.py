@@ -41,6 +41,7 @@ from isolayer.layers.recurrent import GRU as GRU
 from isolayer.layers.recurrent import LSTM as LSTM
 from isolayer.layers.residual import Residual as Residual
 from isolayer.layers.sequential import Sequential as Sequential
+from isolayer.layers.sparse import SparseLinear as SparseLinear
 from isolayer.layers.top_k import TopK as TopK
 
 # The imports above are the one list of layers. Their `as` tells type checkers that they are public.

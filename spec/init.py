@@ -1,8 +1,24 @@
-"""Initialisers: `default=init.glorot`, or `default=init.normal(0.02)` for those with arguments."""
+"""Initialisers: `default=init.glorot`, or `default=init.normal(0.02)` for those with arguments.
 
+An argument may name a static field or a property of the layer, as in `init.normal("scale")`.
+"""
+
+import math
+
+from isolayer.spec.errors import SpecError
 from isolayer.spec.initializer import Initializer, checked_number
 
-__all__ = ["bernoulli", "constant", "glorot", "he", "normal", "ones", "uniform", "zeros"]
+__all__ = [
+    "bernoulli",
+    "constant",
+    "glorot",
+    "he",
+    "normal",
+    "ones",
+    "positions",
+    "uniform",
+    "zeros",
+]
 
 zeros = Initializer("zeros")
 """Fills an array with 0, or a bool array with False.
@@ -30,7 +46,7 @@ he = Initializer("he")
 """
 
 
-def constant(value: float) -> Initializer:
+def constant(value: float | str) -> Initializer:
     """Fills an array with one value.
 
     >>> lower(layers.Dense(3, 2, bias=init.constant(0.5)), "numpy").bias
@@ -39,7 +55,7 @@ def constant(value: float) -> Initializer:
     return Initializer("constant", (checked_number("constant", value),))
 
 
-def normal(std: float = 1.0) -> Initializer:
+def normal(std: float | str = 1.0) -> Initializer:
     """Draws from a normal distribution with mean 0.
 
     >>> lower(layers.Dense(99, 99, weight=init.normal(0.02)), "numpy").weight.std().round(2).item()
@@ -48,20 +64,36 @@ def normal(std: float = 1.0) -> Initializer:
     return Initializer("normal", (checked_number("normal", std, low=0),))
 
 
-def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
+def uniform(low: float | str = 0.0, high: float | str = 1.0) -> Initializer:
     """Draws uniformly from `low` up to `high`.
 
     >>> lower(layers.Dense(1, 9999, bias=init.uniform(2, 4)), "numpy").bias.mean().round(1).item()
     3.0
     """
-    low = checked_number("uniform", low)
-    return Initializer("uniform", (low, checked_number("uniform", high, low=low)))
+    least = -math.inf if isinstance(low, str) else checked_number("uniform", low)
+    bounds = checked_number("uniform", low), checked_number("uniform", high, low=least)
+    return Initializer("uniform", bounds)
 
 
-def bernoulli(p: float = 0.5) -> Initializer:
+def bernoulli(p: float | str = 0.5) -> Initializer:
     """Draws bools that are true with probability `p`, as for a mask.
 
     >>> lower(layers.MaskedDense(99, 99, init.bernoulli(0.2)), "numpy").mask.mean().round(1).item()
     0.2
     """
     return Initializer("bernoulli", (checked_number("bernoulli", p, low=0, high=1),))
+
+
+def positions(n_rows: int | str, n_columns: int | str, axis: int) -> Initializer:
+    """Draws distinct positions in a matrix, and gives their rows (`axis=0`) or their columns (1).
+
+    Two fields of one layer get the same positions, in the order of the rows.
+
+    >>> model = lower(layers.SparseLinear(2, 2, connections=4), "numpy")  # which uses it
+    >>> model.rows, model.columns
+    (array([0, 0, 1, 1]), array([0, 1, 0, 1]))
+    """
+    arguments = tuple(checked_number("positions", x, low=0) for x in (n_rows, n_columns, axis))
+    if axis not in (0, 1) or any(isinstance(x, float) for x in arguments):
+        raise SpecError(f"init.positions got {arguments}. Give two sizes, and the axis 0 or 1.")
+    return Initializer("positions", arguments)

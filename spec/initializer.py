@@ -20,7 +20,22 @@ class _Stream:
     def __init__(self, seed: int, path: str, shape: tuple[int, ...]) -> None:
         digest = hashlib.sha256(f"{seed}/{path}".encode()).digest()
         self._bits = np.random.PCG64(int.from_bytes(digest, "little"))
-        self.shape = shape
+        self._seed, self._path, self.shape = seed, path, shape
+
+    def of_layer(self) -> "_Stream":
+        """The one that all of a layer's fields share."""
+        return _Stream(self._seed, self._path.rpartition(".")[0], self.shape)
+
+    def distinct(self, count: int, bound: int) -> NDArray[np.int64]:
+        """So many different whole numbers below the bound, ascending."""
+        if 2 * count > bound:
+            return np.delete(np.arange(bound), self.distinct(bound - count, bound))
+        found = np.zeros(0, np.int64)
+        while missing := count - len(found):
+            drawn = (self._bits.random_raw(missing) % np.uint64(bound)).astype(np.int64)
+            found = np.sort(np.concatenate([found, drawn]), stable=True)
+            found = found[np.diff(found, prepend=-1) > 0]
+        return found
 
     def unit(self) -> NDArray[np.float64]:
         return (self._bits.random_raw(self.shape or (1,)) >> 11).reshape(self.shape) * 2.0**-53
@@ -45,6 +60,14 @@ def _scaled(stream: _Stream, fan: int) -> NDArray[np.float32]:
     return _uniform(stream, -limit, limit)
 
 
+def _positions(stream: _Stream, n_rows: int, n_columns: int, axis: int) -> NDArray[np.int64]:
+    count = math.prod(stream.shape)
+    if count > n_rows * n_columns:
+        raise SpecError(f"{count} positions do not fit in {n_rows} x {n_columns}. Ask for fewer.")
+    flat = stream.of_layer().distinct(count, n_rows * n_columns)
+    return np.divmod(flat, n_columns)[axis].reshape(stream.shape)
+
+
 _DRAWS: dict[str, Callable[..., Any]] = {
     "zeros": lambda stream: np.zeros(stream.shape, bool),
     "ones": lambda stream: np.ones(stream.shape, bool),
@@ -52,6 +75,7 @@ _DRAWS: dict[str, Callable[..., Any]] = {
     "bernoulli": lambda stream, p: stream.unit() < p,
     "uniform": _uniform,
     "normal": _normal,
+    "positions": _positions,
     "glorot": lambda stream: _scaled(stream, sum(stream.fans())),
     "he": lambda stream: _scaled(stream, stream.fans()[0]),
 }
@@ -60,7 +84,7 @@ _DRAWS: dict[str, Callable[..., Any]] = {
 @dataclass(frozen=True, repr=False)
 class Initializer:
     name: str
-    arguments: tuple[float, ...] = ()
+    arguments: tuple[float | str, ...] = ()  # a string names a static field or a property
 
     def draw(self, seed: int, path: str, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.asarray(_DRAWS[self.name](_Stream(seed, path, shape), *self.arguments))
@@ -75,7 +99,10 @@ class Initializer:
         return f"init.{self.name}{arguments}"
 
 
-def checked_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+def checked_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A name is checked once a layer has given it a value."""
+    if isinstance(value, str) and value.isidentifier():
+        return value
     if not isinstance(value, Real) or not low <= float(value) <= high:
         raise SpecError(f"init.{name} got {value!r}. Give a number from {low} to {high}.")
     if isinstance(value, bool):

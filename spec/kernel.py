@@ -26,6 +26,7 @@ class Part:
 
     source: Callable[..., Any] | str
     needs: str | None = None  # a package, without which the plain form runs in silence
+    is_optional: bool = False  # so that it does under "require" too, whatever keeps the part out
 
     def load(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.source) if isinstance(self.source, str) else self.source
@@ -118,9 +119,14 @@ class Kernel:
         """The same, for the arguments, residuals, upstream gradients and gradients to fill."""
         return self._attach("triton_backward", function, "triton")
 
-    def cpu(self, function: _Function, needs: str | None = None) -> _Function:
-        """It gets NumPy arrays in the order of `triton`, and fills the results and residuals."""
-        return self._attach("cpu", function, needs)
+    def cpu(
+        self, function: _Function, needs: str | None = None, optional: bool = False
+    ) -> _Function:
+        """It gets NumPy arrays in the order of `triton`, and fills the results and residuals.
+
+        If it is `optional`, even `"require"` takes the plain form wherever it cannot be called.
+        """
+        return self._attach("cpu", function, needs, optional)
 
     def cpu_backward(self, function: _Function, needs: str | None = None) -> _Function:
         """It gets NumPy arrays in the order of `triton_backward`, and fills the gradients."""
@@ -146,7 +152,7 @@ class Kernel:
         """
         return self._attach("examples", function)
 
-    def _attach(self, role: str, function: _Function, needs: str | None = None) -> _Function:
+    def _attach(self, role: str, function: _Function, *options: Any) -> _Function:
         name = self._definition.name
         if role.startswith("triton") and hasattr(function, "arg_names"):
             raise SpecError(
@@ -155,7 +161,7 @@ class Kernel:
             )
         if not (callable(function) or isinstance(function, str)):
             raise SpecError(f'{name}.{role} got {function!r}. Give a function, or "module:name".')
-        parts = {**self._definition.parts, role: Part(function, needs)}
+        parts = {**self._definition.parts, role: Part(function, *options)}
         self._definition = dataclasses.replace(self._definition, parts=parts)
         return function
 

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from isolayer.spec import init
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.errors import Line, SpecError, located
 from isolayer.spec.fields import ArrayField, Tag, checked_initial, child, tag_of
+from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.patterns import Statics, field_shape
@@ -303,5 +305,19 @@ def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) ->
             f"it has shape {show(shape)}, but its mask {mask.name!r} has {show(mask.shape)}. "
             "Give both the same shape."
         )
-    initial = checked_initial(vars(layer)[name], shape, dtype)
+    initial = checked_initial(_with_statics(vars(layer)[name], layer), shape, dtype)
     return ArrayField(name, tag.role, shape, dtype, initial, mask.name if mask else None)
+
+
+def _with_statics(initial: object, layer: Layer) -> object:
+    """An initialiser with a number in place of each argument that is a name."""
+    if not (isinstance(initial, Initializer) and initial.arguments):
+        return initial
+    lookup = statics_of(layer)
+    numbers = [lookup(x) if isinstance(x, str) else x for x in initial.arguments]
+    for name, number in zip(initial.arguments, numbers, strict=True):
+        if number is None or isinstance(number, str):
+            raise SpecError(
+                f"{initial} names {name!r}. Name a static field or property that is a number."
+            )
+    return getattr(init, initial.name)(*numbers)

@@ -14,7 +14,7 @@ from isolayer.backends.jax import transforms
 from isolayer.backends.jax.transforms import on_each_shard, varying_like
 from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route
 from isolayer.backends.runtime.kernel_places import as_released
-from isolayer.kernels.machinery.bound import LaunchError, Layout, Sizes
+from isolayer.kernels.machinery.bound import LaunchError, Layout, Needed, Sizes
 from isolayer.spec.ir.values import Array
 
 if TYPE_CHECKING:
@@ -55,11 +55,16 @@ def _canonical(layout: Layout) -> Layout:
 
 
 def _on_host(
-    op: Dispatcher[jax.Array], route: Route, sizes: Sizes, backward: bool, *arrays: jax.Array
+    op: Dispatcher[jax.Array],
+    route: Route,
+    sizes: Sizes,
+    backward: bool,
+    *arrays: jax.Array,
+    needed: Needed = None,
 ) -> Any:
     def fill(context: object, outputs: Any, *inputs: object) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
-        op.run_on_host(route, given, filled, sizes, backward)
+        op.run_on_host(route, given, filled, sizes, backward, needed=needed)
 
     outputs = _abstract(_outputs(op, arrays, sizes, backward))
     return varying_like(buffer_callback(fill, outputs)(*arrays), *arrays)
@@ -115,11 +120,14 @@ def _by_platform(
     plan: _Plan,
     default: Function,
     finish: Callable[[Function], Function] = lambda run: run,
-    backward: bool = False,
+    needed: Needed = None,
 ) -> Function:
-    runs = {}
+    """The forward pass; or given the gradients that are needed, the backward pass."""
+    runs, backward = {}, needed is not None
     if plan.on_cpu != "plain" and op.has_pass(plan.on_cpu, backward):
-        runs["cpu"] = functools.partial(_on_host, op, plan.on_cpu, plan.sizes, backward)
+        runs["cpu"] = functools.partial(
+            _on_host, op, plan.on_cpu, plan.sizes, backward, needed=needed
+        )
     if plan.gpu and op.has_pass("gpu", backward):
         runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, backward)
     branches = {
@@ -154,7 +162,10 @@ def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: ja
     forward = _by_platform(op, plan, with_blank_residuals)
     if not roles.is_differentiable:
         return forward(*jax.lax.stop_gradient(arrays))[: roles.results]
-    backward = _by_platform(op, plan, transforms.pullback_of(plain, roles), backward=True)
+
+    def backward(needed: Needed) -> Function:
+        return _by_platform(op, plan, transforms.pullback_of(plain, roles), needed=needed)
+
     return transforms.with_backward(forward, backward, plain, roles)(*arrays)
 
 

@@ -14,7 +14,15 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from isolayer.backends.runtime.dispatch import Function
-from isolayer.kernels.machinery.bound import BoundKernel, Layout, Roles, Sizes, picked, replaced
+from isolayer.kernels.machinery.bound import (
+    BoundKernel,
+    Layout,
+    Needed,
+    Roles,
+    Sizes,
+    picked,
+    replaced,
+)
 
 
 def on_each_shard(
@@ -213,20 +221,26 @@ def pullback_of(plain: Function, roles: Roles) -> Function:
     return pull_back
 
 
-def with_backward(forward: Function, backward: Function, plain: Function, roles: Roles) -> Function:
+def with_backward(
+    forward: Function, backward: Callable[[Needed], Function], plain: Function, roles: Roles
+) -> Function:
     """Reverse mode takes the backward kernel, and every other derivative the plain form.
 
     A custom_vjp would rule out forward mode. So the tangents come from a linear primitive, whose
     transpose is the kernel. Its operands are the arguments, what is saved, and the tangents.
     """
-    with_rule, backward_with_rule = jax.custom_jvp(forward), jax.custom_jvp(backward)
-    backward_with_rule.defjvp(functools.partial(_plain_jvp, pullback_of(plain, roles)))
+    with_rule = jax.custom_jvp(forward)
+
+    def backward_with_rule(needed: Needed, *arrays: jax.Array) -> Any:
+        run = jax.custom_jvp(backward(needed))
+        run.defjvp(functools.partial(_plain_jvp, pullback_of(plain, roles)))
+        return run(*arrays)
 
     @with_rule.defjvp
     def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
         outputs = with_rule(*primals)
         operands = *primals, *outputs[roles.first_saved :], *picked(tangents, roles.floats)
-        rules = {"plain": plain, "backward": backward_with_rule.__call__, "roles": roles}
+        rules = {"plain": plain, "backward": backward_with_rule, "roles": roles}
         zeros = [*map(jax.custom_derivatives.zero_from_primal, outputs)]
         found = replaced(zeros, roles.float_results, _TANGENTS.bind(*operands, **rules))
         return outputs, tuple(found)
@@ -261,8 +275,9 @@ def _transposed(
     **rules: Any,
 ) -> Any:
     known, tangents = arrays[: -len(roles.floats)], arrays[-len(roles.floats) :]
-    pairs = zip(backward(*known, *map(ad.instantiate_zeros, cotangents)), tangents, strict=True)
-    return [None] * len(known) + [g if ad.is_undefined_primal(x) else None for g, x in pairs]
+    needed = tuple(map(ad.is_undefined_primal, tangents))
+    found = backward(needed, *known, *map(ad.instantiate_zeros, cotangents))
+    return [None] * len(known) + [g if own else None for g, own in zip(found, needed, strict=True)]
 
 
 def _mapped(arrays: Sequence[jax.Array], axes: Sequence[int | None], **rules: Any) -> Any:

@@ -23,6 +23,7 @@ from isolayer.kernels.machinery.bound import (
     LaunchError,
     Layout,
     MachineError,
+    Needed,
     Sizes,
     described,
 )
@@ -228,7 +229,8 @@ class Dispatcher(ABC, Generic[_Tensor]):
         )
         if failure is None:
             return route, None
-        if mode == "auto":
+        part = self.kernel.definition.parts.get(route)
+        if mode == "auto" or (part and part.is_optional and not failure.warns):
             _warn_of_fallback(self.kernel.definition, failure)
             return "plain", None
         self._errors[failure.reason] = failure.error
@@ -294,12 +296,13 @@ class Dispatcher(ABC, Generic[_Tensor]):
         backward: bool,
         threads: int = 0,
         in_openmp: bool = False,
+        needed: Needed = None,
     ) -> None:
         """With `threads=0` it takes every core. `in_openmp` shares the framework's threads."""
         from isolayer.kernels.machinery import host
 
         pool = host.Threads(threads, in_openmp)
-        host.run_on_host(self.kernel, route, inputs, outputs, sizes, backward, pool)
+        host.run_on_host(self.kernel, route, inputs, outputs, sizes, backward, pool, needed=needed)
 
 
 _FAILURES: dict[Hashable, _Failure | None] = {}

@@ -15,7 +15,15 @@ from isolayer.backends.runtime.kernel_places import as_released
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import adopted, to_numpy, unconverted
 from isolayer.backends.tensorflow.transforms import custom_gradient
-from isolayer.kernels.machinery.bound import LaunchError, Layout, Roles, Sizes, picked, replaced
+from isolayer.kernels.machinery.bound import (
+    LaunchError,
+    Layout,
+    Needed,
+    Roles,
+    Sizes,
+    picked,
+    replaced,
+)
 from isolayer.spec.ir.values import Array
 
 _GPU = "GPU"  # TensorFlow's name for the kind of device
@@ -88,6 +96,7 @@ def _on_host(
     arrays: Sequence[tf.Tensor],
     sizes: Sizes,
     backward: bool,
+    needed: Needed = None,
 ) -> Any:
     from isolayer.kernels.machinery.memory import aligned_empty
 
@@ -97,7 +106,7 @@ def _on_host(
         inputs, sizes = [*map(np.asarray, given[: len(arrays)])], (*map(int, given[len(arrays) :]),)
         layouts = op.kernel.outputs([*map(Layout.of, inputs)], sizes, backward)
         outputs = [*map(aligned_empty, layouts)]
-        op.run_on_host(route, inputs, outputs, sizes, backward, threads)
+        op.run_on_host(route, inputs, outputs, sizes, backward, threads, needed=needed)
         return outputs
 
     if tf.executing_eagerly():  # where `numpy_function` would copy every array, both ways
@@ -107,7 +116,11 @@ def _on_host(
     outputs = as_tuple(tf.numpy_function(run, [*arrays, *sizes], dtypes, stateful=False))
     for output, layout in zip(outputs, layouts, strict=True):
         output.set_shape(layout.shape)
-    return outputs
+    if needed is None or all(needed):
+        return outputs
+    # A tape around this graph may ask for the rest after all. If none does, their op is dropped.
+    rest = _on_host(op, route, arrays, sizes, backward)
+    return tuple(a if own else b for a, b, own in zip(outputs, rest, needed, strict=True))
 
 
 @functools.cache
@@ -198,13 +211,18 @@ def _with_backward(
 
         def backward(*given: tf.Tensor) -> Any:
             own = arguments([*given[:count], *operands[count:]])
-            return run([*own, *saved, *given[count:]], True)
+            return run([*own, *saved, *given[count:]], True, needed)
 
-        return picked(outputs, roles.float_results), lambda *cotangents: _as_one_op(
-            backward, by_plain_form, *operands[:count], *cotangents
-        )
+        def gradients(*cotangents: tf.Tensor) -> Any:
+            found = _as_one_op(backward, by_plain_form, *operands[:count], *cotangents)
+            return [g if own or in_graph else None for g, own in zip(found, needed, strict=True)]
+
+        return picked(outputs, roles.float_results), gradients
 
     operands = [*map(tf.identity, picked(arrays, roles.floats)), *picked(arrays, others)]
+    needed, in_graph = [*map(private.is_watched, operands[:count])], not tf.executing_eagerly()
+    if not any(needed) or private.has_tangents(operands):
+        needed = [True] * count
     results = custom_gradient(forward, rule, operands)
     return replaced(outputs[: roles.results], roles.float_results, results)
 
@@ -288,7 +306,7 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
         may_move = route == "gpu" and not (tf.executing_eagerly() or private.is_compiling())
         started_on_gpu = _runs_on_gpu() if may_move else None
 
-        def run(given: Sequence[tf.Tensor], backward: bool = False) -> Any:
+        def run(given: Sequence[tf.Tensor], backward: bool = False, needed: Needed = None) -> Any:
             # A gather's gradient is IndexedSlices, and an enclosing tape would look for the
             # kernel's own gradient.
             inputs = [*map(tf.stop_gradient, self.tensors(given))]
@@ -298,7 +316,7 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
             if not self.has_pass(route, backward):
                 return elsewhere()
             if route != "gpu":
-                return _on_host(self, route, inputs, sizes, backward)
+                return _on_host(self, route, inputs, sizes, backward, needed)
             on_gpu = functools.partial(_on_gpu, self, inputs, sizes, backward)
             try:
                 if started_on_gpu is None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.impl import api
 from tensorflow.python.data.ops import structured_function
-from tensorflow.python.eager import context, forwardprop_util
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import func_graph, op_callbacks
 from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
@@ -37,6 +37,11 @@ def host_view(tensor: tf.Tensor) -> Any:
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether forward mode follows any of them."""
     return bool(forwardprop_util.pack_tangents([*tensors]).tangents)
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is now recording follows it."""
+    return bool(record.should_record_backprop([tensor]))
 
 
 def traces_tangents(tensors: Sequence[tf.Tensor]) -> bool:

@@ -17,6 +17,7 @@ from isolayer.backends.torch.transforms import is_exporting
 from isolayer.kernels.machinery.bound import (
     LaunchError,
     Layout,
+    Needed,
     Roles,
     Sizes,
     as_launch_error,
@@ -34,7 +35,12 @@ _DISPATCHERS: dict[str, "_Dispatcher"] = {}  # a custom op takes no object
 
 @torch.library.custom_op("isolayer::run_kernel", mutates_args=())
 def run_kernel(
-    inputs: Sequence[torch.Tensor], sizes: Sequence[int], key: str, route: str, backward: bool
+    inputs: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    key: str,
+    route: str,
+    backward: bool,
+    needed: Sequence[bool] | None = None,
 ) -> list[torch.Tensor]:
     op, inputs, sizes = _DISPATCHERS[key], [x.contiguous() for x in inputs], tuple(sizes)
     if route == "gpu":
@@ -42,7 +48,7 @@ def run_kernel(
     outputs = _empty_outputs(inputs, sizes, key, route, backward)
     given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
     threads = torch.get_num_threads()
-    op.run_on_host(route, given, filled, sizes, backward, threads, in_openmp=True)  # type: ignore[arg-type]
+    op.run_on_host(route, given, filled, sizes, backward, threads, in_openmp=True, needed=needed)  # type: ignore[arg-type]
     return outputs
 
 
@@ -55,7 +61,12 @@ def _empty(like: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def _empty_outputs(
-    inputs: Sequence[torch.Tensor], sizes: Sizes, key: str, route: str, backward: bool
+    inputs: Sequence[torch.Tensor],
+    sizes: Sizes,
+    key: str,
+    route: str,
+    backward: bool,
+    needed: Needed = None,
 ) -> list[torch.Tensor]:
     layouts = _DISPATCHERS[key].kernel.outputs(_layouts(inputs), sizes, backward)
     return [_empty(inputs[0], layout) for layout in layouts]
@@ -107,7 +118,7 @@ def _through_mask(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[Any,
     gradient = (
         None if cotangents[0] is None else torch.where(ctx.saved_tensors[0], cotangents[0], 0)
     )
-    return [gradient], None, None, None, None
+    return [gradient], None, None, None, None, None
 
 
 run_kernel.register_autograd(_through_mask, setup_context=_save_mask)
@@ -156,7 +167,7 @@ class _WithBackwardKernel(torch.autograd.Function):
     def forward(
         ctx: Any, run: Function, plain: Function, roles: Roles, *arrays: torch.Tensor
     ) -> Any:
-        outputs = run(arrays, False)
+        outputs = run(arrays)
         if outputs is None:
             outputs = plain(*arrays)
         ctx.run, ctx.plain, ctx.roles = run, plain, roles
@@ -167,9 +178,11 @@ class _WithBackwardKernel(torch.autograd.Function):
     def backward(ctx: Any, *of_results: torch.Tensor) -> tuple[Any, ...]:
         saved, roles = ctx.saved_tensors, ctx.roles
         cotangents = picked(of_results, roles.float_results)
-        found = None if _is_transformed(cotangents) else ctx.run([*saved, *cotangents], True)
+        needed = picked(ctx.needs_input_grad[3:], roles.floats)
+        found = None if _is_transformed(cotangents) else ctx.run([*saved, *cotangents], needed)
         if found is None:
             found = _plain_gradients(ctx.plain, roles, saved[: roles.arguments], cotangents)
+        found = [x if is_needed else None for x, is_needed in zip(found, needed, strict=True)]
         return None, None, None, *replaced([None] * roles.arguments, roles.floats, found)
 
 
@@ -243,11 +256,12 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
     def launch(
         self, mode: str, routes: Sequence[Route], arrays: Sequence[torch.Tensor], sizes: Sizes
     ) -> Any:
-        def run(inputs: Sequence[torch.Tensor], backward: bool = False) -> Any:
+        def run(inputs: Sequence[torch.Tensor], needed: Needed = None) -> Any:
+            backward = needed is not None
             if not self.has_pass(routes[0], backward):
                 return None
             try:
-                return run_kernel(list(inputs), sizes, self._key, routes[0], backward)
+                return run_kernel(list(inputs), sizes, self._key, routes[0], backward, needed)
             except LaunchError as error:
                 if not backward:
                     raise

@@ -22,6 +22,9 @@ from isolayer.spec.kernel import Definition
 _T = TypeVar("_T")
 Sizes: TypeAlias = tuple[int, ...]
 Example: TypeAlias = tuple[Sequence[Array], Sizes]
+# For each float argument, whether anything will read its gradient. None stands for all.
+Needed: TypeAlias = Sequence[bool] | None
+_KEYWORDS = {"pays": ["context"], "cpu": ["threads"], "cpu_backward": ["threads", "needed"]}
 
 
 class Layout(NamedTuple):
@@ -165,8 +168,8 @@ class BoundKernel:
             self._load(role)  # torch.compile traces these
 
     def _load(self, role: str) -> None:
-        part, extra = self.definition.parts[role], "context" if role == "pays" else "threads"
-        self._loaded[role] = part.load(), part.keywords([*self.options, *self.sizes, extra])
+        part, extra = self.definition.parts[role], _KEYWORDS.get(role, ())
+        self._loaded[role] = part.load(), part.keywords([*self.options, *self.sizes, *extra])
 
     def call(self, role: str, arrays: Sequence[Any], sizes: Sizes, **extra: object) -> Any:
         """Runs one of its parts, with the keywords that that names."""

@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from isolayer.kernels.machinery.bound import BoundKernel, Layout, Sizes, Slot, described, in_slots
+from isolayer.kernels.machinery.bound import (
+    BoundKernel,
+    Layout,
+    Needed,
+    Sizes,
+    Slot,
+    described,
+    in_slots,
+)
 from isolayer.kernels.machinery.guards import GuardedArray
 from isolayer.kernels.machinery.memory import ask_for_huge_pages
 from isolayer.kernels.machinery.threads import Threads as Threads
@@ -27,8 +35,9 @@ def run_on_host(
     backward: bool,
     threads: Threads,
     is_guarded: bool = False,
+    needed: Needed = None,
 ) -> None:
-    """Fills `outputs`."""
+    """Fills `outputs`, though perhaps not a gradient that is not needed."""
     inputs = [np.asarray(x, order="C") for x in inputs]
     layouts = tuple([Layout(x.shape, _name_of(x.dtype)) for x in inputs])
     try:
@@ -39,7 +48,8 @@ def run_on_host(
             for output in outputs:
                 output[...] = 0
         elif route == "cpu":
-            call = _CpuCall(kernel, slots, sizes, backward, threads)
+            needed = needed or [True] * len(outputs)
+            call = _CpuCall(kernel, slots, sizes, backward, threads, needed)
             is_guarded |= GUARDS_EVERY_CALL and not kernel.definition.is_verified
             (call.guarded if is_guarded else call.run)(inputs, outputs)
         else:
@@ -65,12 +75,11 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 @functools.lru_cache(1024)
 def _checked_slots(
     kernel: BoundKernel, layouts: tuple[Layout, ...], sizes: Sizes, backward: bool
-) -> list[Slot]:
+) -> tuple[list[Slot], list[Slot]]:
     """A TensorFlow graph of unknown sizes may run a kernel before its own checks."""
     if problem := kernel.misfit(layouts[: len(kernel.arguments)], sizes):
         raise SpecError(problem)
-    read, filled = kernel.slots(layouts, sizes, backward)
-    return read + filled
+    return kernel.slots(layouts, sizes, backward)
 
 
 def shapes_in_words(kernel: BoundKernel, layouts: Sequence[Layout], sizes: Sizes) -> str:
@@ -83,12 +92,14 @@ class _CpuCall:
     def __init__(
         self,
         kernel: BoundKernel,
-        slots: list[Slot],
+        slots: tuple[list[Slot], list[Slot]],
         sizes: Sizes,
         backward: bool,
         threads: Threads,
+        needed: Sequence[bool],
     ) -> None:
-        self._kernel, self._slots, self._sizes = kernel, slots, sizes
+        self._kernel, self._sizes, self._needed = kernel, sizes, needed
+        self._slots, self._filled = slots[0] + slots[1], slots[1]
         self._role, self._threads = "cpu_backward" if backward else "cpu", threads
 
     def _held(self, array: Array) -> np.dtype[Any]:
@@ -99,8 +110,11 @@ class _CpuCall:
 
     def _call(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         arrays = in_slots(self._slots, [*map(read_only, inputs), *outputs])
+        needed = tuple(map(bool, in_slots(self._filled, self._needed)))
         with np.errstate(all="ignore"):
-            found = self._kernel.call(self._role, arrays, self._sizes, threads=self._threads)
+            found = self._kernel.call(
+                self._role, arrays, self._sizes, threads=self._threads, needed=needed
+            )
         if found is not None and not any(found is output for output in outputs):
             raise SpecError(f"its `{self._role}` part returns a value. Fill `out[...] = ` instead")
 
@@ -128,8 +142,9 @@ class _CpuCall:
             buffer.check_bands()
         for source, x in zip(sources, inputs, strict=True):
             source.check_unchanged(x.astype(source.array.dtype))
-        for target, slot, output in zip(targets, slots[len(inputs) :], outputs, strict=True):
-            if not slot.is_residual:
+        filled = zip(targets, slots[len(inputs) :], outputs, self._needed, strict=True)
+        for target, slot, output, is_needed in filled:
+            if is_needed and not slot.is_residual:
                 target.check_written()
             with np.errstate(all="ignore"):
                 output[...] = target.array

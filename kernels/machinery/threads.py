@@ -27,6 +27,10 @@ class Threads(NamedTuple):
     # After a framework's op, its OpenMP threads spin, and would take the cores from any others.
     in_openmp: bool = False
 
+    @property
+    def usable(self) -> int:
+        return self.most or available_threads()
+
     def for_rows(self, work: Callable[[slice], None], rows: int, width: int) -> None:
         """Calls `work` on slices that cover the rows. A row costs about `width` simple steps."""
         _for_rows(work, rows, width, self)
@@ -55,7 +59,7 @@ def _openmp_parallel() -> Any:
 
 def _for_rows(work: Callable[[slice], None], rows: int, width: int, threads: Threads) -> None:
     useful = min(rows, rows * width // _ENTRIES_PER_THREAD)
-    count = min(threads.most or available_threads(), useful) if useful > 1 else 1
+    count = min(threads.usable, useful) if useful > 1 else 1
     if count <= 1:
         work(slice(0, rows))
         return

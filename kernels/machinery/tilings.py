@@ -21,6 +21,8 @@ TILINGS = {
     "masked_product": Tiling(64, 8),
     "masked_product backward": Tiling(32, 8),
     "nearest_indices": Tiling(64, 8),
+    "sparse_matmul": Tiling(64, 4),
+    "sparse_matmul backward": Tiling(64, 4),
     "spline": Tiling(1024, 8),
     "spline backward": Tiling(1024, 8),
     "top_k_product": Tiling(2048, 8),

@@ -1,4 +1,4 @@
-"""A product with a masked matrix, then a bias and an activation. It has no CPU kernel.
+"""A product with a masked matrix, then a bias and an activation.
 
 Neither pass adds atomically, so both give the same bits on every run.
 """
@@ -8,14 +8,19 @@ import math
 import numpy as np
 
 from isolayer.kernels import Kernel, Layout
+from isolayer.kernels.machinery.bound import Context
 from isolayer.spec.ir.values import Array
 
 # With more, `where` and the vendor's matmul are faster unless most blocks are empty.
 _MOST_ROWS = 64
+_FEWEST_WEIGHTS = 2**19  # on a CPU
 
 kernel = Kernel("masked_product", batched=["x"], is_verified=True)
 kernel.triton("isolayer.kernels.masked_product.gpu:launch")
 kernel.triton_backward("isolayer.kernels.masked_product.gpu:launch_backward")
+# Release 0.1 had no CPU parts, and so "require" refused nothing there.
+kernel.cpu("isolayer.kernels.masked_product.cpu:run", needs="numba", optional=True)
+kernel.cpu_backward("isolayer.kernels.masked_product.cpu:run_backward", needs="numba")
 
 
 @kernel.residuals
@@ -25,8 +30,11 @@ def slope(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -
 
 
 @kernel.pays
-def pays(x: Layout, *others: Layout | None) -> bool:
-    return math.prod(x.shape[:-1]) <= _MOST_ROWS
+def pays(x: Layout, weight: Layout, *others: Layout | None, context: Context) -> bool:
+    """On a CPU it would widen a 16-bit matrix at each call."""
+    if context.device == "gpu":
+        return math.prod(x.shape[:-1]) <= _MOST_ROWS
+    return weight.dtype == "float32" and weight.size >= _FEWEST_WEIGHTS
 
 
 @kernel.examples

@@ -143,6 +143,7 @@ from isolayer.spec.ops.nn.activations import sigmoid as sigmoid
 from isolayer.spec.ops.nn.activations import silu as silu
 from isolayer.spec.ops.nn.activations import softplus as softplus
 from isolayer.spec.ops.nn.attention import attention as attention
+from isolayer.spec.ops.nn.connections import sparse_matmul as sparse_matmul
 from isolayer.spec.ops.nn.convolution import conv as conv
 from isolayer.spec.ops.nn.convolution import conv_transpose as conv_transpose
 from isolayer.spec.ops.nn.losses import linear_cross_entropy as linear_cross_entropy

@@ -54,10 +54,10 @@ class KernelFunction(Kernel):
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else super().__reduce_ex__(protocol)
 
-    def _attach(self, role: str, function: Any, needs: str | None = None) -> Any:
+    def _attach(self, role: str, function: Any, *options: Any) -> Any:
         if isinstance(self._op.kernel, str):
             raise SpecError(f"its parts are those of {self._op.kernel}. Attach this one there.")
-        return super()._attach(role, function, needs)
+        return super()._attach(role, function, *options)
 
 
 @overload
