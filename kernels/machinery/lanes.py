@@ -3,6 +3,7 @@
 LLVM splits each into as many of the processor's own vectors as it takes.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -13,16 +14,16 @@ LANES = 32
 
 
 class _Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        super().__init__(f"lanes({dtype})")
-        self.dtype = dtype
+    def __init__(self, dtype: Any, count: int = LANES) -> None:
+        super().__init__(f"lanes({dtype} x {count})")
+        self.dtype, self.count = dtype, count
 
 
 @register_model(_Lanes)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _Lanes) -> None:
         entry = manager.lookup(kind.dtype).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(entry, LANES))
+        super().__init__(manager, kind, ir.VectorType(entry, kind.count))
 
 
 def _row(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -58,6 +59,23 @@ def store(typer: Any, rows: Any, index: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typer: Any, rows: Any, index: Any) -> Any:
+    """Asks the cache for a row that `load` will soon want."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> None:
+        start, i32 = (
+            builder.bitcast(_row(context, builder, *call), cgutils.voidptr_t),
+            cgutils.int32_t,
+        )
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        fetch = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for line in range(0, LANES * rows.dtype.bitwidth // 8, 64):
+            builder.call(fetch, [builder.gep(start, [i32(line)]), i32(0), i32(3), i32(1)])
+
+    return types.void(rows, types.int64), generate
+
+
+@intrinsic
 def zeros(typer: Any, like: Any) -> Any:
     """In the dtype of an array."""
 
@@ -78,23 +96,45 @@ def added(typer: Any, total: Any, factor: Any, lanes: Any) -> Any:
     return total(total, total.dtype, total), generate
 
 
-@intrinsic
-def dot(typer: Any, a: Any, b: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def part(lanes: Any, first: int, count: int) -> Any:
-            places = ir.VectorType(cgutils.int32_t, count)([*range(first, first + count)])
-            return builder.shuffle_vector(lanes, lanes, places)
+def _picked(builder: Any, a: Any, b: Any, places: Sequence[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(cgutils.int32_t, len(places))([*places]))
 
-        # In quarters, so that each product but the first is fused with its sum.
-        count = LANES // 4
+
+@intrinsic
+def partial_dot(typer: Any, a: Any, b: Any) -> Any:
+    """Eight numbers, whose sum is the dot product. `add_sums` finishes several at a time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         total, *terms = (
-            builder.fmul(*(part(x, first, count) for x in arguments), flags=["contract"])
-            for first in range(0, LANES, count)
+            builder.fmul(
+                *(_picked(builder, x, x, range(first, first + 8)) for x in arguments),
+                flags=["contract"],
+            )
+            for first in range(0, LANES, 8)
         )
         for term in terms:
             total = builder.fadd(total, term, flags=["contract"])
-        while count := count // 2:
-            total = builder.fadd(part(total, 0, count), part(total, count, count))
-        return builder.extract_element(total, cgutils.int32_t(0))
+        return total
 
-    return a.dtype(a, a), generate
+    return _Lanes(a.dtype, 8)(a, a), generate
+
+
+@intrinsic
+def add_sums(typer: Any, totals: Any, index: Any, partials: Any) -> Any:
+    """Adds the sum of each of one or four partial dot products to `totals`, from the index on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def folded(a: Any, b: Any, places: Sequence[int], gap: int) -> Any:
+            partners = [place + gap for place in places]
+            return builder.fadd(_picked(builder, a, b, places), _picked(builder, a, b, partners))
+
+        # Each step is one that processors have: within the halves, until the last.
+        a, b, c, d = (cgutils.unpack_tuple(builder, arguments[2]) * 4)[:4]
+        pairs = (folded(*pair, [0, 8, 1, 9, 4, 12, 5, 13], 2) for pair in ((a, b), (c, d)))
+        halves = folded(*pairs, [0, 1, 8, 9, 4, 5, 12, 13], 2)
+        sums = folded(halves, halves, range(len(partials)), 4)
+        start = context.make_array(totals)(context, builder, arguments[0]).data
+        place = builder.bitcast(builder.gep(start, [arguments[1]]), sums.type.as_pointer())
+        builder.store(builder.fadd(builder.load(place, align=1), sums), place, align=1)
+
+    return types.void(totals, types.int64, partials), generate

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from isolayer.spec.ir.values import Array
 
 f32, i32 = np.float32, np.int32
+u64 = np.uint64  # for an index, which Numba then does not check for a sign
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
@@ -79,6 +80,16 @@ def log(x: Any) -> Any:
     twos = i32(i32(bits - i32(_HALF_ROOT_2_BITS)) >> i32(23))
     near_one = i32(bits - i32(twos << i32(23))).view(f32)
     return f32(twos) * f32(np.log(2)) + log1p_of_small(near_one - f32(1)) + (x - x)
+
+
+@intrinsic
+def ones_in(typer: Any, bits: Any) -> Any:
+    """How many of 64 bits are set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), generate
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""The activations in Numba, by formulas that LLVM can vectorise."""
+"""The bias and the activation in Numba, by formulas that LLVM can vectorise."""
 
 from collections.abc import Callable
 from typing import Any
@@ -66,22 +66,26 @@ def _apply(function: Callable[[Any], tuple[Any, Any]], y: Array, slope: Array) -
         y[at], slope[at] = function(y[at])
 
 
-NAMES = ("relu", "gelu", "sigmoid", "silu", "tanh")
+NAMES = (None, "relu", "gelu", "sigmoid", "silu", "tanh")
 
 
 @compiled
-def activate(which: int, y: Array, slope: Array) -> None:
-    """In place, on vectors. `which` is a position among the `NAMES`."""
-    if which == 0:
-        _apply(_relu, y, slope)
-    elif which == 1:
-        _apply(_gelu, y, slope)
-    elif which == 2:
-        _apply(_sigmoid, y, slope)
-    elif which == 3:
-        _apply(_silu, y, slope)
-    else:
-        _apply(_tanh, y, slope)
+def finish(which: int, bias: Array, y: Array, slope: Array, first: int, stop: int) -> None:
+    """In place, for some columns. `which` is a position among the `NAMES`."""
+    for row in range(len(y)):
+        z, terms, rate = y[row, first:stop], bias[first:stop], slope[row, first:stop]
+        for j in range(len(terms)):
+            z[j] += terms[j]
+        if which == 1:
+            _apply(_relu, z, rate)
+        elif which == 2:
+            _apply(_gelu, z, rate)
+        elif which == 3:
+            _apply(_sigmoid, z, rate)
+        elif which == 4:
+            _apply(_silu, z, rate)
+        elif which == 5:
+            _apply(_tanh, z, rate)
 
 
 @compiled

@@ -1,5 +1,7 @@
 """The masked product by BLAS, a panel of the matrix at a time, for a mask that keeps much."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from isolayer.kernels.machinery.blas import for_products
@@ -32,9 +34,17 @@ def _panels(width: int, threads: Threads) -> list[slice]:
     return [slice(first, first + step) for first in range(0, width, step)]
 
 
-def multiply(x: Array, weight: Array, mask: Array, y: Array, threads: Threads) -> None:
+def multiply(
+    x: Array,
+    weight: Array,
+    mask: Array,
+    y: Array,
+    finish: Callable[[slice], None],
+    threads: Threads,
+) -> None:
     def work(columns: slice) -> None:
         np.matmul(x, _panel(weight, mask, columns), out=y[:, columns])
+        finish(columns)
 
     for_products(work, _panels(weight.shape[1], threads), len(x) * weight.size, threads)
 

@@ -1,116 +1,144 @@
 """The masked product by its kept weights alone. Each thread lists those of its own features."""
 
-import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from collections.abc import Callable
+from typing import NamedTuple
 
-from isolayer.kernels.machinery.numba_tools import compiled, f32, inlined
+import numpy as np
+
+from isolayer.kernels.machinery.numba_tools import compiled, f32, inlined, ones_in, u64
 from isolayer.kernels.machinery.threads import Threads
 from isolayer.kernels.sparse_matmul import tiles
 from isolayer.kernels.sparse_matmul.tiles import Connections
 from isolayer.spec.ir.values import Array
 
 _WORD = 64
+_AT_ONCE = 4  # bits that are listed with no test, since the processor cannot foresee a word's count
 
 
-def packed(mask: Array) -> Array:
-    """A private copy, so that another thread's write cannot put a count wrong."""
+class Kept(NamedTuple):
+    """A mask's bits, and how many are set before each row, and before each word of columns."""
+
+    bits: Array  # a copy, so that no other thread's write can put the counts wrong
+    by_row: Array
+    by_word: Array
+
+
+@compiled
+def _count(bits: Array, by_row: Array, by_word: Array) -> None:
+    for row in range(len(bits)):
+        total, words, counts = 0, bits[row], by_word[1:]
+        for word in range(len(words)):
+            total += ones_in(words[word])
+            counts[word] += ones_in(words[word])
+        by_row[row + 1] = by_row[row] + total
+    for word in range(bits.shape[1]):
+        by_word[word + 1] += by_word[word]
+
+
+def kept_by(mask: Array) -> Kept:
     flags = np.packbits(mask, 1, "little")
     if spare := -flags.shape[1] % 8:
         flags = np.pad(flags, [(0, 0), (0, spare)])
-    return flags.view("<u8")
-
-
-def count(bits: Array) -> int:
-    return int(np.bitwise_count(bits).sum())
+    bits = flags.view("<u8")
+    kept = Kept(bits, *(np.zeros(size + 1, np.int64) for size in bits.shape))
+    _count(*kept)
+    return kept
 
 
 @compiled
-def _list(bits: Array, top: int, left: int, rows: Array, columns: Array) -> None:
-    """The place of each bit that is set, row by row."""
-    at = np.uint64(0)
+def _listed(bits: Array, count: int) -> tuple[Array, Array]:
+    """Where each row starts, and the column of each bit that is set."""
+    starts, columns = np.zeros(len(bits) + 1, np.int64), np.empty(count + _AT_ONCE, np.uint32)
+    end = u64(0)
     for row in range(len(bits)):
         for word in range(bits.shape[1]):
-            flags = bits[row, word]
-            while flags:
-                rows[at], columns[at] = top + row, left + word * _WORD + trailing_zeros(flags)
-                flags &= flags - np.uint64(1)
-                at += np.uint64(1)
+            flags, at = bits[row, word], end
+            end += u64(ones_in(flags))
+            while True:
+                for _ in range(_AT_ONCE):
+                    columns[at] = word * _WORD + ones_in(~flags & (flags - u64(1)))
+                    flags, at = flags & (flags - u64(1)), at + u64(1)
+                if not flags:
+                    break
+        starts[row + 1] = end
+    return starts, columns[:count]
 
 
-def _kept(bits: Array, top: int, left: int) -> Array:
-    places = np.empty((2, count(bits)), np.uint32)
-    _list(np.ascontiguousarray(bits), top, left, *places)
-    return places
-
-
-@compiled
-def _by_column(
-    weight: Array, rows: Array, columns: Array, first: int, count: int
-) -> tuple[int, Array, Array, Array]:
-    ends = np.zeros(count + 2, np.uint64)
-    for column in columns:
-        ends[np.uint64(column - first + 2)] += np.uint64(1)
-    ends, others, values = np.cumsum(ends), np.empty_like(rows), np.empty(len(rows), f32)
-    for at in range(len(rows)):
-        own = np.uint64(columns[at] - first + 1)
-        others[ends[own]], values[ends[own]] = rows[at], weight[rows[at], columns[at]]
-        ends[own] += np.uint64(1)
-    return first, ends[:-1].view(np.int64), others, values
-
-
-def multiply(x: Array, weight: Array, bits: Array, y: Array, threads: Threads) -> None:
-    inputs = tiles.tiled(x, threads)
-
-    def work(first: int, stop: int) -> None:
-        left, right = first * _WORD, min(stop * _WORD, weight.shape[1])
-        rows, columns = _kept(bits[:, first:stop], 0, left)
-        tiles.multiply(
-            inputs, Connections(*_by_column(weight, rows, columns, left, right - left)), y
-        )
-
-    costs = np.bitwise_count(bits).sum(0, np.int64) + 4 * _WORD
-    tiles.in_pieces(work, np.cumsum(costs), 4 + len(x) // 8, threads)
+@inlined
+def _values(weight: Array, starts: Array, columns: Array) -> Array:
+    values = np.empty(len(columns), f32)
+    for row in range(len(weight)):
+        weights = weight[row]
+        for at in range(u64(starts[row]), u64(starts[row + 1])):
+            values[at] = weights[columns[at]]
+    return values
 
 
 @compiled
-def _read(weight: Array, rows: Array, columns: Array, values: Array) -> None:
-    for at in range(len(values)):
-        values[at] = weight[rows[at], columns[at]]
+def _by_output(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
+    """Those of some words of columns."""
+    starts, columns = _listed(kept.bits[:, first:stop], kept.by_word[stop] - kept.by_word[first])
+    band = weight[:, first * _WORD : stop * _WORD]
+    found, ends = _values(band, starts, columns), np.zeros(band.shape[1] + 2, np.int64)
+    counts, free = ends[2:], ends[1:]
+    for at in range(len(columns)):
+        counts[columns[at]] += 1
+    for column in range(band.shape[1]):
+        free[column + 1] += free[column]
+    rows, values = np.empty_like(columns), np.empty_like(found)
+    for row in range(len(band)):
+        for at in range(u64(starts[row]), u64(starts[row + 1])):
+            place = u64(free[columns[at]])
+            free[columns[at]] += 1
+            rows[place], values[place] = row, found[at]
+    return Connections(first * _WORD, ends[:-1], rows, values)
 
 
 @compiled
-def _spread(first: int, starts: Array, columns: Array, values: Array, matrix: Array) -> None:
+def _by_input(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
+    starts, columns = _listed(kept.bits[first:stop], kept.by_row[stop] - kept.by_row[first])
+    return Connections(first, starts, columns, _values(weight[first:stop], starts, columns))
+
+
+@compiled
+def _spread(by_input: Connections, values: Array, matrix: Array) -> None:
+    first, starts, columns, _ = by_input
     for own in range(len(starts) - 1):
         row = matrix[first + own]
         for j in range(len(row)):
             row[j] = 0
-        for at in range(np.uint64(starts[own]), np.uint64(starts[own + 1])):
+        for at in range(u64(starts[own]), u64(starts[own + 1])):
             row[columns[at]] = values[at]
+
+
+def multiply(
+    x: Array, weight: Array, kept: Kept, y: Array, finish: Callable[[slice], None], threads: Threads
+) -> None:
+    inputs = tiles.tiled(x, threads)
+
+    def work(first: int, stop: int) -> None:
+        tiles.multiply(inputs, _by_output(weight, kept, first, stop), y)
+        finish(slice(first * _WORD, stop * _WORD))
+
+    tiles.in_pieces(work, kept.by_word, 16 * _WORD, 4 + len(x) // 8, threads)
 
 
 def pull_back(
     x: Array,
     weight: Array,
-    bits: Array,
+    kept: Kept,
     upstream: Array,
-    of_x: Array | None,
+    of_x: Array,
     of_weight: Array | None,
     threads: Threads,
 ) -> None:
     cotangents = tiles.tiled(upstream, threads)
-    starts = np.cumulative_sum(np.bitwise_count(bits).sum(1, np.int64), include_initial=True)
 
     def work(first: int, stop: int) -> None:
-        rows, columns = _kept(bits[first:stop], first, 0)
-        own = starts[first : stop + 1] - starts[first]
-        by_input = Connections(first, own, columns, np.empty(len(rows), f32))
-        if of_x is not None:
-            _read(weight, rows, columns, by_input.values)
+        by_input = _by_input(weight, kept, first, stop)
+        if of_weight is None:
             tiles.multiply(cotangents, by_input, of_x)
-        if of_weight is not None:
-            _spread(
-                first, own, columns, tiles.gradient_of_values(cotangents, by_input, x), of_weight
-            )
+        else:
+            _spread(by_input, tiles.pull_back(cotangents, by_input, x, of_x), of_weight)
 
-    ends = starts[1:] + (4 + bits.shape[1] // 4) * np.arange(len(bits))
-    tiles.in_pieces(work, ends, 4 + len(x) // 4, threads)
+    tiles.in_pieces(work, kept.by_row, 8 + kept.bits.shape[1] // 2, 4 + len(x) // 4, threads)

@@ -68,8 +68,7 @@ def _in_groups(
         _gather(places, *other, values, others, found)
         work(Connections(first, starts[first : stop + 1] - starts[first], others, found), places)
 
-    # A feature's transposition costs as much as a few connections.
-    tiles.in_pieces(piece, starts[1:] + 4 * np.arange(own[1]), rows // 8, threads)
+    tiles.in_pieces(piece, starts, 8, 4 + rows // 8, threads)
     return order[starts[-1] :]
 
 
@@ -101,11 +100,11 @@ def run_backward(*arrays: Array, threads: Threads, needed: Sequence[bool]) -> No
     cotangents, n_out = tiles.tiled(upstream, threads), upstream.shape[1]
 
     def work(by_input: Connections, places: Array) -> None:
-        if needs_x:
-            tiles.multiply(cotangents, by_input, of_x)
         if needs_values:
-            gradient = tiles.gradient_of_values(cotangents, by_input, x)
+            gradient = tiles.pull_back(cotangents, by_input, x, of_x)
             _scatter(places, by_input.others, n_out, gradient, of_values)
+        else:
+            tiles.multiply(cotangents, by_input, of_x)
 
     dropped = _in_groups(work, values, (rows, x.shape[1]), (columns, n_out), len(x), threads)
     of_values[dropped] = 0

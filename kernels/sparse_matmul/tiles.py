@@ -4,7 +4,7 @@ A tile holds 32 rows of the batch, transposed. So a connection costs one multipl
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from isolayer.kernels.machinery import lanes
 from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.lanes import LANES
 from isolayer.kernels.machinery.memory import aligned_empty
-from isolayer.kernels.machinery.numba_tools import compiled, inlined, transpose
+from isolayer.kernels.machinery.numba_tools import compiled, inlined, transpose, u64
 from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 
+_AHEAD = 16  # connections, whose features are fetched early
 _BLOCK = 64  # features that are transposed together
 _PIECES_PER_THREAD = 2  # each reads every tile anew
 
@@ -49,7 +50,10 @@ def _to_tile(x: Array, tile: int, first: int, block: Array) -> None:
 
 @inlined
 def _from_tile(block: Array, tile: int, first: int, y: Array) -> None:
-    _transposed(block, y[tile * LANES :, first:], len(block), min(LANES, len(y) - tile * LANES))
+    # Eight rows at a time. Rows that lie a power of two apart evict each other from the cache.
+    for lane in range(0, min(LANES, len(y) - tile * LANES), 8):
+        rows = y[tile * LANES + lane :, first:]
+        _transposed(block[:, lane:], rows, len(block), min(8, len(rows)))
 
 
 @compiled
@@ -71,22 +75,33 @@ def tiled(x: Array, threads: Threads) -> Array:
     return tiles
 
 
-def in_pieces(work: Callable[[int, int], None], ends: Array, steps: int, threads: Threads) -> None:
-    """Calls `work(first, stop)` on runs of equal cost. `ends` is the running sum of the costs."""
+@compiled
+def _borders(starts: Array, fixed: int, count: int) -> Array:
+    costs = starts + fixed * np.arange(len(starts))
+    return np.searchsorted(costs, costs[-1] * np.arange(count + 1) // count)
+
+
+def in_pieces(
+    work: Callable[[int, int], None], starts: Array, fixed: int, steps: int, threads: Threads
+) -> None:
+    """Calls `work(first, stop)` on runs of groups that cost alike.
+
+    A group costs as much as its own connections and `fixed` more, and each of those takes `steps`.
+    """
     count = threads.usable * _PIECES_PER_THREAD
-    borders = [0, *np.searchsorted(ends, ends[-1] * np.arange(1, count) // count), len(ends)]
+    borders = _borders(starts, fixed, count).tolist()
 
     def pieces(at: slice) -> None:
         if (first := borders[at.start]) < (stop := borders[min(at.stop, count)]):
-            work(int(first), int(stop))
+            work(first, stop)
 
-    threads.for_rows(pieces, count, int(ends[-1]) * steps // count)
+    threads.for_rows(pieces, count, (int(starts[-1]) + fixed * len(starts)) * steps // count)
 
 
 @compiled
-def _multiply(
-    tiles: Array, first: int, starts: Array, others: Array, values: Array, y: Array
-) -> None:
+def multiply(tiles: Array, connections: Connections, y: Array) -> None:
+    """Fills their own features' columns of `y`, from the tiles of the other ends."""
+    first, starts, others, values = connections
     count, sums = len(starts) - 1, np.empty((_BLOCK, LANES), y.dtype)
     for tile in range(len(tiles)):
         x = tiles[tile]
@@ -94,35 +109,50 @@ def _multiply(
             block = min(_BLOCK, count - start)
             for own in range(block):
                 total = lanes.zeros(y)
-                for at in range(np.uint64(starts[start + own]), np.uint64(starts[start + own + 1])):
+                for at in range(u64(starts[start + own]), u64(starts[start + own + 1])):
+                    lanes.prefetch(x, others[min(at + u64(_AHEAD), u64(len(others) - 1))])
                     total = lanes.added(total, values[at], lanes.load(x, others[at]))
                 lanes.store(sums, own, total)
             _from_tile(sums[:block], tile, first + start, y)
 
 
-def multiply(tiles: Array, connections: Connections, y: Array) -> None:
-    """Fills their own features' columns of `y`, from the tiles of the other ends."""
-    _multiply(tiles, *connections, y)
+@inlined
+def _step(upstream: Array, other: int, value: Any, given: Any, total: Any) -> tuple[Any, Any]:
+    cotangent = lanes.load(upstream, other)
+    return lanes.added(total, value, cotangent), lanes.partial_dot(given, cotangent)
 
 
 @compiled
-def _correlate(
-    tiles: Array, first: int, starts: Array, others: Array, x: Array, sums: Array
-) -> None:
+def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Array:
+    """Fills those inputs' columns of `of_x`, and returns the values' gradient.
+
+    Both come from one reading of the upstream gradient's tiles, which is what takes the time.
+    """
+    first, starts, others, values = by_input
     count, inputs = len(starts) - 1, np.empty((_BLOCK, LANES), x.dtype)
+    sums, of_values = np.empty_like(inputs), np.zeros(len(values), x.dtype)
     for tile in range(len(tiles)):
         upstream = tiles[tile]
         for start in range(0, count, _BLOCK):
             block = min(_BLOCK, count - start)
             _to_tile(x, tile, first + start, inputs[:block])
             for own in range(block):
-                given = lanes.load(inputs, own)
-                for at in range(np.uint64(starts[start + own]), np.uint64(starts[start + own + 1])):
-                    sums[at] += lanes.dot(given, lanes.load(upstream, others[at]))
-
-
-def gradient_of_values(upstream: Array, by_input: Connections, x: Array) -> Array:
-    """From the upstream gradient's tiles."""
-    sums = np.zeros_like(by_input.values)
-    _correlate(upstream, by_input.first, by_input.starts, by_input.others, x, sums)
-    return sums
+                total, given = lanes.zeros(x), lanes.load(inputs, own)
+                at, end = u64(starts[start + own]), u64(starts[start + own + 1])
+                while at + u64(4) <= end:
+                    ahead = min(at + u64(_AHEAD), u64(len(others) - 4))
+                    for each in range(4):
+                        lanes.prefetch(upstream, others[ahead + u64(each)])
+                    i, j, k = at + u64(1), at + u64(2), at + u64(3)
+                    total, a = _step(upstream, others[at], values[at], given, total)
+                    total, b = _step(upstream, others[i], values[i], given, total)
+                    total, c = _step(upstream, others[j], values[j], given, total)
+                    total, d = _step(upstream, others[k], values[k], given, total)
+                    lanes.add_sums(of_values, at, (a, b, c, d))
+                    at += u64(4)
+                for rest in range(at, end):
+                    total, a = _step(upstream, others[rest], values[rest], given, total)
+                    lanes.add_sums(of_values, rest, (a,))
+                lanes.store(sums, own, total)
+            _from_tile(sums[:block], tile, first + start, of_x)
+    return of_values
