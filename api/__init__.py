@@ -17,9 +17,11 @@ if TYPE_CHECKING:
         child,
         init,
         ops,
+        replace,
         shaped,
         static,
         trainable,
+        with_masks,
     )
 else:
     __getattr__, __dir__ = _exports.lazily(
@@ -29,7 +31,7 @@ else:
             "isolayer.backends": "cast load lower move native prune regrow save state",
             "isolayer.conformance": "check",
             "isolayer.spec": "Buffer Layer Tensor Trainable "
-            "buffer child init ops shaped static trainable",
+            "buffer child init ops replace shaped static trainable with_masks",
         },
     )
 
@@ -52,11 +54,13 @@ __all__ = [
     "ops",
     "prune",
     "regrow",
+    "replace",
     "save",
     "shaped",
     "state",
     "static",
     "trainable",
+    "with_masks",
 ]
 __version__ = "0.1.0"
 

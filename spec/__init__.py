@@ -6,6 +6,7 @@ from isolayer import _exports
 
 if TYPE_CHECKING:
     from isolayer.spec import init, ops
+    from isolayer.spec.editing import replace, with_masks
     from isolayer.spec.errors import GradientWarning, MethodWarning, SpecError
     from isolayer.spec.fields import Buffer, Trainable, buffer, child, static, trainable
     from isolayer.spec.layer import Layer
@@ -16,6 +17,7 @@ else:
         __name__,
         {
             "isolayer.spec": "init ops",
+            "isolayer.spec.editing": "replace with_masks",
             "isolayer.spec.errors": "GradientWarning MethodWarning SpecError",
             "isolayer.spec.fields": "Buffer Trainable buffer child static trainable",
             "isolayer.spec.layer": "Layer",
@@ -36,7 +38,9 @@ __all__ = [
     "child",
     "init",
     "ops",
+    "replace",
     "shaped",
     "static",
     "trainable",
+    "with_masks",
 ]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Role: TypeAlias = Literal["trainable", "buffer"]
 _Child = TypeVar("_Child")
 _TAG = "isolayer"
+EDITS = "_isolayer_edits"  # where an edited layer keeps its `Edits`
 
 
 @dataclass(frozen=True)
@@ -168,8 +169,11 @@ class child(Generic[_Child]):
     def __get__(self, layer: Layer | None, owner: type | None = None) -> _Child:
         if layer is None:
             return self  # type: ignore[return-value]
+        derived = self._derive(layer)
+        if EDITS in vars(layer):
+            derived = vars(layer)[EDITS].applied(self._name, derived)
         # From now on the instance's own entry hides this descriptor.
-        return vars(layer).setdefault(self._name, self._derive(layer))
+        return vars(layer).setdefault(self._name, derived)
 
 
 def _field(default: object, tag: Tag | None) -> Any:

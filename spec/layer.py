@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.errors import ConstructorError, Line, SpecError, current_line, located
-from isolayer.spec.fields import ArrayAttribute, buffer, static, tag_of, trainable
+from isolayer.spec.fields import EDITS, ArrayAttribute, buffer, static, tag_of, trainable
 from isolayer.spec.ir.context import active_run, entered
 from isolayer.spec.methods import Method
 from isolayer.spec.structure import (
@@ -26,14 +26,20 @@ _DEPTH = ContextVar("layers_being_made", default=0)
 
 class _LayerType(type):
     def _construct(cls, *args: object, **kwargs: object) -> Layer:
-        origin = current_line()
+        origin, edits = current_line(), kwargs.pop(EDITS, None)
         token = _DEPTH.set(_DEPTH.get() + 1)
         try:
             if _DEPTH.get() > DEEPEST_NESTING:
                 raise too_deep()
             # A layer made inside a method must see its own fields as declared.
             with entered(None):
-                layer = super().__call__(*args, **kwargs)
+                layer: Any
+                if edits is None:
+                    layer = super().__call__(*args, **kwargs)
+                else:  # they must be there before `__post_init__` reads a child
+                    layer = object.__new__(cls)  # type: ignore[arg-type]
+                    vars(layer)[EDITS] = edits
+                    layer.__init__(*args, **kwargs)
                 vars(layer)[STRUCTURE] = inspect_layer(layer, Layer, origin)
         except SpecError as error:
             if error.located:
@@ -119,6 +125,16 @@ class Layer(metaclass=_LayerType):
         return describe(self, children=True)
 
 
+class _Fields(dict[str, Any]):
+    """A class's fields. An edited layer adds its edits, so `dataclasses.replace` keeps them."""
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> dict[str, Any]:
+        return self | _EDITS_FIELD if layer is not None and EDITS in vars(layer) else self
+
+
+_EDITS_FIELD = vars(dataclasses.make_dataclass("Edited", [EDITS]))["__dataclass_fields__"]
+
+
 def _make_dataclass(cls: type[Layer]) -> None:
     refuse_class_arrays(cls)
     if "training" in inspect.get_annotations(cls):
@@ -137,6 +153,7 @@ def _make_dataclass(cls: type[Layer]) -> None:
             f"{error}. Write each field as `name: type = tag(...)`, those with a default last."
         ) from None
     cls.__doc__ = documented
+    cls.__dataclass_fields__ = _Fields(vars(cls)["__dataclass_fields__"])  # type: ignore[attr-defined]
     cls.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         if tag_of(field):

@@ -17,7 +17,7 @@ import numpy as np
 
 from isolayer.spec.capacity import DEEPEST_NESTING, too_deep
 from isolayer.spec.errors import Line, SpecError, located
-from isolayer.spec.fields import ArrayField, Tag, checked_initial, child, tag_of
+from isolayer.spec.fields import EDITS, ArrayField, Tag, checked_initial, child, tag_of
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.patterns import Statics, field_shape
@@ -77,7 +77,7 @@ def refuse_shared_defaults(root: Layer) -> None:
     owners: dict[Layer, Layer] = {}
     for layer, path in first_paths(root).items():
         structure = structure_of(layer)
-        for field in dataclasses.fields(layer):  # type: ignore[arg-type]
+        for field in dataclasses.fields(type(layer)):  # type: ignore[arg-type]
             for name, default in _leaves(field.default, field.name):
                 if default is not structure.children.get(name, layer):
                     continue
@@ -143,6 +143,16 @@ def _declarations(cls: type) -> tuple[Mapping[str, Tag | None], tuple[str, ...]]
     return tags, tuple(name for name, member in members if isinstance(member, child))
 
 
+def tags_of(layer: Layer) -> Mapping[str, Tag | None]:
+    """The tag of each field, with those that an edit has added. A static's is None."""
+    declared = _declarations(type(layer))[0]
+    return vars(layer)[EDITS].tags(declared) if EDITS in vars(layer) else declared
+
+
+def derived_names(layer: Layer) -> tuple[str, ...]:
+    return _declarations(type(layer))[1]
+
+
 def _untagged(name: str) -> SpecError:
     return SpecError(
         f"the field {name!r} holds an array but is not tagged as one. Declare it with "
@@ -195,7 +205,7 @@ def _own_copy(value: Any, name: str) -> Any:
     return value
 
 
-def _own_static(value: Any, copies: dict[int, Any]) -> Any:
+def own_static(value: Any, copies: dict[int, Any]) -> Any:
     """Copies containers and plain records, such as a configuration that the caller goes on to edit.
 
     Any other object stays itself: it may be a function, a layer or a lock.
@@ -203,7 +213,7 @@ def _own_static(value: Any, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, tuple):
-        items = [_own_static(item, copies) for item in value]
+        items = [own_static(item, copies) for item in value]
         is_same = all(map(operator.is_, items, value))
         return value if is_same else getattr(value, "_make", tuple)(items)
     is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace)
@@ -211,10 +221,10 @@ def _own_static(value: Any, copies: dict[int, Any]) -> Any:
         return value
     own = copies[id(value)] = copy.copy(value)
     if isinstance(own, list):
-        own[:] = [_own_static(item, copies) for item in own]
+        own[:] = [own_static(item, copies) for item in own]
     members = own if isinstance(own, dict) else getattr(own, "__dict__", {})
     for key, item in members.items():
-        if (copied := _own_static(item, copies)) is not item:
+        if (copied := own_static(item, copies)) is not item:
             members[key] = copied
     return own
 
@@ -223,9 +233,11 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
     """Sorts a new layer's attributes into arrays, children and statics, checking each."""
     if not dataclasses.is_dataclass(layer):
         raise SpecError("it is only a base class. Declare a subclass with fields and `forward`.")
-    tags, derived = _declarations(type(layer))
+    tags, derived = tags_of(layer), derived_names(layer)
     for name in derived:
         getattr(layer, name)  # the first read makes the child, and stores it on the layer
+    if EDITS in vars(layer):
+        vars(layer)[EDITS].complete(layer)
     statics, holders, children = {}, {}, {}
     for name, value in list(vars(layer).items()):
         if tags.get(name):
@@ -237,7 +249,7 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             holders[name] = vars(layer)[name] = _own_copy(value, name)
             children.update(layers)
         elif name in tags:
-            statics[name] = vars(layer)[name] = _own_static(value, {})
+            statics[name] = vars(layer)[name] = own_static(value, {})
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
     without_gradient = _without_gradient(layer, [*tags, *holders, *children])

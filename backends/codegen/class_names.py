@@ -49,6 +49,9 @@ def _shared_traits(members: Sequence[Template]) -> dict[tuple[int, str], str]:
 def _own_traits(structure: Structure) -> dict[tuple[int, str], str]:
     traits = {(_OPTIONS, name): f"Without{_camel(name)}" for name in structure.absent}
     traits |= {(_OPTIONS, name): f"With{_camel(name)}" for name in structure.holders}
+    for name, field in structure.arrays.items():
+        if field.mask == f"{name}_mask":
+            traits[_OPTIONS, name] = "Masked" if name == "weight" else f"Masked{_camel(name)}"
     for name, value in structure.statics.items():
         if value is True or isinstance(value, str) or callable(value):
             word = value if isinstance(value, str) else getattr(value, "__name__", name)

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from isolayer.backends.codegen.classes import Draft
 from isolayer.backends.codegen.methods import bound_in, hoist_helpers
-from isolayer.spec.fields import tag_of
 from isolayer.spec.layer import Layer
-from isolayer.spec.structure import methods_of
+from isolayer.spec.structure import methods_of, tags_of
 
 _NUMBER = re.compile(r"(?<![\w.])(0|[1-9][0-9]{0,8})(?!\w|\.[0-9])")
 
@@ -61,7 +60,7 @@ class Template:
     def _read_call(self, call: ast.Call, method: str) -> None:
         match ast.unparse(call.func) if isinstance(call.func, ast.Attribute) else None, call.args:
             case "setup.trainable" | "setup.buffer", [ast.Constant(str(name)), shape, initial, *_]:
-                tag = tag_of(self.layer.__dataclass_fields__[name])  # type: ignore[attr-defined]
+                tag = tags_of(self.layer)[name]
                 self._hint(shape, tag.shape if tag else "")
                 self.hints[initial] = f"initial_{name}"
                 self.passed_on.add(initial)

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from isolayer.spec import Layer, SpecError, ops
+from isolayer.spec.edits import AddedMask, Edits
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.values import as_numpy, is_array, is_literal
 
@@ -92,6 +93,10 @@ def _encoded(value: Any, layers: list[Layer]) -> Any:
         fields = [[name, _encoded(each, layers)] for name, each in _arguments(value).items()]
         layers.append(value)
         return ["layer", _name(type(value)), fields]
+    if isinstance(value, Edits):
+        return ["edits", _encoded(value.changes, layers)]
+    if isinstance(value, AddedMask):
+        return ["mask", _encoded(value.initial, layers)]
     if isinstance(value, Initializer):
         return ["init", value.name, [*value.arguments]]
     if is_array(value):
@@ -121,6 +126,10 @@ def _decoded(entry: Any, layers: list[Layer]) -> Any:
             values = {key: _decoded(each, layers) for key, each in fields}
             layers.append(_known_class(name, Layer)(**values))
             return layers[-1]
+        case ["edits", changes]:
+            return Edits(_decoded(changes, layers))
+        case ["mask", initial]:
+            return AddedMask(_decoded(initial, layers))
         case ["init", name, arguments]:
             return Initializer(name, tuple(arguments))
         case ["array", dtype, shape, data]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from isolayer.spec import Layer, SpecError
+from isolayer.spec.editing import replace_all
 from isolayer.spec.ir.values import join
 from isolayer.spec.structure import first_paths, structure_of
 
@@ -23,7 +24,7 @@ def variations(spec: Layer, vary: Mapping[str, Sequence[object]]) -> list[tuple[
         changes = dict(zip(vary, values, strict=True))
         shown = "".join(f", {path}={value!r}" for path, value in changes.items())
         try:
-            found.append((_changed(spec, changes), shown))
+            found.append((replace_all(spec, changes), shown))
         except SpecError as error:
             raise SpecError(f"with {shown.removeprefix(', ')}: {error}") from None
     return found
@@ -46,23 +47,3 @@ def _given(layer: Layer) -> Iterator[Layer]:
     for path, member in structure_of(layer).children.items():
         if path.partition(".")[0] in _holders(layer):
             yield from _given(member)
-
-
-def _changed(spec: Layer, changes: Mapping[str, object]) -> Layer:
-    paths = first_paths(spec)
-    made: dict[Layer, Layer] = {}  # so that a shared layer stays shared
-
-    def remade(held: Any) -> Any:
-        if isinstance(held, Mapping):
-            return {key: remade(item) for key, item in held.items()}
-        if isinstance(held, list | tuple):  # a named tuple is made by its `_make`
-            return getattr(held, "_make", type(held))(map(remade, held))
-        if not isinstance(held, Layer):
-            return held
-        if held not in made:
-            own = {name: join(paths[held], name) for name in structure_of(held).statics}
-            new = {name: changes[path] for name, path in own.items() if path in changes}
-            made[held] = dataclasses.replace(held, **remade(_holders(held)), **new)  # type: ignore[type-var]
-        return made[held]
-
-    return remade(spec)

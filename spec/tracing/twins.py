@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from types import FunctionType
 
+from isolayer.spec.fields import EDITS
 from isolayer.spec.layer import Layer
 from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
 from isolayer.spec.tracing.identity import IdentityCheck, parts_of
@@ -41,7 +42,7 @@ def _layer_key(layer: Layer, children: Mapping[int, Hashable], identity: Identit
         if name in arrays:
             is_drawn = dataclasses.is_dataclass(arrays[name].initial)
             entries.append((name, arrays[name].shape, repr(value) if is_drawn else None))
-        elif name != STRUCTURE:
+        elif name not in (STRUCTURE, EDITS):
             entries.append((name, _key(value, children, 0)))
             if _could_tell(value, children, identity):
                 return id(layer)

@@ -1,0 +1,225 @@
+"""`replace` and `with_masks`: new specs from old ones, with the same paths and the same sharing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from isolayer.spec import init
+from isolayer.spec.edits import MASK_SUFFIX, AddedMask, Changes, Editor, is_within, items_of
+from isolayer.spec.errors import SpecError
+from isolayer.spec.fields import EDITS
+from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.globs import Only, chosen, listed
+from isolayer.spec.ir.values import as_numpy, is_array, join
+from isolayer.spec.layer import Layer
+from isolayer.spec.structure import (
+    derived_names,
+    describe,
+    first_paths,
+    label,
+    own_static,
+    refuse_shared_defaults,
+    structure_of,
+    tags_of,
+)
+
+_Spec = TypeVar("_Spec", bound=Layer)
+_ALL_TRUE = AddedMask(init.ones)
+
+
+def replace(spec: _Spec, path: str, value: object) -> _Spec:
+    """A new spec with another child, static or array at a path.
+
+    A shared layer changes wherever it is used. Each `@child` above the path is derived again, and
+    keeps the edits that were made in it.
+
+    >>> spec = replace(layers.MLP([2, 4, 10]), "layers.1", layers.Dense(4, 3))
+    >>> lower(replace(spec, "layers.1.bias", [1, 2, 3]), "numpy")([0, 0])
+    array([1., 2., 3.])
+    """
+    if not isinstance(path, str):
+        raise SpecError(f'replace got the path {path!r}. Give a string, such as "layers.0.weight".')
+    return replace_all(spec, {path: value})
+
+
+def with_masks(spec: _Spec, only: Only = None) -> _Spec:
+    """A new spec in which each trainable of two or more axes has a mask, so that `prune` works.
+
+    The mask of `NAME` is the buffer `NAME_mask`, and starts all true. A weight that has a mask
+    keeps it. `only` is a path, a glob such as "*.query", or a list of them.
+
+    >>> model = prune(lower(with_masks(layers.Conv(2, 4, 3)), "numpy"), 0.75)
+    >>> model.weight_mask.shape, int(model.weight_mask.sum())
+    ((3, 3, 2, 4), 18)
+    """
+    paths = _layers_of(spec, "with_masks")
+    matrices = {
+        join(path, name): (layer, name)
+        for layer, path in paths.items()
+        for name, field in structure_of(layer).arrays.items()
+        if field.role == "trainable" and len(field.shape) >= 2
+    }
+    aliases = defaultdict(list)
+    for layer, path in _every_path(spec, "") if only is not None else ():
+        aliases[layer].append(path)
+    names = {
+        key: [join(path, name) for path in aliases[layer]]
+        for key, (layer, name) in matrices.items()
+    }
+    changes: dict[str, object] = {}
+    for key in chosen(only, names, "with_masks", "trainable of two or more axes"):
+        layer, name = matrices[key]
+        tag = tags_of(layer)[name]
+        if not (tag and tag.mask):
+            changes[key + MASK_SUFFIX] = _ALL_TRUE
+        elif not structure_of(layer).arrays[name].mask:  # it is optional, and was left out
+            changes[join(paths[layer], tag.mask)] = _as_change(layer, tag.mask, init.ones)
+    return _edited(spec, changes, {}, set())
+
+
+def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
+    """`replace` for many paths of `spec` at once, in one pass over the tree."""
+    paths = _layers_of(spec, "replace")
+    uses = defaultdict(list)
+    for parent, path in paths.items():
+        for name, member in structure_of(parent).children.items():
+            uses[member].append(join(path, name))
+    changes: dict[str, object] = {}
+    asked: dict[str, str] = {}
+    swaps: dict[str, object] = {}
+    reconfigured: set[str] = set()
+    for path, value in values.items():
+        owner, name, held = _find(spec, path)
+        places = uses[held] if isinstance(held, Layer) else [join(paths[owner], name)]
+        if (other := asked.setdefault(places[0], path)) != path and values[other] is not value:
+            raise SpecError(f"{other} and {path} are shared, so give them one value.")
+        if isinstance(held, Layer):
+            _check_child(path, value)
+        change = _as_change(owner, name, value)
+        changes |= dict.fromkeys(places, change)
+        if not tags_of(owner).get(name):
+            swaps |= dict.fromkeys(places, change)
+            if name.partition(".")[0] in structure_of(owner).statics:
+                reconfigured.add(paths[owner])
+    for place in [*changes]:
+        if is_within(place.rpartition(".")[0], changes):
+            if place in values or not isinstance(_find(spec, place)[2], Layer):
+                raise SpecError(f"{place} lies in something that is replaced too. Take two steps.")
+            del changes[place]
+    return _edited(spec, changes, swaps, reconfigured)
+
+
+def _layers_of(spec: object, function: str) -> dict[Layer, str]:
+    if not isinstance(spec, Layer):
+        kind = f"the class {spec.__name__}" if isinstance(spec, type) else type(spec).__name__
+        raise SpecError(
+            f"{function} takes a spec, not {kind}. Give an instance of a subclass of Layer, "
+            "and lower the result."
+        )
+    refuse_shared_defaults(spec)  # which would no longer show in a copy
+    return first_paths(spec)
+
+
+def _every_path(layer: Layer, path: str) -> Iterator[tuple[Layer, str]]:
+    yield layer, path
+    for name, member in structure_of(layer).children.items():
+        yield from _every_path(member, join(path, name))
+
+
+def _find(spec: Layer, path: str) -> tuple[Layer, str, Any]:
+    """The last layer on the way, the path from there, and what stands at its end."""
+    owner, name, walked = spec, "", ""
+    held: Any = spec
+    members: Mapping[str, Any]
+    for part in path.split("."):
+        if isinstance(held, Layer):
+            owner, name = held, ""
+            names = [*tags_of(held), *derived_names(held), *structure_of(held).holders]
+            members = {each: vars(held).get(each) for each in names}
+        elif tags_of(owner).get(name):
+            members = {}
+        elif isinstance(held, list | tuple) and part.isdecimal() and int(part) < len(held):
+            members = {str(int(part)): held[int(part)]}  # without a pass over a long list
+        else:
+            members = held if isinstance(held, Mapping) and part in held else items_of(held)
+        if part not in members:
+            known = listed(join(walked, key) for key in members)
+            fix = known if members else f"Replace {walked or 'it'} as a whole."
+            raise SpecError(f"replace found nothing at {path!r} in {type(spec).__name__}. {fix}")
+        held, name, walked = members[part], join(name, part), join(walked, part)
+    return owner, name, held
+
+
+def _check_child(path: str, value: object) -> None:
+    fits = value is None or callable(value) or isinstance(value, list | tuple | Mapping)
+    if isinstance(value, type) or not fits or hasattr(value, "_manifest"):
+        kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise SpecError(
+            f"{path} is a layer, but replace got {kind}. Give a spec, such as Dense(4, 2), or "
+            f"name one of its fields, as in {path}.NAME."
+        )
+
+
+def _as_change(owner: Layer, name: str, value: object) -> object:
+    """A copy, because it may be put there again after the caller has written into theirs."""
+    value = np.array(as_numpy(value)) if is_array(value) else own_static(value, {})
+    is_added = EDITS in vars(owner) and name in vars(owner)[EDITS].added
+    return AddedMask(value) if is_added else value
+
+
+def _edited(spec: _Spec, changes: Changes, swaps: Changes, reconfigured: set[str]) -> _Spec:
+    """`swaps` are the changes that may bring layers. `reconfigured` layers get other statics."""
+    with entered(None):
+        new, tied = Editor().changed(spec, changes), set[str]()
+        while ties := _lost_ties(spec, new, swaps, reconfigured):
+            if tied.issuperset(ties):
+                raise SpecError(f"{' and '.join(ties)} cannot stay shared through this edit.")
+            tied.update(ties)
+            new = Editor().changed(new, ties)
+    return new
+
+
+def _lost_ties(old: Layer, new: Layer, swaps: Changes, reconfigured: set[str]) -> dict[str, Layer]:
+    """The changes that make one layer again of what was one.
+
+    Sharing is lost where a layer was derived anew, and something else still holds the old one.
+    """
+    heirs: dict[Layer, dict[str, Layer]] = defaultdict(dict)
+
+    def visit(before: Layer, after: Layer, path: str) -> None:
+        for name, member in structure_of(after).children.items():
+            place = join(path, name)
+            was = member if is_within(place, swaps) else structure_of(before).children.get(name)
+            if was is not None:
+                heirs[was][place] = member
+                if (was, member) not in seen:
+                    seen.add((was, member))
+                    visit(was, member, place)
+
+    seen: set[tuple[Layer, Layer]] = set()
+    visit(old, new, "")
+    ties: dict[str, Layer] = {}
+    for was, places in heirs.items():
+        first = next(iter(places))
+        # A layer with other statics decides anew what is shared inside it.
+        around = [x for x in reconfigured if len(places) > 1 and _is_inside(first, x)]
+        places = {
+            place: layer
+            for place, layer in places.items()
+            if place == first or layer is was or not any(_is_inside(place, x) for x in around)
+        }
+        if len({*places.values()}) > 1:
+            heir, *others = (layer for layer in places.values() if layer is not was)
+            if any(describe(x) not in (describe(heir), describe(was)) for x in others):
+                raise SpecError(
+                    f"{label(was, first)} is shared, but this edit makes it differ between "
+                    f"{' and '.join(places)}. Replace that layer itself."
+                )
+            ties |= dict.fromkeys(places, heir)
+    return {path: x for path, x in ties.items() if not is_within(path.rpartition(".")[0], ties)}
+
+
+def _is_inside(path: str, layer: str) -> bool:
+    return not layer or path.startswith(f"{layer}.")

@@ -1,0 +1,241 @@
+"""How a layer is made again with changes, and how it keeps those that its fields cannot hold.
+
+An edit runs the constructor again, so that all checks are made and each `@child` sees the new
+values. What was changed inside such a child is kept by path, and done again each time that the
+child is derived.
+"""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from isolayer.spec.errors import SpecError, located
+from isolayer.spec.fields import EDITS, Tag
+from isolayer.spec.initializer import Initializer
+from isolayer.spec.ir.values import is_literal, join
+from isolayer.spec.layer import Layer
+from isolayer.spec.structure import STRUCTURE, derived_names, label, structure_of, tags_of
+
+Changes: TypeAlias = Mapping[str, Any]  # by path; "" is the thing itself
+MASK_SUFFIX = "_mask"
+
+
+@dataclass(frozen=True, eq=False)
+class AddedMask:
+    """As the change at `NAME_mask`, it gives the trainable `NAME` a mask of that name."""
+
+    initial: object
+
+
+class Edits:
+    """One layer's added fields, and its changes to the children that it derives."""
+
+    def __init__(self, changes: Changes) -> None:
+        self.changes = changes
+        self.added, others = _masks_and_rest(changes)
+        self.inside = _by_first_part(others)
+
+    def tags(self, declared: Mapping[str, Tag | None]) -> dict[str, Tag | None]:
+        tags = dict(declared)
+        for mask in self.added:
+            name = mask.removesuffix(MASK_SUFFIX)
+            if weight := declared[name]:
+                tags[name] = dataclasses.replace(weight, mask=mask)
+                tags[mask] = Tag("buffer", weight.shape, bool)
+        return tags
+
+    def complete(self, layer: Layer) -> None:
+        """Gives a new layer what its constructor and its `@child` methods have not."""
+        members = vars(layer)
+        for mask, added in self.added.items():
+            is_needed = members[mask.removesuffix(MASK_SUFFIX)] is not None
+            members[mask] = added.initial if is_needed else None
+        for name in self.inside:
+            if name not in derived_names(layer):  # `__post_init__` has set it
+                members[name] = self.applied(name, getattr(layer, name, None))
+
+    def applied(self, name: str, derived: Any) -> Any:
+        """What the layer holds under this name, in place of what it has just derived."""
+        if name not in self.inside:
+            return derived
+        try:
+            return Editor().changed(derived, self.inside[name], name)
+        except SpecError as error:
+            raise SpecError(f"an edit inside {name!r} does not fit: {error}") from None
+
+
+class Editor:
+    """Makes changes at exact paths. A layer that it meets twice becomes one new layer."""
+
+    def __init__(self) -> None:
+        self._made: dict[Layer, tuple[Changes, Layer]] = {}
+
+    def changed(self, held: Any, changes: Changes, path: str = "") -> Any:
+        """The very same object, if nothing in it changes."""
+        if "" in changes:
+            held, changes = changes[""], {key: x for key, x in changes.items() if key}
+            if not changes:
+                return held
+        if isinstance(held, Layer):
+            return self._layer(held, changes, path)
+        parts, items = _by_first_part(changes), items_of(held)
+        if missing := [key for key in parts if key not in items]:
+            raise _gone(join(path, missing[0]))
+        new = {k: self.changed(x, parts.get(k, {}), join(path, k)) for k, x in items.items()}
+        if all(new[key] is item for key, item in items.items()):
+            return held
+        if isinstance(held, Mapping):
+            return dict(zip(held, new.values(), strict=True))
+        return getattr(held, "_make", type(held))(new.values())
+
+    def _layer(self, layer: Layer, changes: Changes, path: str) -> Layer:
+        if layer not in self._made:
+            self._made[layer] = changes, self._remade(layer, changes, path)
+        first, new = self._made[layer]
+        for key, value in changes.items():
+            if key not in first or not _is_one(first[key], value):
+                raise SpecError(
+                    f"{path} is now shared, so it cannot keep its own {key}. "
+                    "Make this edit before the one that changed that."
+                )
+        return new
+
+    def _remade(self, layer: Layer, changes: Changes, path: str) -> Layer:
+        given, holders = _arguments(layer), structure_of(layer).holders
+        masks, others = _masks_and_rest(changes)
+        parts = _by_first_part(others)
+        new = {
+            name: self.changed(value, parts.pop(name, {}), join(path, name))
+            for name, value in given.items()
+            if name in holders or name in parts
+        }
+        recorded: dict[str, Any] = {k: x for k, x in masks.items() if _takes_mask(layer, k, path)}
+        for name, inside in parts.items():
+            if name in tags_of(layer) and name not in holders:
+                raise SpecError(f"{join(path, name)} is no argument of the constructor.")
+            if name not in vars(layer):
+                raise _gone(join(path, name))
+            recorded |= {join(name, key): value for key, value in inside.items()}
+        if not recorded and all(value is given[name] for name, value in new.items()):
+            return layer
+        earlier = vars(layer)[EDITS].changes if EDITS in vars(layer) else {}
+        _refuse_unrepeatable(layer, given, earlier, path)
+        kept = {key: x for key, x in earlier.items() if not is_within(key, recorded)}
+        return _made(layer, given | new, kept | recorded)
+
+
+def items_of(held: object) -> dict[str, Any]:
+    """What a list or dict holds, by the part of a path that leads there."""
+    if isinstance(held, Mapping):
+        return {str(key): item for key, item in held.items()}
+    return {str(at): x for at, x in enumerate(held)} if isinstance(held, list | tuple) else {}
+
+
+def is_within(path: str, places: Mapping[str, object]) -> bool:
+    """Whether a path is one of these, or lies inside one."""
+    while path and path not in places:
+        path = path.rpartition(".")[0]
+    return bool(path)
+
+
+def _masks_and_rest(changes: Changes) -> tuple[dict[str, AddedMask], dict[str, Any]]:
+    masks = {k: x for k, x in changes.items() if isinstance(x, AddedMask) and "." not in k}
+    return masks, {k: x for k, x in changes.items() if k not in masks}
+
+
+def _by_first_part(changes: Changes) -> dict[str, dict[str, Any]]:
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, value in changes.items():
+        first, _, rest = path.partition(".")
+        parts[first][rest] = value
+    return dict(parts)
+
+
+def _is_one(first: object, second: object) -> bool:
+    if isinstance(first, AddedMask) and isinstance(second, AddedMask):
+        return _is_same(first.initial, second.initial)
+    return first is second
+
+
+def _gone(path: str) -> SpecError:
+    return SpecError(
+        f"{path} was edited earlier, and no longer exists. Make this edit before that one."
+    )
+
+
+def _takes_mask(layer: Layer, mask: str, path: str) -> bool:
+    """False if the weight has a mask of its own."""
+    name = mask.removesuffix(MASK_SUFFIX)
+    weight = tags_of(layer).get(name)
+    if weight is None or weight.role != "trainable":
+        raise _gone(join(path, name))
+    if EDITS in vars(layer) and mask in vars(layer)[EDITS].added:
+        return True
+    if weight.mask:
+        return False
+    if mask in vars(layer) or hasattr(type(layer), mask):
+        raise SpecError(
+            f"{label(layer, path)} already uses the name {mask!r}, which the mask of {name!r} "
+            f"needs. Rename that, or leave {join(path, name)} out with only=."
+        )
+    return True
+
+
+def _arguments(layer: Any) -> dict[str, Any]:
+    """With the layer's own copy of each array, since the caller may have written into theirs."""
+    names = [field.name for field in dataclasses.fields(type(layer)) if field.init]
+    arrays = structure_of(layer).arrays
+    return {name: arrays[name].initial if name in arrays else vars(layer)[name] for name in names}
+
+
+def _made(like: Layer, arguments: Mapping[str, Any], changes: Changes) -> Layer:
+    layer = type(like)(**arguments, **({EDITS: Edits(changes)} if changes else {}))
+    origin = structure_of(like).origin
+    vars(layer)[STRUCTURE] = dataclasses.replace(structure_of(layer), origin=origin)
+    return layer
+
+
+def _refuse_unrepeatable(layer: Layer, given: Changes, changes: Changes, path: str) -> None:
+    """Or else an edit would change more than it was asked to."""
+    if lost := [name for name in inspect.signature(type(layer)).parameters if name not in given]:
+        problem = f"it does not keep its argument {lost[0]!r}. Make that a field"
+    elif other := _difference(layer, _made(layer, given, changes), set()):
+        problem = (
+            f"the same fields then give another {other!r}. Let __post_init__ change no field, "
+            "and in a @child draw with an initialiser or from a fixed seed"
+        )
+    else:
+        return
+    problem = f"an edit makes this layer again, but {problem}."
+    raise located(label(layer, path), problem, ("made at", structure_of(layer).origin))
+
+
+def _difference(first: Layer, second: Layer, seen: set[Layer]) -> str | None:
+    """The path of an array, a plain value or a child in which two layers differ."""
+    if first is second or first in seen:
+        return None
+    seen.add(first)
+    ours, theirs = structure_of(first), structure_of(second)
+    for name, value in ours.statics.items():
+        if is_literal(value) and repr(value) != repr(theirs.statics.get(name)):
+            return name
+    for name, field in ours.arrays.items():
+        if name not in theirs.arrays or not _is_same(field.initial, theirs.arrays[name].initial):
+            return name
+    for name, member in ours.children.items():
+        if type(theirs.children.get(name)) is not type(member):
+            return name
+        if inner := _difference(member, theirs.children[name], seen):
+            return join(name, inner)
+    return next((name for name in theirs.children if name not in ours.children), None)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Initializer) or isinstance(second, Initializer):
+        return repr(first) == repr(second)
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)
