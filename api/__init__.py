@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from isolayer import layers
     from isolayer.backends import cast, load, lower, move, native, prune, regrow, save, state
     from isolayer.conformance import check
+    from isolayer.layers.conversions import to_masked, to_sparse
     from isolayer.spec import (
         Buffer,
         Layer,
@@ -30,6 +31,7 @@ else:
             "isolayer": "layers",
             "isolayer.backends": "cast load lower move native prune regrow save state",
             "isolayer.conformance": "check",
+            "isolayer.layers.conversions": "to_masked to_sparse",
             "isolayer.spec": "Buffer Layer Tensor Trainable "
             "buffer child init ops replace shaped static trainable with_masks",
         },
@@ -59,6 +61,8 @@ __all__ = [
     "shaped",
     "state",
     "static",
+    "to_masked",
+    "to_sparse",
     "trainable",
     "with_masks",
 ]

@@ -20,7 +20,7 @@ from isolayer.conformance.runner import run
 from isolayer.conformance.settings import settings_of
 from isolayer.conformance.workers.process import Workers
 from isolayer.kernels.machinery.machine import Cuda, driver_release
-from isolayer.layers import MaskedDense
+from isolayer.layers import MaskedDense, SparseLinear
 from isolayer.spec import Layer, init, ops
 
 _EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
@@ -30,6 +30,7 @@ USES: dict[str, Layer] = {
     "linear_recurrence": as_layer(lambda a, b: ops.linear_recurrence(a, b, 0), "9 3", "9 3"),
     "masked_product": MaskedDense(5, 3, init.bernoulli(0.5), "relu"),
     "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
+    "sparse_matmul": SparseLinear(5, 3, 9),
     "spline": as_layer(lambda x, a, b: ops.spline(x, a, b, a[:, 1:], 3), "9", "9 8", "9 8"),
     "top_k_product": as_layer(lambda x, w: ops.keep_top_k(x, 2) @ w, "3 32", "32 5"),
 }

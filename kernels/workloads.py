@@ -52,6 +52,15 @@ WORKLOADS = {
     ),
     "nearest_indices": Workload(lambda x: ops.nearest(x, 16), [(None, 64)], 8192),
     **_with_backward(
+        "sparse_matmul",
+        Workload(
+            lambda x, values, ends: ops.sparse_matmul(x, values, ends[0], ends[1], 2048),
+            [(None, 2048), (400_000,), (2, 400_000)],
+            256,
+            dtypes.INT,
+        ),
+    ),
+    **_with_backward(
         "spline",
         Workload(
             functools.partial(ops.spline, bound=3, inverse=True),

@@ -115,11 +115,16 @@ class _Plan(NamedTuple):
     gpu: int | None  # its architecture, if the kernel is to run there
 
 
+def _with_flags(plain: Function, x: jax.Array) -> Any:
+    """What a kernel that selects would give."""
+    [y], [slope] = jax.jvp(plain, [x], [jnp.ones_like(x)])
+    return y, slope != 0
+
+
 def _by_platform(
     op: Dispatcher[jax.Array],
     plan: _Plan,
     default: Function,
-    finish: Callable[[Function], Function] = lambda run: run,
     needed: Needed = None,
 ) -> Function:
     """The forward pass; or given the gradients that are needed, the backward pass."""
@@ -130,10 +135,15 @@ def _by_platform(
         )
     if plan.gpu and op.has_pass("gpu", backward):
         runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, backward)
-    branches = {
-        name: finish(transforms.batched(run, op.kernel, plan.sizes, backward))
-        for name, run in runs.items()
-    }
+    selects = op.kernel.definition.selects
+    exported = functools.partial(_with_flags, default) if selects else default
+
+    def branch(run: Function) -> Function:
+        run = transforms.unless_exported(run, exported)
+        run = transforms.batched(run, op.kernel, plan.sizes, backward)
+        return transforms.through_mask(run) if selects else run
+
+    branches = {name: branch(run) for name, run in runs.items()}
 
     def run(*arrays: jax.Array) -> Any:
         try:
@@ -151,7 +161,7 @@ def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: ja
     if plan.on_cpu == "plain" and not plan.gpu:
         return plain(*arrays)
     if op.kernel.definition.selects:
-        return _by_platform(op, plan, plain, transforms.through_mask)(*arrays)
+        return _by_platform(op, plan, plain)(*arrays)
     plain = jax.jit(plain)  # so that it is traced only once
     roles = op.kernel.roles(_layouts(arrays), plan.sizes)
 

@@ -195,6 +195,17 @@ def _whole_rows(x: jax.Array) -> jax.Array:
     return jax.reshard(x, own.update(spec=PartitionSpec(None, *own.spec[1:]))) if own.spec[0] else x
 
 
+def unless_exported(run: Function, plain: Function) -> Function:
+    """An export cannot hold a callback, and only lowering can tell that it is one."""
+
+    def either(*arrays: jax.Array) -> Any:
+        traced = jax.make_jaxpr(run)(*arrays)
+        ways = {"run": core.jaxpr_as_fun(traced), "plain": plain}
+        return tuple(_EITHER.bind(*arrays, **ways, types=(*traced.out_avals,)))
+
+    return either
+
+
 def through_mask(run: Function) -> Function:
     """For a kernel that gives its result, and a mask of the entries that it kept."""
     select = jax.custom_jvp(run)
@@ -295,3 +306,15 @@ ad.primitive_jvps[_TANGENTS] = lambda primals, tangents, **rules: _plain_jvp(
 )
 ad.primitive_transposes[_TANGENTS] = _transposed
 batching.primitive_batchers[_TANGENTS] = _mapped
+
+
+def _lower_either(context: Any, *operands: Any, run: Function, plain: Function, **_: Any) -> Any:
+    is_export = context.module_context.lowering_parameters.for_export
+    return mlir.lower_fun(plain if is_export else run)(context, *operands)
+
+
+_EITHER = core.Primitive("isolayer_unless_exported")
+_EITHER.multiple_results = True
+_EITHER.def_impl(lambda *arrays, run, **_: run(*arrays))
+_EITHER.def_abstract_eval(lambda *arrays, types, **_: types)
+mlir.register_lowering(_EITHER, _lower_either)

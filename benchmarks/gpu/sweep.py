@@ -35,6 +35,8 @@ BLOCKS = {
     "masked_product": (16, 32, 64),
     "masked_product backward": (16, 32, 64),
     "nearest_indices": (32, 64, 128),
+    "sparse_matmul": (32, 64, 128),
+    "sparse_matmul backward": (32, 64, 128),
     "spline": (512, 1024, 2048),
     "spline backward": (512, 1024, 2048),
     "top_k_product": (1024, 2048, 4096),

@@ -29,6 +29,7 @@ class Experiment:
     precision: str = "float32"
     moves: bool = False
     warms_up: bool = False  # a call with other values comes first, for a compiler to remember
+    rewires: bool = False  # or one with other masks and int buffers, for an index to go stale
     trains: bool = False
     restores: bool = False  # the values reach the model through the framework's own checkpoint
     loads: Path | None = None  # or from this file

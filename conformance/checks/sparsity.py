@@ -1,9 +1,14 @@
-"""`sparsity`: structural zeros in outputs, gradients and masked weights are exactly 0."""
+"""`sparsity`: structural zeros in outputs, gradients and masked weights are exactly 0.
+
+They also follow a mask, or a list of connections, that has changed since the last call.
+"""
 
 import numpy as np
 
+from isolayer.conformance.cases.case import Case
 from isolayer.conformance.checks.base import EveryCaseCheck
 from isolayer.conformance.checks.experiments import Observation
+from isolayer.conformance.checks.samples import compare_runs
 from isolayer.conformance.checks.verdicts import (
     Verdict,
     ZeroPattern,
@@ -12,6 +17,7 @@ from isolayer.conformance.checks.verdicts import (
     output_name,
 )
 from isolayer.conformance.oracle.expectations import Expectation
+from isolayer.spec.ir import dtypes
 
 
 class Sparsity(EveryCaseCheck):
@@ -22,6 +28,29 @@ class Sparsity(EveryCaseCheck):
         seen, unfinished = self.plain_run(expected)
         if unfinished:
             return unfinished
+        verdict = self._exact_zeros(seen, expected)
+        if not verdict.problems and self._is_worth_two_runs(expected.case):
+            again = self._after_other_structure(expected)
+            return again if again.problems else verdict
+        return verdict
+
+    def _is_worth_two_runs(self, case: Case) -> bool:
+        kinds, cases = {field.dtype for field in self.traced.fields.values()}, self.model.round
+        is_shrunk = case not in cases.cases
+        return bool(kinds & {dtypes.BOOL, dtypes.INT}) and (is_shrunk or case in cases.sample(1))
+
+    def _after_other_structure(self, expected: Expectation) -> Verdict:
+        """At small sizes "auto" would leave out the kernels, which may keep an index."""
+        has_kernels = self.model.has_kernels and self.model.kernels != "off"
+        how = {"kernels": "require" if has_kernels else "off"}
+        fresh = self.model.observe(expected, **how)
+        if fresh.error or fresh.refusal:  # which is another check's
+            return Verdict.unjudged()
+        seen = self.model.observe(expected, rewires=True, **how)
+        verdict = compare_runs(seen, fresh, expected)
+        return verdict.prefixed("after a call with other masks or int buffers")
+
+    def _exact_zeros(self, seen: Observation, expected: Expectation) -> Verdict:
         verdict, masks = Verdict(patterns=_zero_patterns(seen, expected)), self.traced.masks
         if expected.values_skipped or not (verdict.patterns or masks):
             return Verdict.unjudged(expected.values_skipped if verdict.patterns else None)

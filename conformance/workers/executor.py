@@ -196,13 +196,12 @@ class Executor:
             first = dataclasses.replace(
                 experiment, case=dataclasses.replace(case, arguments=others)
             )
-            self._write(driver, traced.initial)
-            # A port may refuse these, as unsorted. Any real fault comes back in the next call.
-            with contextlib.suppress(Exception):
-                driver.differentiate(self._invocation(first), experiment.execution)
-            driver.write(traced.streams if driver.is_generated else {})
+            self._rehearse(driver, first, traced.initial)
+        if experiment.rewires:
+            self._rehearse(driver, experiment, {k: _rewired(x) for k, x in arrays.items()})
         # A generated model must have the initial values by itself.
-        self._write(driver, arrays if self._job.port or experiment.warms_up else case.fields)
+        needs_all = self._job.port or experiment.warms_up or experiment.rewires
+        self._write(driver, arrays if needs_all else case.fields)
         if experiment.restores:
             source, driver = driver, self._new_driver(experiment.kernels)
             self._write(driver, {path: np.asarray(x == 0) for path, x in arrays.items()})
@@ -211,6 +210,15 @@ class Executor:
             fixed = [path for path, f in traced.fields.items() if f.dtype != dtypes.FLOAT]
             driver.cast(experiment.precision, [self._own_paths[path] for path in fixed])
         return driver
+
+    def _rehearse(
+        self, driver: base.AnyDriver, experiment: Experiment, arrays: Mapping[str, Array]
+    ) -> None:
+        self._write(driver, arrays)
+        # A port may refuse these, as unsorted. Any real fault comes back in the next call.
+        with contextlib.suppress(Exception):
+            driver.differentiate(self._invocation(experiment), experiment.execution)
+        driver.write(self._traced.streams if driver.is_generated else {})
 
     def _write(self, driver: base.AnyDriver, arrays: Mapping[str, Array]) -> None:
         driver.write(ports.stored(self._locations, arrays))
@@ -244,6 +252,11 @@ class Executor:
         return base.Invocation(
             case.method, case.training, arguments, upstream, positional, open_shapes
         )
+
+
+def _rewired(x: Array) -> Array:
+    """Another mask, or the same ints in another order."""
+    return np.asarray(~x if x.dtype == bool else np.roll(x, 1) if x.dtype.kind == "i" else x)
 
 
 def _misplaced(

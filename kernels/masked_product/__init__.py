@@ -1,5 +1,7 @@
 """A product with a masked matrix, then a bias and an activation.
 
+With `transposed`, the matrix and its mask are stored as PyTorch's are: [n_out, n_in].
+
 Neither pass adds atomically, so both give the same bits on every run.
 """
 
@@ -24,9 +26,11 @@ kernel.cpu_backward("isolayer.kernels.masked_product.cpu:run_backward", needs="n
 
 
 @kernel.residuals
-def slope(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -> Layout | None:
+def slope(
+    x: Layout, weight: Layout, *others: Layout | None, then: str | None, transposed: bool = False
+) -> Layout | None:
     """The activation's."""
-    return Layout((*x.shape[:-1], weight.shape[1]), x.dtype) if then else None
+    return Layout((*x.shape[:-1], weight.shape[0 if transposed else 1]), x.dtype) if then else None
 
 
 @kernel.pays
@@ -38,10 +42,12 @@ def pays(x: Layout, weight: Layout, *others: Layout | None, context: Context) ->
 
 
 @kernel.examples
-def examples(*, biased: bool) -> list[tuple[Array | None, ...]]:
+def examples(*, biased: bool, transposed: bool = False) -> list[tuple[Array | None, ...]]:
     """Short fractions, so that the sums are exact; and an empty block."""
     rng = np.random.default_rng(0)
     mask = rng.random((67, 69)) < 0.5
     mask[:64, :64] = False
     x, weight, bias = (rng.integers(-3, 4, shape) / 4 for shape in [(35, 67), (67, 69), (69,)])
+    if transposed:
+        weight, mask = weight.T.copy(), mask.T.copy()
     return [(x, weight, bias if biased else None, mask)]

@@ -1,6 +1,7 @@
 """The masked product on a CPU. Each pass reads the mask anew, and picks its strategy by it."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,33 +19,29 @@ _NO_BIAS = read_only(np.empty(0, np.float32))
 _FINDING, _MULTIPLYING, _MASKING = 360, 2.2, 36
 
 
-def _kept_if_sparse(rows: int, mask: Array, is_finite: object) -> sparse.Kept | None:
-    """If it is quicker to visit only those, and the same: a masked weight times infinity is NaN."""
+def _strategy(x: Array, mask: Array, is_finite: object) -> tuple[ModuleType, Any]:
+    """The quickest module for the product, and the mask as that takes it."""
+    if len(x) <= _FEW_ROWS:
+        return streaming, mask
     kept = sparse.kept_by(mask)
-    cost = kept.by_row[-1] * (_FINDING + _MULTIPLYING * (rows + -rows % LANES))
-    return kept if is_finite and cost < mask.size * (_MASKING + rows) else None
+    cost = kept.by_row[-1] * (_FINDING + _MULTIPLYING * (len(x) + -len(x) % LANES))
+    # A masked weight times infinity is NaN, which visiting only the kept ones would miss.
+    return (sparse, kept) if is_finite and cost < mask.size * (_MASKING + len(x)) else (dense, mask)
 
 
 def _as_rows(x: Any) -> Any:
     return None if x is None else x.reshape(-1, x.shape[-1])
 
 
-def run(
-    x: Array, weight: Array, bias: Any, *others: Any, then: str | None, threads: Threads
-) -> None:
-    x, mask, y, slope = map(_as_rows, (x, *others))
-    given = _NO_BIAS if bias is None else bias, y, y if slope is None else slope
+def run(*arrays: Any, then: str | None, transposed: bool = False, threads: Threads) -> None:
+    x, weight, bias, mask, y, slope = map(_as_rows, arrays)
+    given = _NO_BIAS if bias is None else bias[0], y, y if slope is None else slope
 
     def finish(columns: slice) -> None:
         activations.finish(activations.NAMES.index(then), *given, columns.start, columns.stop)
 
-    if len(x) <= _FEW_ROWS:
-        streaming.multiply(x, weight, mask, y, threads)
-        finish(slice(0, y.shape[1]))
-    elif kept := _kept_if_sparse(len(x), mask, np.isfinite(x).all()):
-        sparse.multiply(x, weight, kept, y, finish, threads)
-    else:
-        dense.multiply(x, weight, mask, y, finish, threads)
+    strategy, kept = _strategy(x, mask, np.isfinite(x).all())
+    strategy.multiply(x, weight, kept, y, transposed, finish, threads)
 
 
 def _before_activation(upstream: Array, slope: Array, threads: Threads) -> Array:
@@ -57,17 +54,22 @@ def _before_activation(upstream: Array, slope: Array, threads: Threads) -> Array
     return read_only(gradient)
 
 
-def run_backward(*arrays: Any, threads: Threads, needed: Sequence[bool]) -> None:
+def run_backward(
+    *arrays: Any, transposed: bool = False, threads: Threads, needed: Sequence[bool]
+) -> None:
     x, weight, _, mask, slope, upstream, of_x, of_weight, of_bias = map(_as_rows, arrays)
     if slope is not None:
         upstream = _before_activation(upstream, slope, threads)
     sums = upstream.sum(0)
     if of_bias is not None:
         of_bias[...] = sums
-    wanted = of_x if needed[0] else None, of_weight if needed[1] else None
-    if len(x) <= _FEW_ROWS:
-        streaming.pull_back(x, weight, mask, upstream, *wanted, threads)
-    elif kept := _kept_if_sparse(len(x), mask, np.isfinite(sums).all()):
-        sparse.pull_back(x, weight, kept, upstream, of_x, wanted[1], threads)
-    else:
-        dense.pull_back(x, weight, mask, upstream, *wanted, threads)
+    needs_x, needs_weight, _ = needed
+    strategy, kept = _strategy(upstream, mask, np.isfinite(sums).all())
+    if strategy is sparse and needs_weight:
+        sparse.pull_back(x, weight, kept, upstream, (of_x, of_weight), transposed, threads)
+        return
+    if needs_x:
+        strategy.multiply(upstream, weight, kept, of_x, not transposed, lambda _: None, threads)
+    if needs_weight:
+        left, right = (upstream, x) if transposed else (x, upstream)
+        strategy.correlate(left, right, mask, of_weight, threads)

@@ -39,29 +39,22 @@ def multiply(
     weight: Array,
     mask: Array,
     y: Array,
+    transposed: bool,
     finish: Callable[[slice], None],
     threads: Threads,
 ) -> None:
-    def work(columns: slice) -> None:
-        np.matmul(x, _panel(weight, mask, columns), out=y[:, columns])
-        finish(columns)
+    def work(own: slice) -> None:
+        panel = _panel(weight[own], mask[own]).T if transposed else _panel(weight, mask, own)
+        np.matmul(x, panel, out=y[:, own])
+        finish(own)
 
-    for_products(work, _panels(weight.shape[1], threads), len(x) * weight.size, threads)
+    for_products(work, _panels(y.shape[1], threads), len(x) * weight.size, threads)
 
 
-def pull_back(
-    x: Array,
-    weight: Array,
-    mask: Array,
-    upstream: Array,
-    of_x: Array | None,
-    of_weight: Array | None,
-    threads: Threads,
-) -> None:
+def correlate(left: Array, right: Array, mask: Array, out: Array, threads: Threads) -> None:
+    """`where(mask, left.T @ right, 0)`."""
+
     def work(rows: slice) -> None:
-        if of_x is not None:
-            np.matmul(upstream, _panel(weight[rows], mask[rows]).T, out=of_x[:, rows])
-        if of_weight is not None:
-            _copy_kept(x[:, rows].T @ upstream, mask[rows], 0, of_weight[rows])
+        _copy_kept(left[:, rows].T @ right, mask[rows], 0, out[rows])
 
-    for_products(work, _panels(len(weight), threads), 2 * len(x) * weight.size, threads)
+    for_products(work, _panels(len(mask), threads), len(left) * mask.size, threads)

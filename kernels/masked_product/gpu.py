@@ -1,6 +1,7 @@
 """The masked product in Triton. A program reads a block's mask, and skips an empty one."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,9 +16,12 @@ _FEWEST_ROWS = 16
 
 
 @triton.jit
-def _block(mask, inner, column, N_IN: tl.constexpr, N_OUT: tl.constexpr):
+def _block(mask, inner, column, N_IN: tl.constexpr, N_OUT: tl.constexpr, TRANSPOSED: tl.constexpr):
     """Its offsets, which of them lie inside the matrix, its flags, and whether any is set."""
-    cell = inner[:, None] * N_OUT + column[None, :]
+    if TRANSPOSED:
+        cell = inner[:, None] + column[None, :].to(tl.int64) * N_IN
+    else:
+        cell = inner[:, None] * N_OUT + column[None, :]
     inside = (inner[:, None] < N_IN) & (column[None, :] < N_OUT)
     flags = tl.load(mask + cell, mask=inside, other=0) != 0
     return cell, inside, flags, tl.max(flags.to(tl.int32)) > 0
@@ -54,7 +58,7 @@ def _activated(z, ACTIVATION: tl.constexpr):
 def masked_forward(
     x, weight, bias, mask, y, slope, rows,
     N_IN: tl.constexpr, N_OUT: tl.constexpr, ROWS: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (N_OUT + COLUMNS - 1) // COLUMNS
     program = tl.program_id(0).to(tl.int64)
@@ -63,7 +67,7 @@ def masked_forward(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, N_IN, INNER):
         inner = first + tl.arange(0, INNER).to(tl.int64)
-        cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT)
+        cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT, TRANSPOSED)
         if is_used:
             at, exists = _cells(row, inner, rows, N_IN)
             kept = tl.where(flags, read(weight + cell, inside), 0)
@@ -93,7 +97,7 @@ def _before_activation(
 def _of_x(
     weight, mask, slope, upstream, of_x, program, rows,
     N_IN: tl.constexpr, N_OUT: tl.constexpr, ROWS: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     DOWN: tl.constexpr = (N_IN + INNER - 1) // INNER
     row = program // DOWN * ROWS + tl.arange(0, ROWS)
@@ -101,7 +105,7 @@ def _of_x(
     total = tl.zeros((ROWS, INNER), tl.float32)
     for first in range(0, N_OUT, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
-        cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT)
+        cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT, TRANSPOSED)
         if is_used:
             gradient = _before_activation(slope, upstream, row, column, rows, N_OUT, ACTIVATION)
             kept = tl.where(flags, read(weight + cell, inside), 0)
@@ -114,13 +118,13 @@ def _of_x(
 def _of_fields(
     x, mask, slope, upstream, of_weight, of_bias, program, rows,
     N_IN: tl.constexpr, N_OUT: tl.constexpr, ROWS: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """It owns one block. Those of the top row also sum the bias's gradient."""
     ACROSS: tl.constexpr = (N_OUT + COLUMNS - 1) // COLUMNS
     inner = program // ACROSS * INNER + tl.arange(0, INNER)
     column = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-    cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT)
+    cell, inside, flags, is_used = _block(mask, inner, column, N_IN, N_OUT, TRANSPOSED)
     total, summed = tl.zeros((INNER, COLUMNS), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     start = tl.zeros((), tl.int64)
     while (start < rows) & (is_used | (program < ACROSS)):
@@ -139,43 +143,47 @@ def _of_fields(
 def masked_backward(
     x, weight, bias, mask, slope, upstream, of_x, of_weight, of_bias, rows,
     N_IN: tl.constexpr, N_OUT: tl.constexpr, ROWS: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = ((N_IN + INNER - 1) // INNER) * ((N_OUT + COLUMNS - 1) // COLUMNS)
     program = tl.program_id(0).to(tl.int64)
     if program < BLOCKS:
         _of_fields(
             x, mask, slope, upstream, of_weight, of_bias, program, rows,
-            N_IN, N_OUT, ROWS, ACTIVATION, PRECISION,
+            N_IN, N_OUT, ROWS, ACTIVATION, PRECISION, TRANSPOSED,
         )  # fmt: skip
     else:
         _of_x(
             weight, mask, slope, upstream, of_x, program - BLOCKS, rows,
-            N_IN, N_OUT, ROWS, ACTIVATION, PRECISION,
+            N_IN, N_OUT, ROWS, ACTIVATION, PRECISION, TRANSPOSED,
         )  # fmt: skip
 
 
 def _tiled(
-    name: str, x: Layout, weight: Layout, then: str | None
-) -> tuple[dict[str, object], int, int]:
+    name: str, x: Layout, weight: Layout, then: str | None, transposed: bool
+) -> tuple[dict[str, Any], int, int]:
     """The constants, bands of rows and warps. A tiling's block is a program's most rows."""
     (block, warps), rows = TILINGS[name], math.prod(x.shape[:-1])
-    tile = min(max(power_of_two(rows), _FEWEST_ROWS), block)
-    constants: dict[str, object]
-    constants = {"rows": rows, "N_IN": weight.shape[0], "N_OUT": weight.shape[1], "ROWS": tile}
+    tile, n_out = min(max(power_of_two(rows), _FEWEST_ROWS), block), weight.size // x.shape[-1]
+    sizes = {"rows": rows, "N_IN": x.shape[-1], "N_OUT": n_out, "ROWS": tile}
     # Triton's default is TF32 on the cards that have it, which holds every 16-bit float.
     precision = "ieee" if x.dtype == "float32" else None
-    return constants | {"ACTIVATION": then, "PRECISION": precision}, -(-rows // tile), warps
+    options = {"ACTIVATION": then, "PRECISION": precision, "TRANSPOSED": transposed}
+    return sizes | options, -(-rows // tile), warps
 
 
-def launch(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -> Launch:
-    constants, bands, warps = _tiled("masked_product", x, weight, then)
-    grid = bands * triton.cdiv(weight.shape[1], COLUMNS.value)
+def launch(
+    x: Layout, weight: Layout, *others: Layout | None, then: str | None, transposed: bool = False
+) -> Launch:
+    constants, bands, warps = _tiled("masked_product", x, weight, then, transposed)
+    grid = bands * triton.cdiv(constants["N_OUT"], COLUMNS.value)
     return Launch(masked_forward, grid, constants, num_warps=warps, num_stages=1, maxnreg=128)
 
 
-def launch_backward(x: Layout, weight: Layout, *others: Layout | None, then: str | None) -> Launch:
-    constants, bands, warps = _tiled("masked_product backward", x, weight, then)
-    down, across = map(triton.cdiv, weight.shape, (INNER.value, COLUMNS.value))
-    grid = down * (across + bands)
+def launch_backward(
+    x: Layout, weight: Layout, *others: Layout | None, then: str | None, transposed: bool = False
+) -> Launch:
+    constants, bands, warps = _tiled("masked_product backward", x, weight, then, transposed)
+    down = triton.cdiv(constants["N_IN"], INNER.value)
+    grid = down * (triton.cdiv(constants["N_OUT"], COLUMNS.value) + bands)
     return Launch(masked_backward, grid, constants, num_warps=warps, num_stages=1, maxnreg=255)

@@ -75,7 +75,7 @@ def _values(weight: Array, starts: Array, columns: Array) -> Array:
 
 
 @compiled
-def _by_output(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
+def _by_column(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
     """Those of some words of columns."""
     starts, columns = _listed(kept.bits[:, first:stop], kept.by_word[stop] - kept.by_word[first])
     band = weight[:, first * _WORD : stop * _WORD]
@@ -95,32 +95,61 @@ def _by_output(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
 
 
 @compiled
-def _by_input(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
+def _by_row(weight: Array, kept: Kept, first: int, stop: int) -> Connections:
     starts, columns = _listed(kept.bits[first:stop], kept.by_row[stop] - kept.by_row[first])
     return Connections(first, starts, columns, _values(weight[first:stop], starts, columns))
 
 
+@inlined
+def _clear(row: Array) -> None:
+    for j in range(len(row)):
+        row[j] = 0
+
+
 @compiled
-def _spread(by_input: Connections, values: Array, matrix: Array) -> None:
-    first, starts, columns, _ = by_input
-    for own in range(len(starts) - 1):
-        row = matrix[first + own]
-        for j in range(len(row)):
-            row[j] = 0
-        for at in range(u64(starts[own]), u64(starts[own + 1])):
-            row[columns[at]] = values[at]
+def _spread(connections: Connections, values: Array, by_row: bool, matrix: Array) -> None:
+    """Fills the connections' own rows, or columns."""
+    first, starts, others, _ = connections
+    stop = first + len(starts) - 1
+    for row in range(0 if by_row else len(matrix)):
+        _clear(matrix[row, first:stop])
+    for own in range(first, stop):
+        if by_row:
+            _clear(matrix[own])
+        line = matrix[own, :] if by_row else matrix[:, own]
+        for at in range(u64(starts[own - first]), u64(starts[own - first + 1])):
+            line[others[at]] = values[at]
+
+
+def _in_pieces(
+    work: Callable[[Connections], None],
+    weight: Array,
+    kept: Kept,
+    by_row: bool,
+    rows: int,
+    threads: Threads,
+) -> None:
+    listed, starts = (_by_row, kept.by_row) if by_row else (_by_column, kept.by_word)
+    fixed = 8 + kept.bits.shape[1] // 2 if by_row else 8 * _WORD + len(weight) // 2
+    tiles.in_pieces(lambda *span: work(listed(weight, kept, *span)), starts, fixed, rows, threads)
 
 
 def multiply(
-    x: Array, weight: Array, kept: Kept, y: Array, finish: Callable[[slice], None], threads: Threads
+    x: Array,
+    weight: Array,
+    kept: Kept,
+    y: Array,
+    transposed: bool,
+    finish: Callable[[slice], None],
+    threads: Threads,
 ) -> None:
     inputs = tiles.tiled(x, threads)
 
-    def work(first: int, stop: int) -> None:
-        tiles.multiply(inputs, _by_output(weight, kept, first, stop), y)
-        finish(slice(first * _WORD, stop * _WORD))
+    def work(by_output: Connections) -> None:
+        tiles.multiply(inputs, by_output, y)
+        finish(slice(by_output.first, by_output.first + len(by_output.starts) - 1))
 
-    tiles.in_pieces(work, kept.by_word, 16 * _WORD, 4 + len(x) // 8, threads)
+    _in_pieces(work, weight, kept, transposed, len(x), threads)
 
 
 def pull_back(
@@ -128,17 +157,13 @@ def pull_back(
     weight: Array,
     kept: Kept,
     upstream: Array,
-    of_x: Array,
-    of_weight: Array | None,
+    gradients: tuple[Array, Array],
+    transposed: bool,
     threads: Threads,
 ) -> None:
-    cotangents = tiles.tiled(upstream, threads)
+    cotangents, (of_x, of_weight) = tiles.tiled(upstream, threads), gradients
 
-    def work(first: int, stop: int) -> None:
-        by_input = _by_input(weight, kept, first, stop)
-        if of_weight is None:
-            tiles.multiply(cotangents, by_input, of_x)
-        else:
-            _spread(by_input, tiles.pull_back(cotangents, by_input, x, of_x), of_weight)
+    def work(by_input: Connections) -> None:
+        _spread(by_input, tiles.pull_back(cotangents, by_input, x, of_x), not transposed, of_weight)
 
-    tiles.in_pieces(work, kept.by_row, 8 + kept.bits.shape[1] // 2, 4 + len(x) // 4, threads)
+    _in_pieces(work, weight, kept, not transposed, len(x), threads)

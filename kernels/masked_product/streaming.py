@@ -1,5 +1,6 @@
 """The masked product for a few rows: one pass over the matrix, at the speed of memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -26,7 +27,7 @@ def _multiply(x: Array, weight: Array, mask: Array, first: int, stop: int, sums:
             _add(sums[row], x[row, i], weight[i], mask[i])
 
 
-def multiply(x: Array, weight: Array, mask: Array, y: Array, threads: Threads) -> None:
+def _by_bands(x: Array, weight: Array, mask: Array, y: Array, threads: Threads) -> None:
     sums, n_in = np.zeros((_BANDS, *y.shape), f32), len(weight)
 
     def work(at: slice) -> None:
@@ -39,49 +40,59 @@ def multiply(x: Array, weight: Array, mask: Array, y: Array, threads: Threads) -
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
-def _dot(upstream: Array, weights: Array, flags: Array) -> Any:
+def _dot(x: Array, weights: Array, flags: Array) -> Any:
     total = f32(0)
-    for j in range(len(upstream)):
+    for j in range(len(x)):
         weight = weights[j]
-        total += upstream[j] * (weight if flags[j] else f32(0))
+        total += x[j] * (weight if flags[j] else f32(0))
     return total
 
 
 @compiled
-def _of_x(weight: Array, mask: Array, upstream: Array, first: int, of_x: Array) -> None:
+def _multiply_transposed(x: Array, weight: Array, mask: Array, first: int, y: Array) -> None:
     for i in range(len(weight)):
-        for row in range(len(upstream)):
-            of_x[row, first + i] = _dot(upstream[row], weight[i], mask[i])
-
-
-@compiled
-def _of_weight(x: Array, mask: Array, upstream: Array, first: int, of_weight: Array) -> None:
-    sums = np.empty(mask.shape[1], f32)
-    for i in range(len(mask)):
-        sums[:] = 0
         for row in range(len(x)):
-            factor, terms = x[row, first + i], upstream[row]
-            for j in range(len(sums)):
-                sums[j] += factor * terms[j]
-        flags, gradient = mask[i], of_weight[i]
-        for j in range(len(sums)):
-            total = sums[j]
-            gradient[j] = total if flags[j] else f32(0)
+            y[row, first + i] = _dot(x[row], weight[i], mask[i])
 
 
-def pull_back(
+def multiply(
     x: Array,
     weight: Array,
     mask: Array,
-    upstream: Array,
-    of_x: Array | None,
-    of_weight: Array | None,
+    y: Array,
+    transposed: bool,
+    finish: Callable[[slice], None],
     threads: Threads,
 ) -> None:
     def work(at: slice) -> None:
-        if of_x is not None:
-            _of_x(weight[at], mask[at], upstream, at.start, of_x)
-        if of_weight is not None:
-            _of_weight(x, mask[at], upstream, at.start, of_weight[at])
+        _multiply_transposed(x, weight[at], mask[at], at.start, y)
 
-    threads.for_rows(work, len(weight), weight.shape[1] // 2)
+    if transposed:
+        threads.for_rows(work, len(weight), weight.shape[1] // 4)
+    else:
+        _by_bands(x, weight, mask, y, threads)
+    finish(slice(0, y.shape[1]))
+
+
+@compiled
+def _correlate(left: Array, right: Array, mask: Array, first: int, out: Array) -> None:
+    sums = np.empty(mask.shape[1], f32)
+    for i in range(len(mask)):
+        sums[:] = 0
+        for row in range(len(left)):
+            factor, terms = left[row, first + i], right[row]
+            for j in range(len(sums)):
+                sums[j] += factor * terms[j]
+        flags, kept = mask[i], out[i]
+        for j in range(len(sums)):
+            total = sums[j]
+            kept[j] = total if flags[j] else f32(0)
+
+
+def correlate(left: Array, right: Array, mask: Array, out: Array, threads: Threads) -> None:
+    """`where(mask, left.T @ right, 0)`."""
+    threads.for_rows(
+        lambda at: _correlate(left, right, mask[at], at.start, out[at]),
+        len(mask),
+        out.shape[1] // 4,
+    )

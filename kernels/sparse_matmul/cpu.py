@@ -68,7 +68,7 @@ def _in_groups(
         _gather(places, *other, values, others, found)
         work(Connections(first, starts[first : stop + 1] - starts[first], others, found), places)
 
-    tiles.in_pieces(piece, starts, 8, 4 + rows // 8, threads)
+    tiles.in_pieces(piece, starts, 8, rows, threads)
     return order[starts[-1] :]
 
 

@@ -82,11 +82,11 @@ def _borders(starts: Array, fixed: int, count: int) -> Array:
 
 
 def in_pieces(
-    work: Callable[[int, int], None], starts: Array, fixed: int, steps: int, threads: Threads
+    work: Callable[[int, int], None], starts: Array, fixed: int, rows: int, threads: Threads
 ) -> None:
     """Calls `work(first, stop)` on runs of groups that cost alike.
 
-    A group costs as much as its own connections and `fixed` more, and each of those takes `steps`.
+    A group costs as much as its own connections and `fixed` more, for each of the `rows`.
     """
     count = threads.usable * _PIECES_PER_THREAD
     borders = _borders(starts, fixed, count).tolist()
@@ -95,7 +95,8 @@ def in_pieces(
         if (first := borders[at.start]) < (stop := borders[min(at.stop, count)]):
             work(first, stop)
 
-    threads.for_rows(pieces, count, (int(starts[-1]) + fixed * len(starts)) * steps // count)
+    steps = (int(starts[-1]) + fixed * len(starts)) * (4 + rows // 8)
+    threads.for_rows(pieces, count, steps // count)
 
 
 @compiled

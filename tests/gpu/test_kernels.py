@@ -60,20 +60,33 @@ def product(rows, width, k, n_out, by="value", is_large=False):
     )
 
 
-def masked(rows, n_in, n_out, activation=None, is_large=False):
+def masked(rows, n_in, n_out, activation=None, is_large=False, transposed=False):
     def arrays(rng, dtype):
         x, weight, bias = quarters(rng, dtype, (rows, n_in), (n_in, n_out), n_out)
         mask = rng.random((n_in, n_out)) < 0.5
         mask[: n_in // 2, : n_out // 2] = False
+        weight, mask = (weight.T.copy(), mask.T.copy()) if transposed else (weight, mask)
         return [x, (weight / 16).astype(dtype), mask, *([bias] if activation else [])]
 
     def with_activation(x, weight, mask, bias):
         return activation(x @ ops.where(mask, weight, 0) + bias)
 
     def bare(x, weight, mask):
-        return x @ ops.where(mask, weight, 0)
+        kept = ops.where(mask, weight, 0)
+        return x @ (kept.T if transposed else kept)
 
     return Case(with_activation if activation else bare, arrays, [(rows, n_out)], is_large)
+
+
+def connections(rows, n_in, n_out, count, is_large=False):
+    def arrays(rng, dtype):
+        ends = [rng.integers(-n - 1, n + 1, count) for n in (n_in, n_out)]
+        return [*quarters(rng, dtype, (rows, n_in), count), *ends]
+
+    def function(x, values, sources, targets):
+        return ops.sparse_matmul(x, values, sources, targets, n_out)
+
+    return Case(function, arrays, [(rows, n_out)], is_large)
 
 
 def cross_entropy(rows, width, classes, is_large=False):
@@ -145,6 +158,7 @@ CASES = {
     },
     "masked_product": {
         "bare": masked(1, 33, 1),
+        "transposed": masked(17, 131, 67, transposed=True),
         **{name: masked(67, 131, 135, getattr(ops, name)) for name in ("relu", "silu", "tanh")},
         "sigmoid": masked(17, 31, 63, ops.sigmoid),
         "gelu, large": masked(64, 1024, 1024, ops.gelu),
@@ -153,6 +167,11 @@ CASES = {
         "odd": nearest(131, 3, 5),
         "many kept": nearest(75, 1, 70),
         "large": nearest(8192, 64, 16, is_large=True),
+    },
+    "sparse_matmul": {
+        "one row": connections(1, 3, 1, 5),
+        "odd": connections(67, 19, 35, 301),
+        "large": connections(256, 2048, 2048, 100_000, is_large=True),
     },
     "spline": {
         "odd": spline(259, 5),

@@ -48,6 +48,7 @@ SEQUENCE, IMAGE = (6, 4), (3, 2, 4)
 SPECS = {
     "Dense": (layers.Dense(4, 3, "tanh"), SEQUENCE),
     "MaskedDense": (layers.MaskedDense(4, 3, init.bernoulli(0.5), "gelu"), SEQUENCE),
+    "SparseLinear": (layers.SparseLinear(4, 5, 6, "tanh"), SEQUENCE),
     "TopK": (layers.TopK(k=5), SEQUENCE),
     "Sequential": (layers.Sequential([layers.Dense(4, 2), ops.tanh]), SEQUENCE),
     "Conv": (layers.Conv(4, 2, 2, padding="same"), IMAGE),

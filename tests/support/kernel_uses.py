@@ -15,12 +15,17 @@ def loss(x):
     return ops.linear_cross_entropy(x[:, :5], x, np.array([32, 0, -100, 7, 7]), ignore_index=-100)
 
 
+def connections(x):
+    return ops.sparse_matmul(x, x[0, :6], [32, 0, -1, 40, 7, 7], [2, 0, 2, 1, -9, 1], 3)
+
+
 # With the number of kernels that a call and its backward pass run.
 USES = {
     "spline": (spline, 4),
     "nearest": (lambda x: ops.nearest(x, 2)[0], 1),
     "product": (lambda x: ops.keep_top_k(x, 2, by="magnitude") @ x[:3].T, 2),
     "masked": (lambda x: ops.silu(x @ ops.where(x.T > 0, x.T, 0) + x[:, 0]), 2),
+    "connections": (connections, 2),
     "loss": (loss, 2),
     "recurrence": (lambda x: ops.linear_recurrence(ops.tanh(x[0, :6]), x[:, 6:12], 0), 2),
 }

@@ -1,7 +1,5 @@
 """A product with a matrix that is stored as a list of connections."""
 
-from isolayer.spec.errors import SpecError
-from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import agree, demand, show, volume, with_rank
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ops.creation import zeros

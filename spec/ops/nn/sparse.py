@@ -152,18 +152,21 @@ def _masked_product(
     biased: bool,
     linear: bool,  # PyTorch's autocast tells `ops.linear` from a sum
     then: str | None,
+    transposed: bool = False,
 ) -> Tensor:
     """The product with a matrix that reads as 0 wherever its mask is false."""
     weight = logic.where(mask, weight, 0)
+    weight = weight.T if transposed else weight
     y = linalg.linear(x, weight, bias) if linear else MATMUL(x, weight)
     if biased and not linear:
         y = y + bias
     return ACTIVATIONS[then](y) if then else y
 
 
-def _masked_operands(biased: bool, **types: object) -> dict[str, Entries]:
+def _masked_operands(biased: bool, transposed: bool = False, **types: object) -> dict[str, Entries]:
     bias = {"bias": ("n_out",)} if biased else {}
-    return {"x": ("...", "n_in"), "weight": ("n_in", "n_out"), **bias, "mask": ("n_in", "n_out")}
+    matrix = ("n_out", "n_in") if transposed else ("n_in", "n_out")
+    return {"x": ("...", "n_in"), "weight": matrix, **bias, "mask": matrix}
 
 
 MASKED_PRODUCT = FusedOp(

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kernel_uses import assert_close
 from pretend_gpu import claim_gpu
 
 from isolayer.backends import lower
@@ -67,3 +68,14 @@ def test_with_a_gpu_a_model_on_the_cpu_can_still_be_interpreted(routes, monkeypa
     for call in (model, jax.jit(model.forward)):
         assert call(jnp.array([[1.0, 2.0]])).tolist() == [[0, 2]]
     assert routes == ["interpret"] * 2
+
+
+@pytest.mark.parametrize("spec", [TopK(k=2), MaskedDense(6, 3, init.bernoulli(0.5), "tanh")])
+def test_an_export_with_fixed_shapes_takes_the_plain_form_where_a_call_does_not(spec, routes):
+    model = lower(spec, "jax", kernels="require")
+    step = jax.jit(jax.value_and_grad(lambda x: (model(x) ** 2).sum()))
+    expected = jax.block_until_ready(step(X))
+    assert routes
+    routes.clear()
+    assert_close(jax.export.deserialize(jax.export.export(step)(X).serialize()).call(X), expected)
+    assert not routes

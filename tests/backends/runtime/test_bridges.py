@@ -14,7 +14,6 @@ each_use = pytest.mark.parametrize("name", USES)
 
 def models(name, backend, kernels="require", **options):
     spec = as_layer(USES[name][0], "5 33")
-    kernels = "interpret" if name == "masked" else kernels  # it has no other
     return [lower(spec, backend, kernels=mode, **options) for mode in (kernels, "off")]
 
 
@@ -26,7 +25,7 @@ def test_values_and_gradients(backend, name, kernels, route, routes):
     upstream = np.random.default_rng(1).normal(size=run(plain, X).shape)
     compiler = "aot_eager" if route == "cpu" or backend == "jax" else None
     assert_close(gradients(fast, X, upstream, compiler), gradients(plain, X, upstream))
-    assert routes == ["interpret" if name == "masked" else route] * USES[name][1]
+    assert routes == [route] * USES[name][1]
 
 
 @each_use

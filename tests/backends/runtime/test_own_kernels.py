@@ -5,7 +5,7 @@ import re
 import numpy as np
 import own_kernels
 import pytest
-from frameworks import each_framework, gradients, run
+from frameworks import each_framework, gradients, run, tensor
 from installed import jax, jnp, tf, torch
 from kernel_uses import assert_close
 from own_kernels import USES, X, spec_of
@@ -291,3 +291,62 @@ def test_rows_that_are_declared_independent_and_are_not(backend):
     centred.cpu(lambda x, out: np.subtract(x, x.mean(), out=out))
     with pytest.warns(KernelWarning, match="Leave out `batched`"):
         run(lower(as_layer(centred, "... 19"), backend), X)
+
+
+def noting_what_is_needed():
+    """A kernel whose backward pass leaves NaN in a gradient that is not needed."""
+    asked = []
+
+    @ops.kernel
+    def product(x, weight):
+        return x * weight
+
+    @product.cpu_backward
+    def backward(x, weight, upstream, of_x, of_weight, *, needed):
+        asked.append(needed)
+        of_x[...] = upstream * weight if needed[0] else np.nan
+        of_weight[...] = upstream * x if needed[1] else np.nan
+
+    return as_layer(product, "2", "2"), asked
+
+
+@each_framework
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_part_is_told_which_gradients_are_needed(backend, is_compiled):
+    spec, asked = noting_what_is_needed()
+    model = lower(spec, backend, kernels="require")
+    x, weight = (tensor(backend, np.float32(each)) for each in ([1, 2], [3, 4]))
+    if backend == "torch":
+        call = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+        [found] = torch.autograd.grad(call(x, weight.requires_grad_()).sum(), weight)
+    elif backend == "jax":
+        slope = jax.grad(lambda x, weight: model(x, weight).sum(), 1)
+        found = (jax.jit(slope) if is_compiled else slope)(x, weight)
+    else:
+
+        def slope(x, weight):
+            with tf.GradientTape() as tape:
+                tape.watch(weight)
+                y = model(x, weight)
+            return tape.gradient(y, weight)
+
+        found = (tf.function(slope) if is_compiled else slope)(x, weight)
+    assert np.asarray(found).tolist() == [1, 2]
+    assert asked[-1] == (False, True)
+    assert len(asked) <= 4  # with those of its first use
+
+
+def test_a_tape_around_a_graph_gets_a_gradient_that_the_tape_inside_did_not_need():
+    model = lower(noting_what_is_needed()[0], "tensorflow", kernels="require")
+
+    @tf.function
+    def inner(x, weight):
+        with tf.GradientTape() as tape:
+            tape.watch(weight)
+            y = model(x, weight)
+        return y + 10 * tape.gradient(y, weight)
+
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant([1.0, 2.0]))
+        y = inner(x, tf.constant([3.0, 4.0]))
+    assert tape.gradient(y, x).numpy().tolist() == [13, 14]

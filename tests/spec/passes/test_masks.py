@@ -27,6 +27,8 @@ def masked(w):
         (lambda x, w, b: ops.tanh(x @ masked(w) + 1), [(False, None)]),
         (lambda x, w, b: ops.tanh(y := x @ masked(w) + b) + y, [(True, None)]),
         (lambda x, w, b: ops.tanh(x @ masked(w) + b @ masked(w)), [(True, "tanh"), (False, None)]),
+        (lambda x, w, b: ops.relu(x @ masked(w).T + b), [(True, "relu")]),
+        (lambda x, w, b: ops.linear(x, ops.transpose(masked(w)), b), [(True, None)]),
         (lambda x, w, b: x @ ops.where(w > 0, w, 1), []),
         (lambda x, w, b: x @ ops.where(b > 0, w, 0), []),
     ],
@@ -36,7 +38,7 @@ def test_what_is_fused_keeps_its_meaning(function, expected):
     found = [dict(form.attributes) for form in kernel_forms(trace(spec))]
     assert {(each["biased"], each["then"]) for each in found} == {*expected}
     arrays = [np.random.default_rng(0).normal(size=shape) for shape in ((2, 2, 3), (3, 3), 3)]
-    for kernels in ("off", "interpret"):
+    for kernels in ("off", "interpret", "require"):
         y = lower(spec, "torch", kernels=kernels)(*arrays)
         np.testing.assert_allclose(y, lower(spec, "numpy")(*arrays), 1e-5, 1e-6)
 
@@ -48,7 +50,7 @@ def test_the_kernel_with_each_activation_and_an_empty_block(activation, routes):
     mask[:32, :64] = False
     spec = MaskedDense(35, 67, mask, activation, bias=init.normal(1e-3) if activation else None)
     x, upstream = rng.normal(size=(33, 35)) * np.logspace(-4, 2, 33)[:, None], rng.normal(size=67)
-    fast, plain = (lower(spec, "torch", kernels=mode) for mode in ("interpret", "require"))
+    fast, plain = (lower(spec, "torch", kernels=mode) for mode in ("interpret", "off"))
     fast.weight.data[~fast.mask] = torch.nan  # whatever is stored there, it reads as 0
     (y, found), (expected, slopes) = gradients(fast, x, upstream), gradients(plain, x, upstream)
     assert routes == ["interpret"] * 2

@@ -1,0 +1,109 @@
+"""`to_sparse` and `to_masked`: the two forms of a pruned model, each from the other."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from isolayer.backends import state
+from isolayer.layers.dense import Dense, MaskedDense
+from isolayer.layers.sparse import SparseLinear
+from isolayer.spec import Layer, SpecError
+from isolayer.spec.editing import replace_all
+from isolayer.spec.ir.globs import Only, chosen
+from isolayer.spec.ir.streams import STREAM
+from isolayer.spec.ir.values import Array, join
+from isolayer.spec.structure import array_fields, first_paths, structure_of
+from isolayer.spec.tracing.tracer import trace
+
+__all__ = ["to_masked", "to_sparse"]
+
+_Arrays = Mapping[str, Array]
+_Kind = TypeVar("_Kind", bound=Layer)
+
+
+def to_sparse(spec: Layer, model: object, only: Only = None) -> Layer:
+    """A spec that holds the model's weights, with a `SparseLinear` for each masked dense layer.
+
+    Those are `MaskedDense`, and `Dense` after `with_masks`. `only` is a path, a glob or a list.
+
+    >>> spec = layers.MaskedDense(4, 5, init.ones)
+    >>> to_sparse(spec, prune(lower(spec, "numpy"), 0.9))
+    SparseLinear(n_in=4, n_out=5, connections=2, activation=None)
+    """
+
+    def sparse(layer: Dense | MaskedDense, arrays: _Arrays) -> Layer:
+        ends = np.nonzero(arrays[str(_mask_of(layer))])
+        fields: Any = {"values": arrays["weight"][ends], "bias": arrays.get("bias")}
+        return SparseLinear(layer.n_in, layer.n_out, ends, layer.activation, **fields)
+
+    found = _layers(spec, model, "to_sparse", (Dense, MaskedDense))
+    masked = {path: layer for path, layer in found.items() if _mask_of(layer)}
+    return _converted(spec, model, _chosen(only, masked, "to_sparse", "masked dense layer"), sparse)
+
+
+def to_masked(spec: Layer, model: object, only: Only = None) -> Layer:
+    """A spec that holds the model's weights, with a `MaskedDense` for each `SparseLinear`.
+
+    >>> spec = layers.SparseLinear(2, 2, connections=([0, 0], [1, 1]), values=[3, 4])
+    >>> lower(to_masked(spec, lower(spec, "numpy")), "numpy").weight
+    array([[0., 7.],
+           [0., 0.]])
+    """
+
+    def masked(layer: SparseLinear, arrays: _Arrays) -> Layer:
+        shape, ends = (layer.n_in, layer.n_out), np.stack([arrays["rows"], arrays["columns"]], 1)
+        exists = ((ends >= np.negative(shape)) & (ends < shape)).all(1)
+        places, values = (*ends[exists].T,), arrays["values"][exists]
+        mask, weight = np.zeros(shape, bool), np.zeros(shape, values.dtype)
+        mask[places] = True
+        np.add.at(weight, places, values)
+        fields: Any = {"weight": weight, "bias": arrays.get("bias")}
+        return MaskedDense(*shape, mask, layer.activation, **fields)
+
+    found = _layers(spec, model, "to_masked", (SparseLinear,))
+    return _converted(spec, model, _chosen(only, found, "to_masked", "SparseLinear"), masked)
+
+
+def _mask_of(layer: Layer) -> str | None:
+    return structure_of(layer).arrays["weight"].mask
+
+
+def _layers(spec: object, model: object, function: str, kinds: tuple[type, ...]) -> dict[str, Any]:
+    """Not a subclass's, which may compute something else."""
+    if not isinstance(spec, Layer) or isinstance(model, Layer):
+        raise SpecError(
+            f"{function} takes a spec, and then a model that was lowered from it. "
+            f"It got {type(spec).__name__} and {type(model).__name__}."
+        )
+    return {path: layer for layer, path in first_paths(spec).items() if type(layer) in kinds}
+
+
+def _chosen(only: Only, layers: dict[str, _Kind], function: str, what: str) -> dict[str, _Kind]:
+    if not layers:
+        raise SpecError(f"{function} found no {what} in the spec.")
+    paths = chosen(only, {path: [path] for path in layers}, function, what)
+    return {path: layers[path] for path in paths}
+
+
+def _converted(
+    spec: Layer, model: object, layers: dict[str, _Kind], convert: Callable[[_Kind, _Arrays], Layer]
+) -> Layer:
+    fields, arrays = array_fields(spec), state(model)
+    for path in (path for path in {*fields, *arrays} if not path.endswith(STREAM)):
+        if path not in fields or path not in arrays or fields[path].shape != arrays[path].shape:
+            raise SpecError(f"the model and the spec differ at {path}. Give the model's own spec.")
+    changes: dict[str, Any] = {
+        path: arrays[path] for path in fields if path.rpartition(".")[0] not in layers
+    }
+    for path, layer in layers.items():
+        own = {name: arrays[join(path, name)] for name in structure_of(layer).arrays}
+        changes[path] = convert(layer, own)
+    if "" in changes:
+        return changes[""]
+    try:
+        trace(converted := replace_all(spec, changes))
+    except SpecError as error:
+        error.add_note("If a layer's weight is read by its parent, leave it out with only=.")
+        raise
+    return converted
