@@ -118,7 +118,8 @@ def _through_mask(ctx: Any, cotangents: list[torch.Tensor | None]) -> tuple[Any,
     gradient = (
         None if cotangents[0] is None else torch.where(ctx.saved_tensors[0], cotangents[0], 0)
     )
-    return [gradient], None, None, None, None, None
+    # PyTorch leaves out last arguments that have their defaults.
+    return [gradient], *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 run_kernel.register_autograd(_through_mask, setup_context=_save_mask)
