@@ -15,6 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.allocator import use_fresh_pages
 from benchmarks.kernels import peers
 from benchmarks.kernels.calls import calls_of, own_work
 from benchmarks.kernels.cases import BACKENDS, TOP_K_SHAPES, Distances, Spline, normal
@@ -83,6 +84,7 @@ def small_inputs() -> Iterator[Row]:
 
 def scaling() -> Iterator[Row]:
     """What ten times the rows cost, with the backward pass."""
+    use_fresh_pages()
     for name, rows in {
         "top-k": 40_000,
         "top-k, then dense": 40_000,
@@ -97,7 +99,9 @@ def scaling() -> Iterator[Row]:
             }
             found = _medians(runs, 5)
             times.append(found[10] / found[1])
-            sizes.append(memory.growth(runs[10]) / memory.growth(runs[1]))
+            # TensorFlow's threads may or may not have freed one array before they make the next.
+            peaks = {n: max(memory.growth(run) for _ in range(3)) for n, run in runs.items()}
+            sizes.append(peaks[10] / peaks[1])
         yield f"{name}, time", times, 120 if name == "neighbours" else 12
         yield f"{name}, memory", sizes, 12
 

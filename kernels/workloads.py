@@ -95,8 +95,8 @@ def traced(name: str, rows: int | None = None) -> tuple[KernelForm, Shapes]:
     return form, {key: x.type.shape if pattern else x for (key, pattern), x in operands}
 
 
-def kernel_of(name: str) -> BoundKernel:
-    return bound(traced(name)[0])
+def kernel_of(name: str, dtype: str = "float32") -> BoundKernel:
+    return bound(traced(name)[0], dtype)
 
 
 def schedule_for(name: str, dtype: str = "float32", rows: int | None = None) -> Schedule:

@@ -1,4 +1,4 @@
-"""The product with a list of connections, in Numba. Each call sorts them, so no index goes stale."""
+"""The product with a list of connections, in Numba. Each call sorts them, so nothing goes stale."""
 
 from collections.abc import Callable, Sequence
 

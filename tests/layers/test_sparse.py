@@ -93,5 +93,5 @@ def test_lists_of_unequal_length():
     with pytest.raises(SpecError, match=r"'values'.*\[2\].*\[3\]"):
         SparseLinear(2, 3, ([0, 1], [0, 1]), values=[1, 2, 3])
     spec = as_layer(lambda x, v, i: ops.sparse_matmul(x, v, i, i, 3), "n", "k", "int[m]")
-    with pytest.raises(SpecError, match="rows has .* entries, and values"):
+    with pytest.raises(SpecError, match=r"rows has .* entries, and values"):
         lower(spec, "torch")(np.ones(2), np.ones(2), np.zeros(3, int))

@@ -9,7 +9,7 @@ from isolayer.kernels.workloads import kernel_of
 
 def both_passes(name, route, arrays, upstream, threads=2):
     """The result, and then the gradients."""
-    kernel = kernel_of(name)
+    kernel = kernel_of(name, "float64" if upstream.dtype == np.float64 else "float32")
 
     def run(inputs, backward):
         outputs = [np.empty(*x) for x in kernel.outputs([*map(Layout.of, inputs)], (), backward)]

@@ -65,7 +65,8 @@ def sparse_matmul(
     end, and a connection with one out of range is dropped. An input reaches only the outputs that
     it is connected to, even if it is NaN.
 
-    >>> run(lambda: ops.sparse_matmul([1, 10], [2, 3, 4], rows=[0, 1, 1], columns=[0, 0, 2], n_out=3))
+    >>> values, rows, columns = [2, 3, 4], [0, 1, 1], [0, 0, 2]
+    >>> run(lambda: ops.sparse_matmul([1, 10], values, rows, columns, n_out=3))
     array([32.,  0., 40.])
     """
     n_out = checked_size("ops.sparse_matmul: n_out", n_out)
