@@ -19,7 +19,7 @@ Net: Sequential()
     mask    buffer     bool   [2, 2]      4     25.0%
     weight  trainable  float  [2, 2]      4     25.0%
     bias    trainable  float  [2]         2
-    kernel: masked_product, on a GPU only
+    kernel: masked_product
   layers.1: shared with layers.0
 Total: 6 trainable (1 masked out, 16.7%), 4 in buffers
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from isolayer.spec import Buffer, Layer, SpecError, buffer, init
+from isolayer.backends import lower
+from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, static, trainable
 
 
 def test_the_stream_is_pinned():
@@ -70,3 +71,22 @@ def test_moments(initializer, mean, variance):
 def test_bad_arguments(make):
     with pytest.raises(SpecError, match="Give a number"):
         make()
+
+
+def test_an_argument_may_name_a_static_or_a_property():
+    class Scaled(Layer):
+        top: object = static()
+        weight: Trainable = trainable("50", default=init.uniform("bottom", "top"))
+
+        @property
+        def bottom(self):
+            return 3
+
+        def forward(self, x):
+            return x * self.weight
+
+    weight = lower(Scaled(4), "numpy").weight
+    assert 3 <= weight.min() < 3.5 < weight.max() <= 4
+    for top, message in (2, "init.uniform got 2"), (None, "names 'top'"), ("up", "names 'top'"):
+        with pytest.raises(SpecError, match=f"'weight'.*{message}"):
+            Scaled(top)

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.recipes import load_class
-from isolayer.layers import BatchNorm, Dense, Dropout, LayerNorm, MaskedDense, Sequential, TopK
+from isolayer.layers import (
+    BatchNorm,
+    Dense,
+    Dropout,
+    LayerNorm,
+    MaskedDense,
+    Sequential,
+    SparseLinear,
+    TopK,
+)
 from isolayer.spec import Buffer, Layer, buffer, init, shaped
 
 
@@ -50,6 +59,8 @@ BOOL_MASK = 'setup.buffer("mask", (4, 6), init.bernoulli(0.5), dtype=bool)'
 FORGET_MASK = {
     "        self.bias =": "        del self._manifest.slots['mask']\n        self.bias ="
 }
+LISTED = SparseLinear(6, 4, 5)
+ONCE = "vars(self).setdefault('first', {})"
 LEAK = "weight - {}(weight * {})"
 
 # By "backend: fault".
@@ -190,6 +201,23 @@ FAULTS = {
         "sparsity",
         "weight",
         "where",
+    ),
+    "torch: the mask is read only in the first call": Fault(
+        MASKED, {"self.mask, layer": f"{ONCE.format('self.mask.clone()')}, layer"}, "sparsity", None
+    ),
+    "tensorflow: the connections are read only in the first call": Fault(
+        LISTED,
+        {"self.columns, layer": f"{ONCE.format('self.columns.numpy()')}, layer"},
+        "sparsity",
+        None,
+    ),
+    "jax: an input with no connection gets a tiny gradient": Fault(
+        LISTED,
+        {
+            "+ self.bias": "+ self.bias + 1e-12 * jnp.nan_to_num(x - jax.lax.stop_gradient(x))[..., 2:]"
+        },
+        "sparsity",
+        "x",
     ),
     "tensorflow: what top-k drops is not quite 0": Fault(
         TOP, {"(x, 2, layer=self)": "(x, 2, layer=self) + 1e-12 * x"}, "sparsity", None

@@ -14,11 +14,15 @@ from isolayer.cli.bench import command
 
 ROOT = Path(__file__).parents[3]
 SPECS = """
-from isolayer import init, layers
+from isolayer import layers, ops
 print("loading")
 top = layers.TopK(k=8)
 dense = layers.Dense(4, 2)
-masked = layers.MaskedDense(4, 2, init.bernoulli(0.5))
+@ops.kernel
+def double(x):
+    return 2 * x
+double.triton(lambda x, y: None)
+doubled = layers.Sequential([double])
 """
 # `lower` is patched in the process that times, which shows too that it runs the file itself.
 CRASHING = """
@@ -68,17 +72,17 @@ def test_the_table_and_the_json(bench):
     needs("torch", "numba")
     code, (out, _), written = bench(SPECS, "--backend torch --size ...=3,50")
     assert (code, "loading" in out) == (0, False)
-    top, dense, masked = out.split("\n\n")[1:]
+    top, dense, doubled = out.split("\n\n")[1:]
     assert top.startswith("Top.forward(x=float[3, 50])\n")
     time, size = r" +[\d.]+ ±[\d.]+", r" +([\d.]+|-)"
     assert re.search(rf"torch +eager +fwd\+bwd{time}{time} +[\d.]+{size}{size}", top)
     assert "It has no kernels, so it is timed once." in dense
-    assert "[1] masked_product has no CPU kernel" in masked
+    assert "[1] double has no CPU kernel" in doubled
 
     assert (written["version"], [*written["backends"]]) == (1, ["torch"])
     assert [(x["spec"], x["backward"], bool(x["with_kernels"])) for x in written["rows"]] == [
         (name, backward, name != "Dense")
-        for name in ("Top", "Dense", "Masked")
+        for name in ("Top", "Dense", "Doubled")
         for backward in (False, True)
     ]
     row = written["rows"][0]
@@ -149,7 +153,7 @@ def test_the_commands_in_the_manual(monkeypatch):
         ("--size ...", "is not valid"),
         ("--size batch=2 --size batch=3", "names batch twice"),
         ("--method sample", "Use one of: 'forward'."),
-        ("--layer other", "Use one of: Top, Dense, Masked."),
+        ("--layer other", "Use one of: Top, Dense, Doubled."),
         ("--dtype int8", "Use one of: float16,"),
         ("--kernels on", "Use one of: auto,"),
         ("--seconds nan", "Give a number from 0 up"),
