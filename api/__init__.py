@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from isolayer import layers
     from isolayer.backends import cast, load, lower, move, native, prune, regrow, save, state
     from isolayer.conformance import check
-    from isolayer.layers.conversions import to_masked, to_sparse
+    from isolayer.conversions import to_masked, to_sparse
     from isolayer.spec import (
         Buffer,
         Layer,
@@ -31,7 +31,7 @@ else:
             "isolayer": "layers",
             "isolayer.backends": "cast load lower move native prune regrow save state",
             "isolayer.conformance": "check",
-            "isolayer.layers.conversions": "to_masked to_sparse",
+            "isolayer.conversions": "to_masked to_sparse",
             "isolayer.spec": "Buffer Layer Tensor Trainable "
             "buffer child init ops replace shaped static trainable with_masks",
         },

@@ -7,7 +7,7 @@ import itertools
 from types import ModuleType
 
 PARTS = (
-    *("spec", "spec.init", "spec.ops", "spec.ops.random", "layers", "layers.conversions"),
+    *("spec", "spec.init", "spec.ops", "spec.ops.random", "layers", "conversions"),
     *("kernels", "backends", "conformance", "conformance.strategies", "cli"),
 )
 

@@ -130,8 +130,8 @@ def add_sums(typer: Any, totals: Any, index: Any, partials: Any) -> Any:
 
         # Each step is one that processors have: within the halves, until the last.
         a, b, c, d = (cgutils.unpack_tuple(builder, arguments[2]) * 4)[:4]
-        pairs = (folded(*pair, [0, 8, 1, 9, 4, 12, 5, 13], 2) for pair in ((a, b), (c, d)))
-        halves = folded(*pairs, [0, 1, 8, 9, 4, 5, 12, 13], 2)
+        left, right = (folded(x, y, [0, 8, 1, 9, 4, 12, 5, 13], 2) for x, y in ((a, b), (c, d)))
+        halves = folded(left, right, [0, 1, 8, 9, 4, 5, 12, 13], 2)
         sums = folded(halves, halves, range(len(partials)), 4)
         start = context.make_array(totals)(context, builder, arguments[0]).data
         place = builder.bitcast(builder.gep(start, [arguments[1]]), sums.type.as_pointer())
