@@ -94,9 +94,11 @@ class TensorFlowTrainer(Trainer):
         self._update(np.array(rate, np.float32), *batch)
 
 
-def trainer_for(spec: Layer, backend: str, method: str = "loss", sign: float = 1) -> Trainer:
+def trainer_for(
+    spec: Layer, backend: str, method: str = "loss", sign: float = 1, seed: int = 0
+) -> Trainer:
     kinds = dict(zip(BACKENDS, (TorchTrainer, JaxTrainer, TensorFlowTrainer), strict=True))
-    return kinds[backend](lower(spec, backend), method, sign)
+    return kinds[backend](lower(spec, backend, seed=seed), method, sign)
 
 
 def batches(rows: int, steps: int, size: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`replace` and `with_masks`: new specs from old ones, with the same paths and the same sharing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,15 +61,15 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
         for name, field in structure_of(layer).arrays.items()
         if field.role == "trainable" and len(field.shape) >= 2
     }
-    aliases = defaultdict(list)
-    for layer, path in _every_path(spec, "") if only is not None else ():
-        aliases[layer].append(path)
-    names = {
-        key: [join(path, name) for path in aliases[layer]]
-        for key, (layer, name) in matrices.items()
+    aliases = {
+        place: paths[member]
+        for member, places in _uses(paths).items()
+        for place in places
+        if place != paths[member]
     }
+    names = {key: [key] for key in matrices}
     changes: dict[str, object] = {}
-    for key in chosen(only, names, "with_masks", "trainable of two or more axes"):
+    for key in chosen(only, names, aliases, "with_masks", "trainable of two or more axes"):
         layer, name = matrices[key]
         tag = tags_of(layer)[name]
         if not (tag and tag.mask):
@@ -82,10 +82,7 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
 def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
     """`replace` for many paths of `spec` at once, in one pass over the tree."""
     paths = _layers_of(spec, "replace")
-    uses = defaultdict(list)
-    for parent, path in paths.items():
-        for name, member in structure_of(parent).children.items():
-            uses[member].append(join(path, name))
+    uses = _uses(paths)
     changes: dict[str, object] = {}
     asked: dict[str, str] = {}
     swaps: dict[str, object] = {}
@@ -122,10 +119,13 @@ def _layers_of(spec: object, function: str) -> dict[Layer, str]:
     return first_paths(spec)
 
 
-def _every_path(layer: Layer, path: str) -> Iterator[tuple[Layer, str]]:
-    yield layer, path
-    for name, member in structure_of(layer).children.items():
-        yield from _every_path(member, join(path, name))
+def _uses(paths: Mapping[Layer, str]) -> dict[Layer, list[str]]:
+    """For each child, its path through each parent that holds it."""
+    uses = defaultdict(list)
+    for parent, path in paths.items():
+        for name, member in structure_of(parent).children.items():
+            uses[member].append(join(path, name))
+    return uses
 
 
 def _find(spec: Layer, path: str) -> tuple[Layer, str, Any]:
@@ -164,7 +164,10 @@ def _check_child(path: str, value: object) -> None:
 
 def _as_change(owner: Layer, name: str, value: object) -> object:
     """A copy, because it may be put there again after the caller has written into theirs."""
-    value = np.array(as_numpy(value)) if is_array(value) else own_static(value, {})
+    try:
+        value = np.array(as_numpy(value)) if is_array(value) else own_static(value, {})
+    except (ValueError, TypeError) as error:
+        raise SpecError(f"replace got no array of numbers for {name!r}: {error}.") from None
     is_added = EDITS in vars(owner) and name in vars(owner)[EDITS].added
     return AddedMask(value) if is_added else value
 

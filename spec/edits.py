@@ -189,8 +189,9 @@ def _takes_mask(layer: Layer, mask: str, path: str) -> bool:
 def _arguments(layer: Any) -> dict[str, Any]:
     """With the layer's own copy of each array, since the caller may have written into theirs."""
     names = [field.name for field in dataclasses.fields(type(layer)) if field.init]
-    arrays = structure_of(layer).arrays
-    return {name: arrays[name].initial if name in arrays else vars(layer)[name] for name in names}
+    arrays = structure_of(layer).arrays.items()
+    own = {name: x.initial for name, x in arrays if not isinstance(x.initial, Initializer)}
+    return {name: own.get(name, vars(layer)[name]) for name in names}
 
 
 def _made(like: Layer, arguments: Mapping[str, Any], changes: Changes) -> Layer:

@@ -129,7 +129,9 @@ class _Fields(dict[str, Any]):
     """A class's fields. An edited layer adds its edits, so `dataclasses.replace` keeps them."""
 
     def __get__(self, layer: Layer | None, owner: type | None = None) -> dict[str, Any]:
-        return self | _EDITS_FIELD if layer is not None and EDITS in vars(layer) else self
+        # Not while it is being made, when a `@child` may derive a copy of it.
+        is_edited = layer is not None and EDITS in vars(layer) and STRUCTURE in vars(layer)
+        return self | _EDITS_FIELD if is_edited else self
 
 
 _EDITS_FIELD = vars(dataclasses.make_dataclass("Edited", [EDITS]))["__dataclass_fields__"]

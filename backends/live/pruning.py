@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from isolayer.backends.checkpoints.loader import load
-from isolayer.backends.runtime.models import inventory, read
+from isolayer.backends.runtime.models import Inventory, inventory, read
 from isolayer.backends.runtime.storage import storage_of
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import show
-from isolayer.spec.ir.values import Array, join
+from isolayer.spec.ir.globs import Only, chosen, listed
+from isolayer.spec.ir.values import Array, as_numpy, join
 
 _Model = TypeVar("_Model")
 Scope: TypeAlias = Literal["layer", "global"]
@@ -41,14 +42,14 @@ def prune(
     scope: Scope = "layer",
     group: int | None = None,
     block: tuple[int, int] | None = None,
-    only: str | Iterable[str] | None = None,
+    only: Only = None,
 ) -> _Model:
     """The model with its smallest masked weights removed, until this share of them is gone.
 
     The share holds for each mask, or with `scope="global"` for all together. With `group=4` it
     holds for each run of 4 inputs of an output, so 0.5 gives 2:4. `block=(rows, columns)` removes
-    whole blocks. `only` names the layers or weights to change. Use the result: on JAX it is a new
-    model, and elsewhere the same one.
+    whole blocks. `only` names the layers or weights to change, by paths or globs. Use the result:
+    on JAX it is a new model, and elsewhere the same one.
 
     >>> model = prune(lower(layers.MaskedDense(4, 4, init.ones), "numpy"), 0.75)
     >>> int(model.mask.sum())
@@ -56,11 +57,13 @@ def prune(
     """
 
     def magnitudes(masked: _Masked) -> Array:
-        total = np.sum([np.abs(x.astype(float)) for x in masked.weights.values()], axis=0)
+        first, *others = (np.abs(_widened(x)) for x in masked.weights.values())
+        total = sum(others, first.astype(float)) if others else first
         return np.where(np.isnan(total), np.inf, total)
 
     pattern = _checked("prune", _Pattern(sparsity, scope, group, block))
-    return _changed(model, _masked("prune", model, only), pattern, magnitudes, grows=False)
+    members = _masked("prune", model, inventory(model), only)
+    return _changed(model, members, pattern, magnitudes, grows=False)
 
 
 def regrow(
@@ -70,16 +73,21 @@ def regrow(
     scope: Scope = "layer",
     group: int | None = None,
     block: tuple[int, int] | None = None,
-    only: str | Iterable[str] | None = None,
+    only: Only = None,
     seed: int = 0,
+    scores: Mapping[str, Any] | None = None,
 ) -> _Model:
-    """The model with random connections added, until only this share of them is missing.
+    """The model with connections added, until only this share of them is missing.
 
-    They start at 0, so no output changes. The other arguments are those of `prune`.
+    They start at 0, so no output changes. They are random, or with `scores`, which has an array
+    for each weight's path, those that score highest. The other arguments are those of `prune`.
 
-    >>> model = regrow(lower(layers.MaskedDense(4, 4, init.zeros), "numpy"), 0.5)
+    >>> model = regrow(lower(layers.MaskedDense(2, 2, init.zeros), "numpy"), 0.75)
     >>> int(model.mask.sum())
-    8
+    1
+    >>> model = lower(layers.MaskedDense(2, 2, init.zeros), "numpy")
+    >>> regrow(model, 0.5, scores={"weight": [[1, 4], [3, 2]]}).mask.tolist()
+    [[False, True], [True, False]]
     """
 
     def chances(masked: _Masked) -> Array:
@@ -91,7 +99,57 @@ def regrow(
     pattern = _checked("regrow", _Pattern(sparsity, scope, group, block))
     if not _is_count(seed, least=0):
         raise SpecError(f"regrow got seed={seed!r}. Give a whole number from 0 up.")
-    return _changed(model, _masked("regrow", model, only), pattern, chances, grows=True)
+    found = inventory(model)
+    members = _masked("regrow", model, found, only)
+    if scores is None:
+        return _changed(model, members, pattern, chances, grows=True)
+    given = _scores_by_mask(scores, found, members)
+    return _changed(model, members, pattern, lambda masked: given[masked.path], grows=True)
+
+
+def _widened(x: Array) -> Array:
+    return x if x.dtype in (np.float32, np.float64) else x.astype(float)
+
+
+def _scores_by_mask(scores: object, found: Inventory, members: list[_Masked]) -> dict[str, Array]:
+    """Those of weights that share a mask add up."""
+    if not isinstance(scores, Mapping):
+        raise SpecError(
+            f"regrow got scores= of type {type(scores).__name__}. Give a dict from each weight's "
+            'path to an array, as in scores={"layers.0.weight": abs(gradient)}.'
+        )
+    sharing = _weights_by_mask(found)
+    mask_of = {path: mask for mask, weights in sharing.items() for path in (*weights, mask)}
+    totals: dict[str, Array] = {}
+    for path, value in scores.items():
+        mask = mask_of.get(found.first_path(path)) if isinstance(path, str) else None
+        if mask is None:
+            known = listed(each for weights in sharing.values() for each in weights)
+            raise SpecError(f"regrow got scores for {path!r}, which is no masked weight. {known}")
+        array = _checked_scores(path, value, tuple(found.places[mask].array.shape))
+        totals[mask] = totals[mask] + array if mask in totals else array
+    for masked in members:
+        if masked.path not in totals:
+            raise SpecError(
+                f"regrow got no scores for {next(iter(masked.weights))}. Give them, or leave that "
+                "weight out with only=."
+            )
+    return totals
+
+
+def _checked_scores(path: str, value: object, shape: tuple[int, ...]) -> Array:
+    try:
+        array = _widened(as_numpy(value))
+    except Exception as error:  # each framework has its own
+        problem = f"are no array of numbers ({error}). Give a dense array, outside compiled code"
+    else:
+        if array.shape != shape:
+            problem = f"have shape {show(array.shape)}. Give them the weight's, {show(shape)}"
+        elif np.isnan(array).any():
+            problem = "hold NaN, which has no rank. Skip this round, or replace it with a number"
+        else:
+            return array
+    raise SpecError(f"regrow: the scores for {path} {problem}.")
 
 
 def _is_count(value: object, least: int = 1) -> bool:
@@ -126,41 +184,31 @@ def _checked(function: str, pattern: _Pattern) -> _Pattern:
     raise SpecError(f"{function} got {problem}.")
 
 
-def _masked(function: str, model: object, only: str | Iterable[str] | None) -> list[_Masked]:
-    found, sharing = inventory(model).places, defaultdict(list)
-    for path, place in found.items():
+def _weights_by_mask(found: Inventory) -> dict[str, list[str]]:
+    sharing = defaultdict(list)
+    for path, place in found.places.items():
         if place.slot.mask:
             sharing[join(path.rpartition(".")[0], place.slot.mask)].append(path)
+    return dict(sharing)
+
+
+def _masked(function: str, model: object, found: Inventory, only: Only) -> list[_Masked]:
+    sharing = _weights_by_mask(found)
     if not sharing:
         raise SpecError(
             f"{function} found no masked weight in {type(model).__name__}. Use MaskedDense(n_in, "
-            'n_out, init.ones), or declare a weight as trainable(shape, mask="mask").'
+            "n_out, init.ones), or give any spec masks with with_masks(spec) before you lower it."
         )
-    only = "" if only is None else only
-    names = [only] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
-    if not all(isinstance(name, str) for name in names):
-        raise SpecError(f'{function} takes paths for only=, as in only="layers.0", or a list.')
-    chosen: dict[str, list[str]] = {}
-    for name in names:
-        named = {
-            mask: weights
-            for mask, weights in sharing.items()
-            if not name or any(f"{path}.".startswith(f"{name}.") for path in (mask, *weights))
-        }
-        if not named:
-            known = ", ".join(path for weights in sharing.values() for path in weights)
-            raise SpecError(f"{function} found no masked weight at {name!r}. There are: {known}.")
-        chosen |= named
+    paths = {mask: [*weights, mask] for mask, weights in sharing.items()}
 
     def values(path: str) -> Array:
-        if obstacle := storage_of(model).obstacle(found[path], writing=True):
+        if obstacle := storage_of(model).obstacle(found.places[path], writing=True):
             raise SpecError(f"{function} cannot change {path}, which {obstacle}")
-        return read(found[path])
+        return read(found.places[path])
 
     return [
-        _Masked(mask, values(mask), {path: values(path) for path in weights})
-        for mask, weights in sharing.items()
-        if mask in chosen
+        _Masked(mask, values(mask), {path: values(path) for path in sharing[mask]})
+        for mask in chosen(only, paths, found.aliases, function, "masked weight")
     ]
 
 
@@ -174,9 +222,8 @@ def _changed(
     """Keeps the units, which are entries or blocks, that are present and score highest."""
     present = [_units(masked, masked.mask, pattern) > 0 for masked in members]
     ranks = [
-        np.where(is_there, np.inf, scores) if grows else np.where(is_there, scores, -np.inf)
+        _ranks(_units(masked, score(masked), pattern), is_there, grows)
         for masked, is_there in zip(members, present, strict=True)
-        for scores in [_units(masked, score(masked), pattern)]
     ]
     if pattern.scope == "global" and members:
         together = _best(np.concatenate([each.ravel() for each in ranks]), pattern.sparsity)
@@ -189,6 +236,13 @@ def _changed(
         mask = arrays[masked.path] = np.where(_entries(masked, flips, pattern), grows, masked.mask)
         arrays |= {path: np.where(mask, x, np.zeros_like(x)) for path, x in masked.weights.items()}
     return load(model, arrays, strict=False)
+
+
+def _ranks(scores: Array, is_there: Array, grows: bool) -> Array:
+    """What is there stays if it grows, even beside an infinite score, and otherwise stays away."""
+    if grows:
+        return np.where(is_there, np.inf, np.nan_to_num(scores))
+    return np.where(is_there, scores, -np.inf)
 
 
 def _units(masked: _Masked, values: Array, pattern: _Pattern) -> Array:
@@ -228,7 +282,17 @@ def _best_of(masked: _Masked, ranks: Array, pattern: _Pattern) -> Array:
 def _best(ranks: Array, sparsity: float) -> Array:
     """Flags the highest of each row, and the first of a tie. At least the share is left out."""
     dropped = math.ceil(Fraction(sparsity).limit_denominator(10**6) * ranks.shape[-1])
-    kept = np.zeros(ranks.shape, bool)
-    order = np.argsort(-ranks, stable=True)
-    np.put_along_axis(kept, order[..., : ranks.shape[-1] - dropped], True, -1)
+    count = ranks.shape[-1] - dropped
+    if not (count and dropped):
+        return np.full(ranks.shape, bool(count))
+    if ranks.ndim > 1:
+        kept = np.zeros(ranks.shape, bool)
+        np.put_along_axis(kept, np.argsort(-ranks, stable=True)[..., :count], True, -1)
+        return kept
+    # A selection is slow among many equal entries, so those at either end are set aside.
+    inner = ranks[np.isfinite(ranks)]
+    at = dropped - np.count_nonzero(ranks == -np.inf)
+    least = -np.inf if at < 0 else np.inf if at >= len(inner) else np.partition(inner, at)[at]
+    kept = ranks > least
+    kept[np.flatnonzero(ranks == least)[: count - np.count_nonzero(kept)]] = True
     return kept

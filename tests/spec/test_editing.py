@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from frameworks import each_framework, gradients, run
+from frameworks import gradients, run
 from installed import needs
 
 from isolayer import load, lower, prune, save, state
@@ -21,6 +21,7 @@ from isolayer.layers import (
     MultiHeadAttention,
     Residual,
     Sequential,
+    SparseLinear,
     SplineFlow,
 )
 from isolayer.spec import (
@@ -207,6 +208,23 @@ def test_children_that_post_init_sets_are_edited():
     assert masks(replace(with_masks(Old()), "dense.n_out", 3)) == ["dense.weight_mask"]
 
 
+def test_a_layer_that_derives_a_copy_of_itself_keeps_its_edits_to_itself():
+    class Nested(Dense):
+        depth: int = static(default=2)
+
+        @child
+        def inner(self):
+            return dataclasses.replace(self, depth=self.depth - 1) if self.depth else None
+
+    assert masks(with_masks(Nested(2, 2), "weight")) == ["weight_mask"]
+    assert len(masks(with_masks(Nested(2, 2)))) == 3
+
+
+def test_a_named_initialiser_follows_a_new_size():
+    model = lower(replace(SparseLinear(50, 50, 4), "n_in", 2), "numpy")
+    assert model.rows.max() < 2
+
+
 def test_many_paths_are_replaced_with_a_few_constructions_each():
     made = Counter()
 
@@ -263,6 +281,7 @@ class Clashing(Dense):
         (lambda: replace(MLP([4, 2]), "layers.0", np.ones(2)), "is a layer, but"),
         (lambda: replace(MLP([4, 2]), "layers.0", Dense), "the class Dense"),
         (lambda: replace(MLP([4, 2]), "layers.0.bias", [1]), r"should have shape \[2\]"),
+        (lambda: replace(Dense(1, 1), "bias", np.array(["a"])), "no array of numbers"),
         (lambda: replace(MLP([4, 2]), "activation", "rleu"), "rleu"),
         (lambda: replace(Drawn(), "dense.bias", None), "another 'dense.mask'"),
         (lambda: with_masks(Doubled(2, 2)), "another 'n_out'"),
@@ -320,7 +339,9 @@ NETWORK = Sequential(
 )
 
 
-@each_framework
+@pytest.mark.parametrize(
+    "backend", ["torch", *(pytest.param(x, marks=pytest.mark.slow) for x in ("jax", "tensorflow"))]
+)
 def test_a_pruned_model_is_the_original_with_those_weights_at_zero(backend, tmp_path):
     trained = lower(NETWORK, "numpy", seed=5)
     model = load(lower(with_masks(NETWORK), backend), state(trained), strict=False)

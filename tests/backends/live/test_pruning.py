@@ -2,10 +2,19 @@
 
 import numpy as np
 import pytest
-from frameworks import each_backend, each_framework, run, stored, to_numpy, train_with_adamw
+from frameworks import (
+    each_backend,
+    each_framework,
+    gradients,
+    run,
+    stored,
+    tensor,
+    to_numpy,
+    train_with_adamw,
+)
 from installed import jax, tf, torch
 
-from isolayer.backends import lower, prune, regrow, state
+from isolayer.backends import load, lower, prune, regrow, state
 from isolayer.layers import Dense, MaskedDense, Sequential
 from isolayer.spec import SpecError, init
 
@@ -129,3 +138,94 @@ def test_a_model_with_no_mask():
 def test_a_float32_share_removes_no_extra_weight(convert):
     share = convert(0.99)
     assert state(prune(lower(MaskedDense(10, 10, init.ones), "numpy"), share))["mask"].sum() == 1
+
+
+def test_only_takes_globs_and_the_other_paths_of_a_shared_layer():
+    shared = MaskedDense(2, 2, init.ones)
+    spec = Sequential([shared, Sequential([MaskedDense(2, 2, init.ones), shared])])
+
+    def emptied(only):
+        arrays = state(prune(lower(spec, "numpy"), 1, only=only))
+        return [path for path, x in arrays.items() if path.endswith("mask") and not x.any()]
+
+    assert emptied("*.layers.?") == emptied("layers.1") == ["layers.1.layers.0.mask"]
+    assert emptied("layers.1.layers.1") == emptied("*.layers.1.w*") == ["layers.0.mask"]
+    assert len(emptied("*.weight")) == 2
+    with pytest.raises(SpecError, match=r"no masked weight at '\*\.bias'"):
+        emptied(["layers.0", "*.bias"])
+
+
+@pytest.mark.parametrize("sparsity", np.linspace(0, 1, 13))
+def test_the_choice_is_that_of_a_stable_sort(sparsity):
+    rng = np.random.default_rng(0)
+    weight, mask = rng.choice([0, 1, -1, 2, np.inf, np.nan], (6, 8)), rng.random((6, 8)) < 0.7
+    scores = rng.choice([-np.inf, -1, 0, 1, np.inf], (6, 8))
+    spec, count = MaskedDense(6, 8, mask, weight=weight), round(48 * (1 - sparsity))
+
+    def first(*keys):
+        return np.isin(np.arange(48), np.lexsort([-x.ravel() for x in keys])[:count]).reshape(6, 8)
+
+    sizes = np.where(np.isnan(weight), np.inf, abs(weight))
+    assert np.array_equal(prune(lower(spec, "numpy"), sparsity).mask, first(sizes, 1 * mask) & mask)
+    grown = regrow(lower(spec, "numpy"), sparsity, scores={"weight": scores})
+    assert np.array_equal(grown.mask, first(scores, 1 * mask) | mask)
+
+
+SCORES = {"layers.0.weight": abs(WEIGHT), "layers.1.weight": np.full((2, 2), 6.5, np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [5, 6, 7, 8]),
+        ({"scope": "global"}, [7, 8]),
+        ({"group": 2}, [2, 5, 6, 8]),
+        ({"block": (2, 1)}, [4, 5, 7, 8]),
+        ({"only": "layers.1"}, []),
+    ],
+)
+def test_the_highest_scores_regrow(options, expected):
+    assert kept(regrow(prune(lower(SPEC, "numpy"), 1), 0.5, scores=SCORES, **options)) == expected
+
+
+@each_framework
+def test_scores_are_any_frameworks_and_what_regrows_starts_at_zero(backend):
+    scores = {path: tensor(backend, -x) for path, x in SCORES.items()}
+    model = prune(lower(SPEC, "torch"), 0.5)
+    with torch.no_grad():
+        model.layers[0].weight += 100  # as momentum moves the masked entries too
+    assert kept(regrow(model, 0.25, scores=scores)) == [1, 2, 5, 6, 7, 8]
+    assert not stored(model, "layers.0.weight")[abs(WEIGHT) <= 2].any()
+
+
+@pytest.mark.parametrize(
+    ("scores", "fragment"),
+    [
+        (WEIGHT, "Give a dict"),
+        ({}, r"no scores for layers\.0\.weight"),
+        ({"layers.0.weight": WEIGHT}, r"no scores for layers\.1\.weight"),
+        (SCORES | {"layers.0.bias": [1, 2]}, "'layers.0.bias', which is no masked weight"),
+        (SCORES | {0: WEIGHT}, "0, which is no masked weight"),
+        (SCORES | {"layers.0.weight": WEIGHT.T}, r"shape \[2, 4\]. Give them the weight's, \[4, 2"),
+        (SCORES | {"layers.0.weight": WEIGHT * np.nan}, "hold NaN"),
+        (SCORES | {"layers.0.weight": None}, "no array of numbers"),
+    ],
+)
+def test_bad_scores_leave_the_model_unchanged(scores, fragment):
+    model = prune(lower(SPEC, "numpy"), 0.5)
+    with pytest.raises(SpecError, match=fragment):
+        regrow(model, 0, scores=scores)
+    assert kept(model) == [5, 6, 7, 8]
+
+
+@each_framework
+def test_a_spare_model_gives_the_dense_gradient(backend):
+    model = prune(lower(SPEC, backend), 0.5)
+    arrays = state(model)
+    dense = regrow(load(lower(SPEC, backend), arrays), 0)
+    y, slopes = gradients(dense, X)
+    np.testing.assert_allclose(y, run(model, X), 1e-6)
+    expected = X.T * arrays["layers.1.weight"].sum(1), (X @ arrays["layers.0.weight"]).T * [1, 1]
+    for at, slope in enumerate(expected):
+        np.testing.assert_allclose(slopes[f"layers.{at}.weight"], slope, 1e-6)
+    np.testing.assert_equal(state(model), arrays)
