@@ -160,12 +160,7 @@ class Body(Expressions):
 
     def _node(self, node: Node) -> None:
         if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
-            function = ast.Name(self._file.plain_function(form))
-            takes_kernel = self._file.has_kernels and self._layer_scope
-            layer = [ast.keyword("layer", ast.Name("self"))] if takes_kernel else []
-            fast = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
-            fast = _without_autocast(fast) if self._names_its_dtype(node) else fast
-            self._define(node, fast, _noun(node), len(node.outputs) > 1)
+            self._define(node, self._kernel_call(node, form), _noun(node), len(node.outputs) > 1)
         elif isinstance(node, Apply):
             self._define(node, self._apply(node), _noun(node))
         elif isinstance(node, Fused):
@@ -295,12 +290,26 @@ class Body(Expressions):
             call.keywords.append(ast.keyword("training", ast.Name("training")))
         return call
 
+    def _kernel_call(self, node: Apply | Fused, form: KernelForm) -> ast.expr:
+        function = ast.Name(self._file.plain_function(form))
+        takes_kernel = self._file.has_kernels and self._layer_scope
+        layer = [ast.keyword("layer", ast.Name("self"))] if takes_kernel else []
+        call = ast.Call(function, [*map(self._any, operands_of(node, form))], layer)
+        return _without_autocast(call) if self._names_its_dtype(node) else call
+
     def _after_top_k(self, node: AfterTopK) -> ast.expr:
         layers = [call.layer for call in node.calls.nodes if isinstance(call, Call)]
-        pairs = [
+        pairs: list[ast.expr] = [
             ast.Tuple([expression(self._scope.access(each)), ast.Name(self._scope.class_of(each))])
             for each in layers
         ]
+        if len(layers) == 1:  # the top-k is an op, which runs only if the layer is called as usual
+            first = node.calls.nodes[0]
+            if isinstance(first, Apply) and (form := self._kernel_form(first)):
+                kept = self._kernel_call(first, form)
+            else:
+                kept = self._any(node.inputs[1])
+            pairs.insert(0, ast.Lambda(ast.arguments([], [], None, [], [], None, []), kept))
         rank = [ast.keyword("rank", ast.Constant(node.rank))] if node.rank else []
         arguments = [self._any(node.inputs[0]), *pairs, ast.Constant(node.fused)]
         return ast.Call(expression("iso.after_top_k"), arguments, rank)

@@ -6,6 +6,7 @@ from collections.abc import Sequence, Set
 
 from isolayer.backends.codegen.syntax import is_name
 from isolayer.backends.codegen.templates import Template
+from isolayer.spec.passes.top_k import AFTER_OP
 from isolayer.spec.structure import Structure, structure_of
 
 _MOST_CHILDREN_NAMED, _LONGEST_WORD = 3, 32
@@ -78,7 +79,7 @@ def _all_traits(template: Template) -> dict[tuple[int, str], str]:
         for (_, name), word in _own_traits(first).items():
             traits.setdefault((_INHERITED, name), word)
     for function in template.functions:
-        if function.name.startswith("_after_top"):
+        if function.name.startswith(("_after_top", AFTER_OP)):
             traits[_METHODS, "top-k"] = "AfterTopK"
     specs = dict.fromkeys(type(child).__name__ for child in structure.children.values())
     if specs:

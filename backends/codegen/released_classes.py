@@ -2,6 +2,7 @@
 
 It wrote some calls out in the caller: a second version of `forward`, and one that leaves arguments
 at their defaults. Their code told the callers apart, and not the layers that now have it.
+Nor did it give a layer a method for a `keep_top_k` before it.
 """
 
 import re
@@ -10,6 +11,7 @@ from collections.abc import Hashable, Mapping
 from isolayer.backends.codegen.classes import Draft
 from isolayer.spec.ir.graph import Call, Program, TracedMethod
 from isolayer.spec.layer import Layer
+from isolayer.spec.passes.top_k import AFTER_OP
 from isolayer.spec.structure import first_paths, methods_of
 
 _FUNCTION = re.compile(r"^def (\w+).*(?:\n .*)*", re.MULTILINE)
@@ -39,7 +41,8 @@ class ReleasedClasses:
             )
             code = functions[name].partition("(")[2], *used, *called
             codes[name] = self._codes.setdefault(code, len(self._codes))
-        own = (codes[name] for name in methods if name not in _written_out(layer, program))
+        released = (name for name in methods if not name.startswith(AFTER_OP))
+        own = (codes[name] for name in released if name not in _written_out(layer, program))
         key = draft._replace(functions=_CONSTANT.sub("", functions["__init__"])), *own
         if key not in self._classes:
             self._classes[key] = len(self.specs)

@@ -348,21 +348,22 @@ _Child: TypeAlias = tuple[Any, type]  # and the class that it was made with
 
 def after_top_k(
     x: Any,
-    first: _Child,
+    first: _Child | Callable[[], Any],
     second: _Child,
     fused: str,
     rank: int | None = None,
     is_watched: Callable[[Any], bool] = lambda module: False,
 ) -> Any:
-    """Runs a top-k layer and the layer after it as one op.
+    """Runs a top-k of `x` and the layer after it as one op.
 
-    A child that has been swapped, patched or hooked is called as usual.
+    The top-k is a layer, or a function that gives its result. A child that has been swapped,
+    patched or hooked is called as usual.
     """
-    (select, _), (multiply, _) = first, second
-    for module, made_as in (first, second):
+    multiply, is_usual = second[0], rank is not None and len(x.shape) != rank
+    for module, made_as in (first, second) if isinstance(first, tuple) else (second,):
         is_changed = type(module) is not made_as or "forward" in vars(module)
         if is_changed or module._manifest.kernels == "off" or is_watched(module):
-            return multiply(select(x))
-    if rank is not None and len(x.shape) != rank:
-        return multiply(select(x))
+            is_usual = True
+    if is_usual:
+        return multiply(first[0](x) if isinstance(first, tuple) else first())
     return getattr(multiply, fused)(x)

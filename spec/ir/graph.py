@@ -138,7 +138,10 @@ class Call(Node):
 
 @dataclass(eq=False)
 class AfterTopK(Node):
-    """Two calls in a row, for both of which the second layer's method `fused` can stand."""
+    """A top-k and then a call of a layer, for both of which that layer's method `fused` can stand.
+
+    The top-k is a call or an op. If other nodes need it too, it is not in `calls`, but an input.
+    """
 
     calls: Graph
     fused: str

@@ -1,8 +1,9 @@
-"""Finds a top-k that feeds only a product with a matrix, so that one kernel can do both."""
+"""Finds a top-k that feeds a product with a matrix, so that one kernel can do both."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
+from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import AfterTopK, Apply, Call, Fused, Graph, Node, Program, Value
 from isolayer.spec.ir.shapes import Arguments, same_shape
 from isolayer.spec.ir.sizes import Dim, Size, same
@@ -13,8 +14,11 @@ from isolayer.spec.ops.manipulation import RESHAPE
 from isolayer.spec.ops.nn.sparse import KEEP_TOP_K, TOP_K_PRODUCT
 from isolayer.spec.passes.queries import graphs_of, is_apply, matrix_of, uses_in
 from isolayer.spec.passes.requirements import if_decidable
+from isolayer.spec.passes.simplification import drop_dead_nodes
 
+AFTER_OP = "_after_keep_top"  # how a method's name starts, where the top-k is no layer
 _SPARSEST_DENSE = 16  # above one entry in so many, a dense product is faster
+_NARROWEST_SHARED = 64  # with fewer columns, a product costs less than selecting a second time
 
 
 class _Selection(NamedTuple):
@@ -56,6 +60,31 @@ def _is_simple(node: Node) -> bool:
     )
 
 
+def _product_in(call: Call) -> Node | None:
+    """The callee's product of its argument with a matrix, if nothing else there reads that."""
+    if not _is_simple(call):
+        return None
+    [x] = call.graph.inputs.values()
+    found = [node for node in call.graph.nodes if _width_of_product(node, x)]
+    return found[0] if found and uses_in(call.graph)[x] == 1 else None
+
+
+def _is_worth_repeating(graph: Graph, user: Node) -> bool:
+    """Whether a product should make a selection again, which other nodes need too.
+
+    It always should if those only count the entries, since then no gradient keeps them in memory.
+    """
+    product = _product_in(user) if isinstance(user, Call) else user
+    matrix = matrix_of(product) if product else None
+    if matrix is None or matrix.type.shape[1] >= _NARROWEST_SHARED:
+        return matrix is not None
+    reached = {user.inputs[0]}
+    for node in graph.nodes:
+        if node is not user and any(isinstance(x, Value) and x in reached for x in node.inputs):
+            reached.update(y for y in node.outputs if dtypes.is_float(y.type.dtype))
+    return reached.isdisjoint(graph.results)
+
+
 def _selection_of(call: Call, width: int) -> _Selection | None:
     """What the callee keeps of each row of this width, if that is all that it does."""
     graph, [name] = call.graph, call.passed
@@ -93,14 +122,22 @@ class _Rewriter:
         replaced: dict[Node, list[Node]] = {}
         for node in graph.nodes:
             x = node.inputs[0] if node.inputs else None
-            first = selectors.get(x) if isinstance(x, Value) and uses[x] == 1 else None
-            if first is None or first in replaced:
+            first = selectors.get(x) if isinstance(x, Value) else None
+            if first is None or replaced.get(first):
                 continue
-            rewrite = self._across_calls if isinstance(first, Call) else self._within
+            is_shared = uses[x] > 1
+            if is_shared and (isinstance(first, Call) or not _is_worth_repeating(graph, node)):
+                continue
+            if isinstance(node, Call):
+                new = self._into_call(first, node, is_shared)
+            else:
+                new = None if isinstance(first, Call) else self._within(first, node)
             # Moving the selection down to the product is safe: it reads only its operand.
-            if new := rewrite(first, node):
-                replaced |= {first: [], node: new}
+            if new:
+                replaced |= {node: new} if is_shared else {first: [], node: new}
         graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+        if replaced:
+            drop_dead_nodes(graph)  # a selection of which each use now makes its own
 
     def _is_sparse(self, layer: Layer, k: Any, width: int) -> bool:
         if not isinstance(k, int):
@@ -118,18 +155,18 @@ class _Rewriter:
             return None
         return _fused(product, x, _Selection(k, select.attributes["by"]))
 
-    def _across_calls(self, first: Call, second: Any) -> list[Node] | None:
-        if not _is_simple(second) or self._layer in (first.layer, second.layer):
+    def _into_call(self, first: Apply | Call, second: Call, is_shared: bool) -> list[Node] | None:
+        product = _product_in(second)
+        if product is None or self._layer in (getattr(first, "layer", None), second.layer):
             return None
-        graph, [x] = second.graph, second.graph.inputs.values()
-        found = [(node, width) for node in graph.nodes if (width := _width_of_product(node, x))]
-        if not found or uses_in(graph)[x] != 1:
-            return None
-        [(product, width)] = found
-        selection = _selection_of(first, width)
+        graph, x, width = second.graph, product.inputs[0], product.inputs[1].type.shape[0]
+        if isinstance(first, Call):
+            prefix, selection = "_after_top", _selection_of(first, width)
+        else:
+            prefix, selection = AFTER_OP, _Selection(first.inputs[1], first.attributes["by"])
         if not (selection and self._is_sparse(second.layer, selection.k, width)):
             return None
-        name = f"_after_top_{selection.k}_by_{selection.by}"
+        name = f"{prefix}_{selection.k}_by_{selection.by}"
         nodes = [
             n
             for old in graph.nodes
@@ -142,5 +179,6 @@ class _Rewriter:
             doc="`forward`, and the top-k that precedes it.",
             graphs=graphs,
         )
-        calls = Graph(nodes=[first, second], results=second.outputs)
-        return [AfterTopK(first.inputs, second.outputs, second.line, calls, name, selection.rank)]
+        calls = Graph(nodes=[second] if is_shared else [first, second], results=second.outputs)
+        inputs = (first.inputs[0], *(first.outputs if is_shared else ()))
+        return [AfterTopK(inputs, second.outputs, second.line, calls, name, selection.rank)]
