@@ -69,7 +69,7 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
     }
     names = {key: [key] for key in matrices}
     changes: dict[str, object] = {}
-    for key in chosen(only, names, aliases, "with_masks", "trainable of two or more axes"):
+    for key in chosen(only, names, "with_masks", "trainable of two or more axes", aliases):
         layer, name = matrices[key]
         tag = tags_of(layer)[name]
         if not (tag and tag.mask):

@@ -208,7 +208,7 @@ def _masked(function: str, model: object, found: Inventory, only: Only) -> list[
 
     return [
         _Masked(mask, values(mask), {path: values(path) for path in sharing[mask]})
-        for mask in chosen(only, paths, found.aliases, function, "masked weight")
+        for mask in chosen(only, paths, function, "masked weight", found.aliases)
     ]
 
 

@@ -16,9 +16,9 @@ _MOST_LISTED = 12
 def chosen(
     only: Only,
     paths: Mapping[str, Sequence[str]],
-    aliases: Mapping[str, str],
     function: str,
     what: str,
+    aliases: Mapping[str, str] | None = None,
 ) -> list[str]:
     """The keys of `paths` with a path that matches, or that lies in a layer which does.
 
@@ -33,7 +33,7 @@ def chosen(
             f'{function} takes paths for only=, as in only="layers.0" or "*.query", or a list.'
         )
     by_first = _keys_below(paths, lambda path: [path])
-    by_any = functools.cache(lambda: _keys_below(paths, _spellings(aliases)))
+    by_any = functools.cache(lambda: _keys_below(paths, _spellings(aliases or {})))
     found: set[str] = set()
     for pattern in patterns:
         keys = _matching(pattern, by_first) or _matching(pattern, by_any())

@@ -125,7 +125,7 @@ class _Rewriter:
             first = selectors.get(x) if isinstance(x, Value) else None
             if first is None or replaced.get(first):
                 continue
-            is_shared = uses[x] > 1
+            is_shared = uses[node.inputs[0]] > 1
             if is_shared and (isinstance(first, Call) or not _is_worth_repeating(graph, node)):
                 continue
             if isinstance(node, Call):

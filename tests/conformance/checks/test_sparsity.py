@@ -43,7 +43,9 @@ def catches(checked, name, backend):
     assert {(x.check, x.field) for x in report.failures} == {(fault.check, fault.field)}, report
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(
+    "name", [*SPECS][:1] + [pytest.param(name, marks=pytest.mark.slow) for name in [*SPECS][1:]]
+)
 def test_a_leak_is_caught(checked, name):
     catches(checked, name, "torch")
 

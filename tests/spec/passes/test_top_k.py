@@ -125,7 +125,8 @@ def test_what_is_rewritten_after_the_op(spec, is_fused):
 def test_a_child_after_the_op_keeps_its_meaning(backend, also, runs, routes):
     spec = Decoding(Dense(32, 64, "tanh", bias=init.ones), also)
     fast, plain = lower(spec, backend, kernels="require"), lower(spec, "torch", kernels="off")
-    (y, found), (expected, slopes) = gradients(fast, X, None, "eager"), gradients(plain, X)
+    compiler = "eager" if backend == "torch" else None
+    (y, found), (expected, slopes) = gradients(fast, X, None, compiler), gradients(plain, X)
     assert len(routes) == runs
     np.testing.assert_allclose(y, expected, 1e-5, 1e-5)
     for path, slope in slopes.items():
