@@ -28,6 +28,7 @@ nav:
   - Ready-made layers:
       - layers.md
       - flows.md
+      - pruning.md
       - sparsity.md
   - Using models:
       - coming-from.md
