@@ -23,6 +23,7 @@ from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.passes.accumulators import summing_methods, widen_accumulators
 from isolayer.spec.passes.masks import fuse_masks
 from isolayer.spec.passes.requirements import broken_limit
+from isolayer.spec.passes.segments import fuse_segments
 from isolayer.spec.passes.top_k import fuse_top_k
 from isolayer.spec.structure import (
     first_paths,
@@ -65,6 +66,7 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
+        fuse_segments(tracer.program, fused_again)
     return tracer.program
 
 

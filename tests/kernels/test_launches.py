@@ -113,5 +113,5 @@ def test_it_compiles_with_sizes_passed_at_run_time_as_pytorch_does(name, integer
 
 
 def test_pytorchs_launch_does_not_leave_fusion_to_tritons_default():
-    [step] = schedule_for(next(iter(WORKLOADS))).steps
+    [step] = schedule_for("keep_top_k short").steps
     assert step.options(is_nvidia=True)["enable_fp_fusion"]

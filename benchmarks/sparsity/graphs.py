@@ -1,0 +1,179 @@
+"""`GraphConv` and `GraphAttention` beside PyTorch Geometric's layers, forward and backward.
+
+All take turns in one process, and each one's faster mode counts. PyTorch Geometric is optional.
+"""
+
+import argparse
+import importlib.util
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.kernels.calls import calls_of, own_work
+from isolayer.backends import lower, state
+from isolayer.backends.live.timed_call import Work
+from isolayer.cli.bench import memory
+from isolayer.cli.bench.timing import milliseconds
+from isolayer.layers import GraphAttention, GraphConv
+from isolayer.spec import init
+
+BACKENDS = ("torch", "jax", "tensorflow")
+NODES, EDGES, FEATURES = 50_000, 1_000_000, 64
+FASTER, SMALLER, MOST_GROWTH = 5, 3, 12  # the targets
+_PEER, _ROUNDS = "PyG", 3
+_BIAS = init.normal(0.1)
+
+
+class Case(NamedTuple):
+    name: str
+    spec: GraphConv | GraphAttention
+    is_power_law: bool = False
+
+
+class Cost(NamedTuple):
+    milliseconds: float
+    bytes: int
+    mode: str
+
+
+_CONV = GraphConv(FEATURES, FEATURES, bias=_BIAS)
+_ATTENTION = GraphAttention(FEATURES, FEATURES, bias=_BIAS)
+CASES = [
+    Case("GraphConv", _CONV),
+    Case("GraphConv, power law", _CONV, is_power_law=True),
+    Case("GraphAttention", _ATTENTION),
+    Case("GraphAttention, power law", _ATTENTION, is_power_law=True),
+    Case("GraphAttention, 8 heads", GraphAttention(FEATURES, FEATURES // 8, 8, bias=_BIAS)),
+]
+
+
+def graph(edges: int, is_power_law: bool = False) -> list[np.ndarray]:
+    """Under the power law, the node of rank r has a share 1 / r of the edges: the first has 9%."""
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, NODES + 1)
+    ends = rng.choice(NODES, (2, edges), p=shares / shares.sum() if is_power_law else None)
+    return [rng.standard_normal((NODES, FEATURES), np.float32), ends]
+
+
+def peer_work(
+    spec: GraphConv | GraphAttention, inputs: Sequence[np.ndarray], backward: bool
+) -> Work:
+    import torch
+    from torch_geometric.nn import GATConv, GCNConv
+
+    own = {path: torch.tensor(x) for path, x in state(lower(spec, "numpy")).items()}
+    arrays = {"lin.weight": own["weight"].T, "bias": own["bias"]}
+    if isinstance(spec, GraphConv):
+        layer = GCNConv(spec.n_in, spec.n_out)
+    else:
+        layer = GATConv(spec.n_in, spec.n_out, spec.heads)
+        arrays |= {
+            "att_src": own["source_attention"][None],
+            "att_dst": own["target_attention"][None],
+        }
+    layer.load_state_dict(arrays)
+    return Work(layer, inputs, backward, [*layer.parameters()])
+
+
+def _works(case: Case, backends: Sequence[str], backward: bool) -> dict[str, tuple[str, Work]]:
+    """By contender, its backend and its work."""
+    inputs = graph(EDGES, case.is_power_law)
+    works = {name: (name, own_work(case.spec, inputs, backward, name)) for name in backends}
+    if importlib.util.find_spec("torch_geometric"):
+        works[_PEER] = "torch", peer_work(case.spec, inputs, backward)
+    return works
+
+
+def _costs(works: dict[Any, tuple[str, Work]], is_quick: bool) -> dict[Any, Cost]:
+    runs: dict[tuple[Any, str], Callable[[], object]] = {
+        (name, mode): call
+        for name, (backend, work) in works.items()
+        for mode, call in calls_of(backend, work, is_quick).items()
+    }
+    times = {key: statistics.median(found) for key, found in milliseconds(runs, _ROUNDS).items()}
+    fastest = (
+        min((key for key in runs if key[0] == name), key=times.__getitem__) for name in works
+    )
+    return {key[0]: Cost(times[key], memory.growth(runs[key]) or 1, key[1]) for key in fastest}
+
+
+def _errors(case: Case, backends: Sequence[str]) -> dict[str, float]:
+    """The largest difference from the last contender's result, as a share of its largest entry."""
+    results = {
+        name: np.asarray(next(iter(calls_of(backend, work, is_quick=True).values()))())
+        for name, (backend, work) in _works(case, backends, backward=False).items()
+    }
+    expected = [*results.values()][-1]
+    return {
+        k: float(np.abs(y - expected).max() / np.abs(expected).max()) for k, y in results.items()
+    }
+
+
+def beside_peer(
+    case: Case, backends: Sequence[str], is_quick: bool
+) -> Iterator[tuple[list[str], bool]]:
+    """Each row of the table, and whether it meets the targets."""
+    errors, costs = _errors(case, backends), _costs(_works(case, backends, True), is_quick)
+    for at, (name, cost) in enumerate(costs.items()):
+        row = ["" if at else case.name, name, cost.mode, f"{cost.milliseconds:.0f}"]
+        row.append(f"{cost.bytes / 1e6:.0f}")
+        is_met = errors[name] < 1e-4
+        if name != _PEER and (peer := costs.get(_PEER)):
+            faster, smaller = peer.milliseconds / cost.milliseconds, peer.bytes / cost.bytes
+            row += [f"{faster:.1f}", f"{smaller:.1f}", f"{errors[name]:.0e}"]
+            is_met &= faster >= FASTER and smaller >= SMALLER
+        yield row, is_met
+
+
+def growth(case: Case, backends: Sequence[str]) -> Iterator[tuple[list[str], bool]]:
+    inputs = {times: graph(times * EDGES) for times in (1, 10)}
+    for at, backend in enumerate(backends):
+        works = {k: (backend, own_work(case.spec, x, True, backend)) for k, x in inputs.items()}
+        few, many = _costs(works, is_quick=True).values()
+        ratios = many.milliseconds / few.milliseconds, many.bytes / few.bytes
+        cells = (f"{ratio:.1f}" for ratio in ratios)
+        yield ["" if at else case.name, backend, *cells], max(ratios) <= MOST_GROWTH
+
+
+def _shown(title: str, headings: Sequence[str], rows: Sequence[tuple[list[str], bool]]) -> bool:
+    table = Table(*headings, box=box.MARKDOWN)
+    for cells, _ in rows:
+        table.add_row(*cells)
+    if rows:
+        Console(width=120).print(title, table)
+    return all(is_met for _, is_met in rows)
+
+
+def main(arguments: Sequence[str] = ()) -> bool:
+    """Whether every target was met."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
+    parser.add_argument("--only", choices=["peer", "growth"])
+    parser.add_argument("--quick", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--backend", action="append", help="default: those that are installed")
+    options = parser.parse_args(arguments)
+    backends = options.backend or [name for name in BACKENDS if importlib.util.find_spec(name)]
+    cases = [case for case in CASES if case.name in (options.case or [case.name])]
+    compared = cases if options.only != "growth" else []
+    grown = [case for case in cases if options.only != "peer" and not case.is_power_law]
+
+    title = f"{NODES:,} nodes, {EDGES:,} edges, {FEATURES} features. "
+    if importlib.util.find_spec("torch_geometric"):
+        title += f"The targets: {FASTER} times faster and {SMALLER} times smaller than {_PEER}."
+    else:
+        title += "To compare with PyTorch Geometric, run: pip install torch_geometric"
+    headings = "layer", "on", "mode", "ms", "MB", "faster by", "smaller by", "differs by"
+    rows = [row for case in compared for row in beside_peer(case, backends, options.quick)]
+    is_ahead = _shown(title, headings, rows)
+    title = f"What ten times the edges cost. The limit is {MOST_GROWTH}."
+    rows = [row for case in grown for row in growth(case, backends)]
+    return _shown(title, ("layer", "on", "time", "memory"), rows) and is_ahead
+
+
+if __name__ == "__main__":
+    sys.exit(not main(sys.argv[1:]))
