@@ -47,33 +47,29 @@ class GraphConv(Layer):
     @shaped("n_nodes n_in", "int[2 n_edges]", "n_edges")
     def forward(self, x: Tensor, edges: Tensor, edge_weights: Tensor | None = None) -> Tensor:
         nodes, sources, targets = x.shape[0], edges[0], edges[1]
-        is_kept = _is_node(sources, nodes)
-        wide = (x + ops.zeros((), "float32")).dtype  # a degree may be too large for 16 bits
-        loops = ops.full(nodes, float(self.self_loops), wide)
+        wide = (x + ops.zeros((), "float32")).dtype  # a hub's sums may be too large for float16
+        weights = None if edge_weights is None else ops.astype(edge_weights, wide)
+        is_kept, loops = _is_node(sources, nodes), ops.full(nodes, float(self.self_loops), wide)
         if self.self_loops:
             is_loop = _is_loop(sources, targets, nodes)
-            if edge_weights is not None:
-                loops = ops.scatter(
-                    loops, ops.where(is_kept & is_loop, targets, nodes), edge_weights
-                )
+            if weights is not None:
+                loops = ops.scatter(loops, ops.where(is_kept & is_loop, targets, nodes), weights)
             is_kept = is_kept & ~is_loop
         targets = ops.where(is_kept, targets, nodes)
 
-        counted = ops.ones(targets.shape, wide) if edge_weights is None else edge_weights
-        degrees = loops + ops.segment_sum(ops.astype(counted, wide), targets, nodes)
-        scale = ops.astype(ops.where(degrees == 0, 0, ops.rsqrt(degrees)), x.dtype)[:, None]
+        counted = ops.ones(targets.shape, wide) if weights is None else weights
+        degrees = loops + ops.segment_sum(counted, targets, nodes)
+        scale = ops.where(degrees == 0, 0, ops.rsqrt(degrees))[:, None]
 
         # Scaling the nodes before and after the sum spares a weight for each edge.
         scaled = (x @ self.weight) * scale
         messages = ops.take(scaled, sources, axis=0, fill=0)
-        if edge_weights is not None:
-            messages = messages * edge_weights[:, None]
+        if weights is not None:
+            messages = messages * weights[:, None]
         total = ops.segment_sum(messages, targets, nodes)
         if self.self_loops:
-            total += (
-                scaled if edge_weights is None else scaled * ops.astype(loops, x.dtype)[:, None]
-            )
-        y = total * scale
+            total += scaled if weights is None else scaled * loops[:, None]
+        y = ops.astype(total * scale, x.dtype)
         return resolve(self.activation)(y if self.bias is None else y + self.bias)
 
 

@@ -22,7 +22,8 @@ kernel = Kernel(
 )
 kernel.triton("isolayer.kernels.gather_sum.gpu:launch")
 kernel.triton_backward("isolayer.kernels.gather_sum.gpu:launch_backward")
-kernel.cpu("isolayer.kernels.gather_sum.cpu:run", needs="numba")
+# Any spec with `scatter_add` may get this kernel, and must not fail for the lack of it.
+kernel.cpu("isolayer.kernels.gather_sum.cpu:run", needs="numba", optional=True)
 kernel.cpu_backward("isolayer.kernels.gather_sum.cpu:run_backward", needs="numba")
 
 

@@ -5,6 +5,7 @@ would take longer, and would turn the reads of the sources and weights from stre
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from isolayer.kernels.gather_sum.runs import add_scaled, dot, prefetch
 from isolayer.kernels.machinery.groups.cpu import group_of
 from isolayer.kernels.machinery.host import read_only
 from isolayer.kernels.machinery.numba_tools import compiled, inlined
-from isolayer.kernels.machinery.threads import Threads, available_threads
+from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 
 _BATCH = 1024  # edges that are picked from at once
@@ -131,7 +132,7 @@ def _gather_sum(
     weights = _matrix(np.empty((0, 1)) if weights is None else weights, out.dtype)
     missing = np.empty(0, x.dtype) if fill is None else np.full(x.shape[1], fill, x.dtype)
     steps = len(ids) * (x.shape[1] + _STEPS_PER_EDGE)
-    parts = min(threads.most or available_threads(), steps // _STEPS_PER_THREAD)
+    parts = min(threads.usable, steps // _STEPS_PER_THREAD)
     borders = _borders(ids, len(out), parts)
 
     def work(at: slice) -> None:
@@ -165,9 +166,11 @@ def run_backward(
     *,
     fill: float,
     threads: Threads,
+    needed: Sequence[bool],
 ) -> None:
-    _gather_sum(upstream, ids, sources, weights, None, of_x, threads)
-    if of_weights is None or not of_weights.size:
+    if needed[0]:
+        _gather_sum(upstream, ids, sources, weights, None, of_x, threads)
+    if of_weights is None or not (needed[1] and of_weights.size):
         return
     out = _matrix(of_weights)
     x, upstream = _matrix(x, out.dtype), _matrix(upstream, out.dtype)

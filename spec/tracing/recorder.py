@@ -252,7 +252,7 @@ class Recorder(Run):
         left, right = condition.left, condition.right
         atom = left.atom if isinstance(left, Size) else None
         if isinstance(atom, Rank) and condition.relation == ">=" and isinstance(right, int):
-            if self._least_ranks[atom.argument] >= right:
+            if self._least_ranks.get(atom.argument, 0) >= right:
                 return
             self._least_ranks[atom.argument] = right
             self.graph.requirements = [

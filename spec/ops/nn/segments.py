@@ -16,7 +16,7 @@ from isolayer.spec.ir.shapes import (
     volume,
     with_rank,
 )
-from isolayer.spec.ir.sizes import Extent
+from isolayer.spec.ir.sizes import Extent, same
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import ones, zeros
 from isolayer.spec.ops.elementwise.arithmetic import astype
@@ -31,6 +31,7 @@ from isolayer.spec.ops.nn.activations import leaky_relu
 from isolayer.spec.ops.record import (
     Op,
     Operand,
+    as_tensor,
     checked_size,
     errors_of,
     narrowed,
@@ -54,11 +55,9 @@ def _check_shapes(x: Tensor, ids: Tensor, count: Extent) -> None:
 
 
 def _checked(x: Tensor, ids: Operand, count: Extent) -> tuple[Tensor, Extent]:
-    try:
-        indices = as_indices(ids)
-    except SpecError as error:
-        raise SpecError(str(error).replace("the indices", "ids")) from None
-    count = checked_size("count", count)
+    if (given := as_tensor(ids)).dtype != dtypes.INT and not same(given.size, 0):
+        raise SpecError(f"ids must be ints, not {given.type}. Convert them with ops.astype.")
+    indices, count = as_indices(ids), checked_size("count", count)
     _check_shapes(x, indices, count)
     return indices, count
 
