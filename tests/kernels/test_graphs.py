@@ -148,6 +148,7 @@ def attending(count):
 def test_edge_softmax(route, dtype, ints, heads):
     rng = np.random.default_rng(0)
     a, b, upstream = ((rng.integers(-8, 9, (n, heads)) / 4).astype(dtype) for n in (6, 4, 83))
+    b[0, 0] = -a[0, 0]
     sources, targets, ids = (wild(rng, size, 83, ints) for size in (6, 4, 5))
     ends = [*zip(sources, targets, strict=True)]
     sums = np.array([row(a, source, 0.5) + row(b, target, 0.5) for source, target in ends])
