@@ -1,5 +1,7 @@
 """The masked product by BLAS, a panel of the matrix at a time, for a mask that keeps much."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from isolayer.kernels.machinery.blas import for_products
@@ -32,26 +34,27 @@ def _panels(width: int, threads: Threads) -> list[slice]:
     return [slice(first, first + step) for first in range(0, width, step)]
 
 
-def multiply(x: Array, weight: Array, mask: Array, y: Array, threads: Threads) -> None:
-    def work(columns: slice) -> None:
-        np.matmul(x, _panel(weight, mask, columns), out=y[:, columns])
-
-    for_products(work, _panels(weight.shape[1], threads), len(x) * weight.size, threads)
-
-
-def pull_back(
+def multiply(
     x: Array,
     weight: Array,
     mask: Array,
-    upstream: Array,
-    of_x: Array | None,
-    of_weight: Array | None,
+    y: Array,
+    transposed: bool,
+    finish: Callable[[slice], None],
     threads: Threads,
 ) -> None:
-    def work(rows: slice) -> None:
-        if of_x is not None:
-            np.matmul(upstream, _panel(weight[rows], mask[rows]).T, out=of_x[:, rows])
-        if of_weight is not None:
-            _copy_kept(x[:, rows].T @ upstream, mask[rows], 0, of_weight[rows])
+    def work(own: slice) -> None:
+        panel = _panel(weight[own], mask[own]).T if transposed else _panel(weight, mask, own)
+        np.matmul(x, panel, out=y[:, own])
+        finish(own)
 
-    for_products(work, _panels(len(weight), threads), 2 * len(x) * weight.size, threads)
+    for_products(work, _panels(y.shape[1], threads), len(x) * weight.size, threads)
+
+
+def correlate(left: Array, right: Array, mask: Array, out: Array, threads: Threads) -> None:
+    """`where(mask, left.T @ right, 0)`."""
+
+    def work(rows: slice) -> None:
+        _copy_kept(left[:, rows].T @ right, mask[rows], 0, out[rows])
+
+    for_products(work, _panels(len(mask), threads), len(left) * mask.size, threads)
