@@ -33,7 +33,9 @@ def pays(x: Layout, sources: Layout, ids: Layout, weights: Any, *, context: Cont
     features = math.prod(x.shape[1:])
     if context.device == "gpu":
         return features >= 32 and ids.size * features >= 2**24
-    return ids.size * features >= 2**16
+    if context.overhead < 1:  # JAX, whose plain form is the quicker one for narrow rows
+        return features >= 8 and ids.size * features >= 2**20
+    return ids.size * (features + 4) >= 2**18
 
 
 @kernel.examples

@@ -12,7 +12,7 @@ import numpy as np
 from isolayer.kernels.gather_sum.runs import add_scaled, dot, prefetch
 from isolayer.kernels.machinery.groups.cpu import group_of
 from isolayer.kernels.machinery.host import read_only
-from isolayer.kernels.machinery.numba_tools import compiled, inlined
+from isolayer.kernels.machinery.numba_tools import compiled, inlined, u64
 from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 
@@ -22,7 +22,6 @@ _LINE, _MOST_PREFETCHED = 64, 512  # bytes; along a longer row the processor fol
 _SAMPLE = 1024  # ids, from which the threads' ranges are chosen
 _STEPS_PER_THREAD, _STEPS_PER_EDGE = 1 << 20, 16
 _USUAL_HEAD = 8  # features
-u64 = np.uint64
 
 
 @inlined

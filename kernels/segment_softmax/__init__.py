@@ -29,7 +29,9 @@ def pays(x: Layout, ids: Layout, *, context: Context) -> bool:
     """On a GPU the rows are sorted first, which only many columns make up for."""
     if context.device == "gpu":
         return x.shape[1] >= 8 and x.size >= 2**23
-    return x.size >= 2**14
+    if context.overhead < 1:  # JAX, whose plain form is the quicker one for few columns
+        return x.shape[1] >= 8 and x.size >= 2**19
+    return x.size >= (2**17 if context.is_compiled else 2**14)
 
 
 @kernel.examples

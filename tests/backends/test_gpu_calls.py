@@ -19,6 +19,8 @@ from isolayer.spec import ops
 # With the launches of a call and its backward pass.
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
 CALLS["loss"] = USES["loss"][0], X.shape, 4
+CALLS["graph"] = USES["graph"][0], X.shape, 29
+CALLS["segments"] = USES["segments"][0], X.shape, 10
 CALLS["top-k"] = lambda x: ops.keep_top_k(x, 8), (100_352, 64), 1
 CALLS["top-k in parts"] = lambda x: ops.keep_top_k(x, 10_035), (32, 100_352), 5
 CALLS["a user's, with scratch and a zeroed sum"] = (
