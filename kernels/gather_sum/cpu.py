@@ -112,7 +112,7 @@ def _borders(ids: Array, count: int, parts: int) -> Array:
     """Of ranges of ids that have about as many edges each."""
     sample = ids[:: len(ids) // _SAMPLE + 1 | 1] if parts > 1 else ids[:0]
     sample = np.sort(sample[(sample >= -count) & (sample < count)] % count)
-    inner = sample[np.arange(1, parts) * len(sample) // parts] if len(sample) else []
+    inner = sample[np.arange(1, parts) * len(sample) // parts] if len(sample) else sample
     return np.array([0, *inner, count], np.int64)
 
 
