@@ -28,6 +28,8 @@ nav:
   - Ready-made layers:
       - layers.md
       - flows.md
+      - graphs.md
+      - experts.md
       - pruning.md
       - sparsity.md
   - Using models:

@@ -25,11 +25,26 @@ from isolayer.spec import Layer, init, ops
 
 _EXTRAS = {"numba": "cpu", "triton": "triton", "hypothesis": "check"}
 USES: dict[str, Layer] = {
+    "edge_softmax": as_layer(
+        lambda a, i, j: ops.segment_softmax(
+            ops.leaky_relu(ops.take(a, i, 0, 0) + ops.take(a, j, 0, 0)), j, 3
+        ),
+        "3 2",
+        "int[9]",
+        "int[9]",
+    ),
+    "gather_sum": as_layer(
+        lambda x, w, i: ops.segment_sum(ops.take(x, i[0], 0, 0) * w, i[1], 3),
+        "3 5",
+        "9 1",
+        "int[2 9]",
+    ),
     "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
     "linear_cross_entropy": as_layer(ops.linear_cross_entropy, "9 3", "3 5", "int[9]"),
     "linear_recurrence": as_layer(lambda a, b: ops.linear_recurrence(a, b, 0), "9 3", "9 3"),
     "masked_product": MaskedDense(5, 3, init.bernoulli(0.5), "relu"),
     "nearest_indices": as_layer(lambda x: ops.nearest(x, 2), "9 3"),
+    "segment_softmax": as_layer(lambda x, i: ops.segment_softmax(x, i, 3), "9 2", "int[9]"),
     "sparse_matmul": SparseLinear(5, 3, 9),
     "spline": as_layer(lambda x, a, b: ops.spline(x, a, b, a[:, 1:], 3), "9", "9 8", "9 8"),
     "top_k_product": as_layer(lambda x, w: ops.keep_top_k(x, 2) @ w, "3 32", "32 5"),

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from isolayer.kernels.machinery.bound import BoundKernel
 from isolayer.kernels.machinery.forms import bound, inputs_of
 from isolayer.kernels.machinery.schedule import Schedule, schedule_of
-from isolayer.spec import ops
+from isolayer.spec import Tensor, ops
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Apply, Fused
 from isolayer.spec.ir.patterns import Pattern
 from isolayer.spec.methods import Parameter
+from isolayer.spec.ops.nn.segments import EDGE_SOFTMAX, GATHER_SUM
 from isolayer.spec.ops.nn.sparse import MASKED_PRODUCT, TOP_K_PRODUCT
 from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_form, operands_of
 from isolayer.spec.tracing.kernel_shapes import Shapes
@@ -29,7 +30,26 @@ def _with_backward(name: str, workload: Workload) -> dict[str, Workload]:
     return {name: workload, f"{name} backward": workload}
 
 
+NODES, _EDGES = 50_000, 1_000_000
+
+
+def _edge_softmax(a: Tensor, b: Tensor, edges: Tensor) -> Tensor:
+    return EDGE_SOFTMAX(a, edges[0], b, edges[1], edges[1], count=NODES, fill=0.0, slope=0.2)
+
+
+def _gather_sum(x: Tensor, weights: Tensor, edges: Tensor) -> Tensor:
+    return GATHER_SUM(x, edges[0], edges[1], weights, count=NODES, fill=0.0)
+
+
 WORKLOADS = {
+    **_with_backward(
+        "edge_softmax",
+        Workload(_edge_softmax, [(NODES, 16), (NODES, 16), (2, None)], _EDGES, dtypes.INT),
+    ),
+    **_with_backward(
+        "gather_sum",
+        Workload(_gather_sum, [(NODES, 16, 8), (None, 16, 1), (2, None)], _EDGES, dtypes.INT),
+    ),
     "keep_top_k short": Workload(lambda x: ops.keep_top_k(x, 8), [(None, 64)], 100_352),
     "keep_top_k wide": Workload(lambda x: ops.keep_top_k(x, 32), [(None, 4096)], 2048),
     "keep_top_k long": Workload(lambda x: ops.keep_top_k(x, 10_035), [(32, None)], 100_352),
@@ -51,6 +71,15 @@ WORKLOADS = {
         ),
     ),
     "nearest_indices": Workload(lambda x: ops.nearest(x, 16), [(None, 64)], 8192),
+    **_with_backward(
+        "segment_softmax",
+        Workload(
+            functools.partial(ops.segment_softmax, count=NODES),
+            [(None, 16), (None,)],
+            _EDGES,
+            dtypes.INT,
+        ),
+    ),
     **_with_backward(
         "sparse_matmul",
         Workload(

@@ -31,6 +31,8 @@ from isolayer.layers.flows.elementwise import ShiftBounds as ShiftBounds
 from isolayer.layers.flows.elementwise import StandardScaler as StandardScaler
 from isolayer.layers.flows.latents import Normal as Normal
 from isolayer.layers.flows.latents import Uniform as Uniform
+from isolayer.layers.graphs import GraphAttention as GraphAttention
+from isolayer.layers.graphs import GraphConv as GraphConv
 from isolayer.layers.mlp import MLP as MLP
 from isolayer.layers.neighbors import NearestNeighbors as NearestNeighbors
 from isolayer.layers.normalization import BatchNorm as BatchNorm

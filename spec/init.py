@@ -89,7 +89,8 @@ def positions(n_rows: int | str, n_columns: int | str, axis: int) -> Initializer
 
     Two fields of one layer get the same positions, in the order of the rows.
 
-    >>> model = lower(layers.SparseLinear(2, 2, connections=4), "numpy")  # which uses it
+    >>> rows, columns = init.positions(2, 2, axis=0), init.positions(2, 2, axis=1)
+    >>> model = lower(layers.SparseLinear(9, 9, 4, rows=rows, columns=columns), "numpy")
     >>> model.rows, model.columns
     (array([0, 0, 1, 1]), array([0, 1, 0, 1]))
     """

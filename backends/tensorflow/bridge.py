@@ -209,20 +209,24 @@ def _with_backward(
         outputs[:] = run(arguments(operands))
         saved, by_plain_form = outputs[roles.first_saved :], pull_back(operands)
 
-        def backward(*given: tf.Tensor) -> Any:
+        def backward(needed: Needed, *given: tf.Tensor) -> Any:
             own = arguments([*given[:count], *operands[count:]])
             return run([*own, *saved, *given[count:]], True, needed)
 
         def gradients(*cotangents: tf.Tensor) -> Any:
-            found = _as_one_op(backward, by_plain_form, *operands[:count], *cotangents)
-            return [g if own or in_graph else None for g, own in zip(found, needed, strict=True)]
+            # Once the graph is complete, a tape around it is asking, and may want any of them.
+            needed = watched if not graph or private.is_being_traced(graph) else [True] * count
+            by_kernel = functools.partial(backward, needed)
+            found = _as_one_op(by_kernel, by_plain_form, *operands[:count], *cotangents)
+            return [g if own or graph else None for g, own in zip(found, needed, strict=True)]
 
         return picked(outputs, roles.float_results), gradients
 
     operands = [*map(tf.identity, picked(arrays, roles.floats)), *picked(arrays, others)]
-    needed, in_graph = [*map(private.is_watched, operands[:count])], not tf.executing_eagerly()
-    if not any(needed) or private.has_tangents(operands):
-        needed = [True] * count
+    watched = [*map(private.is_watched, operands[:count])]
+    if not any(watched) or private.has_tangents(operands):
+        watched = [True] * count
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     results = custom_gradient(forward, rule, operands)
     return replaced(outputs[: roles.results], roles.float_results, results)
 

@@ -22,9 +22,13 @@ from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.ptx import resources_of
 from isolayer.kernels.machinery.schedule import Schedule
 from isolayer.kernels.machinery.tilings import TILINGS, Tiling
-from isolayer.kernels.workloads import WORKLOADS, kernel_of, schedule_for
+from isolayer.kernels.workloads import NODES, WORKLOADS, kernel_of, schedule_for
 
 BLOCKS = {
+    "edge_softmax": (256, 512, 1024),
+    "edge_softmax backward": (256, 512, 1024),
+    "gather_sum": (512, 1024, 2048),
+    "gather_sum backward": (512, 1024, 2048),
     "keep_top_k short": (256, 512, 1024, 2048),
     "keep_top_k wide": (4096,),
     "keep_top_k long": (1024, 2048, 4096),
@@ -35,6 +39,8 @@ BLOCKS = {
     "masked_product": (16, 32, 64),
     "masked_product backward": (16, 32, 64),
     "nearest_indices": (32, 64, 128),
+    "segment_softmax": (256, 512, 1024),
+    "segment_softmax backward": (256, 512, 1024),
     "sparse_matmul": (32, 64, 128),
     "sparse_matmul backward": (32, 64, 128),
     "spline": (512, 1024, 2048),
@@ -123,7 +129,9 @@ def _array(layout: Layout, position: int, width: int) -> np.ndarray:
 def _inputs(name: str, card: Card) -> list[np.ndarray]:
     schedule = schedule_for(name, rows=card.rows)
     layouts = schedule.buffers[: schedule.inputs]
-    return [_array(layout, at, layouts[0].shape[-1]) for at, layout in enumerate(layouts)]
+    is_graph = name.split()[0] in ("edge_softmax", "gather_sum", "segment_softmax")
+    width = NODES if is_graph else layouts[0].shape[-1]
+    return [_array(layout, at, width) for at, layout in enumerate(layouts)]
 
 
 def _objection(name: str, tiling: Tiling, card: Card) -> str | None:

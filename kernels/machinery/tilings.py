@@ -11,6 +11,10 @@ class Tiling(NamedTuple):
 # The card that was swept. With none, the tilings are guesses that do not spill.
 MEASURED_ON: str | None = None
 TILINGS = {
+    "edge_softmax": Tiling(512, 4),
+    "edge_softmax backward": Tiling(512, 4),
+    "gather_sum": Tiling(1024, 4),
+    "gather_sum backward": Tiling(1024, 4),
     "keep_top_k short": Tiling(512, 1),
     "keep_top_k wide": Tiling(4096, 4),
     "keep_top_k long": Tiling(2048, 8),
@@ -21,6 +25,8 @@ TILINGS = {
     "masked_product": Tiling(64, 8),
     "masked_product backward": Tiling(32, 8),
     "nearest_indices": Tiling(64, 8),
+    "segment_softmax": Tiling(512, 4),
+    "segment_softmax backward": Tiling(512, 4),
     "sparse_matmul": Tiling(64, 4),
     "sparse_matmul backward": Tiling(64, 4),
     "spline": Tiling(1024, 8),

@@ -159,6 +159,10 @@ from isolayer.spec.ops.nn.probabilities import log_softmax as log_softmax
 from isolayer.spec.ops.nn.probabilities import one_hot as one_hot
 from isolayer.spec.ops.nn.probabilities import softmax as softmax
 from isolayer.spec.ops.nn.recurrences import linear_recurrence as linear_recurrence
+from isolayer.spec.ops.nn.segments import segment_max as segment_max
+from isolayer.spec.ops.nn.segments import segment_mean as segment_mean
+from isolayer.spec.ops.nn.segments import segment_softmax as segment_softmax
+from isolayer.spec.ops.nn.segments import segment_sum as segment_sum
 from isolayer.spec.ops.nn.sparse import keep_top_k as keep_top_k
 from isolayer.spec.ops.nn.splines import spline as spline
 from isolayer.spec.ops.primitives import primitive as primitive

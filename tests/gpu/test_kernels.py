@@ -134,7 +134,55 @@ def spline(rows, bins, inverse=False, periodic=False, is_large=False):
     return Case(function, arrays, [rows, rows], is_large)
 
 
+def ends(rng, nodes, edges):
+    """Crowded towards node 0. Some count from the end, and some are out of range."""
+    return np.int64(rng.uniform(-1.02, 1.02, (2, edges)) ** 3 * nodes)
+
+
+def gather_sum(nodes, edges, row, weight=None, is_large=False):
+    def arrays(rng, dtype):
+        shapes = [(nodes, *row), *([(edges, *weight)] if weight else [])]
+        return [ends(rng, nodes, edges), *quarters(rng, dtype, *shapes)]
+
+    def bare(ends, x):
+        return ops.segment_sum(ops.take(x, ends[0], 0, 0), ends[1], nodes)
+
+    def weighted(ends, x, weights):
+        return ops.segment_sum(ops.take(x, ends[0], 0, 0) * weights, ends[1], nodes)
+
+    return Case(weighted if weight else bare, arrays, [(nodes, *row)], is_large)
+
+
+def segment_softmax(nodes, edges, heads, is_large=False):
+    return Case(
+        lambda x, ids: ops.segment_softmax(x, ids, nodes),
+        lambda rng, dtype: [*quarters(rng, dtype, (edges, heads)), ends(rng, nodes, edges)[0]],
+        [(edges, heads)],
+        is_large,
+    )
+
+
+def edge_softmax(nodes, edges, heads, is_large=False):
+    def function(a, b, ends):
+        scores = ops.take(a, ends[0], 0, 0) + ops.take(b, ends[1], 0, 0)
+        return ops.segment_softmax(ops.leaky_relu(scores, 0.2), ends[1], nodes)
+
+    def arrays(rng, dtype):
+        return [*quarters(rng, dtype, *[(nodes, heads)] * 2), ends(rng, nodes, edges)]
+
+    return Case(function, arrays, [(edges, heads)], is_large)
+
+
 CASES = {
+    "edge_softmax": {
+        "odd": edge_softmax(7, 131, 3),
+        "large": edge_softmax(50_000, 500_000, 8, is_large=True),
+    },
+    "gather_sum": {
+        "bare": gather_sum(7, 131, (131,)),
+        "heads": gather_sum(7, 131, (3, 5), (3, 1)),
+        "large": gather_sum(50_000, 500_000, (64,), (1,), is_large=True),
+    },
     "keep_top_k": {
         "short": top_k(37, 50, 9, "magnitude"),
         "wide": top_k(3, 3001, 1),
@@ -167,6 +215,10 @@ CASES = {
         "odd": nearest(131, 3, 5),
         "many kept": nearest(75, 1, 70),
         "large": nearest(8192, 64, 16, is_large=True),
+    },
+    "segment_softmax": {
+        "odd": segment_softmax(7, 131, 19),
+        "large": segment_softmax(50_000, 500_000, 8, is_large=True),
     },
     "sparse_matmul": {
         "one row": connections(1, 3, 1, 5),

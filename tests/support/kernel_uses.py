@@ -15,6 +15,15 @@ def loss(x):
     return ops.linear_cross_entropy(x[:, :5], x, np.array([32, 0, -100, 7, 7]), ignore_index=-100)
 
 
+def graph(x):
+    """Attention among five nodes, with an edge that is dropped, and a node that none reaches."""
+    sources, targets = np.array([[0, 1, 1, -1, 2, 4, 3], [1, 0, 0, 2, 7, 2, -2]])
+    scores = ops.take(x[:, :2], sources, 0, 0) + ops.take(x[:, 2:4], targets, 0, 0)
+    weights = ops.segment_softmax(ops.leaky_relu(scores), targets, 5)
+    heads = ops.reshape(x[:, :18], (5, 2, 9))
+    return ops.segment_sum(heads[sources] * weights[..., None], targets, 5)
+
+
 def connections(x):
     return ops.sparse_matmul(x, x[0, :6], [32, 0, -1, 40, 7, 7], [2, 0, 2, 1, -9, 1], 3)
 
@@ -27,6 +36,8 @@ USES = {
     "masked": (lambda x: ops.silu(x @ ops.where(x.T > 0, x.T, 0) + x[:, 0]), 2),
     "connections": (connections, 2),
     "loss": (loss, 2),
+    "graph": (graph, 4),
+    "segments": (lambda x: ops.segment_softmax(x[:, :3], [1, 0, 1, 2, -1], 2) * x[:, 3:6], 2),
     "recurrence": (lambda x: ops.linear_recurrence(ops.tanh(x[0, :6]), x[:, 6:12], 0), 2),
 }
 X = np.random.default_rng(0).normal(size=(5, 33)).astype(np.float32)
