@@ -13,28 +13,12 @@ import triton.language as tl
 
 from isolayer.kernels import Launch, Layout
 from isolayer.kernels.machinery.launch import power_of_two
-from isolayer.kernels.machinery.tiles import read, write
+from isolayer.kernels.machinery.tiles import product, read, write
 from isolayer.kernels.machinery.tilings import TILINGS
 
 _ENOUGH_PROGRAMS, _MOST_SPANS = 1024, 256
 _MOST_CHUNKS, _FEWEST_IN_A_CHUNK = 16, 256
 _JOINED = 1024  # partial sums in a program
-
-
-@triton.jit
-def _product(left, right, has_row, has_column, count, left_step, right_step, STEP: tl.constexpr):
-    """A tile of a product, from pointers to the start of its rows and of its columns."""
-    inner = tl.arange(0, STEP).to(tl.int64)
-    left, right = left + inner[None, :] * left_step, right + inner[:, None] * right_step
-    total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
-    stride = tl.full((), STEP, tl.int64)
-    for done in range(0, count, STEP):
-        is_left = tl.arange(0, STEP) < count - done
-        rows = tl.load(left, mask=has_row & is_left[None, :], other=0)
-        columns = tl.load(right, mask=is_left[:, None] & has_column, other=0)
-        total = tl.dot(rows, columns, total, input_precision="ieee")  # which 16 bits ignore
-        left, right = left + stride * left_step, right + stride * right_step
-    return total
 
 
 @triton.jit
@@ -63,7 +47,7 @@ def softmax_spans(
     for left in range(first, end, BLOCK):
         column = left + tl.arange(0, BLOCK).to(tl.int64)[None, :]
         starts, is_class = x + row[:, None] * WIDTH, column < CLASSES
-        logits = _product(
+        logits = product(
             starts, weight + column, exists[:, None], is_class, WIDTH, 1, CLASSES, STEP
         )
         logits = tl.where(is_class, logits, -float("inf"))
@@ -108,7 +92,7 @@ def chunk_of_logits(
     row, across = _tile(program, rows, BLOCK)
     row, place = row[:, None], across * BLOCK + tl.arange(0, BLOCK)[None, :]
     exists, column = row < rows, chunk.to(tl.int64) * CHUNK + place
-    logits = _product(
+    logits = product(
         x + row * WIDTH, weight + column, exists, column < CLASSES, WIDTH, 1, CLASSES, STEP
     )
     label = tl.load(labels + row, mask=exists, other=-1)
@@ -133,7 +117,7 @@ def chunk_of_gradients(
     if tile < CHUNK // BLOCK:
         place = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
         has_axis, is_class = axis[:, None] < WIDTH, first + place < CLASSES
-        total = _product(
+        total = product(
             x + axis[:, None], of_logits + place, has_axis, is_class, rows, WIDTH, CHUNK, STEP
         )
         write(of_weight + axis[:, None] * CLASSES + first + place, total, has_axis & is_class)
@@ -142,7 +126,7 @@ def chunk_of_gradients(
         exists, is_axis = row < rows, axis[None, :] < WIDTH
         left, right = of_logits + row * CHUNK, weight + axis[None, :] * CLASSES + first
         count = tl.minimum(CLASSES - first, CHUNK)
-        term = _product(left, right, exists, is_axis, count, 1, 1, STEP)
+        term = product(left, right, exists, is_axis, count, 1, 1, STEP)
         at = of_x + row * WIDTH + axis[None, :]
         write(at, read(at, exists & is_axis) + term, exists & is_axis)
 

@@ -393,11 +393,18 @@ def _bounds(size: Extent) -> tuple[float, float]:
             rounding = Fraction(-factor * (divisor - 1), divisor)
             low, high = low + min(rounding, Fraction()), high + max(rounding, Fraction())
         else:
-            return -math.inf, math.inf
+            return 0 if _has_no_minus(terms_of(size)) else -math.inf, math.inf
     constant = polynomial.pop((), 0)
     return (
         -math.inf if any(f < 0 for f in polynomial.values()) else math.ceil(constant + low),
         math.inf if any(f > 0 for f in polynomial.values()) else math.floor(constant + high),
+    )
+
+
+def _has_no_minus(terms: Terms) -> bool:
+    quotients = (atom for atoms, _ in terms for atom in atoms if isinstance(atom, Quotient))
+    return all(factor > 0 for _, factor in terms) and all(
+        _has_no_minus(each.dividend + each.divisor) for each in quotients
     )
 
 
