@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from isolayer import layers
     from isolayer.backends import cast, load, lower, move, native, prune, regrow, save, state
     from isolayer.conformance import check
+    from isolayer.layers.conversions import to_masked, to_sparse
     from isolayer.spec import (
         Buffer,
         Layer,
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
         child,
         init,
         ops,
+        replace,
         shaped,
         static,
         trainable,
+        with_masks,
     )
 else:
     __getattr__, __dir__ = _exports.lazily(
@@ -28,8 +31,9 @@ else:
             "isolayer": "layers",
             "isolayer.backends": "cast load lower move native prune regrow save state",
             "isolayer.conformance": "check",
+            "isolayer.layers.conversions": "to_masked to_sparse",
             "isolayer.spec": "Buffer Layer Tensor Trainable "
-            "buffer child init ops shaped static trainable",
+            "buffer child init ops replace shaped static trainable with_masks",
         },
     )
 
@@ -52,11 +56,15 @@ __all__ = [
     "ops",
     "prune",
     "regrow",
+    "replace",
     "save",
     "shaped",
     "state",
     "static",
+    "to_masked",
+    "to_sparse",
     "trainable",
+    "with_masks",
 ]
 __version__ = "0.1.0"
 

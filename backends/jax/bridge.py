@@ -14,7 +14,7 @@ from isolayer.backends.jax import transforms
 from isolayer.backends.jax.transforms import on_each_shard, varying_like
 from isolayer.backends.runtime.dispatch import Dispatcher, Function, Route
 from isolayer.backends.runtime.kernel_places import as_released
-from isolayer.kernels.machinery.bound import LaunchError, Layout, Sizes
+from isolayer.kernels.machinery.bound import LaunchError, Layout, Needed, Sizes
 from isolayer.spec.ir.values import Array
 
 if TYPE_CHECKING:
@@ -55,11 +55,16 @@ def _canonical(layout: Layout) -> Layout:
 
 
 def _on_host(
-    op: Dispatcher[jax.Array], route: Route, sizes: Sizes, backward: bool, *arrays: jax.Array
+    op: Dispatcher[jax.Array],
+    route: Route,
+    sizes: Sizes,
+    backward: bool,
+    *arrays: jax.Array,
+    needed: Needed = None,
 ) -> Any:
     def fill(context: object, outputs: Any, *inputs: object) -> None:
         given, filled = ([*map(np.asarray, group)] for group in (inputs, outputs))
-        op.run_on_host(route, given, filled, sizes, backward)
+        op.run_on_host(route, given, filled, sizes, backward, needed=needed)
 
     outputs = _abstract(_outputs(op, arrays, sizes, backward))
     return varying_like(buffer_callback(fill, outputs)(*arrays), *arrays)
@@ -110,22 +115,35 @@ class _Plan(NamedTuple):
     gpu: int | None  # its architecture, if the kernel is to run there
 
 
+def _with_flags(plain: Function, x: jax.Array) -> Any:
+    """What a kernel that selects would give."""
+    [y], [slope] = jax.jvp(plain, [x], [jnp.ones_like(x)])
+    return y, slope != 0
+
+
 def _by_platform(
     op: Dispatcher[jax.Array],
     plan: _Plan,
     default: Function,
-    finish: Callable[[Function], Function] = lambda run: run,
-    backward: bool = False,
+    needed: Needed = None,
 ) -> Function:
-    runs = {}
+    """The forward pass; or given the gradients that are needed, the backward pass."""
+    runs, backward = {}, needed is not None
     if plan.on_cpu != "plain" and op.has_pass(plan.on_cpu, backward):
-        runs["cpu"] = functools.partial(_on_host, op, plan.on_cpu, plan.sizes, backward)
+        runs["cpu"] = functools.partial(
+            _on_host, op, plan.on_cpu, plan.sizes, backward, needed=needed
+        )
     if plan.gpu and op.has_pass("gpu", backward):
         runs["cuda"] = functools.partial(_on_gpu, op, plan.gpu, plan.sizes, backward)
-    branches = {
-        name: finish(transforms.batched(run, op.kernel, plan.sizes, backward))
-        for name, run in runs.items()
-    }
+    selects = op.kernel.definition.selects
+    exported = functools.partial(_with_flags, default) if selects else default
+
+    def branch(run: Function) -> Function:
+        run = transforms.unless_exported(run, exported)
+        run = transforms.batched(run, op.kernel, plan.sizes, backward)
+        return transforms.through_mask(run) if selects else run
+
+    branches = {name: branch(run) for name, run in runs.items()}
 
     def run(*arrays: jax.Array) -> Any:
         try:
@@ -143,7 +161,7 @@ def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: ja
     if plan.on_cpu == "plain" and not plan.gpu:
         return plain(*arrays)
     if op.kernel.definition.selects:
-        return _by_platform(op, plan, plain, transforms.through_mask)(*arrays)
+        return _by_platform(op, plan, plain)(*arrays)
     plain = jax.jit(plain)  # so that it is traced only once
     roles = op.kernel.roles(_layouts(arrays), plan.sizes)
 
@@ -154,7 +172,10 @@ def _routed(op: Dispatcher[jax.Array], plain: Function, plan: _Plan, *arrays: ja
     forward = _by_platform(op, plan, with_blank_residuals)
     if not roles.is_differentiable:
         return forward(*jax.lax.stop_gradient(arrays))[: roles.results]
-    backward = _by_platform(op, plan, transforms.pullback_of(plain, roles), backward=True)
+
+    def backward(needed: Needed) -> Function:
+        return _by_platform(op, plan, transforms.pullback_of(plain, roles), needed=needed)
+
     return transforms.with_backward(forward, backward, plain, roles)(*arrays)
 
 
