@@ -23,7 +23,7 @@ def pays(x: Layout, weights: Layout, ids: Layout, *, context: Context) -> bool:
     rows, (groups, n_in, n_out) = ids.size, weights.shape
     # In nanoseconds, for both passes.
     saved = 150 * rows + (rows // 25 + 2 * min(rows, 2 * groups)) * n_in * n_out
-    spent = (1_200_000 if context.is_compiled else 400_000) + 25_000 * min(rows, groups)
+    spent = (1_200_000 if context.is_compiled else 800_000) + 25_000 * min(rows, groups)
     return context.device == "gpu" or saved > spent
 
 

@@ -81,8 +81,7 @@ def test_what_is_not_finite_stays_in_its_row_or_group(route, special):
     assert_agrees(route, x, weights, ids, upstream)
 
 
-def test_threads_repeat_their_bits_and_warn_of_no_overflow(monkeypatch):
-    monkeypatch.setattr(cpu, "_LONGEST", 100)
+def test_threads_repeat_their_bits_and_warn_of_no_overflow():
     rng = np.random.default_rng(0)
     x, weights, upstream = (
         rng.standard_normal(s, "f4") for s in [(900, 128), (3, 128, 128), (900, 128)]

@@ -73,6 +73,14 @@ def test_one_expert_takes_every_token_and_only_it_and_the_router_learn(kernels):
         assert found[path].any((1, 2)).tolist() == [False, True, False]
 
 
+def test_frozen_experts_pass_a_gradient_on_and_a_fixed_input_needs_none():
+    model = lower(MixtureOfExperts(4, 6, 3, 2), "torch", kernels="require")
+    expected = gradients(model, X)[1]
+    model.down.requires_grad_(False)
+    [found] = torch.autograd.grad(model(X).sum(), model.up.weight)
+    np.testing.assert_array_equal(found, expected["up.weight"])
+
+
 def test_the_balancing_loss_runs_no_expert_and_is_0_for_no_token():
     model = lower(MixtureOfExperts(4, 6, 3, 1), "torch")
     model.up.register_forward_hook(lambda *given: pytest.fail("an expert ran"))
