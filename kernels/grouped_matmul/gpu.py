@@ -47,19 +47,25 @@ def multiply_rows(
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(N_OUT, BLOCK)
     group, first, end = _rows_of(program // across, starts, rows, groups, halvings, BLOCK)
     if first < end:
-        place = first + tl.arange(0, BLOCK)[:, None]
-        column = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
-        exists, is_column, is_valid = place < end, column < N_OUT, group < groups
-        row = tl.load(order + place, mask=exists, other=0).to(tl.int64)
-        left, matrix = x + row * N_IN, weights + group * N_IN * N_OUT
-        is_read = is_column & is_valid
+        place, left = tl.arange(0, BLOCK)[:, None], program % across * BLOCK
+        column = tl.arange(0, BLOCK)[None, :]
+        # Places in the tile have 32 bits, which saves registers.
+        exists = place < tl.minimum(end - first, BLOCK).to(tl.int32)
+        is_column = column < tl.minimum(N_OUT - left, BLOCK).to(tl.int32)
+        row = tl.load(order + first + place, mask=exists, other=0).to(tl.int64)
+        is_valid = group < groups
+        inputs, matrix = x + row * N_IN, weights + tl.where(is_valid, group, 0) * N_IN * N_OUT
         if IS_BACKWARD:
-            total = product(left, matrix + column * N_IN, exists, is_read, N_IN, 1, 1, STEP)
+            total = product(
+                inputs, matrix + (left + column) * N_IN, exists, is_column, N_IN, 1, 1, STEP
+            )
             total = tl.where(is_valid, total, 0)
         else:
-            total = product(left, matrix + column, exists, is_read, N_IN, 1, N_OUT, STEP)
+            total = product(inputs, matrix + left + column, exists, is_column, N_IN, 1, N_OUT, STEP)
             total = tl.where(is_valid, total, float("nan"))
-        write(y + row * N_OUT + column, total, exists & is_column)
+        # Read again, since the offsets would hold registers all through the product.
+        row = tl.load(order + first + place, mask=exists, other=0, volatile=True).to(tl.int64)
+        write(y + left + row * N_OUT + column, total, exists & is_column)
 
 
 @triton.jit

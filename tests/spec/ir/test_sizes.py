@@ -45,7 +45,13 @@ def test_symbolic_arithmetic_and_decisions_agree_with_integers(left, right, rela
         lambda: 3 * A // 10 <= A,
         lambda: A * B // A == B,
         lambda: A % 4 < 4,
+        lambda: A * (A // (B // 2 + 1)) >= 0,
     ],
 )
 def test_what_always_holds_needs_no_check_at_run_time(fact):
     assert fact() is True
+
+
+def test_a_quotient_with_a_minus_inside_may_be_negative():
+    assert isinstance((A - 1) // (B + 1) >= 0, Condition)
+    assert isinstance(A // (B - 1) >= 0, Condition)
