@@ -1,12 +1,13 @@
 """Shares whole matrix products among a framework's threads.
 
-BLAS's own threads would fight the framework's for the cores, since both spin after their work.
+OpenBLAS's own threads would fight the framework's for the cores, since both spin after their work.
 """
 
-import contextlib
-import functools
+import ctypes
+import importlib
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,52 +15,61 @@ import numpy as np
 from isolayer.kernels.machinery.threads import Threads
 
 _Task = TypeVar("_Task")
-# BLAS makes this many products of two numbers in the time of one of `for_rows`'s simple steps.
+_OWN_THREADS = 1  # from `openblas_get_parallel`, where 2 is OpenMP's
+# BLAS makes this many multiplications in the time of one of `for_rows`'s simple steps.
 _PRODUCTS_PER_STEP = 32
+_FEWEST_IN_A_TASK = 2**18  # with fewer, threads would mostly wait for the GIL
 
 
-@functools.cache
-def _libraries() -> list[Any]:
-    """Each BLAS whose threads can be set."""
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:
-        return []
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+class _OneThread:
+    """A context in which OpenBLAS stays on the calling thread.
 
+    The setting is the whole process's, so the last caller to leave puts it back. threadpoolctl lets
+    only one thread change it, and JAX and TensorFlow call from several.
+    """
 
-class _SerialBlas:
-    """The setting is the whole process's, so the last of several callers puts it back."""
+    def __init__(self, get: Callable[[], int], set: Callable[[int], object]) -> None:
+        self.count, self._set = get, set
+        self._lock, self._callers, self._before = threading.Lock(), 0, 1
 
-    def __init__(self) -> None:
-        self._lock, self._callers = threading.Lock(), 0
-        self._before: list[int] = []
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         with self._lock:
             if not self._callers:
-                self._before = [library.get_num_threads() for library in _libraries()]
-                for library in _libraries():
-                    library.set_num_threads(1)
+                self._before = self.count()
+                self._set(1)
             self._callers += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._callers -= 1
-                if not self._callers:
-                    for library, count in zip(_libraries(), self._before, strict=True):
-                        library.set_num_threads(count)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._set(self._before)
 
 
-_SERIAL_BLAS = _SerialBlas()
+def _find_openblas() -> _OneThread | None:
+    """Among the libraries that NumPy's own module links to. Its wheels rename the functions."""
+    try:
+        numpy = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    except (ImportError, OSError):
+        return None
+    for prefix, suffix in itertools.product(("scipy_", ""), ("64_", "")):
+        names = "get_parallel", "get_num_threads", "set_num_threads"
+        found: Any = [getattr(numpy, f"{prefix}openblas_{x}{suffix}", None) for x in names]
+        if all(found) and found[0]() == _OWN_THREADS:
+            return _OneThread(*found[1:])
+    return None
+
+
+_ONE_THREAD = _find_openblas()
 
 
 def for_products(
     work: Callable[[_Task], None], tasks: Sequence[_Task], products: int, threads: Threads
 ) -> None:
-    """Calls `work` on each task, from the first on. `products` counts the multiplications of all."""
+    """Calls `work` on each task, from the first on. `products` counts all multiplications.
+
+    With another BLAS the tasks take turns, and each has that library's threads.
+    """
     pending = iter(tasks)
 
     def drain(_: object = None) -> None:
@@ -67,8 +77,9 @@ def for_products(
             for task in pending:
                 work(task)
 
-    if not (tasks and _libraries()):
+    each = products // max(len(tasks), 1)
+    if _ONE_THREAD is None or each < _FEWEST_IN_A_TASK:
         drain()
         return
-    with _SERIAL_BLAS.held():
-        threads.for_rows(drain, len(tasks), products // (len(tasks) * _PRODUCTS_PER_STEP))
+    with _ONE_THREAD:
+        threads.for_rows(drain, len(tasks), each // _PRODUCTS_PER_STEP)
