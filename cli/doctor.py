@@ -39,6 +39,7 @@ USES: dict[str, Layer] = {
         "9 1",
         "int[2 9]",
     ),
+    "grouped_matmul": as_layer(ops.grouped_matmul, "9 3", "4 3 5", "int[9]"),
     "keep_top_k": as_layer(lambda x: ops.keep_top_k(x, 3), "5 9"),
     "linear_cross_entropy": as_layer(ops.linear_cross_entropy, "9 3", "3 5", "int[9]"),
     "linear_recurrence": as_layer(lambda a, b: ops.linear_recurrence(a, b, 0), "9 3", "9 3"),

@@ -50,6 +50,10 @@ WORKLOADS = {
         "gather_sum",
         Workload(_gather_sum, [(NODES, 16, 8), (None, 16, 1), (2, None)], _EDGES, dtypes.INT),
     ),
+    **_with_backward(
+        "grouped_matmul",
+        Workload(ops.grouped_matmul, [(None, 512), (16, 512, 1024), (None,)], 8192, dtypes.INT),
+    ),
     "keep_top_k short": Workload(lambda x: ops.keep_top_k(x, 8), [(None, 64)], 100_352),
     "keep_top_k wide": Workload(lambda x: ops.keep_top_k(x, 32), [(None, 4096)], 2048),
     "keep_top_k long": Workload(lambda x: ops.keep_top_k(x, 10_035), [(32, None)], 100_352),

@@ -11,6 +11,7 @@ from isolayer.layers.dense import Dense as Dense
 from isolayer.layers.dense import MaskedDense as MaskedDense
 from isolayer.layers.dropout import Dropout as Dropout
 from isolayer.layers.embedding import Embedding as Embedding
+from isolayer.layers.experts import MixtureOfExperts as MixtureOfExperts
 from isolayer.layers.flatten import Flatten as Flatten
 from isolayer.layers.flows.autoregressive import MaskedAutoregressive as MaskedAutoregressive
 from isolayer.layers.flows.chain import Chain as Chain

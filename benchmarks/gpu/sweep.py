@@ -29,6 +29,8 @@ BLOCKS = {
     "edge_softmax backward": (256, 512, 1024),
     "gather_sum": (512, 1024, 2048),
     "gather_sum backward": (512, 1024, 2048),
+    "grouped_matmul": (32, 64),
+    "grouped_matmul backward": (32, 64),
     "keep_top_k short": (256, 512, 1024, 2048),
     "keep_top_k wide": (4096,),
     "keep_top_k long": (1024, 2048, 4096),

@@ -54,6 +54,12 @@ class Loss(Layer):
         return ops.linear_cross_entropy(x, weight, labels)
 
 
+class Grouped(Layer):
+    @shaped("rows n_in", "groups n_in n_out", "int[rows]")
+    def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        return ops.grouped_matmul(x, weights, ids)
+
+
 def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
@@ -91,6 +97,14 @@ def _cross_entropy(rows: int, width: int, classes: int) -> Case:
     return Case(name, Loss(), given, True, unfused, most_rounds=3)
 
 
+def _grouped(rows: int, groups: int, n_in: int, n_out: int) -> Case:
+    ids = np.random.default_rng(0).integers(groups, size=rows)
+    given = [normal(rows, n_in), normal(groups, n_in, n_out) / n_in**0.5, ids]
+    loop = "torch", lambda: EagerWork(peers.product_by_groups, given, True)
+    name = f"grouped product, {rows:,} x {n_in:,} to {n_out:,}, {groups} groups"
+    return Case(name, Grouped(), given, True, {"a loop": loop})
+
+
 def cases(for_gpu: bool = False) -> Iterator[Case]:
     for rows, width, k in TOP_K_SHAPES:
         yield _top_k(f"top {k:,} of {rows:,} x {width:,}", normal(rows, width), k)
@@ -125,4 +139,5 @@ def cases(for_gpu: bool = False) -> Iterator[Case]:
     yield Case(f"MaskedDense, {rows} x 1,024 to 1,024", spec, [x], True, others)
 
     yield _recurrence(8, 2048, 256)
+    yield _grouped(8192, 16, 512, 1024)
     yield _cross_entropy(4096, 576, 49_152)

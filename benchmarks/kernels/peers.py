@@ -106,3 +106,13 @@ def recurrence_by_loop(a: Any, b: Any) -> Any:
     for factor, term in zip(a.unbind(1), b.unbind(1), strict=True):
         states.append(torch.addcmul(term, factor, states[-1]))
     return torch.stack(states[1:], 1)
+
+
+def product_by_groups(x: Any, weights: Any, ids: Any) -> Any:
+    """With `split` and `unbind`, whose gradients are not padded to the whole array."""
+    import torch
+
+    order = ids.argsort()
+    parts = x.index_select(0, order).split(ids.bincount(minlength=len(weights)).tolist())
+    y = torch.cat([part @ matrix for part, matrix in zip(parts, weights.unbind(), strict=True)])
+    return torch.empty_like(y).index_copy_(0, order, y)

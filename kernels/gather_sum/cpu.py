@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from isolayer.kernels.gather_sum.runs import add_scaled, dot, prefetch
+from isolayer.kernels.gather_sum.runs import add_scaled, dot
 from isolayer.kernels.machinery.groups.cpu import group_of
 from isolayer.kernels.machinery.host import read_only
-from isolayer.kernels.machinery.numba_tools import compiled, inlined, u64
+from isolayer.kernels.machinery.numba_tools import compiled, inlined, prefetch, u64
 from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 

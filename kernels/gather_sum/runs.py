@@ -72,16 +72,3 @@ def dot(typer: Any, a: Any, b: Any, length: Any, zero: Any) -> Any:
         )
 
     return zero(types.int64, types.int64, types.int64, zero), generate
-
-
-@intrinsic
-def prefetch(typer: Any, address: Any) -> Any:
-    """Asks for its cache line, and reads nothing."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], byte), flag(0), flag(3), flag(1)])
-
-    return types.void(types.int64), generate

@@ -59,23 +59,6 @@ def store(typer: Any, rows: Any, index: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typer: Any, rows: Any, index: Any) -> Any:
-    """Asks the cache for a row that `load` will soon want."""
-
-    def generate(context: Any, builder: Any, *call: Any) -> None:
-        start, i32 = (
-            builder.bitcast(_row(context, builder, *call), cgutils.voidptr_t),
-            cgutils.int32_t,
-        )
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-        fetch = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        for line in range(0, LANES * rows.dtype.bitwidth // 8, 64):
-            builder.call(fetch, [builder.gep(start, [i32(line)]), i32(0), i32(3), i32(1)])
-
-    return types.void(rows, types.int64), generate
-
-
-@intrinsic
 def zeros(typer: Any, like: Any) -> Any:
     """In the dtype of an array."""
 

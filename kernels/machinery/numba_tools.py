@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
@@ -80,6 +80,19 @@ def log(x: Any) -> Any:
     twos = i32(i32(bits - i32(_HALF_ROOT_2_BITS)) >> i32(23))
     near_one = i32(bits - i32(twos << i32(23))).view(f32)
     return f32(twos) * f32(np.log(2)) + log1p_of_small(near_one - f32(1)) + (x - x)
+
+
+@intrinsic
+def prefetch(typer: Any, address: Any) -> Any:
+    """Asks for its cache line, and reads nothing."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

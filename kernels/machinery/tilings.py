@@ -15,6 +15,8 @@ TILINGS = {
     "edge_softmax backward": Tiling(512, 4),
     "gather_sum": Tiling(1024, 4),
     "gather_sum backward": Tiling(1024, 4),
+    "grouped_matmul": Tiling(64, 8),
+    "grouped_matmul backward": Tiling(64, 8),
     "keep_top_k short": Tiling(512, 1),
     "keep_top_k wide": Tiling(4096, 4),
     "keep_top_k long": Tiling(2048, 8),

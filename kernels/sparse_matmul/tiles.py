@@ -12,7 +12,7 @@ from isolayer.kernels.machinery import lanes
 from isolayer.kernels.machinery.bound import Layout
 from isolayer.kernels.machinery.lanes import LANES
 from isolayer.kernels.machinery.memory import aligned_empty
-from isolayer.kernels.machinery.numba_tools import compiled, inlined, transpose, u64
+from isolayer.kernels.machinery.numba_tools import compiled, inlined, prefetch, transpose, u64
 from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 
@@ -99,6 +99,13 @@ def in_pieces(
     threads.for_rows(pieces, count, steps // count)
 
 
+@inlined
+def _fetch_early(tile: Array, feature: int) -> None:
+    size = LANES * tile.itemsize
+    for line in range(0, size, 64):
+        prefetch(np.int64(tile.ctypes.data) + np.int64(feature) * size + line)
+
+
 @compiled
 def multiply(tiles: Array, connections: Connections, y: Array) -> None:
     """Fills their own features' columns of `y`, from the tiles of the other ends."""
@@ -111,7 +118,7 @@ def multiply(tiles: Array, connections: Connections, y: Array) -> None:
             for own in range(block):
                 total = lanes.zeros(y)
                 for at in range(u64(starts[start + own]), u64(starts[start + own + 1])):
-                    lanes.prefetch(x, others[min(at + u64(_AHEAD), u64(len(others) - 1))])
+                    _fetch_early(x, others[min(at + u64(_AHEAD), u64(len(others) - 1))])
                     total = lanes.added(total, values[at], lanes.load(x, others[at]))
                 lanes.store(sums, own, total)
             _from_tile(sums[:block], tile, first + start, y)
@@ -143,7 +150,7 @@ def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Arr
                 while at + u64(4) <= end:
                     ahead = min(at + u64(_AHEAD), u64(len(others) - 4))
                     for each in range(4):
-                        lanes.prefetch(upstream, others[ahead + u64(each)])
+                        _fetch_early(upstream, others[ahead + u64(each)])
                     i, j, k = at + u64(1), at + u64(2), at + u64(3)
                     total, a = _step(upstream, others[at], values[at], given, total)
                     total, b = _step(upstream, others[i], values[i], given, total)

@@ -146,6 +146,7 @@ from isolayer.spec.ops.nn.attention import attention as attention
 from isolayer.spec.ops.nn.connections import sparse_matmul as sparse_matmul
 from isolayer.spec.ops.nn.convolution import conv as conv
 from isolayer.spec.ops.nn.convolution import conv_transpose as conv_transpose
+from isolayer.spec.ops.nn.experts import grouped_matmul as grouped_matmul
 from isolayer.spec.ops.nn.losses import linear_cross_entropy as linear_cross_entropy
 from isolayer.spec.ops.nn.neighbors import nearest as nearest
 from isolayer.spec.ops.nn.normalization import batch_norm as batch_norm

@@ -18,6 +18,7 @@ from isolayer.spec import ops
 
 # With the launches of a call and its backward pass.
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
+CALLS["grouped"] = USES["grouped"][0], X.shape, 9
 CALLS["loss"] = USES["loss"][0], X.shape, 4
 CALLS["graph"] = USES["graph"][0], X.shape, 29
 CALLS["segments"] = USES["segments"][0], X.shape, 10

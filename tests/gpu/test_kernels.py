@@ -102,6 +102,16 @@ def cross_entropy(rows, width, classes, is_large=False):
     return Case(function, arrays, [rows], is_large)
 
 
+def grouped(rows, groups, n_in, n_out, is_large=False):
+    def arrays(rng, dtype):
+        x, weights = quarters(rng, dtype, (rows, n_in), (groups, n_in, n_out))
+        # Uneven, with negative ids and an empty group.
+        ids = np.minimum(*rng.integers(max(groups - 1, 1), size=(2, rows)))
+        return [x, (weights / 16).astype(dtype), ids - groups * rng.integers(2, size=rows)]
+
+    return Case(ops.grouped_matmul, arrays, [(rows, n_out)], is_large)
+
+
 def recurrence(*shape, is_large=False):
     def arrays(rng, dtype):
         return [rng.uniform(-1, 1, shape).astype(dtype), *quarters(rng, dtype, shape)]
@@ -182,6 +192,12 @@ CASES = {
         "bare": gather_sum(7, 131, (131,)),
         "heads": gather_sum(7, 131, (3, 5), (3, 1)),
         "large": gather_sum(50_000, 500_000, (64,), (1,), is_large=True),
+    },
+    "grouped_matmul": {
+        "one row": grouped(1, 1, 1, 1),
+        "odd": grouped(259, 4, 67, 71),
+        "many groups, large": grouped(1031, 300, 35, 19, is_large=True),
+        "large": grouped(8192, 16, 512, 1024, is_large=True),
     },
     "keep_top_k": {
         "short": top_k(37, 50, 9, "magnitude"),

@@ -28,6 +28,11 @@ def connections(x):
     return ops.sparse_matmul(x, x[0, :6], [32, 0, -1, 40, 7, 7], [2, 0, 2, 1, -9, 1], 3)
 
 
+def grouped(x):
+    weights = ops.reshape(x[:4, :30], (4, 6, 5))
+    return ops.grouped_matmul(x[:, -6:], weights, np.array([2, 0, -1, 2, 2]))
+
+
 # With the number of kernels that a call and its backward pass run.
 USES = {
     "spline": (spline, 4),
@@ -35,6 +40,7 @@ USES = {
     "product": (lambda x: ops.keep_top_k(x, 2, by="magnitude") @ x[:3].T, 2),
     "masked": (lambda x: ops.silu(x @ ops.where(x.T > 0, x.T, 0) + x[:, 0]), 2),
     "connections": (connections, 2),
+    "grouped": (grouped, 2),
     "loss": (loss, 2),
     "graph": (graph, 4),
     "segments": (lambda x: ops.segment_softmax(x[:, :3], [1, 0, 1, 2, -1], 2) * x[:, 3:6], 2),
