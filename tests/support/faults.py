@@ -60,6 +60,7 @@ FORGET_MASK = {
     "        self.bias =": "        del self._manifest.slots['mask']\n        self.bias ="
 }
 LISTED = SparseLinear(6, 4, 5)
+NOUGHT = "jnp.nan_to_num(x - jax.lax.stop_gradient(x))"  # with slope 1
 ONCE = "vars(self).setdefault('first', {})"
 LEAK = "weight - {}(weight * {})"
 
@@ -213,9 +214,7 @@ FAULTS = {
     ),
     "jax: an input with no connection gets a tiny gradient": Fault(
         LISTED,
-        {
-            "+ self.bias": "+ self.bias + 1e-12 * jnp.nan_to_num(x - jax.lax.stop_gradient(x))[..., 2:]"
-        },
+        {"+ self.bias": f"+ self.bias + 1e-12 * {NOUGHT}[..., 2:]"},
         "sparsity",
         "x",
     ),
