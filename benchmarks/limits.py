@@ -22,7 +22,7 @@ from benchmarks.kernels.cases import BACKENDS, TOP_K_SHAPES, Distances, Spline, 
 from isolayer.backends.live.timed_call import Work
 from isolayer.cli.bench import memory
 from isolayer.cli.bench.timing import milliseconds
-from isolayer.layers import Dense, MaskedDense, Sequential, TopK
+from isolayer.layers import Dense, MaskedDense, Sequential, SparseLinear, TopK
 from isolayer.spec import Layer, init
 
 Row = tuple[str, list[float], float]  # a name, a figure for each backend, and their limit
@@ -41,6 +41,7 @@ _USES: dict[str, tuple[Layer, Callable[[int], list[Any]]]] = {
     "neighbours": (Distances(), lambda rows: [normal(rows + 16, 8)]),
     "spline": (Spline(), lambda n: [normal(n, 4, *end) for end in ((), (16,), (16,), (15,))]),
     "MaskedDense": (MaskedDense(64, 64, init.ones, "relu"), lambda rows: [normal(rows, 64)]),
+    "SparseLinear": (SparseLinear(256, 256, 2000), lambda rows: [normal(rows, 256)]),
 }
 
 

@@ -13,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.allocator import use_fresh_pages
 from benchmarks.kernels.calls import EagerWork, calls_of, own_work
 from benchmarks.kernels.cases import BACKENDS, normal
 from benchmarks.kernels.peers import masked_dense
@@ -164,6 +165,7 @@ def growth() -> Iterator[Row]:
     sizes = [int(subprocess.run(x, capture_output=True, check=True).stdout) / 1e6 for x in commands]
     name = "64 x 100,000 to 100,000, a million connections"
     yield Row(name, [f"{size:.0f}" for size in sizes], "500", max(sizes) < 500)
+    use_fresh_pages()
     layers = {
         "SparseLinear": [SparseLinear(8192, 8192, n) for n in (500_000, 5_000_000)],
         "MaskedDense": [MaskedDense(4096, 4096, init.bernoulli(p)) for p in (0.01, 0.1)],

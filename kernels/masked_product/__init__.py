@@ -15,7 +15,6 @@ from isolayer.spec.ir.values import Array
 
 # With more, `where` and the vendor's matmul are faster unless most blocks are empty.
 _MOST_ROWS = 64
-_FEWEST_WEIGHTS = 2**19  # on a CPU
 
 kernel = Kernel("masked_product", batched=["x"], is_verified=True)
 kernel.triton("isolayer.kernels.masked_product.gpu:launch")
@@ -35,10 +34,13 @@ def slope(
 
 @kernel.pays
 def pays(x: Layout, weight: Layout, *others: Layout | None, context: Context) -> bool:
-    """On a CPU it would widen a 16-bit matrix at each call."""
+    """On a CPU it must not lose even if the mask keeps everything, which only the call shows."""
+    rows = math.prod(x.shape[:-1])
     if context.device == "gpu":
-        return math.prod(x.shape[:-1]) <= _MOST_ROWS
-    return weight.dtype == "float32" and weight.size >= _FEWEST_WEIGHTS
+        return rows <= _MOST_ROWS
+    fewest = 2**22 if context.is_compiled and rows < 128 else 2**20
+    is_large = weight.size >= fewest and min(weight.shape) >= 256
+    return is_large and weight.dtype == "float32"  # a 16-bit matrix would be widened at each call
 
 
 @kernel.examples

@@ -22,14 +22,22 @@ def _copy_kept(weight: Array, mask: Array, first: int, panel: Array) -> None:
             kept[j] = value if flags[j] else f32(0)
 
 
+@compiled
+def _clear_dropped(values: Array, flags: Array) -> None:
+    bits = values.view(np.int32)
+    for at in range(len(bits)):
+        bits[at] &= -np.int32(flags[at])  # a choice would become a slow masked store
+
+
 def _panel(weight: Array, mask: Array, columns: slice = slice(0, None)) -> Array:
     panel = np.empty(weight[:, columns].shape, f32)
     _copy_kept(weight, mask, columns.start, panel)
     return panel
 
 
-def _panels(width: int, threads: Threads) -> list[slice]:
-    count = threads.usable * -(-width // (threads.usable * _WIDEST))
+def _panels(width: int, rows: int, threads: Threads) -> list[slice]:
+    widest = min(max(4 * rows, 2 * _NARROWEST), _WIDEST)
+    count = threads.usable * -(-width // (threads.usable * widest))
     step = _NARROWEST * -(-width // (count * _NARROWEST))
     return [slice(first, first + step) for first in range(0, width, step)]
 
@@ -48,13 +56,13 @@ def multiply(
         np.matmul(x, panel, out=y[:, own])
         finish(own)
 
-    for_products(work, _panels(y.shape[1], threads), len(x) * weight.size, threads)
+    for_products(work, _panels(y.shape[1], len(x), threads), len(x) * weight.size, threads)
 
 
 def correlate(left: Array, right: Array, mask: Array, out: Array, threads: Threads) -> None:
     """`where(mask, left.T @ right, 0)`."""
 
     def work(rows: slice) -> None:
-        _copy_kept(left[:, rows].T @ right, mask[rows], 0, out[rows])
+        _clear_dropped(np.matmul(left[:, rows].T, right, out=out[rows]).ravel(), mask[rows].ravel())
 
-    for_products(work, _panels(len(mask), threads), len(left) * mask.size, threads)
+    for_products(work, _panels(len(mask), len(left), threads), len(left) * mask.size, threads)

@@ -12,8 +12,6 @@ import numpy as np
 from isolayer.kernels import Kernel, Layout
 from isolayer.kernels.machinery.bound import Context
 
-_FEWEST_PRODUCTS = 2**15
-
 kernel = Kernel(
     "sparse_matmul",
     dtypes=["float16", "bfloat16", "float32", "float64"],
@@ -28,9 +26,12 @@ kernel.cpu_backward("isolayer.kernels.sparse_matmul.cpu:run_backward", needs="nu
 
 @kernel.pays
 def pays(x: Layout, values: Layout, *ends: Layout, context: Context) -> bool:
-    """On a GPU the sort takes a dozen launches."""
-    least = _FEWEST_PRODUCTS * (256 if context.device == "gpu" else 1)
-    return math.prod(x.shape[:-1]) * values.size >= least
+    rows = math.prod(x.shape[:-1])
+    if context.device == "gpu":  # where the sort takes a dozen launches
+        return rows * values.size >= 2**23
+    if context.overhead < 1:  # JAX, which fuses the plain form
+        return rows >= 8 and rows * values.size >= 2**17
+    return rows * values.size >= 2**16
 
 
 @kernel.examples

@@ -119,8 +119,8 @@ def test_each_activation_and_its_slope(name):
     np.testing.assert_allclose(slope[:, :-1], rate[:, :-1], 1e-6, 3e-7)
 
 
-LARGE = MaskedDense(1024, 512, init.bernoulli(0.02))
-X = RNG.normal(size=(8, 1024)).astype(np.float32)
+LARGE = MaskedDense(1024, 1024, init.bernoulli(0.02))
+X = RNG.normal(size=(128, 1024)).astype(np.float32)
 
 
 def by_numpy(model):
@@ -129,7 +129,7 @@ def by_numpy(model):
 
 @each_framework
 def test_one_compiled_function_follows_the_mask_from_dense_to_sparse(backend, taken):
-    model = lower(MaskedDense(1024, 512, init.ones), backend)
+    model = lower(MaskedDense(1024, 1024, init.ones), backend)
     if backend == "jax":
         call = jax.jit(lambda model: model(X))
     else:
@@ -154,7 +154,7 @@ def test_a_write_into_the_masks_memory_counts(taken):
     before = run(model, X)
     model.mask.numpy()[:, 0] = False  # which PyTorch does not see
     assert before[:, 0].all()
-    assert_close(run(model, X), before * (np.arange(512) > 0))
+    assert_close(run(model, X), before * (np.arange(1024) > 0))
     assert taken[-1] is sparse
 
 
