@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from installed import FRAMEWORKS, OPTIONAL, needs
 
 from isolayer.cli import main
@@ -29,6 +30,7 @@ def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):
     assert {name for name in names if "dist-info" not in name} == expected
 
 
+@pytest.mark.promises
 def test_the_demo_meets_its_own_targets(tmp_path):
     """It exits 1 unless it is accurate, agrees across backends, and leaves its masks alone."""
     needs(*FRAMEWORKS, "optax")
@@ -48,6 +50,7 @@ def test_the_help_imports_nothing_heavy():
     assert "build" in usage
 
 
+@pytest.mark.promises
 def test_every_test_is_collected_with_no_framework_installed(monkeypatch):
     monkeypatch.setenv("TEST_WITHOUT", " ".join(OPTIONAL))
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "--gpu=rehearsal"]

@@ -30,8 +30,8 @@ def pays(x: Layout, values: Layout, *ends: Layout, context: Context) -> bool:
     if context.device == "gpu":  # where the sort takes a dozen launches
         return rows * values.size >= 2**23
     if context.overhead < 1:  # JAX, which fuses the plain form
-        return rows >= 8 and rows * values.size >= 2**17
-    return rows * values.size >= 2**16
+        return rows >= 16 and rows * values.size >= 2**17
+    return (rows + 8) * values.size >= 2**17
 
 
 @kernel.examples

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from frameworks import each_framework
 from installed import needs
 
@@ -44,6 +45,7 @@ def test_generated_files_load_few_modules_and_no_tracer_or_printer(backend, tmp_
     assert len(loaded) <= MOST_MODULES, loaded
 
 
+@pytest.mark.promises
 def test_a_kernels_first_use_may_be_inside_torch_compile():
     """Its machinery is imported only then, and Dynamo must not trace that."""
     needs("torch", "numba")

@@ -19,7 +19,7 @@ MODES = [
     "jax-jit",
     "tensorflow-eager",
     "tensorflow-unknown_sizes",
-    "tensorflow-xla",
+    pytest.param("tensorflow-xla", marks=pytest.mark.promises),
 ]
 
 

@@ -9,6 +9,7 @@ from installed import FRAMEWORKS, MISSING
 
 from isolayer.backends.runtime import first_use
 from isolayer.conformance.workers.drivers import find_driver
+from isolayer.conformance.workers.drivers.base import NotApplicableError
 from isolayer.kernels.machinery import interpreter
 from isolayer.kernels.machinery.architectures import find_architecture
 
@@ -76,6 +77,10 @@ def in_a_worker(architecture=90, wrong_in=None):
 
         real(kernel, dtypes, probe, plain, doubled if wrong_in in dtypes else by_kernel)
 
+    def second_device(self):
+        raise NotApplicableError("every device passes for the GPU here")
+
+    monkeypatch.setattr(driver, "second_device", second_device)
     MISSING.update({*FRAMEWORKS} - {backend})  # so that no other is imported
     monkeypatch.setattr(driver, "prepare", prepare)
     monkeypatch.setattr(first_use, "try_on_gpu", try_on_gpu)

@@ -1,6 +1,7 @@
 """A run that moves from one framework to the next, through checkpoints."""
 
 import numpy as np
+import pytest
 from installed import jax, tf, torch
 
 from isolayer.backends import load, lower, save, state
@@ -61,6 +62,7 @@ def train_tensorflow(model, batches, losses):
     return model
 
 
+@pytest.mark.promises
 def test_it_follows_the_losses_of_an_uninterrupted_run(tmp_path):
     rng = np.random.default_rng(0)
     patterns, labels = rng.normal(size=(4, 8, 8, 1)), rng.integers(0, 4, (30, 16))

@@ -108,6 +108,7 @@ def test_jaxs_transforms(name, transform):
 
 
 @each_use
+@pytest.mark.promises
 def test_nested_tapes_and_forward_mode(name):
     def derivatives(model, x=tf.constant(X)):  # noqa: B008
         with tf.GradientTape() as outer:

@@ -100,6 +100,7 @@ def test_a_crash_or_an_error_costs_one_row(bench):
     assert "MemoryError: no room" in out
 
 
+@pytest.mark.promises
 def test_every_row_in_which_a_kernel_fell_back_says_so(bench):
     needs("numba")
     code, (out, _), written = bench(BROKEN_KERNEL, "--backend jax --size ...=64,256")

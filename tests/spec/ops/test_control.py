@@ -139,6 +139,7 @@ def test_values_and_gradients_in_every_mode(results, name):
             np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.promises
 def test_conformance_judges_them_and_finds_a_wrong_spelling(checked):
     @ops.primitive(torch="x * x", jax="x * jax.lax.stop_gradient(x)", tensorflow="x + x")
     def squared(x):
