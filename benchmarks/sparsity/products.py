@@ -152,7 +152,7 @@ def memory_of_training(backend: str) -> int | None:
 
     def train() -> None:
         spec = SparseLinear(100_000, 100_000, 1_000_000)
-        step = STEPS[backend](lower(spec, backend), normal(64, 100_000))
+        step = STEPS[backend](lower(spec, backend), normal(64, 100_000), is_inner=False)
         losses = [step() for _ in range(10)]
         assert losses[-1] < losses[0]
 

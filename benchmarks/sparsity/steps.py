@@ -8,10 +8,13 @@ import numpy as np
 Step = Callable[[], float]
 
 
-def in_torch(model: Any, x: np.ndarray) -> Step:
+def in_torch(model: Any, x: np.ndarray, is_inner: bool = True) -> Step:
     import torch
 
-    inputs, optimizer = torch.tensor(x, requires_grad=True), torch.optim.AdamW(model.parameters())
+    inputs, optimizer = (
+        torch.tensor(x, requires_grad=is_inner),
+        torch.optim.AdamW(model.parameters()),
+    )
 
     def step() -> float:
         optimizer.zero_grad()
@@ -23,7 +26,7 @@ def in_torch(model: Any, x: np.ndarray) -> Step:
     return step
 
 
-def in_jax(model: Any, x: np.ndarray) -> Step:
+def in_jax(model: Any, x: np.ndarray, is_inner: bool = True) -> Step:
     import jax
     import optax
 
@@ -37,7 +40,7 @@ def in_jax(model: Any, x: np.ndarray) -> Step:
         params, moments = carried
         loss, (gradients, of_x) = jax.value_and_grad(loss_of, (0, 1))(params, x)
         changes, moments = optimizer.update(gradients, moments, params)
-        return (optax.apply_updates(params, changes), moments), loss, of_x
+        return (optax.apply_updates(params, changes), moments), loss, of_x if is_inner else None
 
     compiled = jax.jit(update, donate_argnums=0)
 
@@ -49,7 +52,7 @@ def in_jax(model: Any, x: np.ndarray) -> Step:
     return step
 
 
-def in_tensorflow(model: Any, x: np.ndarray) -> Step:
+def in_tensorflow(model: Any, x: np.ndarray, is_inner: bool = True) -> Step:
     import tensorflow as tf
 
     optimizer, inputs = tf.keras.optimizers.AdamW(), tf.constant(x)
@@ -57,7 +60,7 @@ def in_tensorflow(model: Any, x: np.ndarray) -> Step:
     @tf.function
     def update(x: Any) -> Any:
         with tf.GradientTape() as tape:
-            tape.watch(x)
+            tape.watch([x] if is_inner else [])
             loss = tf.reduce_mean(tf.square(model(x)))
         of_x, *gradients = tape.gradient(loss, [x, *model.trainable_variables])
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
@@ -66,5 +69,5 @@ def in_tensorflow(model: Any, x: np.ndarray) -> Step:
     return lambda: float(update(inputs)[0])
 
 
-# Each also finds the input's gradient, as a layer inside a network must.
+# A layer that `is_inner` also finds its input's gradient.
 STEPS = {"torch": in_torch, "jax": in_jax, "tensorflow": in_tensorflow}

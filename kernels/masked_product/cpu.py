@@ -66,7 +66,8 @@ def run_backward(
     needs_x, needs_weight, _ = needed
     strategy, kept = _strategy(upstream, mask, np.isfinite(sums).all())
     if strategy is sparse and needs_weight:
-        sparse.pull_back(x, weight, kept, upstream, (of_x, of_weight), transposed, threads)
+        gradients = of_x if needs_x else of_x[:0], of_weight
+        sparse.pull_back(x, weight, kept, upstream, gradients, transposed, threads)
         return
     if needs_x:
         strategy.multiply(upstream, weight, kept, of_x, not transposed, lambda _: None, threads)

@@ -101,7 +101,7 @@ def run_backward(*arrays: Array, threads: Threads, needed: Sequence[bool]) -> No
 
     def work(by_input: Connections, places: Array) -> None:
         if needs_values:
-            gradient = tiles.pull_back(cotangents, by_input, x, of_x)
+            gradient = tiles.pull_back(cotangents, by_input, x, of_x if needs_x else of_x[:0])
             _scatter(places, by_input.others, n_out, gradient, of_values)
         else:
             tiles.multiply(cotangents, by_input, of_x)

@@ -75,12 +75,6 @@ def tiled(x: Array, threads: Threads) -> Array:
     return tiles
 
 
-@compiled
-def _borders(starts: Array, fixed: int, count: int) -> Array:
-    costs = starts + fixed * np.arange(len(starts))
-    return np.searchsorted(costs, costs[-1] * np.arange(count + 1) // count)
-
-
 def in_pieces(
     work: Callable[[int, int], None], starts: Array, fixed: int, rows: int, threads: Threads
 ) -> None:
@@ -88,15 +82,15 @@ def in_pieces(
 
     A group costs as much as its own connections and `fixed` more, for each of the `rows`.
     """
-    count = threads.usable * _PIECES_PER_THREAD
-    borders = _borders(starts, fixed, count).tolist()
+    count, costs = threads.usable * _PIECES_PER_THREAD, starts + fixed * np.arange(len(starts))
+    total = int(costs[-1])
+    borders = costs.searchsorted([total * at // count for at in range(count + 1)]).tolist()
 
     def pieces(at: slice) -> None:
         if (first := borders[at.start]) < (stop := borders[min(at.stop, count)]):
             work(first, stop)
 
-    steps = (int(starts[-1]) + fixed * len(starts)) * (4 + rows // 8)
-    threads.for_rows(pieces, count, steps // count)
+    threads.for_rows(pieces, count, total * (4 + rows // 8) // count)
 
 
 @inlined
@@ -132,7 +126,7 @@ def _step(upstream: Array, other: int, value: Any, given: Any, total: Any) -> tu
 
 @compiled
 def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Array:
-    """Fills those inputs' columns of `of_x`, and returns the values' gradient.
+    """Fills those inputs' part of `of_x`, unless that is empty, and returns the values' gradient.
 
     Both come from one reading of the upstream gradient's tiles, which is what takes the time.
     """
@@ -162,5 +156,6 @@ def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Arr
                     total, a = _step(upstream, others[rest], values[rest], given, total)
                     lanes.add_sums(of_values, rest, (a,))
                 lanes.store(sums, own, total)
-            _from_tile(sums[:block], tile, first + start, of_x)
+            if len(of_x):
+                _from_tile(sums[:block], tile, first + start, of_x)
     return of_values
