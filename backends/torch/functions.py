@@ -66,6 +66,8 @@ def elu(x: torch.Tensor, alpha: float) -> torch.Tensor:
 def add_at(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if x.shape[0] == 1:  # Inductor cannot compile a scatter into one row
         return x + values.sum(0)
+    if is_exporting():  # `index_add` becomes a ScatterND, whose threads race in ONNX Runtime
+        return x.scatter_add(0, indices[(..., *[None] * (x.ndim - 1))].expand_as(values), values)
     return fenced(x.index_add(0, indices, values))
 
 
