@@ -9,7 +9,7 @@ from isolayer.backends import state
 from isolayer.layers.dense import Dense, MaskedDense
 from isolayer.layers.sparse import SparseLinear
 from isolayer.spec import Layer, SpecError
-from isolayer.spec.editing import replace_all
+from isolayer.spec.editing import aliases_in, kind_of, replace_all
 from isolayer.spec.ir.globs import Only, chosen
 from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.ir.values import Array, join
@@ -39,7 +39,8 @@ def to_sparse(spec: Layer, model: object, only: Only = None) -> Layer:
 
     found = _layers(spec, model, "to_sparse", (Dense, MaskedDense))
     masked = {path: layer for path, layer in found.items() if _mask_of(layer)}
-    return _converted(spec, model, _chosen(only, masked, "to_sparse", "masked dense layer"), sparse)
+    picked = _chosen(spec, only, masked, "to_sparse", "masked dense layer")
+    return _converted(spec, model, picked, sparse)
 
 
 def to_masked(spec: Layer, model: object, only: Only = None) -> Layer:
@@ -62,7 +63,7 @@ def to_masked(spec: Layer, model: object, only: Only = None) -> Layer:
         return MaskedDense(*shape, mask, layer.activation, **fields)
 
     found = _layers(spec, model, "to_masked", (SparseLinear,))
-    return _converted(spec, model, _chosen(only, found, "to_masked", "SparseLinear"), masked)
+    return _converted(spec, model, _chosen(spec, only, found, "to_masked", "SparseLinear"), masked)
 
 
 def _mask_of(layer: Layer) -> str | None:
@@ -74,15 +75,22 @@ def _layers(spec: object, model: object, function: str, kinds: tuple[type, ...])
     if not isinstance(spec, Layer) or isinstance(model, Layer):
         raise SpecError(
             f"{function} takes a spec, and then a model that was lowered from it. "
-            f"It got {type(spec).__name__} and {type(model).__name__}."
+            f"It got {kind_of(spec)} and {kind_of(model)}."
         )
     return {path: layer for layer, path in first_paths(spec).items() if type(layer) in kinds}
 
 
-def _chosen(only: Only, layers: dict[str, _Kind], function: str, what: str) -> dict[str, _Kind]:
+def _chosen(
+    spec: Layer, only: Only, layers: dict[str, _Kind], function: str, what: str
+) -> dict[str, _Kind]:
+    """A layer also goes by the paths of its matrix's arrays, so that `prune`'s `only=` fits."""
     if not layers:
         raise SpecError(f"{function} found no {what} in the spec.")
-    paths = chosen(only, {path: [path] for path in layers}, function, what)
+    names = {
+        path: [path, *(join(path, name) for name in structure_of(layer).arrays if name != "bias")]
+        for path, layer in layers.items()
+    }
+    paths = chosen(only, names, function, what, aliases_in(first_paths(spec)))
     return {path: layers[path] for path in paths}
 
 

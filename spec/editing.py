@@ -61,13 +61,7 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
         for name, field in structure_of(layer).arrays.items()
         if field.role == "trainable" and len(field.shape) >= 2
     }
-    aliases = {
-        place: paths[member]
-        for member, places in _uses(paths).items()
-        for place in places
-        if place != paths[member]
-    }
-    names = {key: [key] for key in matrices}
+    names, aliases = {key: [key] for key in matrices}, aliases_in(paths)
     changes: dict[str, object] = {}
     for key in chosen(only, names, "with_masks", "trainable of two or more axes", aliases):
         layer, name = matrices[key]
@@ -110,10 +104,9 @@ def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
 
 def _layers_of(spec: object, function: str) -> dict[Layer, str]:
     if not isinstance(spec, Layer):
-        kind = f"the class {spec.__name__}" if isinstance(spec, type) else type(spec).__name__
         raise SpecError(
-            f"{function} takes a spec, not {kind}. Give an instance of a subclass of Layer, "
-            "and lower the result."
+            f"{function} takes a spec, not {kind_of(spec)}. Give an instance of a subclass of "
+            "Layer, and lower the result."
         )
     refuse_shared_defaults(spec)  # which would no longer show in a copy
     return first_paths(spec)
@@ -126,6 +119,28 @@ def _uses(paths: Mapping[Layer, str]) -> dict[Layer, list[str]]:
         for name, member in structure_of(parent).children.items():
             uses[member].append(join(path, name))
     return uses
+
+
+def aliases_in(paths: Mapping[Layer, str]) -> dict[str, str]:
+    """For each other place of a shared layer, its first path."""
+    return {
+        place: paths[member]
+        for member, places in _uses(paths).items()
+        for place in places
+        if place != paths[member]
+    }
+
+
+def kind_of(value: object) -> str:
+    """In words. A model's class has the name of its spec's."""
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    kind = "a model of " if _is_model(value) else "the spec " if isinstance(value, Layer) else ""
+    return kind + type(value).__name__
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(value, "_manifest")
 
 
 def _find(spec: Layer, path: str) -> tuple[Layer, str, Any]:
@@ -154,11 +169,10 @@ def _find(spec: Layer, path: str) -> tuple[Layer, str, Any]:
 
 def _check_child(path: str, value: object) -> None:
     fits = value is None or callable(value) or isinstance(value, list | tuple | Mapping)
-    if isinstance(value, type) or not fits or hasattr(value, "_manifest"):
-        kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+    if isinstance(value, type) or not fits or _is_model(value):
         raise SpecError(
-            f"{path} is a layer, but replace got {kind}. Give a spec, such as Dense(4, 2), or "
-            f"name one of its fields, as in {path}.NAME."
+            f"{path} is a layer, but replace got {kind_of(value)}. Give a spec, such as "
+            f"Dense(4, 2), or name one of its fields, as in {path}.NAME."
         )
 
 

@@ -44,10 +44,11 @@ def test_there_and_back_with_the_same_outputs(backend):
         np.testing.assert_allclose(run(other, X), run(model, X), 1e-5, 1e-6)
 
 
-def test_only_and_a_shared_layer():
+@pytest.mark.parametrize("only", ["*.0", "layers.0.weight", "*.0.mask", "layers.2", "*.2.weight"])
+def test_only_chooses_as_in_prune_and_a_shared_layer_stays_shared(only):
     shared = layers.MaskedDense(4, 4, init.bernoulli(0.5))
     spec = layers.Sequential([shared, layers.MaskedDense(4, 4, init.ones), shared])
-    first, second, third = to_sparse(spec, lower(spec, "numpy"), only="*.0").layers
+    first, second, third = to_sparse(spec, lower(spec, "numpy"), only=only).layers
     assert (type(first), type(second), third) == (layers.SparseLinear, layers.MaskedDense, first)
 
 
@@ -82,5 +83,5 @@ def test_bad_input(spec, other, message):
 
 
 def test_swapped_arguments():
-    with pytest.raises(SpecError, match="takes a spec, and then a model"):
+    with pytest.raises(SpecError, match="It got a model of Sequential and the spec Sequential"):
         to_sparse(lower(SPEC, "numpy"), SPEC)
