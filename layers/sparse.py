@@ -1,5 +1,6 @@
 """A fully connected layer that stores only its connections."""
 
+import itertools
 import math
 from typing import Any
 
@@ -69,8 +70,11 @@ class SparseLinear(Layer):
 
 
 def _two_lists(connections: Any) -> list[Any]:
-    lists = [np.asarray(each) for each in connections] if len(connections) == 2 else []
-    if not lists or any(x.ndim != 1 or (x.size and x.dtype.kind not in "iu") for x in lists):
+    try:
+        lists = [*map(np.asarray, itertools.islice(connections, 3))]  # enough to tell too many
+    except ValueError:  # they are ragged
+        lists = []
+    if len(lists) != 2 or any(x.ndim != 1 or (x.size and x.dtype.kind not in "iu") for x in lists):
         raise SpecError(
             "field 'connections' is neither a count nor (rows, columns). Give two lists of ints, "
             "as np.nonzero(mask) does."

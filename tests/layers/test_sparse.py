@@ -80,6 +80,7 @@ def test_a_checkpoint_holds_only_the_connections_and_may_hold_any(backend, tmp_p
         (-1, "'connections' is -1"),
         (([0, 1], [0]), "'connections' has 2 rows and 1 columns"),
         (([0.5], [0]), "'connections' is neither"),
+        (([0, [1]], [0, 1]), "'connections' is neither"),
         (np.ones((2, 3), bool), "'connections' is neither"),
         ([(0, 0), (0, 1), (1, 1)], "'connections' is neither"),
     ],
@@ -87,6 +88,11 @@ def test_a_checkpoint_holds_only_the_connections_and_may_hold_any(backend, tmp_p
 def test_bad_connections(connections, message):
     with pytest.raises(SpecError, match=message):
         SparseLinear(2, 3, connections)
+
+
+def test_connections_may_be_unzipped_pairs():
+    pairs = [(0, 2), (1, 0), (1, 1)]
+    assert places(lower(SparseLinear(2, 3, zip(*pairs, strict=True)), "numpy")) == pairs
 
 
 def test_lists_of_unequal_length():
