@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from isolayer.backends.jax.arrays import from_numpy
-from isolayer.backends.jax.releases import warn_of_known_fault
+from isolayer.backends.jax.releases import mend_padding, warn_of_known_fault
 from isolayer.backends.runtime import edits, reprs
 from isolayer.backends.runtime.arguments import refuse, subject
 from isolayer.backends.runtime.models import (
@@ -62,6 +62,7 @@ class Module(PicklesByRecipe):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        mend_padding()
         unflatten = functools.partial(_unflatten, cls)
         jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, unflatten, _flatten)
 

@@ -1,8 +1,9 @@
-"""Releases of JAX that are known to give wrong numbers. This imports no JAX."""
+"""Releases of JAX that are known to give wrong numbers. Importing this imports no JAX."""
 
 import functools
 import warnings
 from importlib import metadata
+from typing import Any
 
 _MANY_AXES = "sums of products with 7 or 8 axes crash or are wrong (jax-ml/jax#39257)"
 # By the version of jaxlib, which holds the compiler. pyproject.toml excludes each of them.
@@ -10,6 +11,11 @@ FAULTY = {
     "0.10.2": f"sums of a large matrix product can be wrong (jax-ml/jax#39103), and {_MANY_AXES}",
     "0.11.0": _MANY_AXES,
 }
+
+
+# On the CPU, a sum that is fused with the padding of an axis of size 1 repeats that axis's entries
+# or crashes. The gradient of `x[:, 0]` is such a padding. No later release runs on Python 3.11.
+_MISREADS_PADDING = ("0.10.0", "0.10.1")
 
 
 class FaultyReleaseWarning(UserWarning):
@@ -35,3 +41,27 @@ def known_fault() -> str | None:
 def warn_of_known_fault() -> None:
     if fault := known_fault():
         warnings.warn(fault, FaultyReleaseWarning, stacklevel=2)
+
+
+@functools.cache
+def mend_padding() -> None:
+    """Has XLA fuse nothing with such a padding, nor with a concatenation that it would make one."""
+    import jax
+
+    if jax.lib.__version__ not in _MISREADS_PADDING:
+        return
+    from jax._src.interpreters import mlir  # private, but those releases will not change
+    from jax.extend.core import primitives
+
+    fence = mlir.lower_fun(jax.lax.optimization_barrier, multiple_results=False)
+
+    def fenced(usual: Any, context: Any, *operands: Any, **options: Any) -> Any:
+        results, [y] = usual(context, *operands, **options), context.avals_out
+        pairs = (pair for x in context.avals_in for pair in zip(x.shape, y.shape, strict=False))
+        if not any(before == 1 and after != 1 for before, after in pairs):
+            return results
+        return fence(context.replace(primitive=None, avals_in=[y]), *results)
+
+    for primitive in primitives.pad_p, primitives.concatenate_p, primitives.dynamic_update_slice_p:
+        rule = functools.partial(fenced, mlir._lowerings[primitive].rule)
+        mlir.register_lowering(primitive, rule, platform="cpu")

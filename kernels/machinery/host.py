@@ -123,8 +123,8 @@ class _CpuCall:
         for array in held:
             ask_for_huge_pages(array)
         self._call([x.astype(self._held(x), copy=False) for x in inputs], held)
-        for output, array in zip(outputs, held, strict=True):
-            if array is not output:
+        for output, array, is_needed in zip(outputs, held, self._needed, strict=True):
+            if is_needed and array is not output:
                 with np.errstate(over="ignore"):
                     output[...] = array
 

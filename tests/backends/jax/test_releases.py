@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -60,3 +62,28 @@ def test_the_installed_release_has_neither_fault():
         a, b = rng.standard_normal((2, *shape), np.float32)
         found = jax.jit(lambda a, b: jnp.sum(a * b, 3))(a, b)
         np.testing.assert_allclose(found, np.sum(a * b, 3), 1e-4, 1e-4)
+
+
+PADDED_SUMS = """
+import jax, numpy as np
+from isolayer import layers, lower, ops
+x = np.random.default_rng(0).standard_normal((256, 10, 128), np.float32)
+for pick in (
+    lambda y: y[:, 0],
+    lambda y: y[:, -1],
+    lambda y: ops.split(y, 10, 1)[0],
+    lambda y: ops.sum(ops.pad(ops.tanh(y[:, :1]), {1: (0, 9)}), (0, 1)) / 256,
+):
+    model = lower(layers.Sequential([layers.Dense(128, 128), pick, ops.tanh]), "jax")
+    step = jax.value_and_grad(lambda params, x: model.bind(params)(x).mean())
+    both = (jax.tree.leaves(f(model.params(), x)) for f in (jax.jit(step), step))
+    for got, expected in zip(*both):
+        np.testing.assert_allclose(got, expected, 1e-3, 1e-6)
+"""
+
+
+@pytest.mark.promises
+def test_a_sum_of_a_padded_axis_of_size_1_is_right_under_jit():
+    """In a process of its own, with XLA's usual options, since the fault may also abort."""
+    done = subprocess.run([sys.executable, "-c", PADDED_SUMS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
