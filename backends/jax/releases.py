@@ -45,7 +45,7 @@ def warn_of_known_fault() -> None:
 
 @functools.cache
 def mend_padding() -> None:
-    """Has XLA fuse nothing with such a padding, nor with a concatenation that it would make one."""
+    """Has XLA fuse nothing with such a padding, nor with an op that it may turn into one."""
     import jax
 
     if jax.lib.__version__ not in _MISREADS_PADDING:
@@ -55,13 +55,14 @@ def mend_padding() -> None:
 
     fence = mlir.lower_fun(jax.lax.optimization_barrier, multiple_results=False)
 
-    def fenced(usual: Any, context: Any, *operands: Any, **options: Any) -> Any:
+    def fenced(usual: Any, always: bool, context: Any, *operands: Any, **options: Any) -> Any:
         results, [y] = usual(context, *operands, **options), context.avals_out
         pairs = (pair for x in context.avals_in for pair in zip(x.shape, y.shape, strict=False))
-        if not any(before == 1 and after != 1 for before, after in pairs):
+        if not (always or any(before == 1 and after != 1 for before, after in pairs)):
             return results
         return fence(context.replace(primitive=None, avals_in=[y]), *results)
 
-    for primitive in primitives.pad_p, primitives.concatenate_p, primitives.dynamic_update_slice_p:
-        rule = functools.partial(fenced, mlir._lowerings[primitive].rule)
+    for name in "pad", "concatenate", "dynamic_update_slice", "scatter", "scatter_add":
+        primitive = getattr(primitives, f"{name}_p")
+        rule = functools.partial(fenced, mlir._lowerings[primitive].rule, "scatter" in name)
         mlir.register_lowering(primitive, rule, platform="cpu")

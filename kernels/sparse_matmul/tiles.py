@@ -17,8 +17,8 @@ from isolayer.kernels.machinery.threads import Threads
 from isolayer.spec.ir.values import Array
 
 _AHEAD = 16  # connections, whose features are fetched early
+_CACHED = 4096  # features of a tile, up to which that only adds work
 _BLOCK = 64  # features that are transposed together
-_PIECES_PER_THREAD = 2  # each reads every tile anew
 
 
 class Connections(NamedTuple):
@@ -78,11 +78,11 @@ def tiled(x: Array, threads: Threads) -> Array:
 def in_pieces(
     work: Callable[[int, int], None], starts: Array, fixed: int, rows: int, threads: Threads
 ) -> None:
-    """Calls `work(first, stop)` on runs of groups that cost alike.
+    """Calls `work(first, stop)` on just one run of groups a thread: each reads every tile.
 
     A group costs as much as its own connections and `fixed` more, for each of the `rows`.
     """
-    count, costs = threads.usable * _PIECES_PER_THREAD, starts + fixed * np.arange(len(starts))
+    count, costs = threads.usable, starts + fixed * np.arange(len(starts))
     total = int(costs[-1])
     borders = costs.searchsorted([total * at // count for at in range(count + 1)]).tolist()
 
@@ -106,13 +106,14 @@ def multiply(tiles: Array, connections: Connections, y: Array) -> None:
     first, starts, others, values = connections
     count, sums = len(starts) - 1, np.empty((_BLOCK, LANES), y.dtype)
     for tile in range(len(tiles)):
-        x = tiles[tile]
+        x, is_wide = tiles[tile], tiles.shape[1] > _CACHED
         for start in range(0, count, _BLOCK):
             block = min(_BLOCK, count - start)
             for own in range(block):
                 total = lanes.zeros(y)
                 for at in range(u64(starts[start + own]), u64(starts[start + own + 1])):
-                    _fetch_early(x, others[min(at + u64(_AHEAD), u64(len(others) - 1))])
+                    if is_wide:
+                        _fetch_early(x, others[min(at + u64(_AHEAD), u64(len(others) - 1))])
                     total = lanes.added(total, values[at], lanes.load(x, others[at]))
                 lanes.store(sums, own, total)
             _from_tile(sums[:block], tile, first + start, y)
@@ -134,7 +135,7 @@ def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Arr
     count, inputs = len(starts) - 1, np.empty((_BLOCK, LANES), x.dtype)
     sums, of_values = np.empty_like(inputs), np.zeros(len(values), x.dtype)
     for tile in range(len(tiles)):
-        upstream = tiles[tile]
+        upstream, is_wide = tiles[tile], tiles.shape[1] > _CACHED
         for start in range(0, count, _BLOCK):
             block = min(_BLOCK, count - start)
             _to_tile(x, tile, first + start, inputs[:block])
@@ -142,9 +143,10 @@ def pull_back(tiles: Array, by_input: Connections, x: Array, of_x: Array) -> Arr
                 total, given = lanes.zeros(x), lanes.load(inputs, own)
                 at, end = u64(starts[start + own]), u64(starts[start + own + 1])
                 while at + u64(4) <= end:
-                    ahead = min(at + u64(_AHEAD), u64(len(others) - 4))
-                    for each in range(4):
-                        _fetch_early(upstream, others[ahead + u64(each)])
+                    if is_wide:
+                        ahead = min(at + u64(_AHEAD), u64(len(others) - 4))
+                        for each in range(4):
+                            _fetch_early(upstream, others[ahead + u64(each)])
                     i, j, k = at + u64(1), at + u64(2), at + u64(3)
                     total, a = _step(upstream, others[at], values[at], given, total)
                     total, b = _step(upstream, others[i], values[i], given, total)

@@ -25,9 +25,21 @@ def _sort(ids: Array, starts: Array, order: Array) -> None:
         order[np.uint64(starts[group])] = at
 
 
+@compiled
+def _ascends(ids: Array, count: int) -> bool:
+    falls, later = 0, ids[1:]
+    for at in range(len(later)):
+        falls += later[at] < ids[at]
+    return not falls and ids[0] >= 0 and ids[-1] < count
+
+
 def grouped(ids: Array, count: int) -> tuple[Array, Array]:
     """`starts` and `order`, for a vector of ids."""
-    starts = np.zeros(count + 1, np.int64)
-    order = np.empty(len(ids), np.uint32 if len(ids) < 2**32 else np.uint64)
+    dtype = np.uint32 if len(ids) < 2**32 else np.uint64
+    if len(ids) > 16 * count and _ascends(ids, count):  # as the rows of `np.nonzero` do
+        return ids.searchsorted(np.arange(count + 1, dtype=ids.dtype)), np.arange(
+            len(ids), dtype=dtype
+        )
+    starts, order = np.zeros(count + 1, np.int64), np.empty(len(ids), dtype)
     _sort(ids, starts, order)
     return starts, order

@@ -71,6 +71,7 @@ x = np.random.default_rng(0).standard_normal((256, 10, 128), np.float32)
 for pick in (
     lambda y: y[:, 0],
     lambda y: y[:, -1],
+    lambda y: y[:, [0]],
     lambda y: ops.split(y, 10, 1)[0],
     lambda y: ops.sum(ops.pad(ops.tanh(y[:, :1]), {1: (0, 9)}), (0, 1)) / 256,
 ):

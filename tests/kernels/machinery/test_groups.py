@@ -40,3 +40,14 @@ def test_it_is_a_stable_sort_with_what_is_out_of_range_last(group, entries, coun
     starts, order = group(ids, count)
     np.testing.assert_array_equal(order, np.argsort(keys, stable=True))
     np.testing.assert_array_equal(starts, np.searchsorted(np.sort(keys), np.arange(count + 1)))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "starts"),
+    [(0, 2, [0, 30, 30, 60]), (-1, 2, [0, 29, 29, 60]), (0, 3, [0, 30, 30, 59])],
+)
+def test_ids_that_ascend(first, last, starts):
+    ids = np.array([first, *[0] * 29, *[2] * 29, last])
+    found, order = grouped(ids, 3)
+    assert found.tolist() == starts
+    np.testing.assert_array_equal(order, np.argsort(np.where(ids < 0, 2, ids), stable=True))
