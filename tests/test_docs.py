@@ -35,7 +35,10 @@ def test_the_readme(tmp_path):
     subprocess.run([sys.executable, "-c", usage], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("checks", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "checks",
+    [pytest.param(False, marks=pytest.mark.promises), pytest.param(True, marks=pytest.mark.slow)],
+)
 def test_the_tutorial_step_by_step(checks, tmp_path):
     needs("torch", "jax")
     for file in examples(TUTORIAL):

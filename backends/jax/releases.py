@@ -22,14 +22,17 @@ class FaultyReleaseWarning(UserWarning):
     """The installed release of a framework is known to give wrong numbers."""
 
 
+def _release() -> str:
+    try:
+        return metadata.version("jaxlib")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
 @functools.cache
 def known_fault() -> str | None:
     """What is wrong with the installed release, and the fix."""
-    try:
-        version = metadata.version("jaxlib")
-    except metadata.PackageNotFoundError:
-        return None
-    if version not in FAULTY:
+    if (version := _release()) not in FAULTY:
         return None
     others = ",".join(f"!={faulty}" for faulty in FAULTY)
     return (
@@ -46,10 +49,9 @@ def warn_of_known_fault() -> None:
 @functools.cache
 def mend_padding() -> None:
     """Has XLA fuse nothing with such a padding, nor with an op that it may turn into one."""
-    import jax
-
-    if jax.lib.__version__ not in _MISREADS_PADDING:
+    if _release() not in _MISREADS_PADDING:
         return
+    import jax
     from jax._src.interpreters import mlir  # private, but those releases will not change
     from jax.extend.core import primitives
 

@@ -62,6 +62,7 @@ class Mine(torch.nn.Module):
 """
 
 
+@pytest.mark.promises
 def test_a_port_with_a_domain_and_every_kind_of_report(tmp_path, monkeypatch):
     needs("torch")
     monkeypatch.chdir(tmp_path)

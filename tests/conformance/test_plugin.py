@@ -15,6 +15,7 @@ test_layers = suite({"right": right, "wrong": wrong}, examples=2)
 """
 
 
+@pytest.mark.promises
 def test_one_line_gives_a_test_for_each_layer_check_and_backend(tmp_path):
     needs("torch")
     (tmp_path / "test_mine.py").write_text(TESTS)

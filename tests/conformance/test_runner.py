@@ -40,6 +40,7 @@ def test_and_passes_every_check(checked, name):
     assert report.ok, str(report)
 
 
+@pytest.mark.promises
 def test_every_check_judges_a_sparse_network(checked):
     report = checked(SPARSE, examples=2)
     statuses = {(result.backend, result.check): result.status for result in report.results}

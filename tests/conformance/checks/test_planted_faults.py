@@ -28,6 +28,7 @@ def test_each_check_has_a_fault_on_each_framework():
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.promises
 def test_its_own_check_catches_it(checked, name):
     failure_of(checked, name, checks=[FAULTS[name].check], examples=USUAL_ONLY, shrinks=False)
 
