@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from isolayer.backends.runtime import dispatch
@@ -46,10 +47,17 @@ def run_kernel(
     if route == "gpu":
         return _on_gpu(op, inputs, sizes, backward)
     outputs = _empty_outputs(inputs, sizes, key, route, backward)
-    given, filled = ([*map(to_numpy, group)] for group in (inputs, outputs))
+    given, filled = [*map(_borrowed, inputs)], [*map(to_numpy, outputs)]
     threads = torch.get_num_threads()
     op.run_on_host(route, given, filled, sizes, backward, threads, in_openmp=True, needed=needed)  # type: ignore[arg-type]
     return outputs
+
+
+def _borrowed(x: torch.Tensor) -> Array:
+    """`numpy()` would forbid resizing its storage for good, which is how FSDP frees a weight."""
+    if x.dtype == torch.bfloat16:
+        return _borrowed(x.view(torch.int16)).view("bfloat16")
+    return np.from_dlpack(x.detach().resolve_neg())
 
 
 def _layouts(arrays: Sequence[torch.Tensor]) -> tuple[Layout, ...]:

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 from installed import needs
 
 from isolayer.conformance.checks import CHECKS

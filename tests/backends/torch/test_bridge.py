@@ -94,3 +94,10 @@ def test_auto_chooses_by_size_under_compile(width, expected, routes):
     x = torch.randn(3, width)
     torch.testing.assert_close(model(x), lower(TopK(k=2), "torch", kernels="off")(x))
     assert routes == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_input_can_still_be_freed_as_fsdp_frees_it(dtype):
+    x = torch.arange(4, dtype=dtype)[None].clone()
+    assert lower(TopK(k=2), "torch", dtype=dtype, kernels="require")(x).tolist() == [[0, 0, 2, 3]]
+    assert x.untyped_storage().resize_(0).size() == 0
