@@ -134,13 +134,15 @@ def main() -> None:
     parts = {part.__name__: part for part in (hard_rows, small_inputs, scaling, first_call)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    only, has_missed = parser.parse_args().only, False
-    for part in [parts[only]] if only else parts.values():
-        table = Table("", *BACKENDS, "limit", box=box.MARKDOWN)
-        for name, figures, limit in part():
-            table.add_row(name, *(f"{figure:.2f}" for figure in figures), str(limit))
-            has_missed |= max(figures) > limit
-        Console(width=120).print(part.__doc__, table)
+    if not (only := parser.parse_args().only):
+        # Each has a process of its own, or the heap that one leaves would favour small sizes.
+        commands = ([sys.executable, "-m", "benchmarks.limits", "--only", name] for name in parts)
+        sys.exit(max(subprocess.run(command, check=False).returncode for command in commands))
+    table, has_missed = Table("", *BACKENDS, "limit", box=box.MARKDOWN), False
+    for name, figures, limit in parts[only]():
+        table.add_row(name, *(f"{figure:.2f}" for figure in figures), str(limit))
+        has_missed |= max(figures) > limit
+    Console(width=120).print(parts[only].__doc__, table)
     sys.exit(has_missed)
 
 

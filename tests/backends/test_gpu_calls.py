@@ -18,6 +18,7 @@ from isolayer.spec import ops
 
 # With the launches of a call and its backward pass.
 CALLS = {name: (function, X.shape, count) for name, (function, count) in USES.items()}
+CALLS["connections"] = USES["connections"][0], X.shape, 14
 CALLS["grouped"] = USES["grouped"][0], X.shape, 9
 CALLS["loss"] = USES["loss"][0], X.shape, 4
 CALLS["graph"] = USES["graph"][0], X.shape, 29
@@ -29,6 +30,8 @@ CALLS["a user's, with scratch and a zeroed sum"] = (
     X.shape,
     3,
 )
+# Launches that two passes or kernels both make, such as a sort of the same ids. XLA keeps one.
+REPEATED = {"connections": 1, "grouped": 3, "graph": 4, "segments": 3}
 _TYPES = {"float32": "f32", "int32": "i32", "int64": "i64", "bool": "i1", "uint8": "ui8"}
 _HLO_TYPES = {"s32": "i32", "s64": "i64", "pred": "i1", "u8": "ui8"}
 each_call = pytest.mark.parametrize(
@@ -123,4 +126,6 @@ def test_xlas_gpu_compiler_takes_the_step(name, launches):
     place = jax.sharding.SingleDeviceSharding(topology.devices[0])
     x = jax.ShapeDtypeStruct(CALLS[name][1], "float32", sharding=place)
     text = jax_step(name).lower(x).compile().as_text()
-    assert text.count(f'custom_call_target="{XlaCall.target}"') == CALLS[name][2]
+    assert text.count(f'custom_call_target="{XlaCall.target}"') == CALLS[name][2] - REPEATED.get(
+        name, 0
+    )
