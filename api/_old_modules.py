@@ -32,7 +32,7 @@ MOVED = {
     "spec.ops.fusing": "spec.ops.fused_ops",
     "spec.ops.gathering": "spec.ops.indexing",
     "spec.ops.gradients": "spec.ops.custom_gradients",
-    "spec.ops.joining": "spec.ops.concatenation",
+    "spec.ops.joining": "spec.ops",
     "spec.ops.logic": "spec.ops.elementwise.logic",
     "spec.ops.looping": "spec.ops.control_flow",
     "spec.ops.neighbors": "spec.ops.nn.neighbors",

@@ -19,7 +19,14 @@ from isolayer.spec.fields import EDITS, Tag
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.values import is_literal, join
 from isolayer.spec.layer import Layer
-from isolayer.spec.structure import STRUCTURE, derived_names, label, structure_of, tags_of
+from isolayer.spec.structure import (
+    STRUCTURE,
+    constructor_arguments,
+    derived_names,
+    label,
+    structure_of,
+    tags_of,
+)
 
 Changes: TypeAlias = Mapping[str, Any]  # by path; "" is the thing itself
 MASK_SUFFIX = "_mask"
@@ -188,10 +195,10 @@ def _takes_mask(layer: Layer, mask: str, path: str) -> bool:
 
 def _arguments(layer: Any) -> dict[str, Any]:
     """With the layer's own copy of each array, since the caller may have written into theirs."""
-    names = [field.name for field in dataclasses.fields(type(layer)) if field.init]
     arrays = structure_of(layer).arrays.items()
     own = {name: x.initial for name, x in arrays if not isinstance(x.initial, Initializer)}
-    return {name: own.get(name, vars(layer)[name]) for name in names}
+    given = constructor_arguments(layer)
+    return {name: own.get(name, value) for name, value in given.items() if name != EDITS}
 
 
 def _made(like: Layer, arguments: Mapping[str, Any], changes: Changes) -> Layer:

@@ -333,3 +333,9 @@ def _with_statics(initial: object, layer: Layer) -> object:
                 f"{initial} names {name!r}. Name a static field or property that is a number."
             )
     return getattr(init, initial.name)(*numbers)
+
+
+def constructor_arguments(layer: Any) -> dict[str, Any]:
+    """A layer from an old pickle lacks the fields that its class has gained since."""
+    fields = (field for field in dataclasses.fields(layer) if field.init)
+    return {field.name: vars(layer).get(field.name, field.default) for field in fields}

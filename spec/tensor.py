@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -53,6 +53,18 @@ def _operator(name: str, *, reflected: bool = False) -> Any:
     return method
 
 
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *arguments: object, **keywords: object) -> Tensor:
+        return getattr(self.run.ops, name)(self, *arguments, **keywords)
+
+    method.__name__, method.__doc__ = name, f"`ops.{name}`."
+    return method
+
+
+def _as_one(given: tuple[Any, ...]) -> Any:
+    return given[0] if len(given) == 1 and isinstance(given[0], Sequence | None) else given
+
+
 def _in_place(name: str) -> Any:
     compute = _operator(name)
 
@@ -67,8 +79,8 @@ def _in_place(name: str) -> Any:
 class Tensor:
     """What a layer's methods compute with, in place of `torch.Tensor`.
 
-    It has Python's operators, indexing, `shape` and `dtype`; the rest is in `ops`. While a model is
-    built it has no values, so `if` cannot depend on it.
+    It has Python's operators, indexing, `shape`, `dtype` and NumPy's everyday methods; the rest is
+    in `ops`. While a model is built it has no values, so `if` cannot depend on it.
 
     >>> def scaled_tail(x: Tensor) -> Tensor:
     ...     return x[..., 1:] * x.shape[-1]
@@ -125,6 +137,17 @@ class Tensor:
     @property
     def mT(self) -> Tensor:
         return self.run.ops.matrix_transpose(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """`ops.reshape`. The sizes may also stand one by one."""
+        return self.run.ops.reshape(self, _as_one(shape))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """`ops.transpose`: all axes in their new order, as in NumPy, or none to reverse them."""
+        return self.run.ops.transpose(self, _as_one(axes) if axes else None)
+
+    swapaxes, squeeze, astype = map(_method, ("swapaxes", "squeeze", "astype"))
+    sum, mean, max, min = map(_method, ("sum", "mean", "max", "min"))
 
     def assign(self, value: Operand) -> None:
         """Gives a buffer a new value, which carries no gradient: `self.count.assign(new)`."""

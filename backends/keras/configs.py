@@ -14,6 +14,7 @@ from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.edits import AddedMask, Edits
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.values import as_numpy, is_array, is_literal
+from isolayer.spec.structure import constructor_arguments
 
 FORMAT_VERSION = 1
 
@@ -67,8 +68,7 @@ def _known_class(name: str, base: type) -> Any:
 
 def _arguments(layer: Layer) -> dict[str, Any]:
     """What makes the same layer again."""
-    fields = dataclasses.fields(layer)  # type: ignore[arg-type]
-    given = {field.name: vars(layer)[field.name] for field in fields if field.init}
+    given = constructor_arguments(layer)
     again = vars(type(layer)(**given))
     for name, value in given.items():
         if is_literal(value) and repr(again[name]) != repr(value):

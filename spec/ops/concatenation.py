@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.shapes import TensorType, agree_shapes, around, demand, show, size_at
 from isolayer.spec.ir.sizes import Extent, Size
 from isolayer.spec.ir.values import Array
-from isolayer.spec.ops.creation import full
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.manipulation import broadcast_to, reshape
 from isolayer.spec.ops.record import (
@@ -29,8 +27,6 @@ from isolayer.spec.ops.record import (
 from isolayer.spec.ops.slices import along, expand_dims
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import gives_views
-
-_Widths: TypeAlias = Extent | Sequence[Extent]  # for both ends, or (before, after)
 
 
 def _concat_type(*types: TensorType, axis: int) -> TensorType:
@@ -67,7 +63,7 @@ def _concat(count: int) -> Op:
         rounding="exact",
         trials=(
             trial(
-                lambda a, b: (concat([a, b], -1), stack([a, a > 0, a], 1), pad(b, {0: (1, 2)}, 5)),
+                lambda a, b: (concat([a, b], -1), stack([a, a > 0, a], 1)),
                 "l ... m",
                 "l ... n",
             ),
@@ -241,51 +237,3 @@ def roll(
     for one_shift, one_axis in zip(shifts, axes, strict=True):
         x = ROLL(x, one_shift, axis=one_axis)
     return x
-
-
-def pad(
-    x: Operand,
-    pad_width: _Widths | Sequence[_Widths] | Mapping[int, _Widths],
-    constant_values: Operand = 0,
-) -> Tensor:
-    """Pads both ends of each axis with a constant.
-
-    `pad_width` is a number, a pair (before, after), a pair for each axis, or a dict by axis.
-
-    >>> run(lambda: ops.pad([1, 2], (1, 2)))
-    array([0, 1, 2, 0, 0])
-    """
-    with errors_of("pad"):
-        x = as_tensor(x)
-        if isinstance(constant_values, str):
-            raise SpecError(
-                f"there is no mode {constant_values!r}: it pads with a constant. For other edges, "
-                "join slices with ops.concat, as in [x[:, 1:2], x, x[:, -2:-1]]."
-            )
-        for axis, widths in _widths_by_axis(x, pad_width).items():
-            pair = widths if isinstance(widths, list | tuple) else (widths, widths)
-            if len(pair) != 2:
-                raise SpecError(
-                    f"the widths {pair} are not a pair (before, after). "
-                    "Give them by axis, as in {1: (1, 1), 2: (1, 1)}."
-                )
-            low, high = pair
-            before, _, after = around(x.type.shape, axis)
-            first, last = (
-                [] if (n == 0) is True else [full((*before, n, *after), constant_values, x.dtype)]
-                for n in (low, high)
-            )
-            x = concat([*first, x, *last], axis)
-        return x
-
-
-def _widths_by_axis(x: Tensor, widths: Any) -> Mapping[int, Any]:
-    if isinstance(widths, Mapping):
-        return widths
-    if isinstance(x.ndim, Size):
-        raise SpecError("the shape has `...`. Give the widths by axis, as in {-1: (1, 0)}.")
-    if not isinstance(widths, list | tuple) or not any(isinstance(w, list | tuple) for w in widths):
-        return dict.fromkeys(range(x.ndim), widths)
-    if len(widths) != x.ndim:
-        raise SpecError(f"it got {len(widths)} pairs of widths for {x.type}. Give one each.")
-    return dict(enumerate(widths))

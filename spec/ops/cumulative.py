@@ -7,8 +7,8 @@ import numpy as np
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.shapes import TensorType, expose_axes
 from isolayer.spec.ir.values import Array
-from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.manipulation import reshape
+from isolayer.spec.ops.padding import pad
 from isolayer.spec.ops.record import (
     NumpyFunction,
     Op,

@@ -52,7 +52,8 @@ def primitive(
     """
 
     def decorate(meaning: NumpyFunction) -> Callable[..., Tensor]:
-        name, signature = meaning.__name__, inspect.signature(meaning)
+        name = meaning.__name__ if meaning.__name__.isidentifier() else "primitive"
+        signature = inspect.signature(meaning)
         parameters = signature.parameters.values()
         operands = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         if not operands or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):

@@ -11,7 +11,6 @@ from isolayer.spec.ir.shapes import (
     one_group,
 )
 from isolayer.spec.ir.values import Array
-from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.creation import arange, zeros
 from isolayer.spec.ops.elementwise.arithmetic import astype
 from isolayer.spec.ops.elementwise.logic import where
@@ -26,6 +25,7 @@ from isolayer.spec.ops.indexing import (
     where_along,
 )
 from isolayer.spec.ops.manipulation import broadcast_to, moveaxis, reshape
+from isolayer.spec.ops.padding import pad
 from isolayer.spec.ops.record import (
     Op,
     Operand,

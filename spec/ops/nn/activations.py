@@ -7,7 +7,16 @@ import numpy as np
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.arithmetic import negative
 from isolayer.spec.ops.elementwise.transcendental import tanh
-from isolayer.spec.ops.record import Operand, always, checked_number, elementwise, trial, unary
+from isolayer.spec.ops.fused_ops import fused
+from isolayer.spec.ops.record import (
+    Operand,
+    always,
+    checked_number,
+    elementwise,
+    promoted,
+    trial,
+    unary,
+)
 from isolayer.spec.tensor import Tensor
 
 RELU = elementwise(
@@ -53,6 +62,32 @@ def relu6(x: Operand) -> Tensor:
     array([0., 2., 6.])
     """
     return RELU6(x)
+
+
+@fused(
+    trial(lambda x: (hardsigmoid(3 * x), hardswish(3 * x)), "... n"),
+    is_finite=True,
+)
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return RELU6(x + 3) / 6
+
+
+def hardsigmoid(x: Operand) -> Tensor:
+    """`relu6(x + 3) / 6`, a line from 0 at -3 to 1 at 3. Its gradient at those two is 0.
+
+    >>> run(lambda: ops.hardsigmoid([-4, 0, 1.5, 4]))
+    array([0.  , 0.5 , 0.75, 1.  ])
+    """
+    return _hardsigmoid(*promoted(x, kind="float"))
+
+
+def hardswish(x: Operand) -> Tensor:
+    """`x * hardsigmoid(x)`, as in MobileNetV3.
+
+    >>> run(lambda: ops.hardswish([0, 1.5, 4]))
+    array([0.   , 1.125, 4.   ])
+    """
+    return hardsigmoid(x) * x
 
 
 LEAKY_RELU = elementwise(

@@ -10,7 +10,6 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import windows
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, agree_shapes, demand, show
 from isolayer.spec.ir.values import Array
-from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.nn.window_shapes import (
     Padding,
@@ -23,6 +22,7 @@ from isolayer.spec.ops.nn.window_shapes import (
     result_sizes,
     runtime_call,
 )
+from isolayer.spec.ops.padding import pad
 from isolayer.spec.ops.record import Op, Operand, errors_of, everywhere, promoted, trial
 from isolayer.spec.ops.slices import along
 from isolayer.spec.tensor import Tensor
@@ -202,12 +202,13 @@ def conv(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     groups: int = 1,
+    padding_mode: str = "constant",
 ) -> Tensor:
     """Convolution in 1 to 3 dimensions, like `nn.functional.conv2d` with the channels last.
 
     `x` is [batch, *sizes, n_in], and `weight` is [*window, n_in / groups, n_out]. `padding` is
     "valid", "same" (one result for each stride, and any odd cell at the end), a number of cells, or
-    for each axis a number or a pair.
+    for each axis a number or a pair. It holds zeros, or follows another `padding_mode` of `pad`.
 
     >>> run(lambda: ops.conv(np.ones((1, 8, 8, 3)), np.ones((3, 3, 3, 16)))).shape
     (1, 6, 6, 16)
@@ -215,9 +216,26 @@ def conv(
     with errors_of("conv"):
         x, weight, bias, options = _checked(x, weight, bias, stride, dilation, groups)
         options["padding"] = checked_padding(padding, weight.ndim - 2)
+        if padding_mode != "constant":
+            x = pad(x, _widths(x, weight, options), mode=padding_mode)
+            options["padding"] = "valid"
         if bias is None:
             return CONV(x, weight, **options)
         return _conv_with_bias(x, weight, bias, **options)
+
+
+def _widths(x: Tensor, weight: Tensor, options: dict[str, Any]) -> dict[int, tuple[Any, Any]]:
+    """The padding by axis, for sizes that may be known only at run time."""
+    reach = windows.spans(weight.shape[:-2], options["dilation"])
+    if options["padding"] != "same":
+        return dict(enumerate(windows.padding_cells(reach, reach, 1, options["padding"]), 1))
+    widths = {}
+    for axis, step in enumerate(windows.for_each_axis(options["stride"], len(reach)), 1):
+        span, rest = reach[axis - 1], (x.shape[axis] - 1) % step
+        # The last factor is 1 if the first is positive, and else 0: sizes have no maximum.
+        total = (span - 1 - rest) * (1 if span >= step else (span - 2 - rest + step) // step)
+        widths[axis] = total // 2, total - total // 2
+    return widths
 
 
 def _transposed_sizes(

@@ -6,13 +6,13 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import agree, agree_shapes, demand, show, with_rank
 from isolayer.spec.ir.sizes import Extent
-from isolayer.spec.ops.concatenation import pad
 from isolayer.spec.ops.creation import arange, ones, zeros
 from isolayer.spec.ops.cumulative import cumsum
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.indexing import GATHER, guarded
 from isolayer.spec.ops.kernels import kernel, with_trials
 from isolayer.spec.ops.manipulation import reshape
+from isolayer.spec.ops.padding import pad
 from isolayer.spec.ops.record import Operand, as_tensor, errors_of, promoted, trial
 from isolayer.spec.ops.scatters import ADD_AT
 from isolayer.spec.ops.sorting import argsort

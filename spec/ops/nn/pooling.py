@@ -79,6 +79,7 @@ def _trials(name: str) -> tuple[Trial, ...]:
                 pool(x, 2),
                 pool(x, (3, 2), stride=(2, 1), padding="same"),
                 pool(x[:, 0], 3, stride=1, padding=[(2, 0)]),
+                pool(x, (2, 3), stride=(3, 2), padding=(0, 1), ceil_mode=True),
                 pool(x[:, None], (1, 2, 3), padding=(0, 1, 1)),
             ),
             "batch height width 2",
@@ -124,12 +125,34 @@ def _options(
     return {"window": window, "stride": stride, "padding": padding}
 
 
+def _rounding_up(options: dict[str, Any]) -> dict[str, Any]:
+    """With enough cells at the end for one more window, if that would start inside the image."""
+    window, stride, padding = options.values()
+    if padding == "same":
+        raise SpecError('ceil_mode does not go with padding="same", which rounds up by itself.')
+    cells, steps = (
+        windows.padding_cells(window, window, stride, padding),
+        windows.for_each_axis(stride, len(window)),
+    )
+    pairs = [
+        (before, min(after + step - 1, size - 1))
+        for (before, after), step, size in zip(cells, steps, window, strict=True)
+    ]
+    return options | {"padding": checked_padding(pairs, len(window))}
+
+
 def max_pool(
-    x: Operand, window: PerAxis, *, stride: PerAxis | None = None, padding: Padding = "valid"
+    x: Operand,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
 ) -> Tensor:
     """Max pooling of [batch, *sizes, channels]: each window's largest entry, or NaN if it has one.
 
-    `stride` is by default the window, and `padding` is as in `conv`.
+    `stride` is by default the window, and `padding` is as in `conv`. With `ceil_mode`, a last
+    window may hang over the end, as in PyTorch.
 
     Of tied entries, the first gets the gradient.
 
@@ -138,7 +161,8 @@ def max_pool(
     """
     with errors_of("max_pool"):
         [x] = promoted(x, kind="float")
-        return MAX_POOL(x, **_options(x, window, stride, padding))
+        options = _options(x, window, stride, padding)
+        return MAX_POOL(x, **(_rounding_up(options) if ceil_mode else options))
 
 
 def avg_pool(
@@ -148,19 +172,26 @@ def avg_pool(
     stride: PerAxis | None = None,
     padding: Padding = "valid",
     count_padding: bool = True,
+    ceil_mode: bool = False,
 ) -> Tensor:
     """Average pooling of [batch, *sizes, channels]: the mean of each window.
 
-    Padding counts as zeros, unless `count_padding` is false.
+    Padding counts as zeros, unless `count_padding` is false. What hangs over the end with
+    `ceil_mode` never counts.
 
     >>> run(lambda: ops.avg_pool([[[1], [3], [6], [2]]], window=2))
     array([[[2.], [4.]]])
     """
     with errors_of("avg_pool"):
         [x] = promoted(x, kind="float")
-        options = _options(x, window, stride, padding)
+        given = _options(x, window, stride, padding)
+        options = _rounding_up(given) if ceil_mode else given
         y = AVG_POOL(x, **options)
-        if count_padding or options["padding"] == "valid":
+        if (count_padding and options == given) or options["padding"] == "valid":
             return y
         sizes = image_shape(x.type.shape, len(options["window"]))[1:-1]
+        if count_padding and given["padding"] != "valid":
+            sizes = tuple(n + sum(pair) for n, pair in zip(sizes, given["padding"], strict=True))
+            ends = zip(options["padding"], given["padding"], strict=True)
+            options |= {"padding": tuple((0, new[1] - old[1]) for new, old in ends)}
         return y / AVG_POOL(ones((1, *sizes, 1), x.dtype), **options)

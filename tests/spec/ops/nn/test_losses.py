@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from frameworks import each_backend, each_framework, gradients, run
+from installed import torch
 
 from isolayer.backends import lower
 from isolayer.conformance.cases.trials import as_layer
@@ -33,3 +34,17 @@ def test_an_ignored_label_gives_0_and_one_out_of_range_nan_with_no_gradient(back
     np.testing.assert_array_equal(losses[:3], [0, np.nan, np.nan])
     assert not found["x"][:3].any()
     assert np.isfinite(found["x"]).all() and found["x"][3:].all()
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_from_logits_it_is_pytorchs(smoothing):
+    x, labels = RNG.normal(size=(4, 5)), [4, -100, 0, 2]
+    spec = as_layer(lambda x: ops.cross_entropy(x, labels, -100, smoothing), "4 n")
+    logits = torch.tensor(x, requires_grad=True)
+    expected = torch.nn.functional.cross_entropy(
+        logits, torch.tensor(labels), reduction="none", label_smoothing=smoothing
+    )
+    x = x + np.array([0, np.nan, 0, 0])[:, None]
+    losses, found = gradients(lower(spec, "torch"), x)
+    np.testing.assert_allclose(losses, expected.detach(), 1e-5)
+    np.testing.assert_allclose(found["x"], torch.autograd.grad(expected.sum(), logits)[0], 0, 1e-6)
