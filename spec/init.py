@@ -15,7 +15,9 @@ __all__ = [
     "he",
     "normal",
     "ones",
+    "orthogonal",
     "positions",
+    "truncated_normal",
     "uniform",
     "zeros",
 ]
@@ -62,6 +64,31 @@ def normal(std: float | str = 1.0) -> Initializer:
     0.02
     """
     return Initializer("normal", (checked_number("normal", std, low=0),))
+
+
+def truncated_normal(std: float | str = 1.0, cutoff: float | str = 2.0) -> Initializer:
+    """Draws from `normal(std)`, but only within `cutoff * std` of 0.
+
+    What is left has a smaller deviation: 0.88 `std` by default.
+
+    >>> weight = lower(layers.Dense(99, 99, weight=init.truncated_normal(0.5)), "numpy").weight
+    >>> print(f"{weight.max():.2f} {weight.std():.2f}")
+    1.00 0.44
+    """
+    arguments = (checked_number("truncated_normal", x, low=0) for x in (std, cutoff))
+    return Initializer("truncated_normal", tuple(arguments))
+
+
+def orthogonal(gain: float | str = 1.0) -> Initializer:
+    """Draws a matrix with orthonormal columns, or rows if those are fewer, and scales it by `gain`.
+
+    The last axis gives the columns, and all the others together the rows.
+
+    >>> weight = lower(layers.Dense(5, 2, weight=init.orthogonal(3)), "numpy").weight
+    >>> np.abs(weight.T @ weight).round(3)
+    array([[9., 0.], [0., 9.]])
+    """
+    return Initializer("orthogonal", (checked_number("orthogonal", gain),))
 
 
 def uniform(low: float | str = 0.0, high: float | str = 1.0) -> Initializer:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,8 +37,10 @@ class _Stream:
             found = found[np.diff(found, prepend=-1) > 0]
         return found
 
-    def unit(self) -> NDArray[np.float64]:
-        return (self._bits.random_raw(self.shape or (1,)) >> 11).reshape(self.shape) * 2.0**-53
+    def unit(self, count: int | None = None) -> NDArray[np.float64]:
+        """So many, or else one for each entry."""
+        shape = self.shape if count is None else (count,)
+        return (self._bits.random_raw(shape or (1,)) >> 11).reshape(shape) * 2.0**-53
 
     def fans(self) -> tuple[int, int]:
         *window, fan_in, fan_out = self.shape if len(self.shape) > 1 else (self.shape or (1,)) * 2
@@ -50,9 +52,31 @@ def _uniform(stream: _Stream, low: float, high: float) -> NDArray[np.float32]:
     return (low + (high - low) * stream.unit()).astype(np.float32)
 
 
-def _normal(stream: _Stream, std: float) -> NDArray[np.float32]:
-    radius = np.sqrt(-2 * np.log1p(-stream.unit()))
-    return (std * radius * np.cos(2 * np.pi * stream.unit())).astype(np.float32)
+def _normal(stream: _Stream, std: float, count: int | None = None) -> NDArray[np.float32]:
+    radius = np.sqrt(-2 * np.log1p(-stream.unit(count)))
+    return (std * radius * np.cos(2 * np.pi * stream.unit(count))).astype(np.float32)
+
+
+def _truncated_normal(stream: _Stream, std: float, cutoff: float) -> NDArray[np.float32]:
+    """By rejection, from a distribution of which over two thirds is kept."""
+    found = np.zeros(0)
+    while missing := math.prod(stream.shape) - len(found):
+        if cutoff < 1:
+            drawn = cutoff * (2 * stream.unit(missing) - 1)
+            is_kept = stream.unit(missing) < np.exp(-drawn * drawn / 2)
+        else:
+            drawn = _normal(stream, 1, missing).astype(np.float64)
+            is_kept = np.abs(drawn) <= cutoff
+        found = np.concatenate([found, drawn[is_kept]])
+    return (std * found).astype(np.float32).reshape(stream.shape)
+
+
+def _orthogonal(stream: _Stream, gain: float) -> NDArray[np.float32]:
+    rows, columns = math.prod(stream.shape[:-1]), math.prod(stream.shape[-1:])
+    drawn = _normal(stream, 1).astype(np.float64).reshape(rows, columns)
+    q, r = np.linalg.qr(drawn.T if rows < columns else drawn)
+    q *= np.copysign(gain, gain * np.diagonal(r))  # LAPACK's own signs favour some matrices
+    return (q.T if rows < columns else q).astype(np.float32).reshape(stream.shape)
 
 
 def _scaled(stream: _Stream, fan: int) -> NDArray[np.float32]:
@@ -75,6 +99,8 @@ _DRAWS: dict[str, Callable[..., Any]] = {
     "bernoulli": lambda stream, p: stream.unit() < p,
     "uniform": _uniform,
     "normal": _normal,
+    "truncated_normal": _truncated_normal,
+    "orthogonal": _orthogonal,
     "positions": _positions,
     "glorot": lambda stream: _scaled(stream, sum(stream.fans())),
     "he": lambda stream: _scaled(stream, stream.fans()[0]),
@@ -85,9 +111,17 @@ _DRAWS: dict[str, Callable[..., Any]] = {
 class Initializer:
     name: str
     arguments: tuple[float | str, ...] = ()  # a string names a static field or a property
+    zero_row: int | str | None = None
+
+    def with_zero_row(self, row: int | str | None) -> "Initializer":
+        """The same values, but zeros at one index of the first axis, unless that is None."""
+        return replace(self, zero_row=int(row) if isinstance(row, Integral) else row)
 
     def draw(self, seed: int, path: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        return np.asarray(_DRAWS[self.name](_Stream(seed, path, shape), *self.arguments))
+        values = np.asarray(_DRAWS[self.name](_Stream(seed, path, shape), *self.arguments))
+        if self.zero_row is not None and values.size:
+            values[self.zero_row] = 0
+        return values
 
     @property
     def kind(self) -> str:
@@ -96,7 +130,8 @@ class Initializer:
 
     def __repr__(self) -> str:
         arguments = f"({', '.join(map(repr, self.arguments))})" if self.arguments else ""
-        return f"init.{self.name}{arguments}"
+        zeroed = "" if self.zero_row is None else f".with_zero_row({self.zero_row!r})"
+        return f"init.{self.name}{arguments}{zeroed}"
 
 
 def checked_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:

@@ -10,6 +10,7 @@ import operator
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -317,8 +318,24 @@ def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) ->
             f"it has shape {show(shape)}, but its mask {mask.name!r} has {show(mask.shape)}. "
             "Give both the same shape."
         )
-    initial = checked_initial(_with_statics(vars(layer)[name], layer), shape, dtype)
+    given = vars(layer)[name]
+    initial = checked_initial(_with_statics(given, layer), shape, dtype)
+    if isinstance(initial, Initializer):
+        initial = initial.with_zero_row(_checked_row(given.zero_row, layer, shape))
     return ArrayField(name, tag.role, shape, dtype, initial, mask.name if mask else None)
+
+
+def _checked_row(row: Any, layer: Layer, shape: tuple[int, ...]) -> int | None:
+    if isinstance(row, str) and hasattr(layer, row):
+        row = getattr(layer, row)
+    if row is not None and not (
+        shape and isinstance(row, Integral) and -shape[0] <= int(row) < shape[0]
+    ):
+        raise SpecError(
+            f"it has shape {show(shape)}, and so no row {row!r} to start at zero. "
+            "Give an index of its first axis, or name a static field that holds one."
+        )
+    return row
 
 
 def _with_statics(initial: object, layer: Layer) -> object:

@@ -104,6 +104,8 @@ class ClassPrinter:
             initial = f"init.{field.initial.name}"
             if field.initial.arguments:
                 initial += f"({', '.join(map(literal, field.initial.arguments))})"
+            if field.initial.zero_row is not None:
+                initial += f".with_zero_row({literal(field.initial.zero_row)})"
         mask = [f"mask={literal(field.mask)}"] if field.mask else []
         dtype = stored_dtype(self._program, self._layer, field.name)
         items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.stats
 
 from isolayer.backends import lower
 from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, static, trainable
@@ -64,6 +65,8 @@ def test_moments(initializer, mean, variance):
     [
         lambda: init.bernoulli(1.5),
         lambda: init.normal(-1),
+        lambda: init.truncated_normal(1, -2),
+        lambda: init.orthogonal(np.nan),
         lambda: init.uniform(2, 1),
         lambda: init.constant("1"),
     ],
@@ -90,3 +93,33 @@ def test_an_argument_may_name_a_static_or_a_property():
     for top, message in (2, "init.uniform got 2"), (None, "names 'top'"), ("up", "names 'top'"):
         with pytest.raises(SpecError, match=f"'weight'.*{message}"):
             Scaled(top)
+
+
+@pytest.mark.parametrize("cutoff", [0.01, 0.9, 2, np.inf])
+def test_truncated_normal(cutoff):
+    values = init.truncated_normal(0.5, cutoff).draw(0, "weight", (100, 200))
+    expected = scipy.stats.truncnorm(-cutoff, cutoff, scale=0.5)
+    assert np.abs(values).max() <= 0.5 * cutoff
+    assert scipy.stats.kstest(values.ravel(), expected.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (3, 8), (8, 3), (2, 2, 3, 4), (6,), (0, 3)], ids=str)
+def test_orthogonal(shape):
+    matrix = init.orthogonal(2).draw(0, "weight", shape).reshape(-1, shape[-1])
+    short = matrix if len(matrix) < shape[-1] else matrix.T
+    np.testing.assert_allclose(short @ short.T, 4 * np.eye(len(short)), atol=1e-6)
+
+
+def test_no_orthogonal_matrix_is_favoured():
+    draws = [init.orthogonal().draw(seed, "weight", (3, 3)) for seed in range(400)]
+    assert np.abs(np.mean(draws, 0)).max() < 0.12
+    assert abs(np.linalg.det(draws).mean()) < 0.2
+
+
+@pytest.mark.parametrize("row", [3, -4, 0.5, "missing"])
+def test_a_zero_row_must_exist(row):
+    class Table(Layer):
+        weight: Trainable = trainable("3 2")
+
+    with pytest.raises(SpecError, match=r"'weight'.*no row"):
+        Table(init.ones.with_zero_row(row))
