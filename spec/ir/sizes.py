@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import re
@@ -95,8 +96,13 @@ class Quotient:
     dividend: Terms
     divisor: Terms
 
-    def __repr__(self) -> str:
+    @functools.cached_property
+    def _text(self) -> str:
+        """Kept, since terms are sorted by it: nested quotients would take exponential time."""
         return f"(({from_terms(self.dividend)}) // ({from_terms(self.divisor)}))"
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 Atom: TypeAlias = Dim | Volume | Rank | IntArgument | Quotient
