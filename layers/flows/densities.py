@@ -1,6 +1,7 @@
 """Flows: a bijector that takes the data to a latent distribution."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from isolayer.layers.flows.autoregressive import MaskedAutoregressive
@@ -8,11 +9,32 @@ from isolayer.layers.flows.chain import Chain, applied, check_bijector
 from isolayer.layers.flows.columns import Reverse
 from isolayer.layers.flows.context import context_size, joined, require_context
 from isolayer.layers.flows.coupling import Conditioned, RollingSplineCoupling
-from isolayer.layers.flows.latents import Normal
+from isolayer.layers.flows.latents import Normal, check_latent
 from isolayer.layers.options import check_count
 from isolayer.spec import Layer, SpecError, Tensor, child, ops, shaped, static
 
 _STAND_IN = 0.5  # for a row that is not finite; unlike 0, a log or a logit takes it
+
+
+def check_flow(field: str, flow: object) -> None:
+    if not isinstance(flow, Layer) or not all(
+        hasattr(flow, name) for name in ("n", "n_context", "log_prob", "sample")
+    ):
+        raise SpecError(f"field {field!r} holds {flow!r}. Give a flow, such as SplineFlow(n).")
+
+
+def require_column_and_grid(n: int, column: int, grid: Tensor) -> None:
+    ops.require(column < n, f"there is no such column. Give 0 to {n - 1}.")
+    ops.require(grid.shape[0] >= 2, "the grid is too short. Give it at least 2 points.")
+
+
+def normalized(log_prob: Tensor, grid: Tensor) -> Tensor:
+    """The density whose trapezoids over the grid add up to 1, unless it is 0 everywhere."""
+    peak = ops.stop_gradient(ops.max(log_prob, -1, keepdims=True))
+    density = ops.exp(log_prob - ops.where(peak == -math.inf, 0, peak))
+    strips = (density[..., 1:] + density[..., :-1]) * ops.abs(ops.diff(grid)) / 2
+    area = ops.sum(strips, -1, keepdims=True)
+    return density / ops.where(area == 0, math.inf, area)
 
 
 class _Density(Layer):
@@ -57,17 +79,11 @@ class _Density(Layer):
         It integrates to 1 over the grid by the trapezoid rule, unless it is 0 everywhere.
         """
         require_context(self.n_context, context)
-        ops.require(column < self.n, f"there is no such column. Give 0 to {self.n - 1}.")
-        ops.require(grid.shape[0] >= 2, "the grid is too short. Give it at least 2 points.")
+        require_column_and_grid(self.n, column, grid)
         rows = ops.where(ops.arange(self.n) == column, grid[:, None], x[..., None, :])
         if context is not None:
             context = ops.broadcast_to(context[..., None, :], (*rows.shape[:-1], self.n_context))
-        log_prob = self.log_prob(rows, context)
-        peak = ops.stop_gradient(ops.max(log_prob, -1, keepdims=True))
-        density = ops.exp(log_prob - ops.where(peak == -math.inf, 0, peak))
-        strips = (density[..., 1:] + density[..., :-1]) * ops.abs(ops.diff(grid)) / 2
-        area = ops.sum(strips, -1, keepdims=True)
-        return density / ops.where(area == 0, math.inf, area)
+        return normalized(self.log_prob(rows, context), grid)
 
 
 class Flow(_Density):
@@ -83,8 +99,7 @@ class Flow(_Density):
 
     def __post_init__(self) -> None:
         check_bijector("bijector", self.bijector)
-        if not all(hasattr(self.latent, name) for name in ("n", "log_prob", "sample")):
-            raise SpecError(f"field 'latent' is {self.latent!r}. Give Normal(n) or Uniform(n).")
+        check_latent("latent", self.latent)
 
     @property
     def n(self: Any) -> int:
@@ -138,3 +153,56 @@ class MaskedAutoregressiveFlow(_NormalFlow):
         shared = self.n, self.n_context, self.hidden, self.activation
         pairs = ((MaskedAutoregressive(*shared), Reverse()) for _ in range(self.depth))
         return Chain([layer for pair in pairs for layer in pair][:-1])
+
+
+class FlowEnsemble(_Density):
+    """The equal mixture of several flows. Train them apart, by the mean of `log_probs`.
+
+    >>> flows = [layers.Flow(layers.Scale(factor), layers.Uniform(1, bound=1)) for factor in (1, 2)]
+    >>> ensemble = lower(layers.FlowEnsemble(flows), "numpy")
+    >>> np.exp(ensemble.log_probs([0.75])), np.exp(ensemble.log_prob([0.75])).item()
+    (array([0.5, 0. ]), 0.25)
+    """
+
+    flows: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        fix = "Write FlowEnsemble([SplineFlow(n) for _ in range(4)])."
+        if not isinstance(self.flows, list | tuple) or not self.flows:
+            raise SpecError(f"field 'flows' lists none. {fix}")
+        for flow in self.flows:
+            check_flow("flows", flow)
+        if len({*self.flows}) < len(self.flows):
+            raise SpecError(f"field 'flows' has one flow twice, which ties their weights. {fix}")
+        for name in ("n", "n_context"):
+            if len(sizes := {getattr(flow, name) for flow in self.flows}) > 1:
+                raise SpecError(f"its flows have {name} = {sorted(sizes)}. Give them the same.")
+
+    @property
+    def n(self) -> int:
+        return self.flows[0].n
+
+    @property
+    def n_context(self) -> int:
+        return self.flows[0].n_context
+
+    @shaped("... n", "... n_context")
+    def log_probs(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The log-density of each row under each flow, along a last axis."""
+        require_context(self.n_context, context)
+        return ops.stack([flow.log_prob(x, context) for flow in self.flows], -1)
+
+    @shaped("... n", "... n_context")
+    def log_prob(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The logarithm of the flows' mean density."""
+        return ops.logsumexp(self.log_probs(x, context), -1) - math.log(len(self.flows))
+
+    @shaped("... n_context")
+    def sample(self, count: int, context: Tensor | None = None) -> Tensor:
+        """As a flow's `sample`. Each sample comes from a flow that is picked at random."""
+        require_context(self.n_context, context)
+        samples = self.flows[0].sample(count, context)
+        picks = ops.random.integers((*samples.shape[:-1], 1), 0, len(self.flows))
+        for index, flow in enumerate(self.flows[1:], 1):
+            samples = ops.where(picks == index, flow.sample(count, context), samples)
+        return samples

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from numbers import Real
 
 import numpy as np
@@ -156,15 +157,25 @@ class InverseSoftplus(_OnColumns):
 
 
 class Dequantizer(_OnColumns):
-    """Adds uniform noise to `columns` of whole numbers, in either mode; `inverse` rounds down.
+    """Adds noise from 0 to 1 to `columns` of whole numbers, in either mode; `inverse` rounds down.
+
+    The noise is uniform, or beta-distributed with another `concentration`: 13 gives a bell.
 
     >>> lower(layers.Dequantizer(2, columns=[1]), "numpy").inverse([1.5, 2.5])[0]
     array([1.5, 2. ])
     """
 
+    _: KW_ONLY
+    concentration: float = static(default=1.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("concentration", self.concentration)
+
     @shaped("... n")
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        noisy = x + ops.random.uniform(x.shape)
+        a = self.concentration
+        noisy = x + (ops.random.uniform(x.shape) if a == 1 else ops.random.beta(x.shape, a, a))
         # Beside a large number, noise near 1 rounds up to the next.
         return with_no_log_det(ops.where(self.chosen & (noisy < x + 1), noisy, x))
 
