@@ -15,6 +15,10 @@ INSTEAD_OF_A_LOOP = (
     "In place of `out[i] = d[idx[i]]` for each i, write `out = ops.take(d, idx, axis=0)`; for "
     "`d[i, idx[i]]` use ops.take_along_axis, and for a true recurrence ops.scan."
 )
+UNBOUNDED_GRADIENT = (
+    "a gradient has reached an ops.while_loop that has no max_steps. Give it that bound, or put "
+    "ops.stop_gradient around its results."
+)
 
 
 class SpecError(Exception):

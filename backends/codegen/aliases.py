@@ -2,7 +2,17 @@
 
 from collections.abc import Set
 
-from isolayer.spec.ir.graph import Apply, Call, CustomGradient, Fused, Graph, Node, Scan, Value
+from isolayer.spec.ir.graph import (
+    Apply,
+    Call,
+    ControlFlow,
+    CustomGradient,
+    Fused,
+    Graph,
+    Loop,
+    Node,
+    Value,
+)
 
 
 def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value]:
@@ -21,9 +31,14 @@ def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value
         found = _followed(node.graph, passed, view_ops)
         results = zip(node.outputs, node.graph.results, strict=True)
         return {output for output, result in results if result in found}
-    if isinstance(node, Scan):  # with no turns, the last carries are the first
-        return set(node.outputs[: node.carries]) if any(given[: node.carries]) else set()
-    return set(node.outputs) if isinstance(node, CustomGradient) else set()
+    if isinstance(node, Loop):
+        # With no turns the last carries are the first, and a step may hand on what it reads.
+        from_outside = _followed(node.step, sources, view_ops) & {
+            *node.step.results[: node.carries]
+        }
+        is_shared = from_outside or any(given[: node.carries])
+        return set(node.outputs[: node.carries]) if is_shared else set()
+    return set(node.outputs) if isinstance(node, ControlFlow | CustomGradient) else set()
 
 
 def _followed(graph: Graph, sources: Set[Value], view_ops: Set[str]) -> set[Value]:

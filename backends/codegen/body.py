@@ -17,18 +17,22 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import (
     AfterTopK,
     Apply,
+    AssociativeScan,
     Call,
+    Cond,
     Constant,
     CustomGradient,
     Draw,
     Fused,
     Graph,
     Load,
+    Loop,
     Node,
     Requirement,
     Scan,
     Store,
     Value,
+    While,
 )
 from isolayer.spec.ir.sizes import (
     Atom,
@@ -168,6 +172,12 @@ class Body(Expressions):
             self._define(node, call, _noun(node), node.body.returns_tuple)
         elif isinstance(node, Scan):
             self._scan(node)
+        elif isinstance(node, While):
+            self._while_loop(node)
+        elif isinstance(node, Cond):
+            self._cond(node)
+        elif isinstance(node, AssociativeScan):
+            self._associative_scan(node)
         elif isinstance(node, CustomGradient):
             self._custom_gradient(node)
         elif isinstance(node, Call):
@@ -187,9 +197,17 @@ class Body(Expressions):
             self._read(value, f"self.{self._scope.constant_name(node)}", is_frozen=True)
 
     def _function(
-        self, name: str, graph: Graph, wishes: Sequence[str], passed: Sequence[Value] = ()
+        self,
+        name: str,
+        graph: Graph,
+        wishes: Sequence[str],
+        passed: Sequence[Value] = (),
+        first_as: str | None = None,
     ) -> Function:
-        """`passed` are outer values that it takes as further arguments, and does not capture."""
+        """`passed` are outer values that it takes as further arguments, and does not capture.
+
+        Sizes may refer to its first argument by the name `first_as`.
+        """
         outer = self._statements, self._bindings, self._atoms
         values = [*graph.inputs.values(), *passed]
         wishes = [*wishes, *["constant"] * len(passed)]
@@ -197,22 +215,69 @@ class Body(Expressions):
         function = Function(Variable(name), arguments, [])
         self._statements, self._atoms = function.statements, dict(self._atoms)
         self._bindings = self._bindings | dict(zip(values, arguments, strict=True))
+        self._arguments |= {first_as: arguments[0]} if first_as else {}
         self._run(graph)
+        self._arguments.pop(first_as or "", None)
         self._statements, self._bindings, self._atoms = outer
         return function
 
     def _scan(self, node: Scan) -> None:
         count = len(node.step.inputs)
         wishes = ["carry" if index < node.carries else "row" for index in range(count)]
-        for at, carry in enumerate([*node.step.inputs.values()][: node.carries]):
-            self._wishes[node.step.results[at]] = carry.name or "carry"
-            self._wishes[node.outputs[at]] = carry.name or "carry"
+        self._name_carries(node, "carry")
         step = self._function("step", node.step, wishes)
         groups = node.inputs[: node.carries], node.inputs[node.carries : count]
         lists = [ast.List([*map(self._any, group)]) for group in groups]
         keywords = [ast.keyword("reverse", ast.Constant(True))] if node.reverse else []
         call = ast.Call(expression("iso.scan"), [step.variable(), *lists], keywords)
         self._define(node, call, "outputs", unpacks=True, functions=(step,))
+
+    def _name_carries(self, node: Loop, fallback: str) -> None:
+        for at, carry in enumerate([*node.step.inputs.values()][: node.carries]):
+            self._wishes[node.step.results[at]] = carry.name or fallback
+            self._wishes[node.outputs[at]] = carry.name or fallback
+
+    def _while_loop(self, node: While) -> None:
+        self._name_carries(node, "state")
+        wishes = [x.name or "state" for x in node.step.inputs.values()]
+        functions = (
+            self._function("condition", node.condition, wishes),
+            self._function("step", node.step, wishes),
+        )
+        state = ast.List([*map(self._any, node.inputs[: node.carries])])
+        bound = (
+            [] if node.max_steps is None else [ast.keyword("max_steps", self._any(node.max_steps))]
+        )
+        arguments = [*(function.variable() for function in functions), state]
+        call = ast.Call(expression("iso.while_loop"), arguments, bound + self._uses(node.step))
+        self._define(node, call, "state", unpacks=True, functions=functions)
+
+    def _cond(self, node: Cond) -> None:
+        functions = (
+            self._function("if_true", node.if_true, []),
+            self._function("if_false", node.if_false, []),
+        )
+        arguments = [self._any(node.inputs[0]), *(function.variable() for function in functions)]
+        call = ast.Call(expression("iso.cond"), arguments, self._uses(*node.bodies))
+        self._define(node, call, "chosen", unpacks=True, functions=functions)
+
+    def _uses(self, *bodies: Graph) -> list[ast.keyword]:
+        """The tensors and layers that should get a gradient of 0 if their code does not run."""
+        values = dict.fromkeys(x for body in bodies for x in body.outer_values())
+        calls = (node for body in bodies for node in body.all_nodes() if isinstance(node, Call))
+        used = [self._any(x) for x in values if dtypes.is_float(x.type.dtype)]
+        used += map(expression, dict.fromkeys(self._scope.access(call.layer) for call in calls))
+        is_needed = used and self._dialect.records_only_what_runs
+        return [ast.keyword("uses", ast.List(used))] if is_needed else []
+
+    def _associative_scan(self, node: AssociativeScan) -> None:
+        count = len(node.outputs)
+        wishes = ["earlier"] * count + ["later"] * count
+        combine = self._function("combine", node.combine, wishes, first_as=node.argument)
+        arguments = [combine.variable(), ast.List([*map(self._any, node.inputs[:count])])]
+        axis = [ast.keyword("axis", self._any(node.axis))] if node.axis else []
+        call = ast.Call(expression("iso.associative_scan"), arguments, axis)
+        self._define(node, call, "scanned", unpacks=True, functions=(combine,))
 
     def _custom_gradient(self, node: CustomGradient) -> None:
         wishes = ["operand"] * len(node.forward.inputs)

@@ -50,5 +50,7 @@ class Dialect:
     assign_once: str | None = None
     # Those that the framework may compute in another dtype. A named one is kept from that.
     autocast_ops: frozenset[str] = frozenset()
+    # Its eager autodiff would give no gradient, and not 0, to what an untaken branch uses.
+    records_only_what_runs: bool = False
     mode_is_argument: bool = False  # `training=`, rather than `self.training`
     stateful_decorator: str | None = None  # for a method that assigns in evaluation mode

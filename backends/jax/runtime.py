@@ -4,6 +4,7 @@ from numpy import asarray as to_numpy
 
 from isolayer.backends.jax.arrays import accept, accept_size, dtype_of, float64, model_dtype
 from isolayer.backends.jax.bridge import kernel, with_kernels
+from isolayer.backends.jax.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.jax.functions import (
     floor_divide,
     nearest,
@@ -27,7 +28,7 @@ from isolayer.backends.jax.module import (
 )
 from isolayer.backends.jax.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
-from isolayer.backends.jax.transforms import concatenate, reshape, scan, with_gradient
+from isolayer.backends.jax.transforms import concatenate, reshape, with_gradient
 from isolayer.backends.runtime.arguments import overload, overloaded, refuse, require
 from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.dispatch import after_top_k
@@ -45,11 +46,13 @@ __all__ = [
     "accept_size",
     "additions",
     "after_top_k",
+    "associative_scan",
     "avg_pool",
     "batch_norm",
     "check_inlined",
     "check_mode",
     "concatenate",
+    "cond",
     "conv",
     "conv_transpose",
     "dropout",
@@ -80,6 +83,7 @@ __all__ = [
     "trainable_filter",
     "uniform",
     "unit",
+    "while_loop",
     "wide",
     "widened",
     "with_gradient",

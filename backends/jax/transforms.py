@@ -1,11 +1,11 @@
-"""What keeps generated code and kernels right under JAX's sharding, `scan`, `vmap` and autodiff."""
+"""What keeps generated code and kernels right under JAX's sharding, `vmap` and autodiff."""
 
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -123,24 +123,6 @@ def _varying_alike(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
 
 _Arrays = Sequence[jax.Array]
-
-
-def scan(
-    step: Callable[..., _Arrays], carries: _Arrays, sequences: _Arrays, reverse: bool = False
-) -> _Arrays:
-    count = len(carries)
-
-    def turn(carried: _Arrays, rows: _Arrays) -> tuple[_Arrays, _Arrays]:
-        results = step(*carried, *rows)
-        return list(varying_like(results[:count], *carried)), results[count:]
-
-    # Inside `shard_map`, a carry must differ between shards from the start if it ever will.
-    carries = list(varying_like(carries, *carries, *sequences))
-    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in sequences):  # and so be split
-        results = jax.eval_shape(lambda: step(*carries, *(x[0] for x in sequences)))[:count]
-        carries = [jax.reshard(x, y.sharding) for x, y in zip(carries, results, strict=True)]
-    last, stacked = jax.lax.scan(turn, cast(_Arrays, carries), sequences, reverse=reverse)
-    return [*last, *stacked]
 
 
 def with_gradient(

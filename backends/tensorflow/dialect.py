@@ -27,5 +27,6 @@ DIALECT = Dialect(
     snapshot="iso.snapshot(field)",
     read_as_result="tf.identity(field)",
     assign="iso.assign(field, value)",
+    records_only_what_runs=True,
     mode_is_argument=True,
 )

@@ -15,6 +15,7 @@ from isolayer.backends.tensorflow.arrays import (
     to_numpy,
 )
 from isolayer.backends.tensorflow.bridge import after_top_k, kernel, with_kernels
+from isolayer.backends.tensorflow.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.tensorflow.functions import (
     argmax,
     argmin,
@@ -41,7 +42,7 @@ from isolayer.backends.tensorflow.functions import (
 from isolayer.backends.tensorflow.module import Module, Setup, additions, buffer, move
 from isolayer.backends.tensorflow.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
 from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
-from isolayer.backends.tensorflow.transforms import assign, scan, snapshot, with_gradient
+from isolayer.backends.tensorflow.transforms import assign, snapshot, with_gradient
 
 __all__ = [
     "GIVEN",
@@ -58,11 +59,13 @@ __all__ = [
     "argmin",
     "argsort",
     "assign",
+    "associative_scan",
     "at_least_float32",
     "avg_pool",
     "batch_norm",
     "buffer",
     "check_inlined",
+    "cond",
     "conv",
     "conv_transpose",
     "dropout",
@@ -98,6 +101,7 @@ __all__ = [
     "top_indices",
     "uniform",
     "unit",
+    "while_loop",
     "wide",
     "widened",
     "with_gradient",

@@ -46,5 +46,6 @@ DIALECT = Dialect(
     named_result="iso.unless_exporting(result)",
     assign="iso.assign(field, value)",
     assign_once="iso.assign_once(layer, field, value)",
+    records_only_what_runs=True,
     autocast_ops=frozenset(_AUTOCAST_OPS.split()),
 )

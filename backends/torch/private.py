@@ -1,13 +1,21 @@
 """Every call of PyTorch's private functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import _higher_order_ops
+from torch._higher_order_ops import wrap
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch, _pytree, backend_registration
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 correct_aliasing = _python_dispatch.return_and_correct_aliasing
+is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
+# Under `torch.compile`, `traced_once(wrap, function)` gives `wrap(graph)(*captured)`.
+traced_once = wrap.dynamo_bypassing_wrapper
+while_loop = _higher_order_ops.while_loop
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 
@@ -92,3 +100,42 @@ def wrapper_like(
     return torch.Tensor._make_wrapper_subclass(
         cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
     )
+
+
+def traced_value(node: torch.fx.Node) -> Any:
+    """What a node of Dynamo's graph gives, as fake tensors."""
+    return node.meta["example_value"]
+
+
+class _DrawWatcher(DispatchMode):
+    supports_higher_order_operators = True
+    has_seen_one = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            names = [argument.name for argument in op._schema.arguments]
+            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            self.has_seen_one |= "dropout_p" not in names or bool(given.get("dropout_p"))
+        return op(*args, **kwargs or {})
+
+
+def has_effects(function: Callable[..., object], arguments: Sequence[Any]) -> bool:
+    """Whether it draws or writes to an argument. The call stays out of the graph being compiled."""
+    with proxy_tensor.disable_proxy_modes_tracing(), torch.no_grad():
+        copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in arguments]
+        with _DrawWatcher() as watcher:
+            function(*copies)
+    tensors = [x for x in copies if isinstance(x, torch.Tensor) and not x.is_inference()]
+    return watcher.has_seen_one or any(map(has_been_written, tensors))
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside a custom op, which runs below autograd."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield

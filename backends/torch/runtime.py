@@ -14,6 +14,7 @@ from isolayer.backends.torch.arrays import (
     to_numpy,
 )
 from isolayer.backends.torch.bridge import after_top_k, kernel, with_kernels
+from isolayer.backends.torch.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.torch.functions import (
     add_at,
     argsort,
@@ -47,7 +48,6 @@ from isolayer.backends.torch.transforms import (
     assign,
     assign_once,
     rounded_once,
-    scan,
     snapshot,
     snapshot_once,
     unless_exporting,
@@ -70,11 +70,13 @@ __all__ = [
     "argsort",
     "assign",
     "assign_once",
+    "associative_scan",
     "attention",
     "avg_pool",
     "batch_norm",
     "check_inlined",
     "check_mode",
+    "cond",
     "conv",
     "conv_transpose",
     "dropout",
@@ -111,6 +113,7 @@ __all__ = [
     "uniform",
     "unit",
     "unless_exporting",
+    "while_loop",
     "wide",
     "widened",
     "with_gradient",

@@ -255,22 +255,6 @@ class _BothPasses(torch.autograd.Function):
 _Tensors = Sequence[torch.Tensor]
 
 
-def scan(
-    step: Callable[..., _Tensors], carries: _Tensors, sequences: _Tensors, reverse: bool = False
-) -> _Tensors:
-    """A Python loop, which `torch.compile` unrolls."""
-    count, order = len(carries), -1 if reverse else 1
-    if sequences[0].shape[0] == 0:  # one turn on zeros shows the shapes of the rows
-        blanks = [x.sum(0).to(x.dtype) for x in sequences]
-        return [*carries, *(y[None][:0] for y in step(*carries, *blanks)[count:])]
-    turns = []
-    for rows in list(zip(*(x.unbind() for x in sequences), strict=True))[::order]:
-        results = step(*carries, *rows)
-        carries = results[:count]
-        turns.append(results[count:])
-    return [*carries, *(torch.stack(rows[::order]) for rows in zip(*turns, strict=True))]
-
-
 class _WithGradient(torch.autograd.Function):
     generate_vmap_rule = True
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from isolayer.spec.errors import Line
-from isolayer.spec.ir.shapes import TensorType
-from isolayer.spec.ir.sizes import Atom, Condition
+from isolayer.spec.ir.shapes import Arguments, TensorType
+from isolayer.spec.ir.sizes import Atom, Condition, Extent
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
@@ -73,16 +73,65 @@ class Fused(Node):
 
 
 @dataclass(eq=False)
-class Scan(Node):
-    """A loop. Its inputs are the first carries, then the sequences, then what the step uses."""
+class ControlFlow(Node):
+    """A branch or a loop. Its inputs end with what its bodies use from outside."""
+
+
+@dataclass(eq=False)
+class Cond(ControlFlow):
+    """Its first input is the flag. The branches take no arguments."""
+
+    if_true: Graph
+    if_false: Graph
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.if_true, self.if_false
+
+
+@dataclass(eq=False)
+class Loop(ControlFlow):
+    """Its inputs and outputs start with the carries, and so do its step's."""
 
     step: Graph
     carries: int
-    reverse: bool
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
         return (self.step,)
+
+
+@dataclass(eq=False)
+class Scan(Loop):
+    """The sequences follow the carries, and the step takes a row of each."""
+
+    reverse: bool
+
+
+@dataclass(eq=False)
+class While(Loop):
+    condition: Graph
+    max_steps: Extent | None
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.condition, self.step
+
+
+@dataclass(eq=False)
+class AssociativeScan(ControlFlow):
+    """`combine` takes the earlier entries of each sequence, and then the later ones.
+
+    Their number differs from call to call. So sizes refer to its first argument, as `argument`.
+    """
+
+    combine: Graph
+    axis: int
+    argument: str
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.combine,)
 
 
 @dataclass(eq=False)
@@ -178,6 +227,14 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.all_nodes()
+
+    def with_inner_sizes(self, given: Arguments) -> Arguments:
+        """As if each `combine` got its sequences whole."""
+        for node in self.all_nodes():
+            if isinstance(node, AssociativeScan):
+                shape = given.shape(node.inputs[0].type.shape)
+                given = Arguments({**given.given, node.argument: shape})
+        return given
 
     def own_values(self) -> set[Value]:
         return {*self.inputs.values(), *(value for node in self.nodes for value in node.outputs)}

@@ -25,7 +25,10 @@ from isolayer.spec.ops.concatenation import unstack as unstack
 from isolayer.spec.ops.contractions import einsum as einsum
 from isolayer.spec.ops.contractions import tensordot as tensordot
 from isolayer.spec.ops.contractions import vecdot as vecdot
+from isolayer.spec.ops.control_flow import associative_scan as associative_scan
+from isolayer.spec.ops.control_flow import cond as cond
 from isolayer.spec.ops.control_flow import scan as scan
+from isolayer.spec.ops.control_flow import while_loop as while_loop
 from isolayer.spec.ops.creation import arange as arange
 from isolayer.spec.ops.creation import asarray as asarray
 from isolayer.spec.ops.creation import copy as copy

@@ -1,37 +1,155 @@
-"""`scan`: a loop whose length is known only at run time."""
+"""Branches and loops that are decided at run time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import active_run
-from isolayer.spec.ir.shapes import agree, agree_shapes
+from isolayer.spec.ir.nests import Nest, flatten
+from isolayer.spec.ir.shapes import agree, agree_shapes, around, demand
+from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.tuples import tuple_like
 from isolayer.spec.ops.manipulation import moveaxis
-from isolayer.spec.ops.record import as_tensor
+from isolayer.spec.ops.record import Operand, Trial, as_tensor, checked_size, trial
 from isolayer.spec.tensor import Tensor
 
 
-def _holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(isinstance(x, Tensor) for x in value)
-    return isinstance(value, dict)
+class _Nested(NamedTuple):
+    """What a user's function takes or gives: tensors, and the containers around them."""
+
+    tensors: list[Tensor]
+    nest: Nest
+
+    def around(self, tensors: Sequence[Tensor]) -> Any:
+        return self.nest.filled(tensor.handle() for tensor in tensors)
+
+    def __str__(self) -> str:
+        return repr(self.nest.filled(tensor.type for tensor in self.tensors))
 
 
-def _flatten(value: object) -> list[Tensor]:
-    if value is None:
-        return []
-    members = value if isinstance(value, tuple) else (value,)
-    if any(_holds_tensors(member) for member in members):
-        raise SpecError(f"ops.scan got {value!r}. Give a tensor, or a flat tuple of tensors.")
-    return [as_tensor(member) for member in members]
+def _is_array(value: object) -> bool:
+    """A list of numbers is one array, as it is for any op."""
+    return isinstance(value, list) and bool(value) and all(map(_is_number_or_array, value))
 
 
-def _unflatten(model: object, tensors: Sequence[Tensor]) -> Any:
-    handles = [tensor.handle() for tensor in tensors]
-    if isinstance(model, tuple):
-        return tuple_like(model, handles)
-    return None if model is None else handles[0]
+def _is_number_or_array(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_number_or_array, value))
+    return _is_array(value) or not isinstance(value, Tensor | list | dict | None)
+
+
+def _nested(value: object) -> _Nested:
+    leaves, nest = flatten(value, _is_array)
+    return _Nested([*map(as_tensor, leaves)], nest)
+
+
+def _like(model: _Nested, value: object, message: Callable[[_Nested], str]) -> list[Tensor]:
+    """The tensors of `value` in the model's order. They must have its containers and its types."""
+    found = _nested(value)
+    leaves = model.nest.leaves_of(found.nest.filled(found.tensors))
+    if leaves is None or len(found.tensors) != len(model.tensors):
+        raise SpecError(message(found))
+    for new, old in zip(leaves, model.tensors, strict=True):
+        if not isinstance(new, Tensor) or new.dtype != old.dtype:
+            raise SpecError(message(found))
+        agree_shapes(new.type.shape, old.type.shape, message(found))
+    return leaves
+
+
+def _flag(value: Any, subject: str) -> Tensor:
+    flag = None if value is None else as_tensor(value)
+    if flag is None or flag.dtype != dtypes.BOOL or flag.type.shape:
+        raise SpecError(
+            f"{subject} is {flag.type if flag is not None else None}, but must be one bool. Reduce "
+            "a comparison with ops.any or ops.all, or choose for each entry with ops.where."
+        )
+    return flag
+
+
+def cond(flag: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *xs: Any) -> Any:
+    """`if_true(*xs)` if the bool `flag` holds, and else `if_false(*xs)`, like `jax.lax.cond`.
+
+    Only that branch runs, and the other adds exactly 0 to gradients. Both return the same types:
+    a tensor, or tuples, lists and dicts of tensors.
+
+    >>> run(lambda: ops.cond(ops.sum([1, -5]) > 0, ops.sqrt, ops.abs, [1.0, -5.0]))
+    array([1., 5.])
+    """
+    flag, given = _flag(flag, "ops.cond: the flag"), _nested(xs)
+    first: dict[str, _Nested] = {}
+
+    def branch(name: str, function: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+        if not callable(function):
+            raise SpecError(f"ops.cond: {name} is no function. Write `lambda: ...` around it.")
+
+        def flat() -> list[Tensor]:
+            result = function(*given.around(given.tensors))
+            if not first or name in first:
+                first[name] = _nested(result)
+            [(other, model)] = first.items()
+            if not model.tensors:
+                raise SpecError(f"ops.cond: {other} returns {model}. Return a tensor.")
+            return _like(
+                model,
+                result,
+                lambda found: (
+                    f"ops.cond: {other} returns {model}, but {name} returns {found}. Give both the "
+                    "same containers, shapes and dtypes, with ops.broadcast_to or ops.astype."
+                ),
+            )
+
+        return flat
+
+    branches = branch("if_true", if_true), branch("if_false", if_false)
+    results = active_run("ops.cond").cond(flag, *branches, given.tensors)
+    return next(iter(first.values())).around(results)
+
+
+def while_loop(
+    condition: Callable[[Any], Operand],
+    step: Callable[[Any], Any],
+    state: Any,
+    max_steps: Extent | None = None,
+) -> Any:
+    """Runs `state = step(state)` while `condition(state)` holds, and returns the last state.
+
+    The state is a tensor, or tuples, lists and dicts of tensors, whose types stay the same. The
+    loop also ends after `max_steps`. Without that bound, a gradient through it is an error.
+
+    >>> run(lambda: ops.while_loop(lambda x: x < 100, lambda x: 2 * x, 3))
+    array(192)
+    """
+    start = _nested(state)
+    if not start.tensors:
+        raise SpecError(f"ops.while_loop: the state is {state!r}. Give it a tensor.")
+    if max_steps is not None:
+        max_steps = checked_size("ops.while_loop: max_steps", max_steps)
+        demand(max_steps >= 0, "ops.while_loop: max_steps is negative. Give 0 or more.")
+
+    def flat_condition(*tensors: Tensor) -> list[Tensor]:
+        return [_flag(condition(start.around(tensors)), "ops.while_loop: the condition")]
+
+    def flat_step(*tensors: Tensor) -> list[Tensor]:
+        return _like(
+            start,
+            step(start.around(tensors)),
+            lambda found: (
+                f"ops.while_loop: the step turns the state {start} into {found}. Give `state` the "
+                "containers, shapes and dtypes that the step returns."
+            ),
+        )
+
+    run = active_run("ops.while_loop")
+    return start.around(run.while_loop(flat_condition, flat_step, start.tensors, max_steps))
+
+
+def _common_length(name: str, sequences: _Nested, axis: int) -> None:
+    if not sequences.tensors:
+        raise SpecError(f"ops.{name} has nothing to loop over. For n turns, pass ops.arange(n).")
+    first, *others = (around(x.type.shape, axis)[1] for x in sequences.tensors)
+    for length in others:
+        agree(first, length, f"ops.{name}: the sequences have lengths {first} and {length}.")
 
 
 def scan(
@@ -46,42 +164,106 @@ def scan(
 
     It runs `carry, y = step(carry, x)` for each `x` along `axis` of `xs`, starting from `init`, and
     returns the last carry and the `y`s stacked along `axis`. Each of `init`, `xs` and `y` is a
-    tensor or a tuple of them; `init` and `y` may be None. With `reverse` it starts from the end,
-    and each `y` still stands where its `x` does.
+    tensor, or tuples, lists and dicts of tensors; `init` and `y` may be None. With `reverse` it
+    starts from the end, and each `y` still stands where its `x` does.
 
     >>> run(lambda: ops.scan(lambda total, x: (total + x, total), 0, [1, 2, 3]))
     (array(6), array([0, 1, 3]))
     """
-    carries, sequences = _flatten(init), [moveaxis(x, axis, 0) for x in _flatten(xs)]
-    if not sequences:
-        raise SpecError("ops.scan has nothing to loop over. For n turns, pass ops.arange(n).")
-    for x in sequences:
-        lengths = sequences[0].shape[0], x.shape[0]
-        agree(*lengths, "ops.scan: the sequences have lengths {} and {}.".format(*lengths))
-    last_y = None
+    start, given = _nested(_with_arrays(init)), _nested(_with_arrays(xs))
+    sequences = [moveaxis(x, axis, 0) for x in given.tensors]
+    _common_length("scan", given, axis)
+    count, row = len(start.tensors), _nested(None)
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
-        nonlocal last_y
-        result = step(
-            _unflatten(init, tensors[: len(carries)]), _unflatten(xs, tensors[len(carries) :])
-        )
+        nonlocal row
+        result = step(start.around(tensors[:count]), given.around(tensors[count:]))
         if not isinstance(result, tuple) or len(result) != 2:
             raise SpecError(f"ops.scan: the step returns {result!r}. Return a pair (carry, y).")
-        carry, last_y = result
-        return [*_checked_carries(_flatten(carry), carries), *_flatten(last_y)]
+        row = _nested(_with_arrays(result[1]))
+        return [*_next_carries(start, _with_arrays(result[0])), *row.tensors]
 
-    results = active_run("ops.scan").scan(flat_step, carries, sequences, bool(reverse))
-    stacked = [moveaxis(y, 0, axis) for y in results[len(carries) :]]
-    return _unflatten(init, results[: len(carries)]), _unflatten(last_y, stacked)
-
-
-def _checked_carries(new: list[Tensor], old: list[Tensor]) -> list[Tensor]:
-    message = (
-        f"ops.scan: the step turns the carry {[x.type for x in old]} into "
-        f"{[x.type for x in new]}. Give `init` the shapes and dtypes that the step returns."
+    results = active_run("ops.scan").scan(flat_step, start.tensors, sequences, bool(reverse))
+    return start.around(results[:count]), row.around(
+        [moveaxis(y, 0, axis) for y in results[count:]]
     )
-    if [x.dtype for x in new] != [x.dtype for x in old]:
-        raise SpecError(message)
-    for after, before in zip(new, old, strict=True):
-        agree_shapes(after.type.shape, before.type.shape, message)
-    return new
+
+
+def _with_arrays(value: Any) -> Any:
+    """Within a tuple that `scan` takes, a plain tuple of numbers is an array too."""
+    if not isinstance(value, tuple):
+        return value
+    return tuple_like(value, ([*x] if type(x) is tuple and _is_array([*x]) else x for x in value))
+
+
+def _next_carries(start: _Nested, carry: Any) -> list[Tensor]:
+    new = _nested(carry)
+    if _is_flat(start) and _is_flat(new):
+        # Their order is all that matters, so a named tuple may come back as a plain one.
+        carry = start.around(new.tensors) if len(new.tensors) == len(start.tensors) else carry
+    return _like(
+        start,
+        carry,
+        lambda found: (
+            f"ops.scan: the step turns the carry {start} into {found}. Give `init` the "
+            "containers, shapes and dtypes that the step returns."
+        ),
+    )
+
+
+def _is_flat(value: _Nested) -> bool:
+    return value.nest.kind is not dict and all(x.kind is None for x in value.nest.members)
+
+
+def associative_scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int = 0) -> Any:
+    """Every `combine(combine(x[0], x[1]), ...)` along `axis`, in a logarithmic number of steps.
+
+    `combine(earlier, later)` must be associative. It gets many pairs at once, along `axis`, as in
+    `jax.lax.associative_scan`. `xs` is a tensor, or tuples, lists and dicts of tensors.
+
+    >>> run(lambda: ops.associative_scan(ops.maximum, [1, 3, 2, 5]))
+    array([1, 3, 3, 5])
+    """
+    given = _nested(xs)
+    _common_length("associative_scan", given, axis)
+    count = len(given.tensors)
+
+    def flat_combine(*tensors: Tensor) -> list[Tensor]:
+        earlier = _Nested([*tensors[:count]], given.nest)
+        return _like(
+            earlier,
+            combine(given.around(tensors[:count]), given.around(tensors[count:])),
+            lambda found: (
+                f"ops.associative_scan: `combine` turns two of {earlier} into {found}. Give `xs` "
+                "the containers, shapes and dtypes that it returns."
+            ),
+        )
+
+    run = active_run("ops.associative_scan")
+    return given.around(run.associative_scan(flat_combine, given.tensors, int(axis)))
+
+
+def _branches_and_loops(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def halved(state: Any) -> Any:
+        return {"x": state["x"] / 2 + y, "turns": state["turns"] + 1}
+
+    limit = (x > 0).sum()
+    last = while_loop(lambda state: state["turns"] < limit, halved, {"x": x, "turns": 0}, 3)
+    return cond(limit % 2 == 0, lambda a: a * y, lambda a: -a, x), last["x"], last["turns"]
+
+
+def _scans(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def after(earlier: Any, later: Any) -> Any:
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    def step(carry: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+        return carry / 2 + row, carry * row
+
+    return associative_scan(after, (x / 4, x + y))[1], *scan(step, y, x, reverse=True)
+
+
+# They are no records, but are tried as records are.
+TRIALS: dict[str, Trial] = {
+    "branches_and_loops": trial(_branches_and_loops, "... n", "n"),
+    "scans": trial(_scans, "m n", "n"),
+}

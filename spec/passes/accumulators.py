@@ -13,12 +13,13 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import (
     Apply,
     Call,
+    Cond,
     Fused,
     Graph,
     Load,
+    Loop,
     Node,
     Program,
-    Scan,
     Store,
     Value,
 )
@@ -29,7 +30,7 @@ from isolayer.spec.passes.queries import graphs_of
 from isolayer.spec.passes.simplification import drop_dead_nodes
 from isolayer.spec.structure import structure_of
 
-_Steps: TypeAlias = set[Node | tuple[Scan, int]]  # nodes, and the carries of loops
+_Steps: TypeAlias = set[Node | tuple[Loop | Cond, int]]  # nodes, and outputs of loops and branches
 _Recording: TypeAlias = Callable[[Fused, dict[str, Any]], Fused]
 _SUMS = ("add", "subtract", "sum", "mean", "scatter_add", "logaddexp", "batch_norm")
 # The arguments of these fused ops that may be wider than the rest.
@@ -78,7 +79,7 @@ def _carried(node: Node) -> tuple[set[Value], set[Value]]:
 
 def _routes(node: Node, old: set[Value]) -> Iterator[tuple[set[Value], set[Value], _Steps]]:
     """Each way through a node from some of these values: its start, its end and its inner steps."""
-    if isinstance(node, Scan):
+    if isinstance(node, Loop):
         inputs, results = [*node.step.inputs.values()], node.step.results
         first = {at for at in range(node.carries) if _values([node.inputs[at]]) & old}
         carries = set(first)
@@ -89,6 +90,14 @@ def _routes(node: Node, old: set[Value]) -> Iterator[tuple[set[Value], set[Value
             ends = {inputs[at] for at in carries}, {results[at] for at in carries}
             steps = _between(node.step.nodes, *ends) | {(node, at) for at in carries}
             yield {node.inputs[at] for at in first}, {node.outputs[at] for at in carries}, steps
+    elif isinstance(node, Cond):
+        start = _values(node.inputs) & old
+        for branch in node.bodies if start else ():
+            reached = _reached(branch.nodes, start)
+            for at, result in enumerate(branch.results):
+                if result in reached:
+                    steps = _between(branch.nodes, start, {result}) | {(node, at)}
+                    yield start, {node.outputs[at]}, steps
     elif isinstance(node, Call):
         passed = zip(node.passed, node.inputs, strict=True)
         for name, x in ((name, x) for name, x in passed if _values([x]) & old):
@@ -155,8 +164,10 @@ class _Widening:
             self._add_widened(node)
         elif isinstance(node, Fused) and node.op.name in _STATISTICS:
             self._add_norm(node)
-        elif isinstance(node, Scan) and node in self._updates:
+        elif isinstance(node, Loop) and node in self._updates:
             self._add_loop(node)
+        elif isinstance(node, Cond) and node in self._updates:
+            self._add_cond(node)
         elif isinstance(node, Apply) and (node in self._updates or self._reads_wide(node)):
             self._add_step(node)
         else:
@@ -199,23 +210,42 @@ class _Widening:
                 self._narrow(result, old, node)
         _rename(new, new.outputs[0], node.outputs[0])
 
-    def _add_loop(self, node: Scan) -> None:
-        step, inner = node.step, _Widening(self._accumulators, self._updates, self._fused_again)
+    def _add_loop(self, node: Loop) -> None:
         carries = [at for at in range(node.carries) if (node, at) in self._updates]
-        inputs, outputs, results = [*node.inputs], [*node.outputs], [*step.results]
-        for at in carries:
-            narrow = step.inputs[str(at)]
-            step.inputs[str(at)] = _twin(narrow, narrow.name)
-            inner._narrow(step.inputs[str(at)], narrow, node)
-        for each in step.nodes:
+        for body in node.bodies:
+            self._widen_body(node, body, {}, carries, carries if body is node.step else [])
+        inputs = [
+            self._widened(x, node) if at in carries else x for at, x in enumerate(node.inputs)
+        ]
+        self._add_with_wide_outputs(node, inputs, carries)
+
+    def _add_cond(self, node: Cond) -> None:
+        sums = [at for at in range(len(node.outputs)) if (node, at) in self._updates]
+        for branch in node.bodies:
+            self._widen_body(node, branch, self._wide, [], sums)
+        used = dict.fromkeys(x for branch in node.bodies for x in branch.outer_values())
+        self._add_with_wide_outputs(node, [node.inputs[0], *used], sums)
+
+    def _widen_body(
+        self, node: Node, body: Graph, outer: dict[Value, Value], inputs: list[int], sums: list[int]
+    ) -> None:
+        inner = _Widening(self._accumulators, self._updates, self._fused_again)
+        inner._wide |= outer
+        for name in map(str, inputs):
+            narrow = body.inputs[name]
+            body.inputs[name] = _twin(narrow, narrow.name)
+            inner._narrow(body.inputs[name], narrow, node)
+        for each in body.nodes:
             inner._node(each)
-        for at in carries:
-            inputs[at], outputs[at] = self._widened(inputs[at], node), _twin(outputs[at])
-            results[at] = inner._widened(results[at], node)
-        step.nodes, step.results = inner._nodes, tuple(results)
-        drop_dead_nodes(step)
-        self._nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
-        for at in carries:
+        results = enumerate(body.results)
+        body.results = tuple(inner._widened(y, node) if at in sums else y for at, y in results)
+        body.nodes = inner._nodes
+        drop_dead_nodes(body)
+
+    def _add_with_wide_outputs(self, node: Node, inputs: list[Any], sums: list[int]) -> None:
+        outputs = tuple(_twin(y) if at in sums else y for at, y in enumerate(node.outputs))
+        self._nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=outputs))
+        for at in sums:
             self._narrow(outputs[at], node.outputs[at], node)
 
     def _narrow(self, wide: Value, narrow: Value, node: Node) -> None:

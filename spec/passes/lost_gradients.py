@@ -11,16 +11,19 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import (
     AfterTopK,
     Apply,
+    AssociativeScan,
     Call,
+    Cond,
     CustomGradient,
     Fused,
     Graph,
     Load,
+    Loop,
     Node,
     Program,
-    Scan,
     Store,
     Value,
+    While,
 )
 from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
@@ -163,8 +166,23 @@ def _edges(
                     yield _Edge((calls, x), (calls, node.outputs[0]), _cut(node, at))
         elif isinstance(node, Fused | AfterTopK):
             yield from _edges(program, node.bodies[0], calls, moved)
-        elif isinstance(node, Scan):
+        elif isinstance(node, Cond):
+            for branch in node.bodies:
+                yield from links(branch.results, node.outputs)
+                yield from _edges(program, branch, calls, moved)
+            yield from (_Edge((calls, node.inputs[0]), (calls, y)) for y in node.outputs)
+        elif isinstance(node, AssociativeScan):
+            sequences, combine = node.inputs[: len(node.outputs)], node.combine
+            for sources in sequences, combine.results:
+                yield from links(sources * 2, combine.inputs.values())
+                yield from links(sources, node.outputs)
+            yield from _edges(program, combine, calls, moved)
+        elif isinstance(node, Loop):
             step, inputs = node.step, list(node.step.inputs.values())
+            if isinstance(node, While):
+                yield from _edges(program, node.condition, calls, moved)
+                yield from links(node.condition.results * node.carries, node.outputs)
+                yield from links(node.inputs, node.outputs)  # if it never turns
             yield from links(node.inputs, inputs)
             yield from links(step.results[: node.carries], inputs)
             yield from links(step.results, node.outputs)

@@ -1,5 +1,6 @@
 """Finds out whether given shapes break a limit of a graph, or of any graph that it calls."""
 
+import functools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,9 +23,10 @@ def broken_limit(graph: Graph, given: Arguments, seen: set[Any] | None = None) -
             if RELATIONS[condition.relation](left, right) is False:
                 return f"{message} (Here {left} {condition.relation} {right} is false.)"
     calls = (node for node in graph.all_nodes() if isinstance(node, Call))
+    inner = functools.cache(lambda: graph.with_inner_sizes(given))
     for call in {_kind_of(call): call for call in calls}.values():
         with if_decidable():
-            if problem := _broken_by_call(call, given, seen):
+            if problem := _broken_by_call(call, inner(), seen):
                 return problem
     return None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from isolayer.spec.errors import Line
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.graph import Apply, Fused, Graph, Node, Program, Scan, Value
+from isolayer.spec.ir.graph import Apply, ControlFlow, Fused, Graph, Node, Program, Value
 from isolayer.spec.ir.shapes import Dims, TensorType, group_index, same_shape
 from isolayer.spec.ir.sizes import Axes, Dim, Extent, Size, same
 from isolayer.spec.ops.creation import FULL
@@ -37,7 +37,9 @@ class _Gather(NamedTuple):
 
 def fuse_segments(program: Program, record: _Record) -> None:
     for _, graph in graphs_of(program):
-        steps = [node.step for node in graph.all_nodes() if isinstance(node, Scan)]
+        steps = [
+            b for node in graph.all_nodes() if isinstance(node, ControlFlow) for b in node.bodies
+        ]
         for each in (graph, *steps):
             _Rewriter(each, record).rewrite()
 

@@ -19,7 +19,9 @@ from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import (
     Apply,
+    AssociativeScan,
     Call,
+    Cond,
     Constant,
     CustomGradient,
     Draw,
@@ -31,9 +33,10 @@ from isolayer.spec.ir.graph import (
     Scan,
     Store,
     Value,
+    While,
 )
 from isolayer.spec.ir.shapes import TensorType, around, with_padding
-from isolayer.spec.ir.sizes import Axes, Condition, IntArgument, Rank, Size, same
+from isolayer.spec.ir.sizes import Axes, Condition, Dim, Extent, IntArgument, Rank, Size, same
 from isolayer.spec.ir.tuples import is_named_tuple
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
@@ -52,7 +55,7 @@ class Recorder(Run):
     def __init__(self, *, training: bool = False) -> None:
         super().__init__()
         self.graph = Graph()
-        self._training, self._own_ops = training, 0
+        self._training, self._own_ops, self._combines = training, 0, 0
         self._code: CodeType | None = None
         self._fields: dict[tuple[Layer, str], Tensor] = {}
         self._least_ranks: dict[str, int] = {}
@@ -116,9 +119,9 @@ class Recorder(Run):
         if node.has_effect:
             if self._target is not self.graph:
                 raise SpecError(
-                    "the step of a scan, a kernel, and a function with its own gradient, can "
-                    "neither assign a buffer nor draw random numbers. Do that outside, and pass "
-                    "the numbers in."
+                    "a branch, the step of a loop, a kernel, and a function with its own "
+                    "gradient, can neither assign a buffer nor draw random numbers. Do that "
+                    "outside, and pass the numbers in."
                 )
             self.graph.has_effect = True
             self._fields.clear()
@@ -132,8 +135,8 @@ class Recorder(Run):
         values = tuple(x.value if isinstance(x, Tensor) else x for x in operands)
         if any(isinstance(x, Value) and x in self._out_of_scope for x in values):
             raise SpecError(
-                "a tensor was kept from inside the step of a scan, or a function with its own "
-                "gradient. Return it from there instead."
+                "a tensor was kept from inside a branch, the step of a loop, or a function with "
+                "its own gradient. Return it from there instead."
             )
         return values
 
@@ -200,6 +203,45 @@ class Recorder(Run):
         inputs = [*carries, *sequences, *body.outer_values()]
         return self.add(Scan, inputs, types, body, len(carries), reverse)
 
+    def cond(
+        self, flag: Tensor, if_true: Flat, if_false: Flat, operands: Sequence[Tensor]
+    ) -> list[Tensor]:
+        branches = self._body(if_true, []), self._body(if_false, [])
+        types = [y.type for y in branches[0].results]
+        return self.add(Cond, [flag, *_used_by(*branches)], types, *branches)
+
+    def while_loop(
+        self, condition: Flat, step: Flat, state: Sequence[Tensor], max_steps: Extent | None
+    ) -> list[Tensor]:
+        types = [x.type for x in state]
+        test, body = self._body(condition, types), self._body(step, types)
+        test.returns_tuple = False
+        inputs = [*state, *_used_by(test, body)]
+        return self.add(While, inputs, types, body, len(state), test, max_steps)
+
+    def associative_scan(
+        self, combine: Flat, sequences: Sequence[Tensor], axis: int
+    ) -> list[Tensor]:
+        self._combines += 1
+        argument = f"<pairs {self._combines}>"  # which no parameter can be called
+        length, types = Size.of(Dim(argument, axis)), []
+        for x in sequences:
+            before, _, after = around(x.type.shape, axis)
+            types.append(TensorType((*before, length, *after), x.type.dtype))
+        body = self._body(combine, types * 2)
+        for each in [r for r in self.graph.requirements if argument in repr(r.condition)]:
+            self.graph.requirements.remove(each)
+            if repr(each.condition) not in (repr(length >= 1), repr(length >= 0)):
+                raise SpecError(
+                    f"ops.associative_scan: `combine` must take any number of pairs along axis "
+                    f"{axis}, and treat each by itself. Scan what it reads along that axis too. "
+                    f"({each.message})"
+                )
+        results = [x.type for x in sequences]
+        return self.add(
+            AssociativeScan, [*sequences, *_used_by(body)], results, body, axis, argument
+        )
+
     def with_gradient(
         self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
     ) -> Tensor:
@@ -207,7 +249,7 @@ class Recorder(Run):
         ahead = self._body(forward, types)
         result, ahead.returns_tuple = ahead.results[0].type, False
         back = self._body(backward, [result, result, *types])
-        used = list(dict.fromkeys([*ahead.outer_values(), *back.outer_values()]))
+        used = _used_by(ahead, back)
         constants = {node.outputs[0] for node in self.graph.nodes if isinstance(node, Constant)}
         if any(dtypes.is_float(x.type.dtype) and x not in constants for x in used):
             raise SpecError(
@@ -296,6 +338,10 @@ class Recorder(Run):
             return method.invoke(layer, arguments)
         finally:
             self.owner = caller
+
+
+def _used_by(*bodies: Graph) -> list[Value]:
+    return [*dict.fromkeys(x for body in bodies for x in body.outer_values())]
 
 
 def _parameters(frame: FrameType) -> tuple[str, ...]:

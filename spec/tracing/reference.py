@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isolayer.spec import ops
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.prefixes import Joins, prefixes
 from isolayer.spec.ir.shapes import TensorType
-from isolayer.spec.ir.sizes import Condition
+from isolayer.spec.ir.sizes import Condition, Extent
 from isolayer.spec.ir.tuples import tuple_like
 from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
@@ -31,8 +34,36 @@ def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
     return np.asarray(array, np.float64 if dtypes.is_float(dtype) else dtypes.as_numpy_dtype(dtype))
 
 
+@functools.cache
+def _decision(unused: int) -> Op:
+    """Hands a result on while the flag is as it was. Further operands get a gradient of 0."""
+
+    def handed_on(y: Any, flag: Any, *others: Any, taken: bool) -> Any:
+        return y if flag == taken or y.dtype.kind != "f" else y + np.nan
+
+    def zeros(at: int, g: Any, y: Any, *primals: Any, taken: bool) -> Any:
+        return np.zeros(primals[at].shape)
+
+    return Op(
+        "branch",
+        dict.fromkeys(map(str, range(unused + 2)), "as_given"),
+        lambda y, *others, taken: y,
+        handed_on,
+        (lambda g, *_, taken: g, None, *(functools.partial(zeros, 2 + i) for i in range(unused))),
+        rounding="exact",
+        is_listed=False,
+    )
+
+
+def _alternate(a: Tensor, b: Tensor, axis: int) -> Tensor:
+    at = axis % len(a.shape)
+    return ops.stack([a, b], at + 1).reshape(*a.shape[:at], 2 * a.shape[at], *a.shape[at + 1 :])
+
+
 class Reference(Run):
     """Reads fields and streams from `arrays`, by path, and writes their new values back to it."""
+
+    most_turns: int | None = None  # of a loop that has no bound of its own
 
     def __init__(
         self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
@@ -93,6 +124,42 @@ class Reference(Run):
             carries = results[:count]
             turns.append(results[count:])
         return [*carries, *(ops.stack(rows[::order]) for rows in zip(*turns, strict=True))]
+
+    def cond(
+        self, flag: Tensor, if_true: Flat, if_false: Flat, operands: Sequence[Tensor]
+    ) -> list[Tensor]:
+        results = (if_true if flag.value else if_false)()
+        return self._decided(results, flag, operands)
+
+    def while_loop(
+        self, condition: Flat, step: Flat, state: Sequence[Tensor], max_steps: Extent | None
+    ) -> list[Tensor]:
+        for done in itertools.count():
+            if done == max_steps:
+                break
+            if max_steps is None and done == self.most_turns:
+                raise SpecError(
+                    f"ops.while_loop has not ended after {done:,} steps, and might never end on "
+                    "such inputs. Give it max_steps."
+                )
+            [flag] = condition(*state)
+            state = self._decided(state, flag)
+            if not flag.value:
+                break
+            state = step(*state)
+        return [*state]
+
+    def _decided(
+        self, results: Sequence[Tensor], flag: Tensor, unused: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """The same values, which a replay with other numbers can see to depend on the flag."""
+        decision, taken = _decision(len(unused)), {"taken": bool(flag.value)}
+        return [self.apply(decision, [y, flag, *unused], taken, y.type) for y in results]
+
+    def associative_scan(
+        self, combine: Flat, sequences: Sequence[Tensor], axis: int
+    ) -> list[Tensor]:
+        return [*prefixes(combine, sequences, axis, Joins(ops.concat, _alternate))]
 
     def with_gradient(
         self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]

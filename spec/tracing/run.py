@@ -16,7 +16,7 @@ from isolayer.spec import ops
 from isolayer.spec.errors import FRAMEWORKS, Line, SpecError, failing_line, located, package_of
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, same_shape, show
-from isolayer.spec.ir.sizes import Axes, Condition, Size
+from isolayer.spec.ir.sizes import Axes, Condition, Extent, Size
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops import subscripts
@@ -63,6 +63,23 @@ class Run(ABC):
         self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
     ) -> list[Tensor]:
         """`step` takes the carries and a row of each sequence, and gives carries and rows."""
+
+    @abstractmethod
+    def cond(
+        self, flag: Tensor, if_true: Flat, if_false: Flat, operands: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The branches take no arguments, but may use the operands."""
+
+    @abstractmethod
+    def while_loop(
+        self, condition: Flat, step: Flat, state: Sequence[Tensor], max_steps: Extent | None
+    ) -> list[Tensor]: ...
+
+    @abstractmethod
+    def associative_scan(
+        self, combine: Flat, sequences: Sequence[Tensor], axis: int
+    ) -> list[Tensor]:
+        """`combine` is as in `graph.AssociativeScan`."""
 
     @abstractmethod
     def with_gradient(

@@ -18,6 +18,7 @@ from isolayer.spec import Buffer, Layer, SpecError, Trainable, buffer, init, ops
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import fits, is_group
 from isolayer.spec.ir.graph import Apply, Fused
+from isolayer.spec.ops import control_flow
 from isolayer.spec.ops.fused_ops import FUSED_OPS
 from isolayer.spec.ops.record import OPS
 from isolayer.spec.tracing.tracer import trace
@@ -27,6 +28,7 @@ RECORDS = [*OPS.values(), *FUSED_OPS.values()]
 TRIALS = dict(
     {id(t): (f"{op.name}-{i}", t) for op in RECORDS[::-1] for i, t in enumerate(op.trials)}.values()
 )
+TRIALS |= control_flow.TRIALS
 _MOST_ENTRIES, _LARGEST = 600, 1000
 
 

@@ -239,3 +239,51 @@ def test_xla_finds_the_winner_of_an_operand_that_it_rounds_twice(reduce):
     compiled = traced(lambda x: slopes(model, model, x), jit_compile=True)
     for x in tf.constant(np.random.default_rng(0).normal(size=(20, 33, 7)), tf.float32):
         assert_close(compiled(x), slopes(model, model, x))
+
+
+class Branching(Layer):
+    gain: Trainable = trainable("4", default=init.normal(1.0))
+
+    @child
+    def cell(self):
+        return Dense(4, 4, "tanh")
+
+    @shaped("... 4")
+    def forward(self, x):
+        def step(a):
+            return ops.cond(a.sum() > 0, lambda: self.cell(a) - 1, lambda: a * self.gain + x + 2)
+
+        last = ops.while_loop(lambda s: s[1] < 3, lambda s: (step(s[0]), s[1] + 1), (x, 0), 5)[0]
+        return ops.cond(x.max() > 0, self.cell, ops.negative, last)
+
+
+@pytest.mark.parametrize(
+    "jit_compile", [pytest.param(False, marks=slow), pytest.param(True, marks=pytest.mark.promises)]
+)
+def test_a_tape_around_a_function_follows_branches_and_loops(jit_compile):
+    model = lower(Branching(), "tensorflow")
+    assert_close(slopes(traced(model, jit_compile=jit_compile), model), slopes(model, model))
+
+
+@slow
+def test_mapped_samples_take_their_own_branches():
+    model = lower(Branching(), "tensorflow")
+    mapped = traced(lambda x: tf.vectorized_map(model, x))
+    assert_close(slopes(mapped, model), slopes(one_by_one(model), model))
+
+
+@slow
+def test_forward_mode_follows_branches_and_eager_loops():
+    looping = lower(Branching(), "tensorflow")
+    spec = as_layer(lambda x: ops.cond(x.max() > 0, lambda: x * x, lambda: x), "...")
+    branching = lower(spec, "tensorflow")
+
+    def tangent(model, x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            y = tf.reduce_sum(tf.sin(model(x)))
+        return accumulator.jvp(y)
+
+    for call, model in (tangent, looping), (traced(tangent), branching):
+        assert_close([call(model, X)], [tf.reduce_sum(slopes(model, model)[1])])
+    with pytest.raises(SpecError, match="forward mode cannot follow a loop"):
+        traced(tangent)(looping, X)
