@@ -196,10 +196,7 @@ def checked_initial(value: object, shape: tuple[int, ...], dtype: str) -> Initia
             )
         return value
     if callable(value):
-        raise SpecError(
-            "it was given a function. Give an array, or an initialiser such as "
-            "init.glorot or init.normal(0.02)."
-        )
+        value = _computed(value, shape)
     try:
         array = as_numpy(value)
     except (ValueError, TypeError) as error:
@@ -227,6 +224,19 @@ def checked_initial(value: object, shape: tuple[int, ...], dtype: str) -> Initia
     copy = array.astype(floats if dtypes.is_float(dtype) else dtypes.as_numpy_dtype(dtype), "C")
     copy.flags.writeable = False
     return copy
+
+
+def _computed(function: Callable[..., Any], shape: tuple[int, ...]) -> Array:
+    fix = "Give an array, or an initialiser such as init.glorot or init.normal(0.02)."
+    try:
+        first, second = as_numpy(function(shape)), as_numpy(function(shape))
+    except Exception as error:
+        raise SpecError(
+            f"it was given a function, which does not turn a shape into an array ({error}). {fix}"
+        ) from error
+    if first.tobytes() != second.tobytes():
+        raise SpecError(f"its function gives random values, which no seed would repeat. {fix}")
+    return first
 
 
 @functools.lru_cache(256, typed=True)  # init.constant(1) gives ints, and init.constant(1.0) floats

@@ -14,7 +14,7 @@ from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.edits import AddedMask, Edits
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.values import as_numpy, is_array, is_literal
-from isolayer.spec.structure import constructor_arguments
+from isolayer.spec.structure import constructor_arguments, structure_of
 
 FORMAT_VERSION = 1
 
@@ -76,7 +76,8 @@ def _arguments(layer: Layer) -> dict[str, Any]:
                 f"{type(layer).__name__}: __post_init__ changes {name!r}, and would change it "
                 "again as Keras loads the layer. Derive the new value in a property."
             )
-    return given
+    arrays = structure_of(layer).arrays  # a file can hold a function's values, but not its code
+    return {k: arrays[k].initial if k in arrays and callable(x) else x for k, x in given.items()}
 
 
 def _encoded(value: Any, layers: list[Layer]) -> Any:

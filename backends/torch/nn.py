@@ -86,6 +86,11 @@ def avg_pool(
     return _MEAN[len(window) - 1](wide, window, stride).to(x.dtype).movedim(1, -1)
 
 
+def resize(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    mode = ("linear", "bilinear", "trilinear")[len(sizes) - 1]
+    return functional.interpolate(gathered_from(x).movedim(-1, 1), sizes, mode=mode).movedim(1, -1)
+
+
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -41,6 +41,7 @@ from isolayer.backends.torch.nn import (
     group_norm,
     layer_norm,
     max_pool,
+    resize,
     standardize,
 )
 from isolayer.backends.torch.random import dropout, normal, uniform, unit
@@ -100,6 +101,7 @@ __all__ = [
     "overloaded",
     "refuse",
     "require",
+    "resize",
     "rounded_once",
     "scan",
     "searchsorted",

@@ -11,7 +11,7 @@ from isolayer.spec.ops import statistical
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.elementwise.arithmetic import astype
 from isolayer.spec.ops.elementwise.logic import where
-from isolayer.spec.ops.elementwise.piecewise import clip, minimum
+from isolayer.spec.ops.elementwise.piecewise import clip, maximum, minimum
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.indexing import GATHER, take_along_axis
 from isolayer.spec.ops.nn.window_shapes import image_shape
@@ -83,22 +83,44 @@ _WEIGHTS: dict[str, Callable[[Tensor], list[Tensor]]] = {
 
 def _resize_trial(x: Tensor) -> tuple[Tensor, ...]:
     doubled = resize(x, (2 * x.shape[1], 3))
-    return doubled, resize(x, (2, x.shape[1] + 1), "cubic"), resize(x[:, 0], 5, "nearest")
+    return (
+        doubled,
+        resize(x, (2 * x.shape[1], 4 * x.shape[2])),
+        resize(x, (2, x.shape[1] + 1), "cubic"),
+        resize(x[:, 0], 5, "nearest"),
+    )
 
 
-@fused(trial(_resize_trial, "batch height width 2"))
+_RESIZING = trial(_resize_trial, "batch height width 2")
+
+
+@fused(_RESIZING)
 def _resized_axis(x: Tensor, *, size: Extent, axis: int, method: str) -> Tensor:
     old = x.shape[axis]
     centres, unit = _scaled(2 * arange(size) + 1, old, size)
     if method == "nearest":
         return GATHER(x, centres // unit, axis=axis)
     centres -= unit // 2
+    if method == "linear":
+        centres = maximum(centres, 0)
     past = astype(centres % unit, x.dtype) / unit
     weights = _WEIGHTS[method](past[(..., *[None] * (x.ndim - 1 - axis))])
     first = centres // unit - (len(weights) // 2 - 1)
     cells = (GATHER(x, clip(first + at, 0, old - 1), axis=axis) for at in range(len(weights)))
     total, *terms = (cell * weight for cell, weight in zip(cells, weights, strict=True))
     return sum(terms, total)
+
+
+@fused(_RESIZING, torch="iso.resize(x, sizes)")
+def _rescaled(x: Tensor, *, sizes: tuple[Extent, ...]) -> Tensor:
+    """Linear, by powers of 2. For any other ratio, PyTorch's floats would misplace the cells."""
+    for axis in range(len(sizes), 0, -1):
+        x = _resized_axis(x, size=sizes[axis - 1], axis=axis, method="linear")
+    return x
+
+
+def _is_by_a_power_of_2(old: Extent, new: Extent) -> bool:
+    return any(same(new, n * old) or same(old, n * new) for n in (2, 4, 8, 16))
 
 
 def resize(
@@ -117,7 +139,11 @@ def resize(
             raise SpecError(f'there is no method {method!r}. Use "linear", "nearest" or "cubic".')
         x = as_tensor(x) if method == "nearest" else promoted(x, kind="float")[0]
         y = x if method == "nearest" else widened(x)
-        for axis, size in _new_sizes(x, sizes).items():
+        new = _new_sizes(x, sizes)
+        is_plain = all(_is_by_a_power_of_2(x.shape[axis], size) for axis, size in new.items())
+        if method == "linear" and is_plain and 1 <= len(new) <= 3:
+            return narrowed(_rescaled(y, sizes=(*reversed(new.values()),)), x)
+        for axis, size in new.items():
             if not same(size, x.shape[axis]):
                 y = _resized_axis(y, size=size, axis=axis, method=method)
         return narrowed(y, x)

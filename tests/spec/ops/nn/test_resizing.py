@@ -32,6 +32,14 @@ def test_resize(method, mode):
     )
 
 
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_doubling_is_pytorchs_even_beside_a_nan(backend):
+    x = torch.tensor([[1, np.nan, 3, 4, np.inf]])[..., None]
+    model = lower(as_layer(lambda x: ops.resize(x, 2 * x.shape[1]), "1 n 1"), backend)
+    expected = nn.functional.interpolate(x.mT, scale_factor=2, mode="linear").mT
+    np.testing.assert_array_equal(model(x.numpy()), expected)
+
+
 @pytest.mark.parametrize("kind", ["avg", "max"])
 @pytest.mark.parametrize("sizes", [(1, 1), (3, 4)])
 def test_adaptive_pooling(kind, sizes):
