@@ -328,14 +328,14 @@ def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) ->
 def _checked_row(row: Any, layer: Layer, shape: tuple[int, ...]) -> int | None:
     if isinstance(row, str) and hasattr(layer, row):
         row = getattr(layer, row)
-    if row is not None and not (
-        shape and isinstance(row, Integral) and -shape[0] <= int(row) < shape[0]
-    ):
+    if row is None:
+        return None
+    if not (shape and isinstance(row, Integral) and -shape[0] <= int(row) < shape[0]):
         raise SpecError(
             f"it has shape {show(shape)}, and so no row {row!r} to start at zero. "
             "Give an index of its first axis, or name a static field that holds one."
         )
-    return row
+    return int(row)
 
 
 def _with_statics(initial: object, layer: Layer) -> object:

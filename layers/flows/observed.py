@@ -10,6 +10,8 @@ from isolayer.layers.flows.precision import wide
 from isolayer.layers.options import check_count
 from isolayer.spec import Layer, Tensor, ops, shaped, static
 
+# Puts versions of rows, [samples, rows, columns], at the grid's points with the given indices.
+_Placer = Callable[[Tensor, Tensor], Tensor]
 _LEVELS = 2**19  # of a uniform number that noise is made from
 _LATTICE = 2**15  # whose square JAX's ints hold
 
@@ -73,13 +75,9 @@ class ObservedFlow(Layer):
     ) -> Tensor:
         """The log-density of each row's present columns, convolved with its errors."""
         require_context(self.n_context, context)
-        rows = _Rows(self, joined(x, context), errors, bounds, samples)
-
-        def at(indices: Tensor) -> Tensor:
-            return self._mean_density(rows.versions(indices))
-
-        log_prob = self._in_batches(at, rows.count, rows.samples)
-        return ops.reshape(ops.astype(log_prob + rows.log_volume, float), x.shape[:-1])
+        values = joined(x, context)
+        log_prob = self._log_densities(values, errors, bounds, samples, 1, lambda rows, _: rows)
+        return ops.reshape(log_prob, x.shape[:-1])
 
     @shaped("... n", "points", "... n_context", "... n_columns", "... n_columns 2")
     def posterior(
@@ -98,32 +96,65 @@ class ObservedFlow(Layer):
         is_column, points = ops.arange(self.n_columns) == column, grid.shape[0]
         values = ops.where(is_column, 1, joined(x, context))
         errors = None if errors is None else ops.where(is_column, 0, errors)
-        rows = _Rows(self, values, errors, bounds, samples)
 
-        def at(indices: Tensor) -> Tensor:
-            point = ops.take(grid, indices % points, axis=0)[:, None]
-            return self._mean_density(ops.where(is_column, point, rows.versions(indices // points)))
+        def placed(rows: Tensor, at: Tensor) -> Tensor:
+            return ops.where(is_column, ops.take(grid, at, axis=0)[:, None], rows)
 
-        log_prob = self._in_batches(at, rows.count * points, rows.samples)
+        log_prob = self._log_densities(values, errors, bounds, samples, points, placed)
         return normalized(ops.reshape(log_prob, (*x.shape[:-1], points)), grid)
 
-    def _mean_density(self: Any, versions: Tensor) -> Tensor:
-        """Its logarithm, over the first axis."""
-        parts = ops.split(versions, [self.n], -1) if self.n_context else [versions]
-        log_count = ops.log(wide(versions.shape[0]))
-        return ops.astype(ops.logsumexp(wide(self.flow.log_prob(*parts)), 0) - log_count, float)
+    def _log_densities(
+        self,
+        values: Tensor,
+        errors: Tensor | None,
+        bounds: Tensor | None,
+        samples: int,
+        points: int,
+        placed: _Placer,
+    ) -> Tensor:
+        """[rows, points]."""
+        ops.require(samples >= 1, "samples is 0. Give 1 or more.")
+        count = math.prod(values.shape[:-1])
+        ops.require(count * points < 2**30, "the result would be too large. Pass fewer rows.")
+        values = ops.reshape(values, (count, self.n_columns))
+        if errors is not None:
+            errors = ops.reshape(errors, values.shape)
+        if bounds is not None:
+            bounds = ops.reshape(bounds, (*values.shape, 2))
+        if errors is not None:
+            return self._averaged(_Rows(self, values, errors, bounds, samples), points, placed)
+        plain = self._averaged(_Rows(self, values, None, None, 1), points, placed)
+        if bounds is None:
+            return plain
+        # Only rows with a gap need samples. They go first, so that later batches can be skipped.
+        has_gap = ops.any(ops.isnan(values), -1)
+        order = ops.argsort(ops.where(has_gap, 0, 1))
+        rows = _Rows(self, values[order], None, bounds[order], samples)
+        found = self._averaged(rows, points, placed, needed=ops.sum(has_gap) * points)
+        return ops.where(has_gap[:, None], found[ops.argsort(order)], plain)
 
-    def _in_batches(self, at: Callable[[Tensor], Tensor], count: int, samples: int) -> Tensor:
-        """`at(arange(count))`, in equal batches of which the last repeats its end."""
-        ops.require(count < 2**30, "the result would have 2**30 entries or more. Pass fewer rows.")
-        batches = count // ((self.batch_size + samples - 1) // samples) + 1
-        size = (count + batches - 1) // batches
+    def _averaged(
+        self: Any, rows: "_Rows", points: int, placed: _Placer, needed: Tensor | None = None
+    ) -> Tensor:
+        """Goes through each row at each point, in equal batches. The last repeats its end."""
+        total = rows.count * points
+        batches = total // ((self.batch_size + rows.samples - 1) // rows.samples) + 1
+        size = (total + batches - 1) // batches
 
-        def step(nothing: None, batch: Tensor) -> tuple[None, Tensor]:
-            return None, at(ops.minimum(batch * size + ops.arange(size), count - 1))
+        def log_sums(start: Tensor) -> Tensor:
+            indices = ops.minimum(start + ops.arange(size), total - 1)
+            versions = placed(rows.versions(indices // points), indices % points)
+            parts = ops.split(versions, [self.n], -1) if self.n_context else [versions]
+            return ops.logsumexp(self.flow.log_prob(*parts), 0)
 
-        found = ops.scan(step, None, ops.arange(batches))[1]
-        return ops.reshape(found, (batches * size,))[:count]
+        def step(nothing: None, start: Tensor) -> tuple[None, Tensor]:
+            if needed is None:
+                return None, log_sums(start)
+            return None, ops.cond(start < needed, log_sums, lambda _: ops.zeros(size), start)
+
+        found = ops.scan(step, None, ops.arange(batches) * size)[1]
+        found = ops.reshape(ops.reshape(found, (batches * size,))[:total], (rows.count, points))
+        return found + ops.astype(rows.log_weight, float)
 
 
 class _Rows:
@@ -137,27 +168,25 @@ class _Rows:
         bounds: Tensor | None,
         samples: int,
     ) -> None:
-        ops.require(samples >= 1, "samples is 0. Give 1 or more.")
-        self.count, width = math.prod(values.shape[:-1]), layer.n_columns
-        self.samples = 1 if errors is None and bounds is None else samples
-        self.log_volume: Tensor | float = 0.0
-        self._layer, self._values = layer, ops.reshape(values, (self.count, width))
-        self._errors = self._is_missing = None
+        self.count, self.samples, width = values.shape[0], samples, layer.n_columns
+        self.log_weight = -ops.log(wide(samples))  # of each version
+        self._layer, self._values, self._errors = layer, values, errors
+        self._is_missing = None
         if bounds is not None:
             self._is_missing = ops.isnan(self._values)
             self._values = ops.where(self._is_missing, 1, self._values)
-            low, high = ops.unstack(ops.reshape(bounds, (self.count, width, 2)), axis=-1)
+            low, high = ops.unstack(bounds, axis=-1)
             is_usable = self._is_missing & ops.isfinite(high - low) & (low < high)
             self._low = ops.where(is_usable, low, math.nan)
             self._span = ops.where(is_usable, high - low, 1)
             self._ranks = ops.maximum(ops.cumsum(self._is_missing, -1) - 1, 0)
             self._lattice = _lattice(samples, width)
             # A context has no density of its own, so it is averaged over and not integrated.
-            self.log_volume = ops.sum(ops.log(wide(self._span[:, : layer.n])), -1)
+            log_volume = ops.sum(ops.log(wide(self._span[:, : layer.n])), -1, keepdims=True)
+            self.log_weight = self.log_weight + log_volume
         if errors is not None:
-            self._errors = ops.reshape(errors, (self.count, width))
             if self._is_missing is not None:
-                self._errors = ops.where(self._is_missing, 0, self._errors)
+                self._errors = ops.where(self._is_missing, 0, errors)
             # A row's sums with the samples' are independent uniform numbers, modulo 1. So are any
             # two sums, and yet a row gets the same ones again at each point of a grid.
             self._of_rows = ops.random.integers((self.count, width, 2), 0, _LEVELS)
@@ -175,6 +204,7 @@ class _Rows:
             radius, angle = ops.unstack((wide(levels) + 0.5) / _LEVELS, axis=-1)
             noise = ops.sqrt(-2 * ops.log(radius)) * ops.cos(math.tau * angle)
             values = self._layer.perturbed(values, of(self._errors), ops.astype(noise, float))
+            values = ops.broadcast_to(values, noise.shape)  # a model need not use the noise
         if self._is_missing is not None:
             shares = ops.take(self._lattice, of(self._ranks), axis=1)
             values = ops.where(

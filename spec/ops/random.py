@@ -16,9 +16,8 @@ from isolayer.spec.ops.elementwise import transcendental
 from isolayer.spec.ops.elementwise.arithmetic import astype, sqrt
 from isolayer.spec.ops.elementwise.logic import isfinite, stop_gradient, where
 from isolayer.spec.ops.elementwise.piecewise import maximum
-from isolayer.spec.ops.elementwise.transcendental import cos, exp, log1p
+from isolayer.spec.ops.elementwise.transcendental import cos, exp, log1p, logaddexp
 from isolayer.spec.ops.manipulation import broadcast_to, new_shape
-from isolayer.spec.ops.nn.activations import sigmoid
 from isolayer.spec.ops.record import (
     Op,
     Operand,
@@ -283,7 +282,7 @@ def beta(shape: Shape, a: Operand, b: Operand) -> Tensor:
         size_a, exponent_a = _gamma_factors(a, uniforms[:count])
         size_b, exponent_b = _gamma_factors(b, uniforms[count:])
         log_odds = _log(size_a / size_b) + (exponent_a - exponent_b)
-        return broadcast_to(astype(sigmoid(log_odds), dtype), shape)
+        return broadcast_to(astype(exp(-logaddexp(0, -log_odds)), dtype), shape)
 
 
 def categorical(shape: Shape, logits: Operand) -> Tensor:

@@ -50,7 +50,9 @@ def test_a_layer_of_images_is_given_images():
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
 # Fewer examples leave out the special values and large sizes, which take most of the time.
-test_conformance_on_usual_cases = pytest.mark.promises(suite(CHECKED, examples=8))
+# An ObservedFlow has twelve forms, each of which compiles a loop.
+USUAL = {name: spec for name, spec in CHECKED.items() if name != "ObservedFlow"}
+test_conformance_on_usual_cases = pytest.mark.promises(suite(USUAL, examples=8))
 
 
 @pytest.mark.parametrize("name", SPECS)

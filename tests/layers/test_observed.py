@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import scipy.stats
-from frameworks import FRAMEWORKS, run
+from frameworks import each_framework, run
 from installed import torch
 
 from isolayer import layers
@@ -41,8 +41,8 @@ GRID = np.linspace(-2, 2, 9) ** 3
 
 
 @functools.cache
-def observed(backend="numpy", **options):
-    return lower(layers.ObservedFlow(FLOW, **options), backend, random="portable")
+def observed(backend="numpy"):
+    return lower(layers.ObservedFlow(FLOW), backend)
 
 
 def exact(x, context, errors):
@@ -75,6 +75,7 @@ def test_without_errors_or_bounds_it_is_the_flow():
     assert observed().posterior(X[:0], 1, GRID, CONTEXT[:0], ERRORS[:0], BOUNDS[:0]).shape == (0, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 35])
 def test_the_batch_size_changes_no_result(batch_size):
     found, expected = (
@@ -86,6 +87,16 @@ def test_the_batch_size_changes_no_result(batch_size):
     np.testing.assert_allclose(found, expected)
 
 
+def test_rows_with_gaps_may_stand_anywhere():
+    model, rows = observed(), [0, 1, 0, 0, 2, 0, 1]
+    x, context, bounds = X[rows] + np.arange(7)[:, None] / 9, CONTEXT[rows], BOUNDS[rows]
+    found = model.posterior(x, 0, GRID, context, bounds=bounds, samples=2000)
+    np.testing.assert_allclose(
+        found, model.posterior(x, 0, GRID, context, np.zeros((7, 4)), bounds, 2000)
+    )
+
+
+@pytest.mark.promises
 def test_each_row_gets_its_own_noise():
     """One sample for each row is how a flow trains on data that is drawn from its errors."""
     model = lower(layers.ObservedFlow(layers.Flow(layers.Scale(1), layers.Normal(1))), "numpy")
@@ -94,6 +105,7 @@ def test_each_row_gets_its_own_noise():
     assert scipy.stats.kstest(squares, scipy.stats.chi2(1).cdf).pvalue > 1e-3
 
 
+@pytest.mark.promises
 def test_a_far_row_does_not_underflow():
     x, context = [40, 0, 0], [0]
     found = run(observed("torch"), x, context, np.zeros(4))
@@ -107,6 +119,7 @@ def test_a_missing_context_is_averaged_over():
     assert np.exp(found) == pytest.approx(expected)
 
 
+@pytest.mark.promises
 def test_a_subclass_has_its_own_error_model():
     class Biased(layers.ObservedFlow):
         def perturbed(self, values, errors, noise):
@@ -116,8 +129,9 @@ def test_a_subclass_has_its_own_error_model():
     assert found == pytest.approx(lower(FLOW, "numpy")(X[0] + [1, 2, 3], [4]))
 
 
+@pytest.mark.promises
 def test_a_row_that_cannot_be_integrated_is_nan_and_poisons_no_other():
-    model, bounds = lower(layers.ObservedFlow(FLOW), "torch"), BOUNDS.copy()
+    model, bounds = observed("torch"), BOUNDS.copy()
     bounds[0], bounds[1, 1], bounds[2, 0], bounds[3, 2] = np.nan, [1, -1], [0, np.inf], np.nan
     y = model(X, CONTEXT, ERRORS, bounds)
     assert y.isnan().tolist() == [False, True, True, True]
@@ -125,9 +139,8 @@ def test_a_row_that_cannot_be_integrated_is_nan_and_poisons_no_other():
     assert model.flow.bijector.slopes.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    "backend", ["torch", *(pytest.param(name, marks=pytest.mark.slow) for name in FRAMEWORKS[1:])]
-)
+@each_framework
+@pytest.mark.slow
 def test_each_backend_gives_the_references_posterior(backend):
     found, expected = (
         run(
@@ -138,6 +151,19 @@ def test_each_backend_gives_the_references_posterior(backend):
         for name in (backend, "numpy")
     )
     np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
+
+
+@each_framework
+@pytest.mark.slow
+def test_an_ensemble_of_flows_that_draw_fits_inside(backend):
+    bijectors = [layers.Chain([layers.Dequantizer(3, [0]), Whiten()]) for _ in range(2)]
+    ensemble = layers.FlowEnsemble([layers.Flow(each, layers.Normal(3)) for each in bijectors])
+    model = lower(layers.ObservedFlow(ensemble, 5000), backend)
+    found = run(model, X[:2], CONTEXT[:2], np.zeros((2, 4)), BOUNDS[:2], 10_000)
+    shifts = np.linspace(0.01, 0.99, 50)[:, None] * [1, 0, 0]
+    rows = zip(X[:2], CONTEXT[:2], strict=True)
+    expected = [np.mean(np.exp([exact(x + s, c, np.zeros(4)) for s in shifts])) for x, c in rows]
+    np.testing.assert_allclose(np.exp(found), expected, 0.03)
 
 
 def test_an_ensemble_is_the_equal_mixture():
