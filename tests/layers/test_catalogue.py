@@ -50,8 +50,10 @@ def test_a_layer_of_images_is_given_images():
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
 # Fewer examples leave out the special values and large sizes, which take most of the time.
-# An ObservedFlow has twelve forms, each of which compiles a loop.
-USUAL = {name: spec for name, spec in CHECKED.items() if name != "ObservedFlow"}
+# These two take minutes to compile: one for its gamma draws, and one for its twelve forms.
+USUAL = {
+    name: spec for name, spec in CHECKED.items() if name not in ("FlowEnsemble", "ObservedFlow")
+}
 test_conformance_on_usual_cases = pytest.mark.promises(suite(USUAL, examples=8))
 
 

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 import scipy.stats
-from frameworks import each_framework, run
-from installed import torch
+from frameworks import each_framework, run, tensor
+from installed import jax, tf, torch
 
 from isolayer import layers
 from isolayer.backends import lower, state
@@ -208,3 +208,24 @@ def test_the_flows_of_an_ensemble_start_and_train_apart():
 def test_bad_input_is_named(call, fragment):
     with pytest.raises(SpecError, match=fragment):
         call()
+
+
+@each_framework
+@pytest.mark.slow
+def test_compiled_calls_agree(backend):
+    model = lower(layers.ObservedFlow(FLOW, 100), backend)
+
+    def posterior(x, context, bounds):
+        return model.posterior(x, 2, grid, context, bounds=bounds, samples=20)
+
+    grid, *arguments = (tensor(backend, np.float32(x)) for x in (GRID, X, CONTEXT, BOUNDS))
+    if backend == "torch":
+        compiled = [torch.no_grad()(torch.compile(posterior, fullgraph=True))]
+    elif backend == "jax":
+        compiled = [jax.jit(posterior)]
+    else:
+        any_rows = [tf.TensorSpec([None, *x.shape[1:]]) for x in arguments]
+        compiled = [tf.function(posterior, any_rows, jit_compile=xla) for xla in (False, True)]
+    expected = observed().posterior(X, 2, GRID, CONTEXT, bounds=BOUNDS, samples=20)
+    for call in compiled:
+        np.testing.assert_allclose(call(*arguments), expected, 1e-4, 1e-6)

@@ -70,6 +70,7 @@ def test_so_have_each_frameworks(backend, random):
 @pytest.mark.parametrize(
     "backend", ["torch", pytest.param("jax", marks=slow), pytest.param("tensorflow", marks=slow)]
 )
+@pytest.mark.promises
 def test_gradients_are_those_of_the_expectations(backend):
     def means(x):
         shape, (a, b, c) = (100_000, 4), x
