@@ -60,7 +60,7 @@ def _generators(
 def shapes(
     spec: Layer, method: str = "forward", *, domains: Mapping[str, Domain] | None = None
 ) -> SearchStrategy[dict[str, Any]]:
-    """Draws for each argument a shape, an int or None, such that every `ops.require` holds.
+    """Draws for each tensor or size a shape, an int or None, such that every `ops.require` holds.
 
     >>> from hypothesis import find
     >>> from isolayer.conformance import strategies

@@ -8,7 +8,9 @@ from isolayer.spec import Layer, Tensor, child, init, ops, shaped, static
 class MultiHeadAttention(Layer):
     """Each position of `x` attends to `context`, or with no context to `x` itself.
 
-    `mask` is true where a position may look. `dropout` applies to the weights, in training.
+    `mask` is true where a position may look. It broadcasts to [..., time, source]; or, if it has
+    one more axis than `x`, to [..., heads, time, source]. `dropout` applies to the weights, in
+    training.
 
     >>> model = lower(layers.MultiHeadAttention(8, heads=2), "numpy")
     >>> model(np.ones((5, 3, 8)), context=np.ones((5, 7, 8))).shape
@@ -38,18 +40,17 @@ class MultiHeadAttention(Layer):
     def _by_head(self, x: Tensor) -> Tensor:
         return ops.moveaxis(ops.reshape(x, (*x.shape[:-1], self.heads, -1)), -2, -3)
 
-    @shaped("... time n", "... source n", "bool[... time source]")
+    @shaped("... time n", "... source n", "broadcast bool[... heads? time source]")
     def forward(
         self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         return self._attend(x, x if context is None else context, mask)
 
-    @shaped("... time n", "... source n", "bool[... time source]")
+    @shaped("... time n", "... source n", "broadcast bool[... heads? time source]")
     def _attend(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
         query = self._by_head(self.query(x))
         key = self._by_head(self.key(context))
         value = self._by_head(self.value(context))
-        mask = None if mask is None else mask[..., None, :, :]
         rate = self.dropout if self.dropout and self.training else 0
         heads = ops.attention(query, key, value, mask, causal=self.causal, dropout=rate)
         return self.output(ops.reshape(ops.moveaxis(heads, -3, -2), x.shape))

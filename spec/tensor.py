@@ -97,6 +97,7 @@ class Tensor:
         self.literal: Array | None = None  # the floats that it stands for, before any rounding
         # For arithmetic on whole powers of sizes: its value, and what computes that in a float.
         self.in_float: tuple[Any, Callable[[str], Tensor]] | None = None
+        self.narrow: Tensor | None = None  # what it is a broadcast of, with as many axes
         self.field: tuple[Layer, str] | None = None
         self.is_part = False  # indexing made it, so NumPy would write through it
         self.history: writes.History | None = None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Statement, Variable
@@ -31,15 +31,19 @@ from isolayer.spec.ir.sizes import (
 )
 from isolayer.spec.ops.slices import Index
 
+# Of parameters. Those in a nest go by their paths, and need other names as variables.
+Names: TypeAlias = Sequence[str] | Mapping[str, str]
+
 
 class Expressions:
     """`scope` is None for a plain function, which has no layer."""
 
     def __init__(
-        self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
+        self, graph: Graph, arguments: Names, file: FileScope, scope: LayerScope | None
     ) -> None:
         self._graph, self._file, self._dialect, self._layer_scope = graph, file, file.dialect, scope
-        self._arguments = {name: Variable(name) for name in arguments}
+        own = arguments if isinstance(arguments, Mapping) else {name: name for name in arguments}
+        self._arguments = {path: Variable(name) for path, name in own.items()}
         self._bindings: dict[Value, Binding] = {
             value: self._arguments[name] for name, value in graph.inputs.items()
         }

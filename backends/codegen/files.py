@@ -11,11 +11,13 @@ from isolayer.backends.codegen.dialect import Dialect
 from isolayer.backends.codegen.hierarchy import Arrays, Hierarchy
 from isolayer.backends.codegen.kernels import plain_function
 from isolayer.backends.codegen.layout import lines_of
+from isolayer.backends.codegen.nests import named_tuples_in
 from isolayer.backends.codegen.scope import FileScope
 from isolayer.backends.codegen.standalone.bundler import bundle
 from isolayer.backends.codegen.syntax import LINE_LENGTH, bracketed, is_name, literal
 from isolayer.spec import init
 from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.signatures import arguments_of
 from isolayer.spec.passes.queries import graphs_of
 from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_forms
 
@@ -49,9 +51,11 @@ def print_file(
     for program in programs.values():
         for form in kernel_forms(program):
             file.plain_function(form, avoided=programs)
-        for _, graph in graphs_of(program):
-            if graph.named_tuple:
-                file.named_tuple(graph.named_tuple, avoided=programs)
+        methods = (method for own in program.methods.values() for method in own.values())
+        nests = [graph.nest for _, graph in graphs_of(program) if graph.nest]
+        nests += [x.nest for method in methods for x in arguments_of(method.parameters)]
+        for cls in (cls for nest in nests for cls in named_tuples_in(nest)):
+            file.named_tuple(cls, avoided=programs)
     classes = Hierarchy(file, has_data_file=data_file is not None)
     for name, program in programs.items():
         is_usable = is_name(name) and name not in file.taken_names

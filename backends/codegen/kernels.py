@@ -24,7 +24,7 @@ def plain_function(name: str, form: KernelForm, file: FileScope) -> ast.stmt:
     if taken := {*names} & {*file.imports, "self"}:
         raise SpecError(f"the kernel {form.name} has a parameter {min(taken)!r}. Rename it.")
     # Each caller has the requirements too.
-    graph = dataclasses.replace(form.graph, requirements=[], named_tuple=None)
+    graph = dataclasses.replace(form.graph, requirements=[], nest=None)
     graph.returns_tuple = len(graph.results) > 1
     try:
         body = Body(graph, names, file, None).lines()

@@ -29,7 +29,8 @@ def _statement(statement: ast.stmt, width: int) -> list[str]:
         case ast.FunctionDef():
             return [*_heading(statement, width), *_block(statement.body, width)]
         case ast.If(test=test):
-            return [f"if {unparse(test)}:", *_block(statement.body, width)]
+            otherwise = ["else:", *_block(statement.orelse, width)] if statement.orelse else []
+            return [f"if {unparse(test)}:", *_block(statement.body, width), *otherwise]
         case ast.For(target=target, iter=items):
             return [f"for {unparse(target)} in {unparse(items)}:", *_block(statement.body, width)]
         case ast.Assign(targets=[target], value=value):

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 
 from isolayer.backends.codegen.classes import Draft
 from isolayer.spec.ir.graph import Call, Program, TracedMethod
+from isolayer.spec.ir.signatures import has_only_tensors
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.top_k import AFTER_OP
 from isolayer.spec.structure import first_paths, methods_of
@@ -62,7 +63,8 @@ def _written_out(layer: Layer, program: Program) -> list[str]:
         return []
     versions = [x for x in program.methods[layer].values() if x.is_overload or x.name == "forward"]
     count = len(declared.signature.parameters)
-    kept = next((each for each in versions if len(each.parameters) == count), None)
+    flat = (each for each in versions if has_only_tensors(each.parameters))
+    kept = next((each for each in flat if len(each.parameters) == count), None)
     return [each.name for each in versions if each is not kept]
 
 

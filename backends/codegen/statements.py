@@ -56,9 +56,12 @@ class Statement:
     has_effect: bool = False
     prefix: str = ""  # "return ", or an assignment to a field
     functions: tuple[Function, ...] = ()
+    layout: str | None = None  # of targets that are nested, with `{}` for each
 
     def opening(self) -> str:
         """What stands before the value."""
+        if self.layout and self.targets:
+            return f"{self.layout.format(*(target.name for target in self.targets))} = "
         names = ", ".join(target.name for target in self.targets)
         if self.unpacks and len(self.targets) == 1:
             return f"{names}, = "

@@ -64,7 +64,7 @@ class Template:
                 self._hint(shape, tag.shape if tag else "")
                 self.hints[initial] = f"initial_{name}"
                 self.passed_on.add(initial)
-            case "iso.accept", [_, ast.Constant(str(name)), _, shape, *_]:
+            case "iso.accept" | "iso.broadcastable", [_, ast.Constant(str(name)), _, shape, *_]:
                 self._hint(shape, self._shape_of(method, name))
             case "iso.require", [_, _, ast.Constant(str(message))]:
                 # Its numbers may differ too.
@@ -81,13 +81,9 @@ class Template:
     def _shape_of(self, name: str, argument: str) -> str:
         """The shape string of an argument, or "" if the method has none."""
         method = methods_of(self.layer).get(name)
-        if not (method and method.shapes):
-            return ""
-        tensors = [
-            p for p in method.signature.parameters.values() if p.annotation not in (int, "int")
-        ]
-        shapes = dict(zip((p.name for p in tensors), method.shapes, strict=False))
-        return re.sub(r"\w+\[|\]", "", shapes.get(argument, ""))
+        declared = method.shape_strings(self.layer).values() if method else ()
+        shapes = {path: text for _, texts in declared for path, text in texts.items()}
+        return re.sub(r"(broadcast\s+)?\w+\[|[\]?]", "", shapes.get(argument, ""))
 
     def _hint(self, shape: ast.expr, text: str) -> None:
         words = re.sub(r"\s*([-+*/%]+)\s*", r"\1", text).split()

@@ -71,7 +71,34 @@ def _in_dtype(layer: Model, name: str, x: jax.Array, dtype: Any) -> jax.Array:
         fits = jnp.issubdtype(x.dtype, jnp.floating) and (is_flexible or x.dtype == dtype)
     if not fits:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
+    held = jax.dtypes.canonicalize_dtype(int)
+    if dtype is int and x.dtype.kind == "u" and x.dtype.itemsize == held.itemsize:
+        _refuse_large(layer, arguments.too_large(name, held.name), (x.astype(held) < 0).any())
     return x if dtype is float else x.astype(dtype)
+
+
+def _refuse_large(layer: Model, problem: str, has_wrapped: jax.Array) -> None:
+    subject = arguments.subject(layer)
+
+    def refuse(has_wrapped: Any) -> None:
+        if has_wrapped:  # under `vmap` both branches run
+            raise SpecError(f"{subject}: {problem}")
+
+    if isinstance(has_wrapped, jax.core.Tracer):
+        jax.lax.cond(has_wrapped, lambda: jax.debug.callback(refuse, has_wrapped), lambda: None)
+    else:
+        refuse(has_wrapped)
+
+
+def accept_float(layer: Model, name: str, number: Any, dtype: Any) -> jax.Array:
+    if layer._manifest.containers:
+        check_containers(layer)
+    dtype = model_dtype(layer) if dtype is float else dtype
+    arguments.check_number(layer, name, number)
+    if isinstance(number, jax.Array):
+        return number.astype(dtype)
+    array = arguments.foreign_array(layer, name, number, float)
+    return from_numpy(array, dtype_name(dtype), f"{arguments.subject(layer)}: {name}")
 
 
 def accept_size(layer: Model, name: str, size: Any) -> Any:

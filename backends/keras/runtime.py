@@ -1,6 +1,8 @@
 """The base class of Keras layers. Importing this lets Keras load a file that holds one."""
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -49,10 +51,37 @@ class Module(Wrapper, keras.layers.Layer):
         """The field or child of that name, as in attention; or else Keras's symbolic result."""
         return self._own_output if hasattr(self, "_own_output") else super().output
 
-    def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras refuses Python's numbers and flags beside tensors, so they travel apart."""
+        if type(self).call is not Module.call:  # a subclass's has a signature of its own
+            return super().__call__(*args, **kwargs)
+        if first := next((at for at, x in enumerate(args) if at and _is_plain(x)), 0):
+            names = [*_parameters(self._wrapped_class)][len(self._spread(args[0])) + first - 1 :]
+            if len(args) - first > len(names):
+                raise TypeError(f"{type(self).__name__} was called with too many arguments.")
+            args, kwargs = args[:first], dict(zip(names, args[first:], strict=False), **kwargs)
+        plain = {k: x for k, x in kwargs.items() if _is_plain(x) and k != "training"}
+        if plain:
+            kwargs = {k: x for k, x in kwargs.items() if k not in plain} | {"plain_values": plain}
+        return super().__call__(*args, **kwargs)
+
+    def call(
+        self,
+        inputs: Any,
+        *args: Any,
+        training: bool | None = None,
+        plain_values: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """`forward`. Several inputs may also come as a list, as Keras's own models pass them."""
-        given = inputs if isinstance(inputs, list | tuple) else [inputs]
-        return self._functional_call("forward", *given, *args, training=training, **kwargs)
+        given, kwargs = [*self._spread(inputs), *args], {**kwargs, **(plain_values or {})}
+        return self._functional_call("forward", *given, training=training, **kwargs)
+
+    def _spread(self, inputs: Any) -> Sequence[Any]:
+        """A list is several arguments, unless the first is itself a tuple or a list."""
+        first = [*_parameters(self._wrapped_class).values()][:1]
+        is_one = any(str(each.annotation).startswith(("tuple[", "list[")) for each in first)
+        return inputs if isinstance(inputs, list | tuple) and not is_one else [inputs]
 
     def get_config(self) -> dict[str, Any]:
         is_subclass = not type(self).__module__.startswith("isolayer.")
@@ -129,6 +158,17 @@ class Module(Wrapper, keras.layers.Layer):
 
     def _write_variable(self, variable: keras.Variable, array: object) -> None:
         variable.assign(array)
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, int | float | np.bool_)
+
+
+@functools.cache
+def _parameters(generated: type) -> dict[str, inspect.Parameter]:
+    """Those of `forward`, after `self`."""
+    forward = getattr(generated, "forward", lambda self: None)
+    return dict([*inspect.signature(forward).parameters.items()][1:])
 
 
 _register = keras.saving.register_keras_serializable("isolayer", "Module")

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
+from isolayer.spec.ir.nests import Nest
 from isolayer.spec.ir.values import Array
 
 
@@ -19,12 +21,16 @@ class Work(NamedTuple):
 class MethodCall(NamedTuple):
     method: str
     arrays: Mapping[str, Array]
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, int]  # and flags
     training: bool
+    nests: Mapping[str, Nest] = MappingProxyType({})  # the arguments whose arrays go by their paths
 
     def keywords(self, tensors: Sequence[object]) -> dict[str, object]:
         """The arguments, with tensors in place of the arrays."""
-        return {**dict(zip(self.arrays, tensors, strict=True)), **self.sizes}
+        given = {**dict(zip(self.arrays, tensors, strict=True)), **self.sizes}
+        for name, nest in self.nests.items():
+            given[name] = nest.filled([given.pop(f"{name}.{path}") for path in nest.paths()])
+        return given
 
 
 class TimedCall(ABC):

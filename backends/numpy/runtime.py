@@ -17,7 +17,8 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
-from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ir.nests import flatten
+from isolayer.spec.ir.signatures import flattened, in_checking_order, nested
 from isolayer.spec.ir.values import Array, join
 from isolayer.spec.methods import Parameter
 from isolayer.spec.structure import array_fields, structure_of
@@ -92,18 +93,25 @@ class Module(PicklesByRecipe):
         given = getattr(type(self._layer), method).bind(*args, **kwargs)
         traced = self._methods[method]
         self._refuse_other_children()
-        if refusal := traced.refusal(given):
+        try:
+            leaves = flattened(traced.parameters, given)
+        except SpecError as error:
+            arguments.refuse(self, str(error))
+        for name in (parameter.name for parameter in traced.parameters if parameter.is_flag):
+            leaves[name] = arguments.accept_flag(self, name, leaves[name])
+        if refusal := traced.refusal(leaves):
             arguments.refuse(self, refusal)
         sizes: dict[str, Any] = {}
-        accepted = {p.name: self._accept(p, given[p.name], sizes) for p in traced.parameters}
+        for parameter in in_checking_order(traced.parameters):
+            leaves[parameter.name] = self._accept(parameter, leaves[parameter.name], sizes)
+        accepted = nested(traced.parameters, leaves)
         found = places(self)
         arrays = {path: place.array for path, place in found.items()}
         result = Reference(self._layer, arrays, training=training).run(method, accepted)
         for path, place in found.items():
             setattr(place.module, place.name, arrays[path])
-        if isinstance(result, tuple):
-            return tuple_like(result, (np.array(tensor.value) for tensor in result))
-        return np.array(result.value)
+        tensors, nest = flatten(result)
+        return nest.filled(np.array(tensor.value) for tensor in tensors)
 
     def _refuse_other_children(self) -> None:
         """The reference runs the spec, and takes only arrays from its children."""
@@ -117,12 +125,19 @@ class Module(PicklesByRecipe):
 
     def _accept(self, parameter: Parameter, value: object, sizes: dict[str, Any]) -> Any:
         name, pattern = parameter.name, parameter.pattern
+        if parameter.is_flag or (value is None and parameter.optional):
+            return value
         if pattern is None:
             return arguments.check_size(self, name, value)
-        if value is None and parameter.optional:
-            return None
+        if parameter.is_number:
+            arguments.check_number(self, name, value)
         array = arguments.foreign_array(self, name, value, _KINDS[pattern.dtype])
-        arguments.check_shape(self, name, array.shape, pattern.entries, sizes)
+        if pattern.broadcasts:
+            arguments.broadcastable(
+                self, name, array, pattern.entries, sizes, pattern.optional_axis
+            )
+        else:
+            arguments.check_shape(self, name, array.shape, pattern.entries, sizes)
         return in_reference_dtype(array, pattern.dtype)
 
 

@@ -81,6 +81,15 @@ def accept(
 
 
 def _in_dtype(layer: Model, name: str, x: tf.Tensor, dtype: object) -> tf.Tensor:
+    if dtype is int and x.dtype == tf.uint64:
+        x = tf.bitcast(x, tf.int64)
+        problem = arguments.too_large(name, "int64")
+        fits = tf.reduce_all(x >= 0)
+        if tf.executing_eagerly() and not fits:
+            arguments.refuse(layer, problem)
+        # XLA drops the assertion, and the largest int is at least no valid index.
+        with tf.control_dependencies([tf.debugging.Assert(fits, [problem])]):
+            return tf.where(x >= 0, x, tf.constant(tf.int64.max, tf.int64))
     if dtype is int and x.dtype.is_integer:
         return tf.cast(x, tf.int64)
     if dtype is float:
@@ -92,6 +101,17 @@ def _in_dtype(layer: Model, name: str, x: tf.Tensor, dtype: object) -> tf.Tensor
     return x
 
 
+@private.left_unconverted
+def accept_float(layer: Model, name: str, number: Any, dtype: Any) -> tf.Tensor:
+    if layer._manifest.containers:
+        check_containers(layer)
+    dtype = model_dtype(layer) if dtype is float else dtype
+    arguments.check_number(layer, name, number)
+    if tf.is_tensor(number):
+        return tf.cast(number, dtype)
+    return tf.constant(rounded(arguments.foreign_array(layer, name, number, float), dtype.name))
+
+
 @unconverted
 def accept_size(layer: Model, name: str, size: Any) -> Any:
     check_containers(layer)
@@ -101,7 +121,7 @@ def accept_size(layer: Model, name: str, size: Any) -> Any:
 
 
 @unconverted
-def require(layer: Model, condition: object, message: str, **given: Any) -> None:
+def require(layer: Model, condition: object, message: str, /, **given: Any) -> None:
     """A limit on a size that is unknown while tracing is checked when the graph runs."""
     if tf.is_tensor(condition):
         tf.debugging.Assert(condition, [f"{arguments.subject(layer)}: {message}"])

@@ -118,7 +118,34 @@ def _in_dtype(layer: Model, name: str, x: torch.Tensor, dtype: object) -> torch.
         fits = x.is_floating_point() and is_autocast(x.device.type)
     if not fits:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
+    if dtype is int and x.dtype == torch.uint64:
+        return _unwrapped(layer, name, x.long())
     return x.long() if dtype is int else x
+
+
+def _unwrapped(layer: Model, name: str, x: torch.Tensor) -> torch.Tensor:
+    """Refuses what has become negative on its way from uint64."""
+    fits, problem = (x >= 0).all(), arguments.too_large(name, "int64")
+    if torch.compiler.is_compiling() or x.is_meta:
+        private.assert_later(fits, problem)
+    elif not private.holds_in_every_batch(fits):
+        arguments.refuse(layer, problem)
+    return x
+
+
+def accept_float(layer: Model, name: str, number: Any, dtype: Any) -> torch.Tensor:
+    if layer._manifest.containers:
+        check_containers(layer, _find)
+    dtype, device = model_dtype(layer) if dtype is float else dtype, model_device(layer)
+    if isinstance(number, (float, torch.SymFloat, torch.SymInt)) or type(number) is int:
+        # `torch.full` and `torch.tensor` would make `torch.compile` start again for each value.
+        return torch.ones((), dtype=dtype, device=device) * number  # type: ignore[operator, return-value]
+    if not isinstance(number, Tensor) and torch.compiler.is_compiling():
+        number = torch.as_tensor(number)  # NumPy's, which has no values here
+    arguments.check_number(layer, name, number)
+    if not isinstance(number, Tensor):
+        number = converted(arguments.foreign_array(layer, name, number, float), dtype_name(dtype))
+    return number.to(device if number.is_cpu else number.device, dtype)
 
 
 def accept_size(layer: Model, name: str, size: object) -> int:

@@ -94,6 +94,8 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> torch.Tensor:
+    if mask is not None:  # the fused kernels broadcast only its other axes
+        mask = mask.expand(*mask.shape[:-1], key.shape[-2])
     if mask is None and query.is_cpu and _is_short(key.shape[-2]):
         mask = torch.ones((1, key.shape[-2]), dtype=torch.bool, device=query.device)
     if causal and mask is not None:  # PyTorch takes only one of the two

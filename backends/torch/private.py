@@ -92,3 +92,16 @@ def wrapper_like(
     return torch.Tensor._make_wrapper_subclass(
         cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
     )
+
+
+def assert_later(flag: torch.Tensor, message: str) -> None:
+    """A check that a compiled or exported program makes as it runs."""
+    torch._assert_async(flag, message)
+
+
+def holds_in_every_batch(flag: torch.Tensor) -> bool:
+    """Reads a flag, under `vmap` too."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(flag):
+        flag = torch._C._functorch.get_unwrapped(flag)
+    with torch._C._DisableFuncTorch():
+        return bool(flag.all())

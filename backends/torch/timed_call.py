@@ -7,6 +7,7 @@ import torch
 from isolayer.backends.live import timed_call
 from isolayer.backends.live.timed_call import MethodCall, Work
 from isolayer.backends.torch.arrays import from_numpy
+from isolayer.spec.ir.nests import flatten
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would run a function eagerly
@@ -27,8 +28,7 @@ class TimedCall(timed_call.TimedCall):
 
     def __call__(self) -> torch.Tensor:
         with torch.set_grad_enabled(self._backward):
-            result = self._function(*self._arrays)
-            y, *others = result if isinstance(result, tuple) else (result,)
+            y, *others = flatten(self._function(*self._arrays))[0]
             if sums := [x.sum() for x in (y, *others) if self._backward and x.requires_grad]:
                 y = sum(sums[1:], sums[0])
                 torch.autograd.grad(y, self._varied, allow_unused=True)

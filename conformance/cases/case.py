@@ -16,6 +16,7 @@ class Case:
     """The inputs and weights of one call, to give to `check(cases=...)` or read from a failure.
 
     `arguments` go by name, and `fields` by path; a field that is left out has its initial value.
+    The arrays of a nest may also go by path, such as `state.0`, as they do in a drawn case.
     `layout` is "contiguous", "transposed", "gapped" or "broadcast", and sets the arrays' strides.
     `seed` draws the upstream gradients, and `loss_scale` multiplies them; with 0, no gradient is
     judged.
@@ -53,4 +54,5 @@ def is_empty(case: Case) -> bool:
 
 
 def shapes_of(case: Case) -> Shapes:
-    return {name: getattr(x, "shape", x) for name, x in case.arguments.items()}
+    given = ((name, x) for name, x in case.arguments.items() if not isinstance(x, bool))
+    return {name: () if isinstance(x, float) else getattr(x, "shape", x) for name, x in given}

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import hypothesis
 import numpy as np
@@ -25,6 +25,7 @@ from isolayer.spec.ir.values import Array
 from isolayer.spec.structure import label
 
 _LAYOUTS = {5: "transposed", 9: "gapped", 12: "broadcast", 15: "transposed", 19: "gapped"}
+_NARROW_INTS = {2: ["int32"], 6: ["uint8", "int8"]}
 _ROUND = 25  # the turns after which offsets and layouts repeat
 
 
@@ -53,7 +54,7 @@ def _sizes(traced: TracedSpec) -> set[str]:
 
 
 def domain_names(traced: TracedSpec) -> list[str]:
-    arguments = (p.name for method in traced.methods.values() for p in method.parameters)
+    arguments = (p.name for m in traced.methods.values() for p in m.parameters if not p.is_flag)
     return list(dict.fromkeys([*arguments, *sorted(_sizes(traced)), *traced.fields]))
 
 
@@ -72,7 +73,7 @@ def check_domains(traced: TracedSpec, domains: Mapping[str, Domain]) -> None:
 
 @dataclass
 class CaseGenerator:
-    """Cases of one method, in one mode and with one set of optional arguments."""
+    """Cases of one method, in one mode and with one set of optional arguments and flags."""
 
     traced: TracedSpec
     method: TracedMethod
@@ -131,19 +132,32 @@ class CaseGenerator:
             x = np.array(style(rng, like), like.dtype)
             return styles.within(self.domains[name], x, rng) if name in self.domains else x
 
-        arguments = dict(shapes or self.shapes[self.shape_at(turn)])
+        shapes, absent = shapes or self.shapes[self.shape_at(turn)], self.variant.absent
+        arguments: dict[str, Any] = {
+            p.name: p.name not in absent if p.is_flag else shapes[p.name]
+            for p in self.method.parameters
+        }
         led: set[str] = set()  # the first argument of each dtype takes the styles in turn
         for parameter in self.method.parameters:
             name, shape = parameter.name, arguments[parameter.name]
             if parameter.pattern is None or shape is None:
                 continue
             dtype, pick = parameter.pattern.dtype, next(picks)
+            if parameter.is_number:
+                usual = parameter.default if isinstance(parameter.default, float) else 1
+                x = draw(name, styles.NUMBERS, turn and pick, np.array(usual, np.float32))
+                arguments[name] = x if turn % _ROUND else float(x)  # Python's, as most callers have
+                continue
             choices = styles.of_argument(dtype, self._numbers)
+            if stored := parameter.pattern.stored:
+                choices = styles.of_integers(stored)
             if dtype not in led:
                 pick = turn if turn > 1 else 0
                 if dtype == dtypes.FLOAT and turn % _ROUND in (3, 20):
                     choices = (styles.offset,)
             x = draw(name, choices, pick, np.ones(shape, stored_as(dtype)))
+            if dtype == dtypes.INT:
+                x = _narrowed(x, [stored] if stored else _NARROW_INTS.get(turn % _ROUND, ()))
             is_repeated = layout == "broadcast" and not led and x.ndim > 1
             arguments[name] = np.repeat(x[:1], len(x), 0) if is_repeated else x
             led.add(dtype)
@@ -155,6 +169,11 @@ class CaseGenerator:
                 fields[path][~fields[field.mask]] = 0
         seed = int(rng.integers(2**16))
         return Case(arguments, self.method.name, training, fields, layout, seed)
+
+
+def _narrowed(x: Array, kinds: Sequence[str]) -> Array:
+    """In the first of these dtypes that holds its values, if one does."""
+    return next((x.astype(kind) for kind in kinds if (x.astype(kind) == x).all()), x)
 
 
 def draw_cases(

@@ -23,7 +23,7 @@ _MOST_BOUNDS, _LARGEST = 5, 2**31 - 1  # JAX's ints have 32 bits
 def with_wide_integers(traced: TracedSpec, case: Case, domains: Mapping[str, Domain]) -> Case:
     """Widens each int argument as far as gives no new NaN, which an index out of range would."""
     names = [
-        k for k, x in case.arguments.items() if isinstance(x, np.ndarray) and x.dtype.kind == "i"
+        k for k, x in case.arguments.items() if isinstance(x, np.ndarray) and x.dtype.kind in "iu"
     ]
     if not names:
         return case
@@ -45,6 +45,8 @@ def with_wide_integers(traced: TracedSpec, case: Case, domains: Mapping[str, Dom
         for reached, signed in tries:
             x = _spanning(like, reached, signed, rng)
             x = styles.within(domain, x, rng) if callable(domain) else np.clip(x, *domain)
+            limits = np.iinfo(like.dtype)
+            x = np.clip(x, max(limits.min, -_LARGEST), min(limits.max, _LARGEST))
             wider = changed(name, np.asarray(x).astype(like.dtype))
             if _count_unsound(Tape(traced, wider)) <= most:
                 case = wider

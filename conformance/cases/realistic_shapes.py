@@ -27,7 +27,7 @@ _WORK = 1 << 24  # of one call, which then takes some tens of milliseconds on a 
 
 def realistic_shapes(method: TracedMethod, absent: frozenset[str], given: Given) -> Shapes:
     """The sizes that are not given start small, and double in turn while a call stays quick."""
-    defaults = {p.name: (p.default,) for p in method.parameters if isinstance(p.default, int)}
+    defaults = {p.name: (p.default,) for p in method.parameters if type(p.default) is int}
     return _Search(method, absent, {**defaults, **given}).shapes()
 
 
@@ -35,7 +35,7 @@ class _Search:
     def __init__(self, method: TracedMethod, absent: frozenset[str], given: Given) -> None:
         self._method, self._absent, self._given = method, absent, given
         self._graphs = [graph for each, graph in method.graphs.items() if each.absent == absent]
-        passed = [p for p in method.parameters if p.name not in absent]
+        passed = [p for p in method.parameters if p.name not in absent and not p.is_flag]
         entries = (x for p in passed for x in (p.pattern.entries if p.pattern else [p.name]))
         self._names = [x for x in entries if isinstance(x, str)]
 
@@ -113,4 +113,5 @@ class _Search:
             if p.name in self._absent
             else (sum(map(axes, p.pattern.entries), ()) if p.pattern else sizes[p.name, 0])
             for p in self._method.parameters
+            if not p.is_flag
         }

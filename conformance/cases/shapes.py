@@ -9,10 +9,11 @@ from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import Call, Graph, TracedMethod, Variant
 from isolayer.spec.ir.patterns import Pattern
 from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.ir.signatures import in_checking_order
 from isolayer.spec.ir.sizes import terms_of
 from isolayer.spec.passes.requirements import broken_limit
 
-Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None
+Shapes = dict[str, Any]  # by argument: a shape, an int for a size, or None. Flags have no entry.
 Label = tuple[str, int]  # of a run-time size: its name, and its place if that is `...`
 
 
@@ -48,7 +49,7 @@ def admissible_shapes(
             sizes = _SIZES if attempt < _ATTEMPTS // 10 else (*_SIZES, *hinted, *hinted)
             if attempt >= _ATTEMPTS // 5:
                 preference = _Preference(None, draw.choice((0, 1, 2, 3)))
-            shapes = _draw(method, variant, draw, sizes, preference, domains)
+            shapes = _draw(method, variant, draw, sizes, preference, domains, len(found))
             if shapes in found or shapes in refused or entries(shapes) > _MOST_ENTRIES:
                 continue
             if not broken_limit(graph, Arguments(shapes)):
@@ -65,6 +66,7 @@ def _draw(
     sizes: tuple[int, ...],
     preference: _Preference,
     domains: Mapping[str, Any],
+    turn: int,
 ) -> Shapes:
     named: dict[str, tuple[int, ...]] = {}
 
@@ -85,22 +87,41 @@ def _draw(
             named[entry] = tuple(size("..." if is_group(entry) else entry, n) for n in wanted)
         return named[entry]
 
-    shapes: Shapes = {}
-    for parameter in method.parameters:
-        if parameter.name in variant.absent:
-            shapes[parameter.name] = None
-        elif parameter.pattern is None:
-            shapes[parameter.name] = size(parameter.name)
+    shapes: Shapes = dict.fromkeys(p.name for p in method.parameters if not p.is_flag)
+    for parameter in in_checking_order(method.parameters):
+        name, pattern = parameter.name, parameter.pattern
+        if name in variant.absent or parameter.is_flag:
+            continue
+        if pattern is None:
+            shapes[name] = size(name)
+        elif pattern.broadcasts:
+            # A size of its own must usually equal another, as 1 would too, but that shows little.
+            known = [n for own in named.values() for n in own]
+            for entry in (x for x in pattern.entries if isinstance(x, str) and x not in named):
+                named[entry] = (
+                    size(entry, draw.choice(known) if known and draw.random() < 0.9 else None),
+                )
+            shapes[name] = _narrowed(sum(map(axes, pattern.entries), ()), pattern, turn)
         else:
-            shapes[parameter.name] = sum(map(axes, parameter.pattern.entries), ())
+            shapes[name] = sum(map(axes, pattern.entries), ())
     return shapes
+
+
+def _narrowed(shape: tuple[int, ...], pattern: Pattern, turn: int) -> tuple[int, ...]:
+    """In turn, the usual ways of broadcasting to a shape."""
+    usual = list(shape)
+    if pattern.optional_axis is not None:
+        del usual[pattern.optional_axis]
+    padding = tuple(n if axis in (0, len(shape) - 1) else 1 for axis, n in enumerate(shape))
+    ways = padding, tuple(usual), shape, shape, tuple(usual[-2:]), tuple(usual[-1:])
+    return ways[turn % len(ways)]
 
 
 def size_names(method: TracedMethod, absent: Collection[str] = ()) -> set[str]:
     passed = [parameter for parameter in method.parameters if parameter.name not in absent]
     patterns = [parameter.pattern for parameter in passed if parameter.pattern]
     names = {entry for pattern in patterns for entry in pattern.entries if isinstance(entry, str)}
-    sizes = {parameter.name for parameter in passed if not parameter.pattern}
+    sizes = {parameter.name for parameter in passed if parameter.is_size}
     return {"..." if is_group(name) else name for name in names} | sizes
 
 
@@ -122,14 +143,29 @@ def axis_labels(pattern: Pattern, rank: int) -> list[tuple[int | str, int]]:
     return [(x, place) for x in pattern.entries for place in range(in_group if is_group(x) else 1)]
 
 
+def _broadcast_labels(
+    pattern: Pattern, rank: int, known: Collection[Label]
+) -> list[tuple[int | str, int]]:
+    in_group = sum(name in pattern.entries and is_group(name) for name, _ in known)
+    labels = axis_labels(pattern, in_group + sum(not is_group(x) for x in pattern.entries))
+    if pattern.optional_axis is not None and rank < len(labels):
+        del labels[pattern.optional_axis]
+    return labels[max(len(labels) - rank, 0) :]
+
+
 def run_time_axes(method: TracedMethod, shapes: Shapes) -> dict[Label, dict[str, list[int]]]:
     """For each run-time size, the axes of each argument that have it."""
     found: dict[Label, dict[str, list[int]]] = {}
-    for parameter in method.parameters:
-        if parameter.pattern is None or (shape := shapes[parameter.name]) is None:
+    for parameter in in_checking_order(method.parameters):
+        if (pattern := parameter.pattern) is None or (shape := shapes[parameter.name]) is None:
             continue
-        for axis, (entry, place) in enumerate(axis_labels(parameter.pattern, len(shape))):
-            if isinstance(entry, str):
+        if pattern.broadcasts:
+            labels = _broadcast_labels(pattern, len(shape), found)
+        else:
+            labels = axis_labels(pattern, len(shape))
+        for axis, (entry, place) in enumerate(labels):
+            is_shared = pattern.broadcasts and shape[axis] == 1 and (entry, place) in found
+            if isinstance(entry, str) and not is_shared:
                 found.setdefault((entry, place), {}).setdefault(parameter.name, []).append(axis)
     return found
 

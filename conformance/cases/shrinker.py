@@ -10,7 +10,7 @@ from isolayer.conformance.cases.case import Case, shapes_of
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.shapes import Arguments
-from isolayer.spec.passes.requirements import broken_limit
+from isolayer.spec.passes.requirements import broken_limit, misfit
 
 _MOST_TRIES = 48  # each new shape may cost a compilation
 _MOST_WORK = 40_000_000
@@ -41,7 +41,9 @@ def shrink(
 
 
 def _meets_limits(traced: TracedSpec, case: Case) -> bool:
-    return not broken_limit(traced.graph(case), Arguments(shapes_of(case)))
+    shapes = shapes_of(case)
+    is_misfit = misfit(traced.methods[case.method].parameters, shapes)
+    return not (is_misfit or broken_limit(traced.graph(case), Arguments(shapes)))
 
 
 def _plainer(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candidates:
@@ -51,6 +53,20 @@ def _plainer(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candida
         yield "scale", dataclasses.replace(case, loss_scale=1)
     if case.training:
         yield "mode", dataclasses.replace(case, training=False)
+    for parameter in traced.methods[case.method].parameters:
+        name, given = parameter.name, case.arguments[parameter.name]
+        is_narrow = (
+            isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.itemsize < 8
+        )
+        if is_narrow and parameter.pattern and not parameter.pattern.stored:
+            yield (
+                name,
+                dataclasses.replace(case, arguments={**case.arguments, name: given.astype(int)}),
+            )
+        if parameter.is_flag and given:
+            plainer = dataclasses.replace(case, arguments={**case.arguments, name: False})
+            if traced.variant(plainer) in traced.methods[case.method].graphs:
+                yield name, plainer
     free = [path for path in case.fields if path not in fixed]
     for dropped in (free, *([path] for path in free[:8])) if free else ():
         fields = {path: x for path, x in case.fields.items() if path not in dropped}
@@ -70,7 +86,7 @@ def _smaller(traced: TracedSpec, case: Case, fixed: Collection[str]) -> _Candida
         return changed({name: np.array(x[keys[name]]) for name, x in arrays.items()})
 
     for name, given in case.arguments.items():
-        for size in (1, given // 2) if isinstance(given, int) and name not in fixed else ():
+        for size in (1, given // 2) if type(given) is int and name not in fixed else ():
             if 0 < size < given:
                 yield (name, given, size), changed({name: size})
     for label, axes in traced.run_time_axes(case).items():

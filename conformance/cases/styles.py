@@ -86,6 +86,18 @@ def _integers(low: int, high: int) -> Style:
 
 FLAGS = (*[_flags(0.5)] * 2, _dead_rows(-1), _flags(0.9), _flags(0), _flags(1), _dead_rows(0))
 INTEGERS = (_integers(0, 2), _integers(0, 3), _integers(-4, 9))
+NUMBERS = (unchanged, positive, positive, normal, tied)  # for a `float`, which is often a scale
+
+
+def of_integers(stored: str) -> tuple[Style, ...]:
+    """For an argument that names its kind of int. Both ends of a small one occur."""
+    limits = np.iinfo(stored)
+    usual = (*INTEGERS[:2], _integers(max(limits.min, -4), 9))
+    if limits.bits > 16:
+        return usual
+    ends = [limits.min, limits.max, limits.max, 0, 1]
+    whole = _integers(limits.min, limits.max + 1)
+    return (*usual, whole, lambda rng, like: rng.choice(ends, like.shape), whole)
 
 
 def of_argument(dtype: str, numbers: Sequence[float] = ()) -> tuple[Style, ...]:

@@ -12,7 +12,9 @@ from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.spec import Layer, Tensor
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.signatures import nested
 from isolayer.spec.ir.values import Array, join
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.fused_ops import FusedOp
@@ -73,8 +75,8 @@ class Tape(Reference):
         self.undefined: dict[Slot, Array] = {}  # entries of the results of fused ops
         arrays_given = (x for x in case.arguments.values() if isinstance(x, np.ndarray))
         self.has_special_input = not all(np.isfinite(x).all() for x in arrays_given)
-        result = self.run(case.method, case.arguments)
-        self.outputs = [*map(self._slot, result if isinstance(result, tuple) else (result,))]
+        arguments = nested(traced.methods[case.method].parameters, case.arguments)
+        self.outputs = [*map(self._slot, flatten(self.run(case.method, arguments))[0])]
         needed, live = {*self.outputs, *self.stored.values()}, []
         for step in reversed(self.steps):
             if step.result in needed:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -18,7 +18,9 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.fields import checked_initial
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.graph import Apply, Graph, TracedMethod, Variant
+from isolayer.spec.ir.signatures import arguments_of, flattened, nested
 from isolayer.spec.ir.values import Array, join
+from isolayer.spec.methods import Parameter
 from isolayer.spec.structure import array_fields
 from isolayer.spec.tracing.tracer import trace
 
@@ -54,7 +56,7 @@ class TracedSpec:
 
     def variant(self, case: Case) -> Variant:
         """Modes that have the same code are one variant."""
-        absent = frozenset(name for name, x in case.arguments.items() if x is None)
+        absent = frozenset(name for name, x in case.arguments.items() if x is None or x is False)
         return Variant(case.training and self.methods[case.method].reads_training, absent)
 
     def form(self, case: Case) -> Form:
@@ -101,14 +103,11 @@ class TracedSpec:
                 f"a case has loss_scale={case.loss_scale!r}. Give a finite number from 0 up."
             )
         parameters = self.method(case.method).parameters
-        arguments = getattr(type(self.spec), case.method).bind(**case.arguments)
+        whole = getattr(type(self.spec), case.method).bind(**_by_name(parameters, case.arguments))
         # The reference says what is wrong with an argument.
-        getattr(self.reference(), case.method)(**arguments, training=case.training)
-        for parameter in parameters:
-            if parameter.pattern and (given := arguments[parameter.name]) is not None:
-                arguments[parameter.name] = np.array(given, stored_as(parameter.pattern.dtype))
-            elif arguments[parameter.name] is not None:
-                arguments[parameter.name] = int(arguments[parameter.name])
+        getattr(self.reference(), case.method)(**whole, training=case.training)
+        leaves = flattened(parameters, whole)
+        arguments = {p.name: _as_stored(p, leaves[p.name]) for p in parameters}
         fields = {}
         for path, given in case.fields.items():
             if (field := self.fields.get(path)) is None:
@@ -135,3 +134,30 @@ class TracedSpec:
             for path, x in self.arrays(case).items()
         }
         return dataclasses.replace(case, arguments=arguments, fields=fields)
+
+
+def _by_name(parameters: Sequence[Parameter], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts the arrays that go by path into their nests."""
+    arguments = dict(given)
+    for name, nest, leaves in arguments_of(parameters):
+        paths = [leaf.name for leaf in leaves]
+        if nest.is_leaf or arguments.keys().isdisjoint(paths):
+            continue
+        if name in arguments or not arguments.keys() >= {*paths}:
+            raise SpecError(f"give the case either {name}, or each of {', '.join(paths)}.")
+        arguments |= nested(leaves, {path: arguments.pop(path) for path in paths})
+    return arguments
+
+
+def _as_stored(parameter: Parameter, given: Any) -> Any:
+    """A Python float stays one, and an array of ints keeps its dtype."""
+    if given is None:
+        return None
+    if parameter.pattern is None:
+        return bool(given) if parameter.is_flag else int(given)
+    if parameter.is_number and type(given) in (int, float):
+        return float(given)
+    dtype = parameter.pattern.dtype
+    if dtype == dtypes.INT and isinstance(given, np.ndarray) and given.dtype.kind in "iu":
+        return np.array(given)
+    return np.array(given, stored_as(dtype))

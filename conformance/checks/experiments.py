@@ -45,6 +45,7 @@ class Observation:
     trainables: set[str] = field(default_factory=set)
     extra_trainables: Sequence[str] = ()  # by the model's own names, which may be the spec's too
     outputs: list[Array] = field(default_factory=list)
+    output_paths: Sequence[str] = ()  # in the containers that the spec returns
     gradients: dict[Source, Array] = field(default_factory=dict)
     overwritten: Sequence[str] = ()  # arguments
     tracked: Sequence[str] = ()  # fields that require a gradient after the call

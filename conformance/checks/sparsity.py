@@ -76,7 +76,7 @@ class Sparsity(EveryCaseCheck):
 def _zero_patterns(seen: Observation, expected: Expectation) -> dict[str, ZeroPattern]:
     """The outputs and gradients that have structural zeros, by their names in the report."""
     pairs = enumerate(zip(seen.outputs, expected.outputs, strict=False))
-    patterns = {output_name(index, len(expected.outputs)): pair for index, pair in pairs}
+    patterns = {output_name(index, seen): pair for index, pair in pairs}
     for source, target in expected.gradients.items():
         if source in seen.gradients and not expected.gradients_skipped:
             patterns[f"the gradient of {source.name}"] = seen.gradients[source], target

@@ -102,7 +102,7 @@ class Verdict:
             return self
         for index, (got, target) in enumerate(zip(seen.outputs, expected.outputs, strict=True)):
             if problem := compare(got, target):
-                self.add(None, f"{output_name(index, count)} {problem}", got, target.values, index)
+                self.add(None, f"{output_name(index, seen)} {problem}", got, target.values, index)
         return self
 
     def gradients(self, seen: Observation, expected: Expectation, compare: Comparison) -> Self:
@@ -148,8 +148,10 @@ class Verdict:
         return self
 
 
-def output_name(index: int, count: int) -> str:
-    return f"output {index}" if count > 1 else "the output"
+def output_name(index: int, seen: Observation) -> str:
+    if len(seen.outputs) == 1:
+        return "the output"
+    return f"output {seen.output_paths[index] if index < len(seen.output_paths) else index}"
 
 
 def like(seen: Observation, expected: Expectation) -> Expectation:

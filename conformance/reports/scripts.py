@@ -28,13 +28,16 @@ def script(
 
     def value(x: object) -> str:
         if not isinstance(x, np.ndarray):
-            return repr(x)
+            return f'float("{x}")' if isinstance(x, float) and not np.isfinite(x) else repr(x)
         if not 0 < x.size <= _MOST_ENTRIES_SHOWN or not np.isfinite(x).all():
             large.append(x)
             return f"others[{len(large) - 1}]"
         # The shortest digits that give the same float32.
         numbers = x.astype(str).astype(float) if x.dtype == np.float32 else x
-        return repr(numbers.tolist())
+        is_plain = x.dtype.name in ("bool", "int64") or (x.dtype == np.float32 and x.ndim)
+        if is_plain or x.dtype.kind not in "iuf":
+            return repr(numbers.tolist())
+        return f"np.array({numbers.tolist()!r}, {literal(x.dtype.name)})"
 
     def entries(arrays: Mapping[str, object]) -> str:
         lines = "".join(f"\n        {literal(name)}: {value(x)}," for name, x in arrays.items())
@@ -59,7 +62,9 @@ def script(
     shipped = dumps((spec, ports, large), spec, *(port.make for port in ports.values()))
     return "\n".join(
         [
-            "import base64\nimport pickle\n\nfrom isolayer.conformance import Case, check\n",
+            "import base64\nimport pickle\n",
+            *(["import numpy as np\n"] if "np.array(" in "".join(lines) else []),
+            "from isolayer.conformance import Case, check\n",
             "# A copy from when it failed. To try a fix, import your own spec and ports instead.",
             'spec, ports, others = pickle.loads(base64.b64decode("""',
             base64.encodebytes(shipped).decode().rstrip(),

@@ -19,7 +19,7 @@ def reuse_compiled(driver: AnyDriver, case: Case, *options: object) -> AnyDriver
         *options,
         case.method,
         case.training,
-        *(x.shape if isinstance(x, np.ndarray) else x for x in case.arguments.values()),
+        *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in case.arguments.values()),
         *(driver.to_numpy(array).tobytes() for array in constants),
     )
     return _KEPT.setdefault(kind, {}).setdefault(key, driver)

@@ -31,7 +31,9 @@ from isolayer.spec import Layer, SpecError
 from isolayer.spec.errors import failing_line
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
+from isolayer.spec.ir.patterns import Pattern
 from isolayer.spec.ir.shapes import show
+from isolayer.spec.ir.signatures import arguments_of
 from isolayer.spec.ir.values import Array
 
 TIMEOUT = 300.0  # seconds for one experiment
@@ -154,6 +156,7 @@ class Executor:
         else:
             outcome = driver.differentiate(call, experiment.execution, device)
         seen.outputs = [*map(driver.to_numpy, outcome.outputs)]
+        seen.output_paths = call.result.paths() if call.result else ()
         seen.overwritten = outcome.overwritten
         seen.tracked = [path for path, own in self._own_paths.items() if own in outcome.tracked]
         by_path = {path: outcome.field_gradients.get(own) for path, own in self._own_paths.items()}
@@ -240,18 +243,34 @@ class Executor:
         parameters = self._traced.methods[case.method].parameters
         for parameter in parameters:
             name, given = parameter.name, case.arguments[parameter.name]
-            if given is not None and parameter.pattern:
-                labels = axis_labels(parameter.pattern, given.ndim)
-                open_shapes[name] = [size if isinstance(size, int) else None for size, _ in labels]
+            if isinstance(given, np.ndarray) and (pattern := parameter.pattern):
+                open_shapes[name] = _open_shape(pattern, given.ndim)
+                if self._job.port and pattern.dtype == dtypes.INT and not pattern.stored:
+                    given = given.astype(np.int64)  # a port need take no other kind
                 arguments[name] = laid_out(given, case.layout)
             elif given is not None:
                 arguments[name] = given
-        by_position = [p.name in arguments and not p.keyword_only for p in parameters]
+        passed = [(x, x.leaves[0].name in arguments) for x in arguments_of(parameters)]
+        by_position = [is_given and not x.leaves[0].keyword_only for x, is_given in passed]
+        nests = tuple((x.name, x.nest) for x, is_given in passed if is_given and not x.nest.is_leaf)
         upstream = [None if g is None else laid_out(g, case.layout) for g in experiment.upstream]
         positional = [*by_position, False].index(False)
         return base.Invocation(
-            case.method, case.training, arguments, upstream, positional, open_shapes
+            case.method,
+            case.training,
+            arguments,
+            upstream,
+            positional,
+            open_shapes,
+            nests,
+            self._traced.graph(case).nest,
         )
+
+
+def _open_shape(pattern: Pattern, rank: int) -> list[int | None]:
+    if pattern.broadcasts:
+        return [None] * rank
+    return [size if isinstance(size, int) else None for size, _ in axis_labels(pattern, rank)]
 
 
 def _rewired(x: Array) -> Array:

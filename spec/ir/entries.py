@@ -1,6 +1,6 @@
-"""Shape patterns as generated code holds them, such as `("...", 64)`, and their run-time check."""
+"""Arguments as generated code declares them, such as `("...", 64)`, and their run-time check."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 
@@ -23,13 +23,17 @@ def group_position(entries: Entries) -> int | None:
     return None
 
 
-def mismatch(argument: str, shape: Any, entries: Entries, names: dict[str, Any]) -> str:
+def _where(entries: Entries, names: dict[str, Any]) -> str:
     known = [
         f"{entry} = {show(size) if is_group(entry) else size}"
         for entry, size in names.items()
         if entry in entries
     ]
-    where = f", where {', '.join(known)}" if known else ""
+    return f", where {', '.join(known)}" if known else ""
+
+
+def mismatch(argument: str, shape: Any, entries: Entries, names: dict[str, Any]) -> str:
+    where = _where(entries, names)
     has_channels_first = len(shape) == len(entries) > 2 and (shape[1] == entries[-1]) is True
     return f"{argument} has shape {show(shape)}, but should have shape {show(entries)}{where}. " + (
         "Channels come last: move axis 1 there."
@@ -59,3 +63,91 @@ def fits(shape: tuple[Any, ...], entries: Entries, names: dict[str, Any]) -> boo
 
 def _differ(left: Any, right: Any) -> bool:
     return left is not None and right is not None and left != right
+
+
+def aligned(
+    shape: tuple[Any, ...], entries: Entries, optional: int | None, names: dict[str, Any]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """A real shape with axes of 1 added, and what that broadcasts to; or None if it does not.
+
+    A shape with too few axes lacks the `optional` one first, which counts from the end.
+    """
+    wanted: list[Any] = []
+    for entry in entries:
+        wanted += names[str(entry)] if is_group(entry) else [entry]
+    if len(shape) > len(wanted):
+        return None
+    padded = list(shape)
+    if optional is not None and -optional <= len(shape) < len(wanted):
+        padded.insert(len(shape) + optional + 1, 1)
+    padded = [1] * (len(wanted) - len(padded)) + padded
+    for axis, size in enumerate(padded):
+        if isinstance(wanted[axis], str):
+            wanted[axis] = names.setdefault(wanted[axis], size)
+        if _differ(size, wanted[axis]) and size != 1:
+            return None
+    return tuple(padded), tuple(wanted)
+
+
+def no_broadcast(
+    argument: str, shape: Any, entries: Entries, optional: int | None, names: dict[str, Any]
+) -> str:
+    wanted = show(entries)
+    if optional is not None:
+        fewer = *entries[:optional], *entries[optional:][1:]
+        wanted = f"{show(fewer)} or, with one more axis, to {wanted}"
+    return (
+        f"{argument} has shape {show(shape)}, but should broadcast to {wanted}"
+        f"{_where(entries, names)}. Give it those last axes, with 1 for any that it shares."
+    )
+
+
+def is_sortable(keys: Iterable[object]) -> bool:
+    """Whether these can be the keys of a dict of tensors, which JAX and TensorFlow sort."""
+    return {*map(type, keys)} in (set(), {str}, {int})
+
+
+def has_containers_of(value: Any, declared: Any) -> bool:
+    """Tuples and lists stand for each other, and for a named tuple; any mapping for a dict."""
+    if declared is None or value is None:
+        return value is declared
+    if isinstance(declared, dict):
+        if not isinstance(value, Mapping) or len(value) != len(declared):
+            return False
+        return all(k in value and has_containers_of(value[k], x) for k, x in declared.items())
+    if not isinstance(declared, (tuple, list)):  # a tensor, which may be written as a list
+        if isinstance(value, (tuple, list)):
+            return not any(hasattr(x, "shape") and len(x.shape) > 0 for x in value)
+        return not isinstance(value, Mapping)
+    if not isinstance(value, (tuple, list)) or len(value) != len(declared):
+        return False
+    are_named = hasattr(value, "_fields") and hasattr(declared, "_fields")
+    if are_named and value._fields != declared._fields:  # type: ignore[union-attr]
+        return False
+    return all(has_containers_of(value[at], x) for at, x in enumerate(declared))
+
+
+def other_containers(argument: str, value: object, declared: object) -> str:
+    return (
+        f"{argument} is {described(value)}, but should be {described(declared)}. "
+        "Pass those containers, or declare others in @shaped."
+    )
+
+
+def described(value: Any) -> str:
+    """Containers as Python writes them, with each array's dtype and shape in its place."""
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key!r}: {described(value[key])}' for key in value)}}}"
+    if hasattr(value, "_fields"):
+        members = (f"{key}={described(x)}" for key, x in zip(value._fields, value, strict=True))
+        return f"{type(value).__name__}({', '.join(members)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(described, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(described, value))}{',' * (len(value) == 1)})"
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        dtype = str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
+        shape = value.shape
+        is_listed = isinstance(shape, tuple) or getattr(shape, "rank", None) is not None
+        return dtype + (show(shape) if is_listed else str(shape))
+    return "tensor" if value is ... else str(value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,39 @@ class Nest:
     kind: type | None = None  # None for a leaf; else tuple, list, dict, NoneType or a named tuple
     members: tuple[Nest, ...] = ()
     keys: tuple[Any, ...] = ()  # of a dict
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.kind is None
+
+    def containers(self) -> Iterator[Nest]:
+        """This one, unless it is a leaf, and all inside it."""
+        if not self.is_leaf:
+            yield self
+        for member in self.members:
+            yield from member.containers()
+
+    def paths(self) -> list[str]:
+        """For each leaf, the keys, field names and indices that lead to it, with dots between."""
+        if self.is_leaf:
+            return [""]
+        labels = getattr(self.kind, "_fields", self.keys or range(len(self.members)))
+        return [
+            f"{label}" if member.is_leaf else f"{label}.{path}"
+            for label, member in zip(labels, self.members, strict=True)
+            for path in member.paths()
+        ]
+
+    def subscripts(self) -> list[tuple[Any, ...]]:
+        """For each leaf, the keys and indices that lead to it."""
+        if self.is_leaf:
+            return [()]
+        pairs = zip(self.keys or range(len(self.members)), self.members, strict=True)
+        return [(key, *rest) for key, member in pairs for rest in member.subscripts()]
+
+    def picked_from(self, value: Any) -> list[Any]:
+        """What stands in the places of the leaves, in any containers that have those places."""
+        return [functools.reduce(operator.getitem, keys, value) for keys in self.subscripts()]
 
     def filled(self, leaves: Iterable[Any]) -> Any:
         """The containers again, around these leaves."""

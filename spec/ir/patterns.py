@@ -14,8 +14,13 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import (
     Entries,
+    aligned,
     fits,
     group_position,
+    is_group,
+    mismatch,
+    no_broadcast,
+    show,
 )
 from isolayer.spec.ir.shapes import Dims, group_index
 from isolayer.spec.ir.sizes import Axes, Dim, Size
@@ -23,6 +28,7 @@ from isolayer.spec.ir.sizes import Axes, Dim, Size
 # Gives the value of a static field or property, or None if the layer has none of that name.
 Statics: TypeAlias = Callable[[str], Any]
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -36,9 +42,55 @@ _OPERATORS = {
 class Pattern:
     entries: Entries
     dtype: str = dtypes.FLOAT
+    broadcasts: bool = False
+    optional_axis: int | None = None  # of one that broadcasts, from the end: what it lacks first
+    stored: str | None = None  # the kind of int that callers usually have, such as "uint8"
+
+    def __str__(self) -> str:
+        return f"{self.stored or self.dtype}{show(self.entries)}"
+
+    def exact(self) -> Pattern:
+        """The usual shape of one that broadcasts, as a pattern that does not."""
+        entries = list(self.entries)
+        if self.optional_axis is not None:
+            del entries[self.optional_axis]
+        return Pattern(tuple(entries), self.dtype, stored=self.stored)
+
+    def misfit(self, argument: str, shape: Dims, names: dict[str, Any]) -> str | None:
+        """Why a symbolic shape certainly does not fit. The called method checks the rest."""
+        earlier = dict(names)
+        if not self.broadcasts:
+            fit = could_fit(shape, self.entries, names)
+            return None if fit else mismatch(argument, shape, self.entries, earlier)
+        if group_index(shape) is not None or any(
+            is_group(x) and x not in names for x in self.entries
+        ):
+            return None
+        known = tuple(size if isinstance(size, int) else None for size in shape)
+        if aligned(known, self.entries, self.optional_axis, names):
+            return None
+        return no_broadcast(argument, shape, self.entries, self.optional_axis, earlier)
+
+    def broadcast_shape(self, argument: str, names: dict[str, Any]) -> Dims:
+        """What an argument broadcasts to. A size that no other argument has is its own."""
+        shape: list[Any] = []
+        is_counted_back = True
+        for index in range(-1, -len(self.entries) - 1, -1):
+            entry = self.entries[index]
+            is_counted_back &= not is_group(entry) and index != self.optional_axis
+            if isinstance(entry, str) and entry not in names and not is_counted_back:
+                raise SpecError(
+                    f"{argument} broadcasts to {show(self.entries)}, but no other argument says "
+                    f"what `{entry}` is. Use that in the shape of one that is always given."
+                )
+            own = Size.of(Dim(argument, index))
+            shape.insert(0, entry if isinstance(entry, int) else names.setdefault(entry, own))
+        return tuple(shape)
 
     def shape(self, argument: str, names: dict[str, Any]) -> Dims:
         """The symbolic shape of an argument. `names` keeps what each name first stood for."""
+        if self.broadcasts:
+            return (Axes(argument),)
         at = group_position(self.entries)
         length = len(self.entries)
         shape: list[Any] = []
@@ -58,12 +110,20 @@ def field_shape(text: str, statics: Statics) -> tuple[int, ...]:
 
 
 def argument_pattern(text: str, statics: Statics) -> Pattern:
-    typed = re.fullmatch(r"\s*(\w+)\[(.*)\]\s*", text)
-    dtype, text = typed.groups() if typed else (dtypes.FLOAT, text)
+    typed = re.fullmatch(r"\s*(broadcast\s+)?(\w+)\[(.*)\]\s*", text)
+    broadcasts, dtype, text = typed.groups() if typed else (None, dtypes.FLOAT, text)
+    dtype, stored = (dtypes.INT, dtype) if dtype in _INTEGERS else (dtype, None)
     if dtype not in (dtypes.FLOAT, dtypes.INT, dtypes.BOOL):
-        raise SpecError(f"{dtype}[...] is not a dtype of an argument. Use float, int or bool.")
+        raise SpecError(
+            f"{dtype}[...] is not a dtype of an argument. Use float, int or bool, or a kind of "
+            "int such as uint8."
+        )
     entries: list[int | str] = []
+    optional: list[int] = []
     for word in _words(text):
+        if broadcasts and word.endswith("?"):
+            word = word[:-1]
+            optional.append(len(entries))
         value = statics(word) if word.isidentifier() else ()
         if word == "..." or value is None:
             entries.append(word)
@@ -73,7 +133,10 @@ def argument_pattern(text: str, statics: Statics) -> Pattern:
             entries += _fixed_sizes(word, statics)
     if entries.count("...") > 1:
         raise SpecError(f"the shape {text!r} has `...` twice. Keep one, and name the other axes.")
-    return Pattern(tuple(entries), dtype)
+    if optional and (optional[1:] or "..." in entries[optional[0] :]):
+        raise SpecError(f"the shape {text!r} may have `?` on only one axis, after any `...`.")
+    optional_axis = optional[0] - len(entries) if optional else None
+    return Pattern(tuple(entries), dtype, bool(broadcasts), optional_axis, stored)
 
 
 def _is_size_name(entry: Any) -> bool:

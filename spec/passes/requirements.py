@@ -1,16 +1,16 @@
 """Finds out whether given shapes break a limit of a graph, or of any graph that it calls."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.context import entered
-from isolayer.spec.ir.entries import mismatch
 from isolayer.spec.ir.graph import Call, Graph, Value
-from isolayer.spec.ir.patterns import could_fit
 from isolayer.spec.ir.shapes import Arguments
+from isolayer.spec.ir.signatures import in_checking_order
 from isolayer.spec.ir.sizes import RELATIONS
+from isolayer.spec.methods import Parameter
 
 
 def broken_limit(graph: Graph, given: Arguments, seen: set[Any] | None = None) -> str | None:
@@ -42,12 +42,18 @@ def _broken_by_call(call: Call, given: Arguments, seen: set[Any]) -> str | None:
     if (key := (call.graph, repr(passed))) in seen:  # shared layers would multiply the work
         return None
     seen.add(key)
+    problem = misfit(call.method.parameters, passed)
+    return problem or broken_limit(call.graph, Arguments(passed), seen)
+
+
+def misfit(parameters: Sequence[Parameter], shapes: Mapping[str, Any]) -> str | None:
+    """The first shape that is certainly not as declared."""
     names: dict[str, Any] = {}
-    for parameter in call.method.parameters:
-        name, pattern = parameter.name, parameter.pattern
-        if pattern and name in passed and not could_fit(passed[name], pattern.entries, names):
-            return mismatch(name, passed[name], pattern.entries, {})
-    return broken_limit(call.graph, Arguments(passed), seen)
+    for parameter in in_checking_order(parameters):
+        name, pattern, shape = parameter.name, parameter.pattern, shapes.get(parameter.name)
+        if pattern and shape is not None and (problem := pattern.misfit(name, shape, names)):
+            return problem
+    return None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 
 from isolayer.spec.errors import Line, SpecError, warn_at
 from isolayer.spec.ir.context import entered
-from isolayer.spec.ir.graph import Apply, Constant, Graph, Node, Value
+from isolayer.spec.ir.graph import Apply, Call, Constant, Graph, Node, Value
 from isolayer.spec.ir.shapes import demand, rank
 from isolayer.spec.ir.sizes import Axes, Size
 from isolayer.spec.layer import Layer
@@ -56,6 +56,7 @@ def verified(record: Callable[..., Recorder], subject: str, function: Callable[.
 def _holds_a_number(node: Node) -> bool:
     has_attributes = isinstance(node, Apply) and bool(node.attributes)
     has_number = any(not isinstance(x, Value) for x in node.inputs)
+    has_number |= isinstance(node, Call) and bool(node.plain)
     return isinstance(node, Constant) or has_attributes or has_number
 
 
@@ -86,4 +87,6 @@ def fingerprint(graph: Graph) -> list[Any]:
         return [type(node).__name__, own, bodies, [repr(value.type) for value in node.outputs]]
 
     limits = [repr(requirement.condition) for requirement in graph.requirements]
-    return described([graph.inputs, [*map(parts, graph.all_nodes())], graph.results, limits])
+    return described(
+        [graph.inputs, [*map(parts, graph.all_nodes())], graph.results, limits, repr(graph.nest)]
+    )

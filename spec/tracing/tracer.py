@@ -6,20 +6,20 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from typing import Any
 
-from isolayer.spec import ops
 from isolayer.spec.errors import SpecError, UnmetError, warn_at
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.entries import is_group, mismatch
+from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import Call, Graph, Program, TracedMethod, Variant
 from isolayer.spec.ir.patterns import Pattern, could_fit
 from isolayer.spec.ir.shapes import Arguments, Dims, TensorType, same_shape
-from isolayer.spec.ir.sizes import Axes, Size
+from isolayer.spec.ir.signatures import absent_from, arguments_of, flattened, has_only_tensors
+from isolayer.spec.ir.sizes import Axes
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
-from isolayer.spec.ops.record import as_tensor
 from isolayer.spec.passes.accumulators import summing_methods, widen_accumulators
 from isolayer.spec.passes.masks import fuse_masks
 from isolayer.spec.passes.requirements import broken_limit
@@ -33,6 +33,15 @@ from isolayer.spec.structure import (
     statics_of,
 )
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracing.calls import (
+    NeedsInliningError,
+    as_seen,
+    as_traced,
+    checked_arguments,
+    implied_parameters,
+    require_tensors,
+    without_changes,
+)
 from isolayer.spec.tracing.method_table import MethodTable, Signature
 from isolayer.spec.tracing.recorder import Recorder, fused_again
 from isolayer.spec.tracing.retraces import fingerprint, verified
@@ -82,14 +91,11 @@ def _with_every_method(tracer: _Tracer) -> _Tracer:
 class _LearnedShapes(BaseException):
     """Restarts a `forward` without @shaped, now that a child has said what it takes."""
 
-    def __init__(self, patterns: dict[str, Pattern]) -> None:
-        self._patterns = patterns
+    def __init__(self, learned: dict[str, list[Parameter]]) -> None:
+        self._learned = learned  # what stands in place of a parameter
 
     def applied_to(self, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
-        return tuple(
-            dataclasses.replace(p, pattern=self._patterns.get(p.name, p.pattern))
-            for p in parameters
-        )
+        return tuple(new for p in parameters for new in self._learned.get(p.name, [p]))
 
 
 class _Tracer:
@@ -117,10 +123,10 @@ class _Tracer:
         self._open.add(key)
         earlier = self.table.mark()
         with blamed(layer, self.program.paths[layer], method.name):
-            parameters = from_caller or method.parameters(statics_of(layer))
+            parameters = from_caller or method.parameters(layer, statics_of(layer))
             while True:
                 try:
-                    result = self._traced(layer, method, parameters)
+                    result = self._traced(layer, method, parameters, bool(from_caller))
                     break
                 except _LearnedShapes as learned:
                     parameters = learned.applied_to(parameters)
@@ -128,22 +134,21 @@ class _Tracer:
         self._open.remove(key)
         return dataclasses.replace(result, name=name, is_overload=name != method.name, layer=layer)
 
-    def for_call(
-        self, layer: Layer, method: Method, arguments: dict[str, Any]
-    ) -> TracedMethod | None:
-        """A method without @shaped, for these arguments. None if it has to be inlined."""
-        parameters = _parameters_for(method, arguments)
+    def for_call(self, layer: Layer, method: Method, parameters: Signature) -> TracedMethod | None:
+        """A method without @shaped, for a call's signature. None if it has to be inlined."""
         if parameters is None:
             return None
         is_first = self.table.name_for(layer, method.name, parameters) == method.name
-        if is_first and len(parameters) == len(arguments):
-            return self.method(layer, method, parameters)
-        if any(layer is running for running, _ in self._open):
+        is_whole = len(parameters) == len(method.signature.parameters)
+        is_plain = is_first and is_whole and has_only_tensors(parameters)
+        if not is_plain and any(layer is running for running, _ in self._open):
             return None
         earlier, running = self.table.mark(), set(self._open)
         try:
             return self.method(layer, method, parameters)
-        except SpecError:  # it may work inlined, as it does if it returns a list
+        except SpecError as error:  # it may work inlined, as it does if it returns a number
+            if is_plain and not isinstance(error.__context__, NeedsInliningError):
+                raise
             self.table.forget_after(earlier)
             self._open = running
             return None
@@ -158,7 +163,7 @@ class _Tracer:
                 return function(*bound.args, **bound.kwargs)
 
             recorder = _MethodRecorder(self, root, method, traced.parameters, variant.training)
-            return fingerprint(recorder.record(function, invoke, traced.parameters, variant.absent))
+            return fingerprint(recorder.record_method(function, invoke, variant.absent))
 
         with blamed(root, "", "__call__"):
             forward = functools.partial(method, root)
@@ -169,19 +174,22 @@ class _Tracer:
                 )
 
     def _traced(
-        self, layer: Layer, method: Method, parameters: tuple[Parameter, ...]
+        self, layer: Layer, method: Method, parameters: tuple[Parameter, ...], is_implied: bool
     ) -> TracedMethod:
         writes = WriteLog()
+
+        def invoke(arguments: dict[str, Any]) -> Any:
+            call = functools.partial(method.invoke, layer)
+            if not is_implied:
+                return without_changes(call, arguments, lends_tensors=False)
+            result = without_changes(call, arguments, lends_tensors=True)
+            require_tensors(result, parameters)
+            return result
 
         def record_once(variant: Variant, padded: Axes | None = None) -> _MethodRecorder:
             recorder = _MethodRecorder(self, layer, method, parameters, variant.training)
             recorder.padded, recorder.writes = padded, WriteLog() if padded else writes
-            recorder.record(
-                method.function,
-                lambda arguments: method.invoke(layer, arguments),
-                parameters,
-                variant.absent,
-            )
+            recorder.record_method(method.function, invoke, variant.absent)
             return recorder
 
         def record(variant: Variant) -> Graph:
@@ -189,9 +197,9 @@ class _Tracer:
 
         subject = f"{label(layer, self.program.paths[layer])}, in {method.name}"
         graphs, unmet = {}, {}
-        optional = [parameter.name for parameter in parameters if parameter.optional]
-        for omitted in itertools.product((False, True), repeat=len(optional)):
-            absent = frozenset(itertools.compress(optional, omitted))
+        choices = [x.leaves for x in arguments_of(parameters) if x.is_a_choice]
+        for omitted in itertools.product((False, True), repeat=len(choices)):
+            absent = frozenset(p.name for own in itertools.compress(choices, omitted) for p in own)
             evaluating, training = Variant(False, absent), Variant(True, absent)
             try:
                 graph = graphs[evaluating] = record(evaluating)
@@ -226,7 +234,20 @@ class _MethodRecorder(Recorder):
         self._tracer = tracer
         self._family = first_paths(layer)
         self._result_types: dict[tuple[Graph, str], list[TensorType]] = {}
-        self._open = {p.name: p.pattern for p in parameters if method.shapes is None}
+        self._parameters, self._is_root = parameters, layer is tracer.program.root
+        self._open = [p for p in parameters if method.shapes is None and not p.is_plain]
+
+    def record_method(
+        self, function: Any, invoke: Callable[[dict[str, Any]], Any], absent: frozenset[str]
+    ) -> Graph:
+        flags = {p.name: p.name not in absent for p in self._parameters if p.is_flag}
+        self.graph.flags = flags
+        return self.record(
+            function,
+            lambda inputs: invoke(as_traced(self._parameters, inputs | flags)),
+            [p for p in self._parameters if not p.is_flag],
+            absent,
+        )
 
     def knows(self, layer: Layer) -> bool:
         return layer in self._family
@@ -237,63 +258,113 @@ class _MethodRecorder(Recorder):
         return self.training
 
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
-        written = arguments
         if method.shapes is not None:
             traced = self._tracer.method(layer, method)
-        elif found := self._tracer.for_call(layer, method, arguments):
-            traced, arguments = found, {p.name: arguments[p.name] for p in found.parameters}
+        elif found := self._tracer.for_call(
+            layer, method, implied_parameters(method, arguments, bool(self.graph.flags))
+        ):
+            traced = found
         else:
             return self._inline(layer, method, arguments)
-        self._learn_shapes(traced, arguments)
+        self._learn_nests(traced, arguments)
         subject = label(layer, self._tracer.program.paths[layer])
-        if refusal := traced.refusal(arguments):
+        with _calling(subject):
+            leaves = flattened(traced.parameters, arguments)
+        self._learn_shapes(traced, leaves)
+        with _calling(subject):
+            flags = checked_arguments([p for p in traced.parameters if p.is_flag], leaves)
+        if refusal := traced.refusal(leaves):
             raise UnmetError(refusal)
-        try:
-            passed = checked_arguments(traced.parameters, arguments)
-        except SpecError as error:
-            raise SpecError(f"calling {subject}: {error}") from None
-        graph = traced.graphs[Variant(self._training, frozenset(arguments.keys() - passed.keys()))]
+        with _calling(subject):
+            checked = checked_arguments(traced.parameters, leaves)
+        graph = traced.graphs[Variant(self._training, absent_from(traced.parameters, leaves))]
+        plain = flags | {name: x for name, x in checked.items() if isinstance(x, float)}
+        passed = {name: x for name, x in checked.items() if name not in plain}
         shapes = {k: v.type.shape if isinstance(v, Tensor) else v for k, v in passed.items()}
         given, key = Arguments(shapes), (graph, repr(shapes))
         is_new = key not in self._result_types  # twins in a row are called alike
         if is_new and (problem := broken_limit(graph, given)):
             raise SpecError(f"calling {subject}: {problem}")
-        if (layer, traced.name) in self._tracer.inlined:
-            return self._inline(layer, method, written | passed)
+        broadcasts = any(p.pattern and p.pattern.broadcasts for p in traced.parameters)
+        if (layer, traced.name) in self._tracer.inlined and not broadcasts:
+            return self._inline(layer, method, arguments | as_seen(traced.parameters, checked))
         self.graph.reads_training |= traced.reads_training
         if is_new:
             self._result_types[key] = [
                 TensorType(given.shape(r.type.shape), r.type.dtype) for r in graph.results
             ]
         types = self._result_types[key]
-        results = self.add(Call, [*passed.values()], types, layer, traced, graph, tuple(passed))
-        if graph.named_tuple:
-            return graph.named_tuple._make(results)
-        return tuple(results) if graph.returns_tuple else results[0]
+        for parameter in traced.parameters if broadcasts else ():
+            if self._can_stay_narrow(parameter, traced.parameters, passed):
+                passed[parameter.name] = passed[parameter.name].narrow
+        details = layer, traced, graph, tuple(passed), plain
+        assert graph.nest
+        return graph.nest.filled(self.add(Call, [*passed.values()], types, *details))
+
+    def _can_stay_narrow(
+        self, wanted: Parameter, parameters: Sequence[Parameter], passed: dict[str, Any]
+    ) -> bool:
+        """Whether it gets an argument that has been broadcast here, and would do the same again."""
+        narrow, inputs = getattr(passed.get(wanted.name), "narrow", None), self.graph.inputs
+        if narrow is None or wanted.pattern is None:
+            return False
+        own = [p.pattern for p in self._parameters if inputs.get(p.name) is narrow.value]
+        others = (p.pattern for p in parameters if p.name in passed and p is not wanted)
+        known = {x for each in others if each and not each.broadcasts for x in each.entries}
+        names = {x for x in wanted.pattern.entries if isinstance(x, str)}
+        return own == [wanted.pattern] and names <= known
 
     def _inline(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
         if layer is not self._layer:
             self.graph.inlined[layer] = None
         return super().call(layer, method, arguments)
 
+    def _learn_nests(self, callee: TracedMethod, arguments: dict[str, Any]) -> None:
+        """An argument that goes, as it is, where a nest is wanted is such a nest."""
+        for wanted, own in itertools.product(arguments_of(callee.parameters), self._open):
+            given = arguments[wanted.name]
+            is_own = isinstance(given, Tensor) and given.value is self.graph.inputs.get(own.name)
+            is_untold = _is_open(own.pattern) and own.nest.is_leaf and self._is_root
+            if is_own and is_untold and not wanted.nest.is_leaf:
+                leaves = [
+                    dataclasses.replace(
+                        own,
+                        name=own.name + p.name.removeprefix(wanted.name),
+                        pattern=p.pattern and p.pattern.exact(),
+                        nest=wanted.nest,
+                    )
+                    for p in wanted.leaves
+                ]
+                raise _LearnedShapes({own.name: leaves})
+
     def _learn_shapes(self, callee: TracedMethod, arguments: dict[str, Any]) -> None:
         learned = {}
-        for parameter, (name, own) in itertools.product(callee.parameters, self._open.items()):
-            given, wanted, value = (
-                arguments[parameter.name],
-                parameter.pattern,
-                self.graph.inputs.get(name),
-            )
+        for parameter, opened in itertools.product(callee.parameters, self._open):
+            given, value = arguments[parameter.name], self.graph.inputs.get(opened.name)
+            wanted, own = parameter.pattern and parameter.pattern.exact(), opened.pattern
             if not (wanted and own and value and isinstance(given, Tensor)):
                 continue
+            if parameter.pattern and parameter.pattern.broadcasts and not self._is_root:
+                continue
             if same_shape(given.type.shape, value.type.shape):
-                dtype = wanted.dtype if given.value is value else own.dtype
+                like = wanted if given.value is value else own
                 if _says_more(wanted, own, value.type.shape):
-                    learned[name] = Pattern(wanted.entries, dtype)
-                elif _is_open(own) and dtype != own.dtype == dtypes.FLOAT:
-                    learned[name] = Pattern(own.entries, dtype)
+                    pattern = dataclasses.replace(like, entries=wanted.entries)
+                elif _is_open(own) and like.dtype != own.dtype == dtypes.FLOAT:
+                    pattern = dataclasses.replace(like, entries=own.entries)
+                else:
+                    continue
+                learned[opened.name] = [dataclasses.replace(opened, pattern=pattern)]
         if learned and not self.padded:
             raise _LearnedShapes(learned)
+
+
+@contextmanager
+def _calling(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"calling {subject}: {error}") from None
 
 
 def _is_open(pattern: Pattern | None) -> bool:
@@ -305,64 +376,3 @@ def _says_more(wanted: Pattern, own: Pattern, shape: Dims) -> bool:
         return not _is_open(wanted)
     fixes_rank = any(map(is_group, own.entries)) and not any(map(is_group, wanted.entries))
     return fixes_rank and could_fit(shape, wanted.entries, {})
-
-
-def _parameters_for(method: Method, arguments: dict[str, Any]) -> tuple[Parameter, ...] | None:
-    """The signature that a call implies, or None if it passes more than tensors.
-
-    Last arguments that have their defaults are left out.
-    """
-    names: dict[Any, str] = {}
-
-    def entry(size: Any) -> int | str:
-        if isinstance(size, int):
-            return size
-        is_axes = isinstance(size, Axes)
-        count = sum(name.startswith("...") == is_axes for name in names.values())
-        name = f"...{count or ''}" if is_axes else f"size_{count}"
-        return names.setdefault(size if is_axes else size.terms, name)
-
-    parameters, passed = [], dict(arguments)
-    for declared in [*method.signature.parameters.values()][::-1]:
-        if passed[declared.name] is not declared.default:
-            break
-        del passed[declared.name]
-    for name, given in passed.items():
-        if not isinstance(given, Tensor) or given.dtype not in (
-            dtypes.FLOAT,
-            dtypes.INT,
-            dtypes.BOOL,
-        ):
-            return None
-        parameters.append(
-            Parameter(name, Pattern(tuple(map(entry, given.type.shape)), given.dtype))
-        )
-    return tuple(parameters) or None
-
-
-def checked_arguments(
-    parameters: tuple[Parameter, ...], arguments: dict[str, Any]
-) -> dict[str, Any]:
-    """The arguments that are not None, as tensors of the declared dtypes and as sizes."""
-    passed: dict[str, Any] = {}
-    names: dict[str, Any] = {}
-    for parameter in parameters:
-        name, pattern, given = parameter.name, parameter.pattern, arguments[parameter.name]
-        if given is None and parameter.optional:
-            continue
-        if pattern is None:
-            if not isinstance(given, int | Size):
-                raise SpecError(f"{name} is a size, but was given {given!r}. Pass an int.")
-            passed[name] = given
-            continue
-        tensor = as_tensor(given)
-        if pattern.dtype != (dtypes.FLOAT if dtypes.is_float(tensor.dtype) else tensor.dtype):
-            raise SpecError(
-                f"{name} has dtype {tensor.dtype}, but should have dtype {pattern.dtype}. "
-                "Convert it with ops.astype."
-            )
-        earlier = dict(names)
-        if not could_fit(tensor.type.shape, pattern.entries, names):
-            raise SpecError(mismatch(name, tensor.type.shape, pattern.entries, earlier))
-        passed[name] = ops.astype(tensor, pattern.dtype)
-    return passed

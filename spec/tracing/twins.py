@@ -8,6 +8,7 @@ from types import FunctionType
 
 from isolayer.spec.fields import EDITS
 from isolayer.spec.layer import Layer
+from isolayer.spec.methods import Method
 from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
 from isolayer.spec.tracing.identity import IdentityCheck, parts_of
 
@@ -60,18 +61,20 @@ def _could_tell(value: object, children: Mapping[int, Hashable], identity: Ident
 
 
 @functools.lru_cache(256)
-def _has_properties(cls: type) -> bool:
+def _computes_shapes(cls: type) -> bool:
     own = (base for base in cls.__mro__ if base not in Layer.__mro__)
-    return any(isinstance(member, property) for base in own for member in vars(base).values())
+    members = [member for base in own for member in vars(base).values()]
+    shapes = (x for member in members if isinstance(member, Method) for x in member.shapes or ())
+    return any(isinstance(member, property) for member in members) or any(map(callable, shapes))
 
 
 def _declared_shapes(layer: Layer) -> Hashable:
-    """A shape string may name a property, which sees the values of given arrays."""
-    if not _has_properties(type(layer)):
+    """A shape string may come from a property or a function, which sees given arrays."""
+    if not _computes_shapes(type(layer)):
         return None
     methods = (method for method in methods_of(layer).values() if method.shapes is not None)
     try:
-        return tuple(method.parameters(statics_of(layer)) for method in methods)
+        return tuple(method.parameters(layer, statics_of(layer)) for method in methods)
     except Exception:  # tracing meets it again, and says where
         return id(layer)
 

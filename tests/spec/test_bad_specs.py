@@ -247,12 +247,12 @@ def test_shaped_must_match_the_signature():
 
     class Flag(Layer):
         @shaped("n")
-        def forward(self, x, scale=2.0):
+        def forward(self, x, scale="half"):
             return x * scale
 
     with refusal("Two", "1 shapes", "(a, b)"):
         lower(Two(), "numpy")
-    with refusal("Flag", "scale=2.0", "static field"):
+    with refusal("Flag", "scale='half'", "static field"):
         lower(Flag(), "numpy")
     with refusal("one string for each tensor"):
         shaped(lambda self, x: x)

@@ -11,7 +11,9 @@ import numpy as np
 
 from isolayer.conformance.checks.experiments import EAGER
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ir.values import Array
+from isolayer.spec.ir.entries import described, has_containers_of
+from isolayer.spec.ir.nests import Nest
+from isolayer.spec.ir.values import Array, join
 
 ModelT = TypeVar("ModelT")
 TensorT = TypeVar("TensorT")
@@ -28,20 +30,26 @@ class Invocation:
 
     method: str
     training: bool
-    arguments: Mapping[str, Array | int | None]  # , in the method's order
+    arguments: Mapping[str, Array | float | None]  # by path, in the method's order
     upstream: Sequence[Array | None]
     positional: int  # how many arguments go by position
     open_shapes: Mapping[str, Sequence[int | None]]  # None for a size that may change
+    nests: tuple[tuple[str, Nest], ...] = ()  # the arguments that are not single values
+    result: Nest | None = None  # what the spec returns
 
     def arrays(self) -> dict[str, Array]:
         return {name: x for name, x in self.arguments.items() if isinstance(x, np.ndarray)}
 
     def float_names(self) -> list[str]:
-        return [name for name, x in self.arrays().items() if x.dtype.kind not in "bi"]
+        return [name for name, x in self.arrays().items() if x.dtype.kind not in "biu"]
 
     def split(self, tensors: Mapping[str, object]) -> tuple[list[object], dict[str, object]]:
         """The positional and keyword arguments, with tensors in place of the arrays."""
-        given = list({**self.arguments, **tensors}.items())
+        leaves, nests, whole = {**self.arguments, **tensors}, dict(self.nests), {}
+        for name in dict.fromkeys(path.partition(".")[0] for path in leaves):
+            nest = nests.get(name, Nest())
+            whole[name] = nest.filled(leaves[join(name, path)] for path in nest.paths())
+        given = list(whole.items())
         return [x for _, x in given[: self.positional]], dict(given[self.positional :])
 
     def on(self, model: object, tensors: Mapping[str, object]) -> object:
@@ -188,8 +196,14 @@ def takes_training(method: Callable[..., object]) -> bool:
     return any(p.name == "training" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def as_outputs(result: object) -> tuple[Any, ...]:
+def as_outputs(result: object, nest: Nest | None = None) -> tuple[Any, ...]:
+    """The arrays of a result, in the order of the spec's own `nest`."""
     outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if nest and (nest.kind is dict or not all(member.is_leaf for member in nest.members)):
+        declared = nest.filled(... for _ in nest.paths())
+        if not has_containers_of(result, declared):
+            raise TypeError(f"the call gave {described(result)}, not {described(declared)}")
+        outputs = tuple(nest.picked_from(result))
     for y in outputs:
         if not hasattr(y, "shape"):
             raise TypeError(f"the call gave a {type(y).__name__}, not an array or a tuple of them")

@@ -20,6 +20,7 @@ from isolayer.backends import cast, move
 from isolayer.conformance.checks.experiments import EAGER, SGD
 from isolayer.conformance.workers.drivers import base
 from isolayer.conformance.workers.drivers.base import Invocation, ModelT, Outcome
+from isolayer.spec.ir.nests import Nest
 from isolayer.spec.ir.values import Array
 
 QUICK = "quick"  # jit, with less of XLA's work on the machine code
@@ -75,7 +76,9 @@ class _Signature(NamedTuple):
     method: str
     training: bool
     positional: int
-    sizes: tuple[tuple[str, int | None], ...]  # every argument, with None for an array
+    sizes: tuple[tuple[str, float | None], ...]  # every argument, with None for an array
+    nests: tuple[tuple[str, Nest], ...]
+    result: Nest | None
 
 
 def _gradients(
@@ -85,8 +88,9 @@ def _gradients(
     fixed: dict[str, jax.Array],
     upstream: list[jax.Array | None],
 ) -> Any:
-    name, training, positional, sizes = signature
-    call, model = Invocation(name, training, dict(sizes), (), positional, {}), parts.joined()
+    name, training, positional, sizes, nests, returned = signature
+    call = Invocation(name, training, dict(sizes), (), positional, {}, nests, returned)
+    model = parts.joined()
 
     def loss(params: object, varied: dict[str, jax.Array]) -> tuple[object, object]:
         tensors, after = {**fixed, **varied}, _bind(model, params)
@@ -97,7 +101,7 @@ def _gradients(
             result, after = after.apply(*args, **kwargs, training=training)
         else:
             result = call.on(after, tensors)
-        outputs = base.as_outputs(result)
+        outputs = base.as_outputs(result, call.result)
         products = [(y * g.astype(y.dtype)).sum() for y, g in base.with_upstream(outputs, upstream)]
         return sum(products) + 0.0, (outputs, _Parts.of(after))
 
@@ -238,7 +242,9 @@ class Driver(base.Driver[Any, jax.Array, jax.Device]):
             (name, None if isinstance(x, np.ndarray) else x) for name, x in call.arguments.items()
         )
         varied = {name: fixed.pop(name) for name in call.float_names()}
-        signature = _Signature(call.method, call.training, call.positional, sizes)
+        signature = _Signature(
+            call.method, call.training, call.positional, sizes, call.nests, call.result
+        )
         upstream = jax.device_put(list(call.upstream), device)
         return signature, _Parts.of(self._pytree()), varied, fixed, upstream
 

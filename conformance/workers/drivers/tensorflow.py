@@ -104,7 +104,7 @@ class Driver(base.Driver[tf.Module, tf.Tensor, str]):
         upstream = [None if g is None else next(given) for g in call.upstream]
         with tf.GradientTape() as tape:
             tape.watch(varied)
-            outputs = base.as_outputs(call.on(self.model, tensors))
+            outputs = base.as_outputs(call.on(self.model, tensors), call.result)
             pairs = [
                 (y, g) for y, g in base.with_upstream(outputs, upstream) if y.dtype.is_floating
             ]

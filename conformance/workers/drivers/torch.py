@@ -95,7 +95,8 @@ class Driver(base.Driver[torch.nn.Module, torch.Tensor, torch.device]):
         self.model.zero_grad()
         args, kwargs = call.split(tensors)
         with torch.set_grad_enabled(any(g is not None for g in call.upstream)):
-            outputs = base.as_outputs(self._method(call.method, execution)(*args, **kwargs))
+            result = self._method(call.method, execution)(*args, **kwargs)
+        outputs = base.as_outputs(result, call.result)
         pairs = [(y, g) for y, g in base.with_upstream(outputs, call.upstream) if y.requires_grad]
         results = [y.detach().clone() for y in outputs]
         torch.autograd.backward([y for y, _ in pairs], [_tensor(g).to(y) for y, g in pairs])

@@ -5,12 +5,23 @@ from typing import Any
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.shapes import agree, broadcast, expose, show
+from isolayer.spec.ir.shapes import (
+    Dims,
+    TensorType,
+    agree,
+    broadcast,
+    demand,
+    expose,
+    group_index,
+    same_shape,
+    show,
+)
+from isolayer.spec.ir.sizes import Size, same
 from isolayer.spec.ops import random, statistical
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.fused_ops import fused
-from isolayer.spec.ops.manipulation import broadcast_to
+from isolayer.spec.ops.manipulation import BROADCAST_TO, broadcast_to
 from isolayer.spec.ops.nn.probabilities import softmax
 from isolayer.spec.ops.record import (
     Operand,
@@ -81,6 +92,28 @@ def _attention(
     return _weighted_values(weights, sees_any, value)
 
 
+def spread(x: Tensor, shape: Dims) -> Tensor:
+    """Broadcasts run-time sizes of 1 too. The caller sees to it that they fit."""
+    wide = x.run.apply(BROADCAST_TO, [x], {"shape": shape}, TensorType(shape, x.type.dtype))
+    wide.narrow = x if x.narrow is None else x.narrow
+    return wide
+
+
+def _with_sizes_of(mask: Tensor, scores: Dims) -> Tensor:
+    """Lets each run-time size of a mask be either that of the scores or 1."""
+    own = mask.type.shape
+    at = group_index(own)
+    count = len(own) if at is None else len(own) - at - 1
+    scores, shape = expose(scores, back=count), list(own)
+    for axis in range(-min(count, len(scores)), 0):
+        size, wanted = own[axis], scores[axis]
+        if isinstance(size, Size) and not same(size, wanted):
+            message = f"the mask has the shape {show(own)}, and the scores {show(scores)}."
+            demand((size - 1) * (size - wanted) == 0, f"{message} Make each size equal, or 1.")
+            shape[axis] = wanted
+    return mask if same_shape(own, tuple(shape)) else spread(mask, tuple(shape))
+
+
 def attention(
     query: Operand,
     key: Operand,
@@ -94,9 +127,9 @@ def attention(
     """Scaled dot-product attention: `softmax(query @ key.mT * scale) @ value`.
 
     `query` is [..., time, depth], and `key` is [..., source, depth]. `scale` is by default `depth
-    ** -0.5`. `mask` broadcasts to [..., time, source]: a bool says where a query may look, and a
-    float is added to the scores. With `causal`, query i looks at keys 0 to i. A query that may look
-    nowhere gives 0. `dropout` is applied to the weights.
+    ** -0.5`. `mask` broadcasts to [..., time, source], from run-time sizes of 1 too: a bool says
+    where a query may look, and a float is added to the scores. With `causal`, query i looks at keys
+    0 to i. A query that may look nowhere gives 0. `dropout` is applied to the weights.
 
     >>> run(lambda: ops.attention(np.ones((2, 4)), np.ones((2, 4)), [[1], [3]], causal=True))
     array([[1.], [2.]])
@@ -118,8 +151,11 @@ def attention(
                 raise SpecError("the mask holds ints. Make it bool, as in mask == 1.")
             mask = mask if mask.dtype == dtypes.BOOL else narrowed(mask, query)
             scores = (*broadcast(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], source)
+            mask = _with_sizes_of(mask, scores)
             broadcast_to(mask, scores)  # only to check it
             mask = broadcast_to(mask, broadcast(mask.type.shape, (1, source)))
+            if mask.narrow is not None:  # each op on it broadcasts, so it need not be filled out
+                mask = Tensor(mask.run, mask.type, mask.narrow.value)
         options: dict[str, Any] = {
             "causal": bool(causal),
             "scale": checked_number("scale", scale) if scale else scale,
