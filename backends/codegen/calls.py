@@ -21,7 +21,8 @@ class Calls(Expressions):
         self, graph: Graph, arguments: Names, file: FileScope, scope: LayerScope | None
     ) -> None:
         super().__init__(graph, arguments, file, scope)
-        self._received: dict[tuple[object, ...], Binding] = {}  # by a nest and its values
+        # By a nest and the bindings of its values, which are others inside a nested function.
+        self._received: dict[tuple[object, ...], Binding] = {}
 
     def _call(self, node: Call) -> ast.expr:
         callee = self._scope.access(node.layer)
@@ -60,7 +61,9 @@ class Calls(Expressions):
 
     def _as_received(self, nest: Nest, values: Sequence[Value]) -> ast.expr | None:
         """The containers that a call gave, if these are they."""
-        binding = None if nest.is_leaf else self._received.get((nest, *values))
+        if nest.is_leaf:
+            return None
+        binding = self._received.get((nest, *(self._bindings[value] for value in values)))
         return binding() if binding else None
 
     def _receive(self, node: Call, call: ast.expr, wishes: Mapping[Value, str]) -> None:
@@ -92,11 +95,11 @@ class Calls(Expressions):
         if nest.is_leaf:
             self._bindings[values[0]] = binding
             return
-        self._received[nest, *values] = binding
+        rest = iter(values)
         for key, member in zip(nest.keys or range(len(nest.members)), nest.members, strict=True):
-            count = len(member.paths())
-            self._bind(member, values[:count], holder, (*keys, key))
-            values = values[count:]
+            self._bind(member, [next(rest) for _ in member.paths()], holder, (*keys, key))
+        if values:
+            self._received[nest, *(self._bindings[value] for value in values)] = binding
 
 
 def _depends_on_mode(node: Call) -> bool:

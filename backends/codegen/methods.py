@@ -19,6 +19,8 @@ from isolayer.spec.ir.graph import TracedMethod, Variant
 from isolayer.spec.ir.signatures import Argument, arguments_of, in_checking_order
 from isolayer.spec.methods import Parameter
 
+_NOT_FOR_LEAVES = ("_", "sizes", "sizes_", "layer", "condition", "message")  # see `iso.require`
+
 
 def print_method(method: TracedMethod, file: FileScope, scope: LayerScope) -> list[str]:
     arguments = arguments_of(method.parameters)
@@ -57,7 +59,7 @@ def _variables(method: TracedMethod, file: FileScope) -> dict[str, str]:
         if value.name
     }
     uses = Counter(wishes.values())
-    taken = {*file.taken_names, "sizes", "sizes_", "_", *(p.argument for p in method.parameters)}
+    taken = {*file.taken_names, *_NOT_FOR_LEAVES, *(p.argument for p in method.parameters)}
     variables = {}
     for parameter in method.parameters:
         name = path = parameter.name

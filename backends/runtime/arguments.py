@@ -162,7 +162,7 @@ def check_size(layer: Model, name: str, size: object) -> Any:
     return size if isinstance(size, int) else int(size)
 
 
-def require(layer: Model, condition: object, message: str, /, **arguments: Any) -> None:
+def require(layer: Model, condition: object, message: str, **arguments: Any) -> None:
     """A limit on sizes that only the call can check."""
     if not condition:
         details = (

@@ -121,7 +121,7 @@ def accept_size(layer: Model, name: str, size: Any) -> Any:
 
 
 @unconverted
-def require(layer: Model, condition: object, message: str, /, **given: Any) -> None:
+def require(layer: Model, condition: object, message: str, **given: Any) -> None:
     """A limit on a size that is unknown while tracing is checked when the graph runs."""
     if tf.is_tensor(condition):
         tf.debugging.Assert(condition, [f"{arguments.subject(layer)}: {message}"])

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from isolayer.backends.live import timed_call
 from isolayer.backends.live.timed_call import MethodCall, Work
+from isolayer.spec.ir.nests import flatten
 
 
 class TimedCall(timed_call.TimedCall):
@@ -12,10 +13,10 @@ class TimedCall(timed_call.TimedCall):
     def __init__(self, work: Work, compiled: bool) -> None:
         def run(*arrays: tf.Tensor) -> list[tf.Tensor]:
             if not work.backward:
-                return tf.nest.flatten(work.function(*arrays))
+                return flatten(work.function(*arrays))[0]
             with tf.GradientTape() as tape:
                 tape.watch(floats := [x for x in arrays if x.dtype.is_floating])
-                results = tf.nest.flatten(work.function(*arrays))
+                results = flatten(work.function(*arrays))[0]
                 sums = [tf.reduce_sum(y) for y in results if y.dtype.is_floating]
                 total = sum((tf.cast(y, sums[0].dtype) for y in sums[1:]), sums[0])
             return [total, tape.gradient(total, [*floats, *work.trainables])]

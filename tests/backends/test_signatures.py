@@ -358,3 +358,65 @@ def test_the_mask_of_attention_broadcasts_from_run_time_sizes(backend):
         assert np.allclose(run(model, q, mask), reference(q, mask), atol=1e-5)
     with pytest.raises(SpecError, match="Make each size equal, or 1"):
         model(q, X[None])
+
+
+class Looping(Layer):
+    decoder: Layer
+
+    @shaped("time batch 3", "int[batch]")
+    def forward(self, xs, pixels, temperature: float = 1.0, squash: bool = True):
+        first = self.decoder({"x": xs[0], "pixels": pixels})
+
+        def step(past, x):
+            outputs = self.decoder({"x": x, "pixels": pixels}, past, temperature, squash=squash)
+            return outputs["past"], outputs["logits"] + self.decoder(
+                {"x": x, "pixels": pixels}, first["past"]
+            )["logits"]
+
+        return ops.scan(step, first["past"], xs)
+
+
+@pytest.mark.promises
+@each_framework
+def test_nests_floats_and_flags_inside_a_loop(backend):
+    spec, xs = Looping(Decoder(depth=1)), np.stack([X, -X, X])
+    model, arguments = lower(spec, backend), native(backend, (xs, BATCH["pixels"]))
+    if backend == "torch":
+        call = torch.compile(model, fullgraph=True, backend="aot_eager")
+    else:
+        call = jax.jit(model, static_argnames="squash") if backend == "jax" else tf.function(model)
+    for t, squash in [(0.5, True), (0.7, True), (0.7, False)]:
+        wanted = flatten(lower(spec, "numpy")(xs, BATCH["pixels"], t, squash))[0]
+        for got, y in zip(flatten(call(*arguments, t, squash=squash))[0], wanted, strict=True):
+            assert np.allclose(runtime_of(model).to_numpy(got), y, atol=1e-4)
+
+
+@pytest.mark.promises
+@pytest.mark.parametrize("way", ["torch.compile", "torch.export", "tf.function", "jax.export"])
+def test_a_mask_broadcasts_where_sizes_are_open(way):
+    backend = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}[way.partition(".")[0]]
+    spec, rng = MultiHeadAttention(4, heads=2), np.random.default_rng(0)
+    model = lower(spec, backend)
+
+    def drawn(batch, time):
+        x = rng.normal(size=(batch, time, 4)).astype(np.float32)
+        return x, None, rng.random((batch, 1, 1, time)) < 0.6
+
+    if way == "torch.compile":
+        call = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    elif way == "torch.export":
+        batch, time = torch.export.dims("batch", "time")
+        sizes = {0: batch, 1: time}, None, {0: batch, 3: time}
+        call = torch.export.export(
+            model, native(backend, drawn(3, 5)), dynamic_shapes=sizes
+        ).module()
+    elif way == "tf.function":
+        specs = tf.TensorSpec([None, None, 4]), tf.TensorSpec([None] * 4, tf.bool)
+        function = tf.function(lambda x, mask: model(x, mask=mask), specs)
+        call = lambda x, _, mask: function(x, mask)  # noqa: E731
+    else:
+        shapes = jax.export.symbolic_args_specs(drawn(3, 5), ("b, t, _", None, "b, _, _, t"))
+        call = jax.export.export(jax.jit(model))(*shapes).call
+    for given in (drawn(3, 5), drawn(6, 7)):
+        got = runtime_of(model).to_numpy(call(*native(backend, given)))
+        assert np.allclose(got, lower(spec, "numpy")(*given), atol=1e-5)

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from frameworks import INSTALLED
-from installed import nn, torch
+from installed import FRAMEWORKS, nn, torch
 from signatures import Cache, Cell, Decoder
 
 from isolayer.cli import main
@@ -68,10 +67,15 @@ def test_nests_flags_and_masks_shrink():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [*INSTALLED, "nnx", "keras"])
+@pytest.mark.parametrize("backend", [*FRAMEWORKS, "nnx", "keras"])
 def test_every_check_passes(backend):
     report = check(Decoder(), [backend])
     assert report.ok, report
+
+
+@pytest.mark.promises
+def test_values_and_gradients_agree():
+    assert check(Decoder(depth=1), ["torch"], checks=["values", "gradients"], examples=8).ok
 
 
 def port(ignores_temperature=False, is_flat=False):
@@ -90,7 +94,7 @@ def port(ignores_temperature=False, is_flat=False):
     return Port()
 
 
-@pytest.mark.promises
+@pytest.mark.slow
 def test_ports(capsys):
     def checked(**faults):
         against = {"torch": lambda: port(**faults)}
@@ -98,7 +102,9 @@ def test_ports(capsys):
 
     assert checked().ok
     assert "not (tensor, (tensor, tensor))" in str(checked(is_flat=True).failures[0])
-    failure = checked(ignores_temperature=True).failures[0]
+    report = checked(ignores_temperature=True)
+    failure = report.failures[0]
+    assert "temperature=" in report.to_json()
     assert "output 1.0 " in str(failure)
     with pytest.raises(SystemExit, match="1"):
         exec(failure.script, {})
