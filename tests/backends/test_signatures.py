@@ -156,6 +156,8 @@ def test_keras_takes_a_list_as_a_nest_where_one_is_declared():
     a, b, c = (keras.Input((3,)) for _ in range(3))
     model = keras.Model([a, b, c], lower(Adding(), "keras")([a, b], z=c, scale=2.0))
     assert np.allclose(keras.ops.convert_to_numpy(model([X, X, X])["sum"]), 6 * X)
+    again = keras.models.clone_model(model, clone_function=lambda layer: layer)
+    assert np.allclose(keras.ops.convert_to_numpy(again([X, X, X])["sum"]), 6 * X)
 
 
 @each_framework
@@ -349,6 +351,7 @@ def test_the_mask_of_multi_head_attention_broadcasts(backend):
             model(x, mask=np.ones(shape, bool))
 
 
+@pytest.mark.promises
 @each_framework
 def test_the_mask_of_attention_broadcasts_from_run_time_sizes(backend):
     spec = as_layer(lambda q, mask: ops.attention(q, q, q, mask), "batch time 2", "rows i j")
@@ -376,7 +379,7 @@ class Looping(Layer):
         return ops.scan(step, first["past"], xs)
 
 
-@pytest.mark.promises
+@pytest.mark.slow
 @each_framework
 def test_nests_floats_and_flags_inside_a_loop(backend):
     spec, xs = Looping(Decoder(depth=1)), np.stack([X, -X, X])
@@ -391,7 +394,7 @@ def test_nests_floats_and_flags_inside_a_loop(backend):
             assert np.allclose(runtime_of(model).to_numpy(got), y, atol=1e-4)
 
 
-@pytest.mark.promises
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["torch.compile", "torch.export", "tf.function", "jax.export"])
 def test_a_mask_broadcasts_where_sizes_are_open(way):
     backend = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}[way.partition(".")[0]]
