@@ -7,8 +7,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from isolayer.backends.codegen import nests
 from isolayer.backends.codegen.aliases import aliases_in
-from isolayer.backends.codegen.expressions import Expressions
+from isolayer.backends.codegen.calls import Calls
+from isolayer.backends.codegen.expressions import Names
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Function, Statement, Variable, render
 from isolayer.backends.codegen.syntax import Binding, expression, fill, literal, unparse
@@ -83,9 +85,9 @@ def _without_autocast(code: Any) -> ast.Call:
     return ast.Call(expression("iso.without_autocast"), [code.func, *code.args], code.keywords)
 
 
-class Body(Expressions):
+class Body(Calls):
     def __init__(
-        self, graph: Graph, arguments: Sequence[str], file: FileScope, scope: LayerScope | None
+        self, graph: Graph, arguments: Names, file: FileScope, scope: LayerScope | None
     ) -> None:
         super().__init__(graph, arguments, file, scope)
         self._fields: set[Value] = set()  # and their views
@@ -118,9 +120,10 @@ class Body(Expressions):
             self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
         results = [self._result(value) for value in graph.results]
         result = ast.Tuple(results) if graph.returns_tuple else results[0]
-        if graph.named_tuple:
-            named = ast.Call(ast.Name(self._file.named_tuple(graph.named_tuple)), results, [])
-            result = fill(self._dialect.named_result, {"result": lambda: named})
+        if graph.nest:
+            result = nests.built(graph.nest, results, self._file, self._dialect.named_result)
+            if self._fields.isdisjoint(graph.results):
+                result = self._as_received(graph.nest, graph.results) or result
         self._statements.append(Statement(result, prefix="return "))
 
     def _unfused(self, nodes: Sequence[Node]) -> list[Node]:
@@ -148,7 +151,7 @@ class Body(Expressions):
 
         def mention(atom: Atom) -> Extent:
             name = getattr(atom, "axes", atom).argument  # type: ignore[union-attr]
-            mentioned[name] = self._arguments[name]
+            mentioned[self._arguments[name].name] = self._arguments[name]
             return Size.of(atom)
 
         evaluate(condition.left, mention)
@@ -181,7 +184,7 @@ class Body(Expressions):
         elif isinstance(node, CustomGradient):
             self._custom_gradient(node)
         elif isinstance(node, Call):
-            self._define(node, self._call(node), "hidden", unpacks=node.graph.returns_tuple)
+            self._receive(node, self._call(node), self._wishes)
         elif isinstance(node, AfterTopK):
             self._define(node, self._after_top_k(node), "hidden")
         elif isinstance(node, Load):
@@ -337,23 +340,6 @@ class Body(Expressions):
             self._statements.append(Statement(code.value, has_effect=True, prefix=prefix))
         else:
             self._statements.append(Statement(code, has_effect=True))
-
-    def _call(self, node: Call) -> ast.expr:
-        callee = self._scope.access(node.layer)
-        if node.method.is_overload:
-            callee = f"iso.overload({callee}, {literal(node.method.name)})"
-        elif node.method.name != "forward" or callee == "self":
-            callee += f".{node.method.name}"
-        call = ast.Call(expression(callee), [], [])
-        positional = [p.name for p in node.method.parameters if not p.keyword_only]
-        for name, operand in zip(node.passed, node.inputs, strict=True):
-            if positional[len(call.args) :][:1] == [name]:
-                call.args.append(self._any(operand))
-            else:
-                call.keywords.append(ast.keyword(name, self._any(operand)))
-        if self._dialect.mode_is_argument and node.method.reads_training:
-            call.keywords.append(ast.keyword("training", ast.Name("training")))
-        return call
 
     def _kernel_call(self, node: Apply | Fused, form: KernelForm) -> ast.expr:
         function = ast.Name(self._file.plain_function(form))

@@ -2,7 +2,14 @@
 
 from numpy import asarray as to_numpy
 
-from isolayer.backends.jax.arrays import accept, accept_size, dtype_of, float64, model_dtype
+from isolayer.backends.jax.arrays import (
+    accept,
+    accept_float,
+    accept_size,
+    dtype_of,
+    float64,
+    model_dtype,
+)
 from isolayer.backends.jax.bridge import kernel, with_kernels
 from isolayer.backends.jax.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.jax.functions import (
@@ -29,7 +36,17 @@ from isolayer.backends.jax.module import (
 from isolayer.backends.jax.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
 from isolayer.backends.jax.random import dropout, normal, uniform, unit
 from isolayer.backends.jax.transforms import concatenate, reshape, with_gradient
-from isolayer.backends.runtime.arguments import overload, overloaded, refuse, require
+from isolayer.backends.runtime.arguments import (
+    Nested,
+    accept_flag,
+    broadcastable,
+    check_nest,
+    check_result,
+    overload,
+    overloaded,
+    refuse,
+    require,
+)
 from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.dispatch import after_top_k
 from isolayer.backends.runtime.edits import check_inlined, check_mode
@@ -40,17 +57,23 @@ __all__ = [
     "ArrayFile",
     "Layers",
     "Module",
+    "Nested",
     "Setup",
     "Static",
     "accept",
+    "accept_flag",
+    "accept_float",
     "accept_size",
     "additions",
     "after_top_k",
     "associative_scan",
     "avg_pool",
     "batch_norm",
+    "broadcastable",
     "check_inlined",
     "check_mode",
+    "check_nest",
+    "check_result",
     "concatenate",
     "cond",
     "conv",

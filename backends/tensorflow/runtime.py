@@ -1,12 +1,22 @@
 """What generated TensorFlow code imports as `iso`."""
 
-from isolayer.backends.runtime.arguments import overload, overloaded, refuse
+from isolayer.backends.runtime.arguments import (
+    Nested,
+    accept_flag,
+    broadcastable,
+    check_nest,
+    check_result,
+    overload,
+    overloaded,
+    refuse,
+)
 from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_inlined
 from isolayer.backends.runtime.recipes import named_tuple
 from isolayer.backends.runtime.setup import GIVEN, Layers, Static
 from isolayer.backends.tensorflow.arrays import (
     accept,
+    accept_float,
     accept_size,
     dtype_of,
     model_dtype,
@@ -49,9 +59,12 @@ __all__ = [
     "ArrayFile",
     "Layers",
     "Module",
+    "Nested",
     "Setup",
     "Static",
     "accept",
+    "accept_flag",
+    "accept_float",
     "accept_size",
     "additions",
     "after_top_k",
@@ -63,8 +76,11 @@ __all__ = [
     "at_least_float32",
     "avg_pool",
     "batch_norm",
+    "broadcastable",
     "buffer",
     "check_inlined",
+    "check_nest",
+    "check_result",
     "cond",
     "conv",
     "conv_transpose",

@@ -102,6 +102,19 @@ def wrapper_like(
     )
 
 
+def assert_later(flag: torch.Tensor, message: str) -> None:
+    """A check that a compiled or exported program makes as it runs."""
+    torch._assert_async(flag, message)
+
+
+def holds_in_every_batch(flag: torch.Tensor) -> bool:
+    """Reads a flag, under `vmap` too."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(flag):
+        flag = torch._C._functorch.get_unwrapped(flag)
+    with torch._C._DisableFuncTorch():
+        return bool(flag.all())
+
+
 def traced_value(node: torch.fx.Node) -> Any:
     """What a node of Dynamo's graph gives, as fake tensors."""
     return node.meta["example_value"]

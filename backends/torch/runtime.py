@@ -1,12 +1,23 @@
 """What generated PyTorch code imports as `iso`."""
 
-from isolayer.backends.runtime.arguments import overload, overloaded, refuse, require
+from isolayer.backends.runtime.arguments import (
+    Nested,
+    accept_flag,
+    broadcastable,
+    check_nest,
+    check_result,
+    overload,
+    overloaded,
+    refuse,
+    require,
+)
 from isolayer.backends.runtime.array_files import ArrayFile
 from isolayer.backends.runtime.edits import check_mode
 from isolayer.backends.runtime.recipes import named_tuple
 from isolayer.backends.runtime.setup import GIVEN, Layers, Static
 from isolayer.backends.torch.arrays import (
     accept,
+    accept_float,
     accept_size,
     dtype_of,
     model_device,
@@ -61,9 +72,12 @@ __all__ = [
     "ArrayFile",
     "Layers",
     "Module",
+    "Nested",
     "Setup",
     "Static",
     "accept",
+    "accept_flag",
+    "accept_float",
     "accept_size",
     "add_at",
     "additions",
@@ -75,8 +89,11 @@ __all__ = [
     "attention",
     "avg_pool",
     "batch_norm",
+    "broadcastable",
     "check_inlined",
     "check_mode",
+    "check_nest",
+    "check_result",
     "cond",
     "conv",
     "conv_transpose",

@@ -37,13 +37,13 @@ from isolayer.spec.ir.graph import (
 )
 from isolayer.spec.ir.shapes import TensorType, around, with_padding
 from isolayer.spec.ir.sizes import Axes, Condition, Dim, Extent, IntArgument, Rank, Size, same
-from isolayer.spec.ir.tuples import is_named_tuple
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.passes.simplification import drop_dead_nodes, simplify
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracing.calls import flat_results
 from isolayer.spec.tracing.run import Flat, Run
 
 
@@ -85,10 +85,8 @@ class Recorder(Run):
             if isinstance(size, Size) and size.atom:
                 self.graph.size_names[size.atom] = name
         with entered(self):
-            result = invoke(arguments)
-            self.graph.returns_tuple = isinstance(result, tuple)
-            self.graph.named_tuple = type(result) if is_named_tuple(result) else None
-            results = checked_results(result)
+            results, self.graph.nest = flat_results(invoke(arguments))
+            self.graph.returns_tuple = not self.graph.nest.is_leaf
             self.graph.results = self._values(results)
             simplify(self.graph)
         return self.graph

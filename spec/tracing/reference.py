@@ -14,20 +14,19 @@ from isolayer.spec import ops
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.prefixes import Joins, prefixes
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.sizes import Condition, Extent
-from isolayer.spec.ir.tuples import tuple_like
 from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops.fused_ops import FusedOp
-from isolayer.spec.ops.record import Op
+from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.structure import first_paths, statics_of
 from isolayer.spec.tensor import Tensor
-from isolayer.spec.tracing.recorder import checked_results
+from isolayer.spec.tracing.calls import checked_call, flat_results
 from isolayer.spec.tracing.run import Flat, Run, blamed
-from isolayer.spec.tracing.tracer import checked_arguments
 
 
 def in_reference_dtype(array: Any, dtype: str) -> NDArray[Any]:
@@ -76,13 +75,19 @@ class Reference(Run):
         self._training = training
 
     def run(self, method: str, arguments: Mapping[str, Any]) -> Any:
-        """Runs a method of the root on arrays, ints and Nones; returns a Tensor or a tuple."""
+        """Runs a method of the root on nests of arrays, numbers and Nones; returns Tensors."""
         with entered(self), np.errstate(all="ignore"):
-            inputs = {
-                name: self.input(name, given).handle() if isinstance(given, np.ndarray) else given
-                for name, given in arguments.items()
-            }
+            inputs = {name: self._argument(name, given) for name, given in arguments.items()}
             return self.call(self._root, getattr(type(self._root), method), inputs)
+
+    def _argument(self, name: str, given: Any) -> Any:
+        if isinstance(given, float):
+            return as_tensor(given)
+        leaves, nest = flatten(given)
+        return nest.filled(
+            self.input(join(name, path), x).handle() if isinstance(x, np.ndarray) else x
+            for path, x in zip(nest.paths(), leaves, strict=True)
+        )
 
     def input(self, name: str, array: NDArray[Any]) -> Tensor:
         return self.constant(array, TensorType(array.shape, str(dtypes.kind_of(array.dtype))))
@@ -199,12 +204,11 @@ class Reference(Run):
         caller, self.owner = self.owner, layer
         with blamed(layer, self.paths[layer], method.name):
             if method.shapes is not None:
-                parameters = method.parameters(statics_of(layer))
-                arguments = arguments | checked_arguments(parameters, arguments)
+                arguments = checked_call(method.parameters(layer, statics_of(layer)), arguments)
             result = method.invoke(layer, arguments)
             if method.shapes is not None or layer is self._root:
-                results = checked_results(result)
-                result = tuple_like(result, results) if isinstance(result, tuple) else results[0]
+                results, nest = flat_results(result)
+                result = nest.filled(results)
         self.owner = caller
         return result
 
