@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from isolayer.spec.errors import Line
+from isolayer.spec.ir.nests import Nest
 from isolayer.spec.ir.shapes import Arguments, TensorType
+from isolayer.spec.ir.signatures import absent_from
 from isolayer.spec.ir.sizes import Atom, Condition, Extent
 
 if TYPE_CHECKING:
@@ -179,6 +181,7 @@ class Call(Node):
     method: TracedMethod
     graph: Graph
     passed: tuple[str, ...]
+    plain: Mapping[str, bool | float]  # the flags and Python floats, which are no inputs
 
     @property
     def has_effect(self) -> bool:
@@ -212,7 +215,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     results: tuple[Value, ...] = ()
     returns_tuple: bool = False
-    named_tuple: Any = None  # the class of its results, if they have names
+    flags: Mapping[str, bool] = field(default_factory=dict)  # as a method was traced with them
+    nest: Nest | None = None  # the containers around a method's results
     requirements: list[Requirement] = field(default_factory=list)
     size_names: dict[Atom, str] = field(default_factory=dict)
     reads_training: bool = False
@@ -247,7 +251,7 @@ class Graph:
 
 
 class Variant(NamedTuple):
-    """What a method may branch on: the mode, and which optional arguments are None."""
+    """What a method may branch on: the mode, and which arguments are None or false flags."""
 
     training: bool
     absent: frozenset[str]
@@ -266,8 +270,7 @@ class TracedMethod:
     layer: Layer | None = None
 
     def refusal(self, arguments: Mapping[str, Any]) -> str | None:
-        absent = (p.name for p in self.parameters if p.optional and arguments.get(p.name) is None)
-        return self.refusals.get(frozenset(absent))
+        return self.refusals.get(absent_from(self.parameters, arguments))
 
     @property
     def reads_training(self) -> bool:
