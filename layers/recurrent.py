@@ -71,6 +71,14 @@ class GRU(Layer):
         """Starts from a given state, and gives the outputs and the last state."""
         if hidden is None:
             hidden = ops.zeros((x.shape[0], self.n))
+        outputs, hidden = self._run(x, hidden, lengths)
+        return outputs, hidden
+
+    # A method of its own, so that its loop is not printed again for each default.
+    @shaped("batch time n_in", "batch n", "int[batch]")
+    def _run(
+        self, x: Tensor, hidden: Tensor, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         outputs, hidden = _unrolled(self, x, self.input_bias, (hidden,), lengths)
         return outputs, hidden
 
@@ -118,7 +126,14 @@ class LSTM(Layer):
         """Starts from a given state, and gives the outputs and the last hidden and cell states."""
         zeros = ops.zeros((x.shape[0], self.n))
         start = zeros if hidden is None else hidden, zeros if cell is None else cell
-        outputs, hidden, cell = _unrolled(self, x, self.bias, start, lengths)
+        outputs, hidden, cell = self._run(x, *start, lengths)
+        return outputs, hidden, cell
+
+    @shaped("batch time n_in", "batch n", "batch n", "int[batch]")
+    def _run(
+        self, x: Tensor, hidden: Tensor, cell: Tensor, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        outputs, hidden, cell = _unrolled(self, x, self.bias, (hidden, cell), lengths)
         return outputs, hidden, cell
 
     def _step(self, inputs: Tensor, hidden: Tensor, cell: Tensor) -> _States:

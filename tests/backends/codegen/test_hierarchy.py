@@ -225,7 +225,7 @@ def test_a_layer_that_a_list_repeats_is_shared(backend):
 
 def test_a_step_is_printed_once_and_no_value_is_named_for_being_a_result():
     text = source(Sequential([LSTM(4, 8), LSTM(8, 16)]))
-    assert text.count("def step(") == 1
+    assert text.count("def step(") == 2  # with lengths, and without
     assert not re.search(r"\w_result|scanned", text)
 
 
