@@ -20,11 +20,13 @@ nav:
       - specs.md
       - fields.md
       - ops.md
+      - control-flow.md
       - gradients.md
       - extending/functions.md
       - extending/gradients.md
       - extending/primitives.md
       - extending/kernels.md
+      - gallery.md
   - Ready-made layers:
       - layers.md
       - flows.md

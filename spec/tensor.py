@@ -189,8 +189,8 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise NotConcreteError(
             "a tensor has no value while the model is built, so `if`, `while`, `and`, `or` and "
-            "`not` cannot use it. Choose with ops.where(condition, a, b), and combine conditions "
-            "with &, | and ~."
+            "`not` cannot use it. Branch with ops.cond and loop with ops.while_loop, or choose for "
+            "each entry with ops.where(condition, a, b). Combine conditions with &, | and ~."
         )
 
     def _refuse_escape(self, *args: object, **kwargs: object) -> NoReturn:

@@ -64,6 +64,7 @@ _NOUNS = {
     "converted": "astype",
     "filled": "full",
     "positions": "arange",
+    "key": "random.key",
 }
 _NOUN_OF = {op: noun for noun, ops in _NOUNS.items() for op in ops.split()}
 

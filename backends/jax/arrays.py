@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from isolayer.backends.jax.transforms import unless_exported
 from isolayer.backends.runtime import arguments
 from isolayer.backends.runtime.edits import check_containers, descendants_float, find
 from isolayer.backends.runtime.setup import Model, dtype_name, rounded
@@ -73,21 +74,29 @@ def _in_dtype(layer: Model, name: str, x: jax.Array, dtype: Any) -> jax.Array:
         arguments.refuse_dtype(layer, name, x.dtype, dtype)
     held = jax.dtypes.canonicalize_dtype(int)
     if dtype is int and x.dtype.kind == "u" and x.dtype.itemsize == held.itemsize:
-        _refuse_large(layer, arguments.too_large(name, held.name), (x.astype(held) < 0).any())
+        problem = f"{arguments.subject(layer)}: {arguments.too_large(name, held.name)}"
+        has_wrapped = _refused(problem, (x.astype(held) < 0).any())
+        x = jnp.where(has_wrapped, jnp.minimum(x, jnp.iinfo(held).max), x)
     return x if dtype is float else x.astype(dtype)
 
 
-def _refuse_large(layer: Model, problem: str, has_wrapped: jax.Array) -> None:
-    subject = arguments.subject(layer)
+def _refused(problem: str, is_wrong: jax.Array) -> Any:
+    """Raises if the flag is true. An export cannot, and hands the flag on."""
 
-    def refuse(has_wrapped: Any) -> None:
-        if has_wrapped:  # under `vmap` both branches run
-            raise SpecError(f"{subject}: {problem}")
+    def refuse(is_wrong: Any) -> Any:
+        if is_wrong:
+            raise SpecError(problem)
+        return is_wrong
 
-    if isinstance(has_wrapped, jax.core.Tracer):
-        jax.lax.cond(has_wrapped, lambda: jax.debug.callback(refuse, has_wrapped), lambda: None)
-    else:
-        refuse(has_wrapped)
+    def on_host(flag: jax.Array) -> Any:
+        like = jax.ShapeDtypeStruct((), bool)
+        return (jax.lax.cond(flag, lambda: jax.pure_callback(refuse, like, flag), lambda: flag),)
+
+    if not isinstance(is_wrong, jax.core.Tracer):
+        return refuse(is_wrong)
+    check = jax.custom_batching.custom_vmap(unless_exported(on_host, lambda flag: (flag,)))
+    check.def_vmap(lambda size, are_mapped, flags: (check(flags.any()), (False,)))
+    return check(is_wrong)[0]
 
 
 def accept_float(layer: Model, name: str, number: Any, dtype: Any) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from isolayer.backends.runtime.setup import RandomLayer
+from isolayer.backends.runtime.setup import LoopPosition, RandomLayer
 from isolayer.spec.ir import streams
 
 _Layer: TypeAlias = RandomLayer[jax.Array]
@@ -33,6 +33,14 @@ def _next_key(layer: _Layer, along: Collection[str] = ()) -> jax.Array:
     key = jax.random.wrap_key_data(position[:2], impl="threefry2x32")
     key, replica = jax.random.fold_in(key, position[2]), _replica(along)
     return key if replica is None else jax.random.fold_in(key, replica)
+
+
+def next_key(layer: _Layer) -> jax.Array:
+    return _WORDS.draw(_next_position(layer), jnp.arange(2, dtype=jnp.uint32)).astype(int)
+
+
+def stream_at(key: jax.Array, count: jax.Array) -> LoopPosition:
+    return LoopPosition(jnp.append(key, count).astype(jnp.uint32))
 
 
 def uniform(layer: _Layer, shape: Sequence[int], along: Collection[str] = ()) -> jax.Array:

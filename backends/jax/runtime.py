@@ -34,7 +34,7 @@ from isolayer.backends.jax.module import (
     trainable_filter,
 )
 from isolayer.backends.jax.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
-from isolayer.backends.jax.random import dropout, normal, uniform, unit
+from isolayer.backends.jax.random import dropout, next_key, normal, stream_at, uniform, unit
 from isolayer.backends.jax.transforms import concatenate, reshape, with_gradient
 from isolayer.backends.runtime.arguments import (
     Nested,
@@ -89,6 +89,7 @@ __all__ = [
     "move",
     "named_tuple",
     "nearest",
+    "next_key",
     "normal",
     "overload",
     "overloaded",
@@ -100,6 +101,7 @@ __all__ = [
     "scan",
     "searchsorted",
     "stateful",
+    "stream_at",
     "take",
     "to_numpy",
     "top_indices",

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -290,3 +291,12 @@ def one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise SpecError(f"{option}={value!r} is unknown. Use one of: {', '.join(choices)}.")
     return value
+
+
+class LoopPosition:
+    """Stands for a layer in a draw inside a branch or a loop: a stream that does not move on."""
+
+    _manifest = SimpleNamespace(random="portable")
+
+    def __init__(self, position: Any) -> None:
+        self._stream = position

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from isolayer.backends.runtime.setup import RandomLayer
+from isolayer.backends.runtime.setup import LoopPosition, RandomLayer
 from isolayer.backends.tensorflow import arrays
 from isolayer.backends.tensorflow.arrays import Size, unconverted
 from isolayer.backends.tensorflow.functions import at_least_float32
@@ -28,17 +28,35 @@ def _native(
     return draw(shape, dtype=dtype) if seed is None else stateless(shape, seed, dtype=dtype)
 
 
+def _next_position(layer: _Layer) -> tf.Tensor:
+    if isinstance(layer, LoopPosition):
+        return layer._stream
+    position = snapshot(layer._stream)
+    assign(layer._stream, _WORDS.wrap(position + streams.ONE_DRAW))
+    return position
+
+
+@unconverted
+def next_key(layer: _Layer) -> tf.Tensor:
+    if layer._stream is None:
+        return tf.cast(uniform(layer, [2]) / streams.UNIT, tf.int64)
+    return _WORDS.draw(_next_position(layer), tf.range(2, dtype=tf.int64))
+
+
+@unconverted
+def stream_at(key: tf.Tensor, count: tf.Tensor) -> LoopPosition:
+    return LoopPosition(tf.concat([key, count[None]], 0))
+
+
 @unconverted
 def uniform(layer: _Layer, shape: Sequence[Size]) -> tf.Tensor:
     if layer._stream is None:
         return _native(tf.random.uniform, tf.random.stateless_uniform, shape, tf.float32)
-    position = snapshot(layer._stream)
     indices = tf.range(count := math.prod(shape), dtype=tf.int64)
     # Each replica takes the next run of a draw, as it takes the next rows of a batch.
     if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
         indices = _WORDS.wrap(indices + tf.cast(replica.replica_id_in_sync_group, tf.int64) * count)
-    bits = _WORDS.draw(position, indices)
-    assign(layer._stream, _WORDS.wrap(position + streams.ONE_DRAW))
+    bits = _WORDS.draw(_next_position(layer), indices)
     return tf.reshape(tf.cast(bits, tf.float32) * streams.UNIT, shape)
 
 

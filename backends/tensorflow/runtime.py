@@ -51,7 +51,7 @@ from isolayer.backends.tensorflow.functions import (
 )
 from isolayer.backends.tensorflow.module import Module, Setup, additions, buffer, move
 from isolayer.backends.tensorflow.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
-from isolayer.backends.tensorflow.random import dropout, normal, uniform, unit
+from isolayer.backends.tensorflow.random import dropout, next_key, normal, stream_at, uniform, unit
 from isolayer.backends.tensorflow.transforms import assign, snapshot, with_gradient
 
 __all__ = [
@@ -100,6 +100,7 @@ __all__ = [
     "moveaxis",
     "named_tuple",
     "nearest",
+    "next_key",
     "normal",
     "overload",
     "overloaded",
@@ -111,6 +112,7 @@ __all__ = [
     "searchsorted",
     "shape",
     "snapshot",
+    "stream_at",
     "take",
     "take_along_axis",
     "to_numpy",

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from isolayer.backends.runtime.setup import RandomLayer
+from isolayer.backends.runtime.setup import LoopPosition, RandomLayer
 from isolayer.backends.torch.arrays import model_device
 from isolayer.backends.torch.transforms import assign_once, snapshot_once
 from isolayer.spec.ir import streams
@@ -25,16 +25,32 @@ def _replica() -> int:
     return torch.distributed.get_rank() if is_distributed else 0
 
 
+def _next_position(layer: _Layer, stream: torch.Tensor) -> torch.Tensor:
+    if isinstance(layer, LoopPosition):
+        return stream
+    position = snapshot_once(layer, stream, _CANNOT_REPEAT)
+    moved = torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)])
+    assign_once(layer, stream, moved, _CANNOT_REPEAT)
+    return position
+
+
+def next_key(layer: _Layer) -> torch.Tensor:
+    if layer._stream is None:
+        return torch.randint(2**24, (2,), device=model_device(layer))
+    position = _next_position(layer, layer._stream)
+    return _WORDS.draw(position, torch.arange(2, device=position.device))
+
+
+def stream_at(key: torch.Tensor, count: torch.Tensor) -> LoopPosition:
+    return LoopPosition(torch.cat([key, count[None]]))
+
+
 def uniform(layer: _Layer, shape: Sequence[int]) -> torch.Tensor:
     if layer._stream is None:
         return torch.rand(shape, dtype=torch.float32, device=model_device(layer))
-    position = snapshot_once(layer, layer._stream, _CANNOT_REPEAT)
-    count = math.prod(shape)
+    position, count = _next_position(layer, layer._stream), math.prod(shape)
     indices = _WORDS.wrap(torch.arange(count, device=position.device) + _replica() * count)
-    bits = _WORDS.draw(position, indices)
-    moved = torch.cat([position[:2], _WORDS.wrap(position[2:] + 1)])
-    assign_once(layer, layer._stream, moved, _CANNOT_REPEAT)
-    return (bits.float() * streams.UNIT).reshape(shape)
+    return (_WORDS.draw(position, indices).float() * streams.UNIT).reshape(shape)
 
 
 def unit(layer: _Layer, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

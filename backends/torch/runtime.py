@@ -55,7 +55,7 @@ from isolayer.backends.torch.nn import (
     resize,
     standardize,
 )
-from isolayer.backends.torch.random import dropout, normal, uniform, unit
+from isolayer.backends.torch.random import dropout, next_key, normal, stream_at, uniform, unit
 from isolayer.backends.torch.transforms import (
     assign,
     assign_once,
@@ -113,6 +113,7 @@ __all__ = [
     "move",
     "named_tuple",
     "nearest",
+    "next_key",
     "normal",
     "overload",
     "overloaded",
@@ -125,6 +126,7 @@ __all__ = [
     "snapshot",
     "snapshot_once",
     "standardize",
+    "stream_at",
     "take",
     "take_along_axis",
     "to_numpy",

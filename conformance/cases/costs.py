@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from isolayer.conformance.cases.shapes import Shapes, entries
-from isolayer.spec.ir.graph import Apply, Call, Graph, Node, Scan, Value
+from isolayer.spec.ir.graph import Apply, AssociativeScan, Call, Graph, Loop, Node, Value, While
 from isolayer.spec.ir.shapes import Arguments
 
 # In units of work. One is what the reference spends on an entry of an array: about 0.2 µs.
 _PRODUCTS_PER_UNIT, _EINSUM_SLOWNESS = 100, 20
 _STEP, _COMPILATION, _COMPILED_OP = 1_000, 10_000_000, 100_000
+_USUAL_TURNS = 32
 BULKY = 1 << 20  # from this work on, a case gets fewer replays
 
 
@@ -47,6 +48,7 @@ def _total(costs: Iterable[Cost]) -> Cost:
 
 
 def _of_graph(graph: Graph, given: Arguments, calls: dict[object, Cost]) -> Cost:
+    given = graph.with_inner_sizes(given)
     return _total(_of_node(node, given, calls) for node in graph.nodes)
 
 
@@ -64,15 +66,25 @@ def _of_node(node: Node, given: Arguments, calls: dict[object, Cost]) -> Cost:
         return calls[key]
     inside = _total(_of_graph(body, given, calls) for body in node.bodies)
     results = sum(math.prod(given.shape(y.type.shape)) for y in node.outputs)
-    if isinstance(node, Scan):
+    if isinstance(node, Loop | AssociativeScan):
         # Each turn sends a whole gradient to every sequence, and to what the step reads.
-        length, read = shapes[node.carries][0], sum(map(math.prod, shapes[node.carries :]))
+        length = _turns(node, shapes, given)
+        read = sum(map(math.prod, shapes[getattr(node, "carries", 0) :]))
         turn = inside._replace(entries=inside.entries + read, repeats=inside.repeats + inside.ops)
         return _total([Cost(results), Cost(*(length * n for n in turn))._replace(ops=inside.ops)])
     if node.bodies:
         return inside
     within = _within(node, shapes, results) if isinstance(node, Apply) else Cost()
     return _total([Cost(results, ops=1 if isinstance(node, Apply) else 0), within])
+
+
+def _turns(
+    node: Loop | AssociativeScan, shapes: Sequence[tuple[int, ...]], given: Arguments
+) -> Any:
+    if isinstance(node, While):  # only the values could tell
+        bound = _USUAL_TURNS if node.max_steps is None else given.size(node.max_steps)
+        return min(bound, _USUAL_TURNS)
+    return shapes[node.carries][0] if isinstance(node, Loop) else 2  # times the whole sequences
 
 
 def _within(node: Apply, shapes: Sequence[tuple[int, ...]], results: int) -> Cost:

@@ -63,6 +63,8 @@ def is_float(operand: object) -> TypeGuard[Slot]:
 
 
 class Tape(Reference):
+    most_turns = 10_000
+
     def __init__(self, traced: TracedSpec, case: Case) -> None:
         arrays = {**traced.arrays(case), **traced.streams}
         super().__init__(traced.spec, arrays, training=case.training)

@@ -31,7 +31,7 @@ class Compiled(SampledCheck):
 
     def tasks_for_extremes(self, cases: Sequence[Case]) -> Iterator[Task]:
         framework, large = self.model.framework, self.model.round.of_kind(LARGE)
-        unrolls = framework.unrolls_loops or self.model.is_port  # which may loop in Python
+        unrolls = self.model.is_port  # which may loop in Python
         long = [case for case in large if unrolls and self.traced.cost(case).repeats > _LONG]
         if long:
             self.findings.notes.add(_LONG_LOOPS)

@@ -69,7 +69,6 @@ class FrameworkInfo(NamedTuple):
     baseline: str
     compilers: tuple[str, ...]
     deep_compilers: tuple[str, ...]
-    unrolls_loops: bool
 
 
 class UnavailableError(Exception):

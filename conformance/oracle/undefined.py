@@ -27,7 +27,7 @@ def undefined_entries(step: Step, values: Sequence[Array]) -> _Flags:
     if name == "keep_top_k":  # what it drops may be multiplied by 0
         return ~np.isfinite(values[0]) & ~step.choices(values, step.result.value)
     if name == "dropout":
-        is_dropped = step.op.numpy(np.ones(values[0].shape), **step.attributes) == 0
+        is_dropped = step.op.numpy(np.ones(values[0].shape), *values[1:], **step.attributes) == 0
         return ~np.isfinite(values[0]) & is_dropped
     if name in ("softmax", "log_softmax"):
         return np.isposinf(values[0]).any(step.attributes["axis"], keepdims=True)

@@ -196,9 +196,7 @@ def _serve(backend: str) -> None:
     driver = find_driver(backend)
     version = str(sys.modules[find_backend(backend).package].__version__)
     compilers = driver.compilers, driver.deep_compilers
-    framework = FrameworkInfo(
-        version, driver.prepare(), driver.baseline, *compilers, driver.unrolls_loops
-    )
+    framework = FrameworkInfo(version, driver.prepare(), driver.baseline, *compilers)
     # Tracing makes millions of objects, and each full collection would walk the framework's too.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)

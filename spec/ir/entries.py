@@ -65,22 +65,24 @@ def _differ(left: Any, right: Any) -> bool:
     return left is not None and right is not None and left != right
 
 
+def with_axes_of_1(shape: tuple[Any, ...], rank: int, optional: int | None) -> list[Any]:
+    """A shape with too few axes lacks the `optional` one first, which counts from the end."""
+    padded = list(shape)
+    if optional is not None and -optional <= len(shape) < rank:
+        padded.insert(len(shape) + optional + 1, 1)
+    return [1] * (rank - len(padded)) + padded
+
+
 def aligned(
     shape: tuple[Any, ...], entries: Entries, optional: int | None, names: dict[str, Any]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
-    """A real shape with axes of 1 added, and what that broadcasts to; or None if it does not.
-
-    A shape with too few axes lacks the `optional` one first, which counts from the end.
-    """
+    """A real shape with axes of 1 added, and what that broadcasts to; or None if it does not."""
     wanted: list[Any] = []
     for entry in entries:
         wanted += names[str(entry)] if is_group(entry) else [entry]
     if len(shape) > len(wanted):
         return None
-    padded = list(shape)
-    if optional is not None and -optional <= len(shape) < len(wanted):
-        padded.insert(len(shape) + optional + 1, 1)
-    padded = [1] * (len(wanted) - len(padded)) + padded
+    padded = with_axes_of_1(shape, len(wanted), optional)
     for axis, size in enumerate(padded):
         if isinstance(wanted[axis], str):
             wanted[axis] = names.setdefault(wanted[axis], size)

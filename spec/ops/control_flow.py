@@ -10,7 +10,15 @@ from isolayer.spec.ir.nests import Nest, flatten
 from isolayer.spec.ir.shapes import agree, agree_shapes, around, demand
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ops.loop_streams import (
+    NO_STREAM,
+    drawing_branch,
+    drawing_step,
+    first_count,
+    with_key,
+)
 from isolayer.spec.ops.manipulation import moveaxis
+from isolayer.spec.ops.random import dropout, normal
 from isolayer.spec.ops.record import Operand, Trial, as_tensor, checked_size, trial
 from isolayer.spec.tensor import Tensor
 
@@ -101,8 +109,13 @@ def cond(flag: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any
 
         return flat
 
-    branches = branch("if_true", if_true), branch("if_false", if_false)
-    results = active_run("ops.cond").cond(flag, *branches, given.tensors)
+    def attempt(key: Tensor | None) -> list[Tensor]:
+        first.clear()
+        when_true = drawing_branch(branch("if_true", if_true), key)
+        when_false = drawing_branch(branch("if_false", if_false), key)
+        return active_run("ops.cond").cond(flag, when_true, when_false, given.tensors)
+
+    results = with_key(attempt)
     return next(iter(first.values())).around(results)
 
 
@@ -127,8 +140,13 @@ def while_loop(
         max_steps = checked_size("ops.while_loop: max_steps", max_steps)
         demand(max_steps >= 0, "ops.while_loop: max_steps is negative. Give 0 or more.")
 
+    run, count = active_run("ops.while_loop"), len(start.tensors)
+
     def flat_condition(*tensors: Tensor) -> list[Tensor]:
-        return [_flag(condition(start.around(tensors)), "ops.while_loop: the condition")]
+        with run.drawing_from(NO_STREAM):
+            return [
+                _flag(condition(start.around(tensors[-count:])), "ops.while_loop: the condition")
+            ]
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         return _like(
@@ -140,8 +158,11 @@ def while_loop(
             ),
         )
 
-    run = active_run("ops.while_loop")
-    return start.around(run.while_loop(flat_condition, flat_step, start.tensors, max_steps))
+    def attempt(key: Tensor | None) -> list[Tensor]:
+        carries = [*first_count(key), *start.tensors]
+        return run.while_loop(flat_condition, drawing_step(flat_step, key), carries, max_steps)
+
+    return start.around(with_key(attempt)[-count:])
 
 
 def _common_length(name: str, sequences: _Nested, axis: int) -> None:
@@ -183,7 +204,12 @@ def scan(
         row = _nested(_with_arrays(result[1]))
         return [*_next_carries(start, _with_arrays(result[0])), *row.tensors]
 
-    results = active_run("ops.scan").scan(flat_step, start.tensors, sequences, bool(reverse))
+    def attempt(key: Tensor | None) -> list[Tensor]:
+        turn, carries = drawing_step(flat_step, key), [*first_count(key), *start.tensors]
+        results = active_run("ops.scan").scan(turn, carries, sequences, bool(reverse))
+        return results[len(carries) - count :]
+
+    results = with_key(attempt)
     return start.around(results[:count]), row.around(
         [moveaxis(y, 0, axis) for y in results[count:]]
     )
@@ -240,7 +266,8 @@ def associative_scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int = 0)
         )
 
     run = active_run("ops.associative_scan")
-    return given.around(run.associative_scan(flat_combine, given.tensors, int(axis)))
+    with run.drawing_from(NO_STREAM):
+        return given.around(run.associative_scan(flat_combine, given.tensors, int(axis)))
 
 
 def _branches_and_loops(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
@@ -249,7 +276,11 @@ def _branches_and_loops(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
 
     limit = (x > 0).sum()
     last = while_loop(lambda state: state["turns"] < limit, halved, {"x": x, "turns": 0}, 3)
-    return cond(limit % 2 == 0, lambda a: a * y, lambda a: -a, x), last["x"], last["turns"]
+    return (
+        cond(limit % 2 == 0, lambda a: dropout(a * y, 0.5), lambda a: -a, x),
+        last["x"],
+        last["turns"],
+    )
 
 
 def _scans(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
@@ -257,7 +288,7 @@ def _scans(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
     def step(carry: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        return carry / 2 + row, carry * row
+        return carry / 2 + row + normal(row.shape), dropout(carry * row, 0.5)
 
     return associative_scan(after, (x / 4, x + y))[1], *scan(step, y, x, reverse=True)
 

@@ -12,10 +12,16 @@ import numpy as np
 from isolayer.spec import ops
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.entries import aligned, described, is_sortable
+from isolayer.spec.ir.entries import (
+    described,
+    group_position,
+    is_group,
+    is_sortable,
+    with_axes_of_1,
+)
 from isolayer.spec.ir.nests import Nest, flatten
 from isolayer.spec.ir.patterns import Pattern
-from isolayer.spec.ir.shapes import TensorType
+from isolayer.spec.ir.shapes import Dims, TensorType, demand, expose, group_index, same_shape, show
 from isolayer.spec.ir.signatures import flattened, has_only_tensors, in_checking_order, nested
 from isolayer.spec.ir.sizes import Axes, Size
 from isolayer.spec.ir.values import join
@@ -74,7 +80,7 @@ def _checked(parameter: Parameter, given: Any, names: dict[str, Any]) -> Any:
 
 
 def as_seen(parameters: Sequence[Parameter], passed: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a method's own code gets, for checked ones of real shapes."""
+    """The arguments that a method's own code gets, for checked ones, as it runs or is inlined."""
     leaves = {p.name: passed.get(p.name) for p in parameters}
     names: dict[str, Any] = {}
     for parameter in in_checking_order(parameters):
@@ -82,13 +88,43 @@ def as_seen(parameters: Sequence[Parameter], passed: Mapping[str, Any]) -> dict[
         if pattern is None or given is None:
             continue
         leaves[name] = tensor = as_tensor(given)
-        if any(p.pattern and p.pattern.broadcasts for p in parameters):
-            pattern.misfit(name, tensor.type.shape, names)  # which notes the sizes
         if pattern.broadcasts:
-            shapes = aligned(tensor.shape, pattern.entries, pattern.optional_axis, names)
-            assert shapes
-            leaves[name] = ops.broadcast_to(ops.reshape(tensor, shapes[0]), shapes[1])
+            leaves[name] = _broadcast(name, tensor, pattern, names)
+        elif any(p.pattern and p.pattern.broadcasts for p in parameters):
+            _note_sizes(tensor.type.shape, pattern, names)
     return nested(parameters, leaves)
+
+
+def _note_sizes(shape: Dims, pattern: Pattern, names: dict[str, Any]) -> None:
+    entries, at = pattern.entries, group_position(pattern.entries)
+    front, back = (len(entries), 0) if at is None else (at, len(entries) - at - 1)
+    shape = expose(shape, front, back)
+    end = len(shape) - back
+    sizes = shape if at is None else (*shape[:front], shape[front:end], *shape[end:])
+    for entry, size in zip(entries, sizes, strict=False):
+        names.setdefault(str(entry), size)
+
+
+def _broadcast(name: str, x: Tensor, pattern: Pattern, names: dict[str, Any]) -> Tensor:
+    wanted: list[Any] = []
+    for entry in pattern.entries:
+        wanted += names[str(entry)] if is_group(entry) else [names.get(str(entry), entry)]
+    if same_shape(x.type.shape, tuple(wanted)):
+        return x
+    if group_index((*x.type.shape, *wanted)) is not None:
+        raise SpecError(
+            f"{name} has shape {show(x.shape)}, and here `...` hides how that should broadcast. "
+            "Name the axes in @shaped."
+        )
+    own = with_axes_of_1(x.type.shape, len(wanted), pattern.optional_axis)
+    for axis, size in enumerate(own):
+        if isinstance(wanted[axis], str):
+            wanted[axis] = names.setdefault(wanted[axis], size)
+        message = f"{name} has shape {show(x.shape)}. Make each size 1, or as in {pattern}."
+        demand((size - 1) * (size - wanted[axis]) == 0, message)
+    x = ops.reshape(x, own)
+    is_real = all(isinstance(size, int) for size in (*own, *wanted))
+    return ops.broadcast_to(x, wanted) if is_real else spread(x, tuple(wanted))
 
 
 def as_traced(parameters: Sequence[Parameter], inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from isolayer.spec.ir.sizes import Axes, Condition, Dim, Extent, IntArgument, Ra
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.loop_streams import NO_STREAM
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.passes.simplification import drop_dead_nodes, simplify
 from isolayer.spec.tensor import Tensor
@@ -118,8 +119,7 @@ class Recorder(Run):
             if self._target is not self.graph:
                 raise SpecError(
                     "a branch, the step of a loop, a kernel, and a function with its own "
-                    "gradient, can neither assign a buffer nor draw random numbers. Do that "
-                    "outside, and pass the numbers in."
+                    "gradient, cannot assign a buffer. Return the new value, and assign it outside."
                 )
             self.graph.has_effect = True
             self._fields.clear()
@@ -160,7 +160,7 @@ class Recorder(Run):
         if code := getattr(inspect.unwrap(op.composed), "__code__", None):
             self._fused_files.add(code.co_filename)
         body = Graph()
-        with self._recording_into(body):
+        with self._recording_into(body), self.drawing_from(NO_STREAM):
             result = op.composed(**arguments)
         body.returns_tuple = isinstance(result, tuple)
         body.results = self._values(checked_results(result))
@@ -244,9 +244,10 @@ class Recorder(Run):
         self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
     ) -> Tensor:
         types = [x.type for x in operands]
-        ahead = self._body(forward, types)
-        result, ahead.returns_tuple = ahead.results[0].type, False
-        back = self._body(backward, [result, result, *types])
+        with self.drawing_from(NO_STREAM):
+            ahead = self._body(forward, types)
+            result, ahead.returns_tuple = ahead.results[0].type, False
+            back = self._body(backward, [result, result, *types])
         used = _used_by(ahead, back)
         constants = {node.outputs[0] for node in self.graph.nodes if isinstance(node, Constant)}
         if any(dtypes.is_float(x.type.dtype) and x not in constants for x in used):
@@ -255,6 +256,9 @@ class Recorder(Run):
                 "would get none. Pass that as an argument."
             )
         return self.add(CustomGradient, [*operands, *used], [result], name, ahead, back)[0]
+
+    def suggest_name(self, tensor: Tensor, name: str) -> None:
+        tensor.value.name = tensor.value.name or name
 
     def _learn_names(self) -> None:
         """Gives values the names of the variables that hold them, the method's own first."""
@@ -278,7 +282,7 @@ class Recorder(Run):
     ) -> Tensor:
         return self.add(Apply, operands, [result], op, attributes)[0]
 
-    def draw(
+    def draw_for_owner(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
         return self.add(Draw, operands, [result], op, attributes, self.owner)[0]

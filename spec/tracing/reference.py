@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,8 @@ class Reference(Run):
         self.arrays = arrays
         self._root = root
         self._training = training
+        self._has_streams = any(path.endswith(streams.STREAM) for path in arrays)
+        self._is_rehearsing = False
 
     def run(self, method: str, arguments: Mapping[str, Any]) -> Any:
         """Runs a method of the root on nests of arrays, numbers and Nones; returns Tensors."""
@@ -102,7 +105,7 @@ class Reference(Run):
         values = [x.value if isinstance(x, Tensor) else x for x in operands]
         return self.constant(op.numpy(*values, **attributes), result)
 
-    def draw(
+    def draw_for_owner(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
         assert self.owner
@@ -121,7 +124,7 @@ class Reference(Run):
         count, order = len(carries), -1 if reverse else 1
         if not len(sequences[0]):  # one turn on zeros shows the shapes of the rows
             blanks = [ops.zeros(x.shape[1:], x.dtype) for x in sequences]
-            rows = step(*carries, *blanks)[count:]
+            rows = self._rehearsed(step, *carries, *blanks)[count:]
             return [*carries, *(ops.zeros((0, *y.shape), y.dtype) for y in rows)]
         turns = []
         for index in range(len(sequences[0]))[::order]:
@@ -133,14 +136,19 @@ class Reference(Run):
     def cond(
         self, flag: Tensor, if_true: Flat, if_false: Flat, operands: Sequence[Tensor]
     ) -> list[Tensor]:
-        results = (if_true if flag.value else if_false)()
+        taken, other = (if_true, if_false) if flag.value else (if_false, if_true)
+        results = taken()
+        if self._has_streams:
+            self._rehearsed(other)
         return self._decided(results, flag, operands)
 
     def while_loop(
         self, condition: Flat, step: Flat, state: Sequence[Tensor], max_steps: Extent | None
     ) -> list[Tensor]:
+        if self._has_streams:
+            self._rehearsed(step, *state)
         for done in itertools.count():
-            if done == max_steps:
+            if done == max_steps or self._is_rehearsing:
                 break
             if max_steps is None and done == self.most_turns:
                 raise SpecError(
@@ -153,6 +161,14 @@ class Reference(Run):
                 break
             state = step(*state)
         return [*state]
+
+    def _rehearsed(self, function: Flat, *tensors: Tensor) -> Sequence[Tensor]:
+        """Runs code that the model would not, to learn its shapes and whether it needs a key."""
+        was_rehearsing, self._is_rehearsing = self._is_rehearsing, True
+        try:
+            return function(*tensors)
+        finally:
+            self._is_rehearsing = was_rehearsing
 
     def _decided(
         self, results: Sequence[Tensor], flag: Tensor, unused: Sequence[Tensor] = ()
@@ -201,16 +217,22 @@ class Reference(Run):
         return layer in self.paths
 
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
-        caller, self.owner = self.owner, layer
-        with blamed(layer, self.paths[layer], method.name):
+        with self._as_owner(layer), blamed(layer, self.paths[layer], method.name):
             if method.shapes is not None:
                 arguments = checked_call(method.parameters(layer, statics_of(layer)), arguments)
             result = method.invoke(layer, arguments)
             if method.shapes is not None or layer is self._root:
                 results, nest = flat_results(result)
                 result = nest.filled(results)
-        self.owner = caller
         return result
+
+    @contextmanager
+    def _as_owner(self, layer: Layer) -> Iterator[None]:
+        caller, self.owner = self.owner, layer
+        try:
+            yield
+        finally:
+            self.owner = caller
 
     def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
         return self.constant(self.arrays[join(self.paths[layer], name)], type)

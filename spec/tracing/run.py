@@ -21,6 +21,7 @@ from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops import subscripts
 from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.loop_streams import LoopStream
 from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.structure import label, structure_of
 from isolayer.spec.tensor import USE_OPS, Tensor
@@ -39,6 +40,7 @@ class Run(ABC):
 
     def __init__(self) -> None:
         self.writes = WriteLog()
+        self.loop_stream: LoopStream | None = None
 
     @property
     @abstractmethod
@@ -49,8 +51,22 @@ class Run(ABC):
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor: ...
 
-    @abstractmethod
     def draw(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
+        draw = self.loop_stream.draw if self.loop_stream else self.draw_for_owner
+        return draw(op, operands, attributes, result)
+
+    @contextmanager
+    def drawing_from(self, stream: LoopStream) -> Iterator[None]:
+        outer, self.loop_stream = self.loop_stream, stream
+        try:
+            yield
+        finally:
+            self.loop_stream = outer
+
+    @abstractmethod
+    def draw_for_owner(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
         """Applies a random op, at the position of the owner's stream."""
@@ -105,6 +121,9 @@ class Run(ABC):
 
     @abstractmethod
     def store(self, layer: Layer, name: str, value: Tensor) -> None: ...
+
+    def suggest_name(self, tensor: Tensor, name: str) -> None:  # noqa: B027
+        """For its variable in generated code."""
 
     def mode_of(self, layer: Layer) -> bool:
         return self.training

@@ -286,7 +286,8 @@ class _MethodRecorder(Recorder):
         if is_new and (problem := broken_limit(graph, given)):
             raise SpecError(f"calling {subject}: {problem}")
         broadcasts = any(p.pattern and p.pattern.broadcasts for p in traced.parameters)
-        if (layer, traced.name) in self._tracer.inlined and not broadcasts:
+        # Inside a loop, its draws must come from the loop's stream and not from its own.
+        if (layer, traced.name) in self._tracer.inlined or (self.loop_stream and graph.has_effect):
             return self._inline(layer, method, arguments | as_seen(traced.parameters, checked))
         self.graph.reads_training |= traced.reads_training
         if is_new:

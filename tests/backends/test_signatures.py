@@ -318,7 +318,8 @@ def test_a_compiled_call_refuses_it_too(backend):
         with pytest.raises(Exception, match="too large for int"):
             np.asarray(call(tensor(backend, ints.reshape(shape))))
     if backend == "jax":
-        jax._src.dispatch.runtime_tokens.clear()  # or JAX would raise it again at exit
+        exported = jax.export.export(calls[0])(ints[:, 0])
+        assert exported.call(ints[:, 0]).tolist() == [1, 2**31 - 1]
 
 
 MASKS = [(3, 3), (2, 1, 1, 3), (2, 3, 3), (2, 1, 3), (1, 2, 3, 3), (3, 1), (3,), ()]

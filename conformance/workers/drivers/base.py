@@ -79,7 +79,6 @@ class Driver(ABC, Generic[ModelT, TensorT, DeviceT]):
     baseline: ClassVar[str] = EAGER
     compilers: ClassVar[tuple[str, ...]]
     deep_compilers: ClassVar[tuple[str, ...]] = ()
-    unrolls_loops: ClassVar[bool] = False  # so that compiling a long `scan` takes minutes
 
     def __init__(self, make: Callable[..., ModelT], paths: Collection[str]) -> None:
         """`paths` lead to the model's fields, attribute by attribute."""

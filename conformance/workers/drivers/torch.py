@@ -20,7 +20,6 @@ _MOST_GRAPHS = 1 << 16  # past its own limit, torch.compile would stop compiling
 
 class Driver(base.Driver[torch.nn.Module, torch.Tensor, torch.device]):
     compilers, deep_compilers = ("aot_eager",), ("inductor",)
-    unrolls_loops = True
     wanted = "a torch.nn.Module"
     _last_compiled: ClassVar[type | None] = None
     _gpu: ClassVar[torch.device | None] = None

@@ -68,7 +68,7 @@ BAD_CALLS = [
     (lambda x: ops.max_pool(x, 2, padding="same", ceil_mode=True), "rounds up by itself"),
     (lambda x: ops.cross_entropy(x[0], [0] * 6), "with the classes last"),
     (lambda x: ops.cross_entropy(x[0], [0] * 4, label_smoothing=2), "label_smoothing is 2"),
-    (lambda x: ops.scan(lambda c, row: (c, row), [x[0], x[0]], x), "flat tuple"),
+    (lambda x: ops.scan(lambda c, row: (c[0], row), [x[0], x[0]], x), "turns the carry [float"),
     (lambda x: ops.linear_recurrence(x, x, None), "the one axis that is time"),
     (lambda x: ops.linear_recurrence(x, x, 3), "ops.linear_recurrence: axis 3"),
     (lambda x: ops.linear_recurrence(x[0, 0, :5], x, 1), "ops.linear_recurrence: the shapes"),
@@ -91,8 +91,10 @@ BAD_CALLS = [
     (lambda x: ops.dropout(x, 1.5), "from 0 to 1"),
     (lambda x: ops.random.integers(3, 2, 2), "no integer to draw"),
     (lambda x: ops.scan(lambda c, row: c + row, 0.0, x), "Return a pair"),
-    (lambda x: ops.scan(lambda c, row: (c + row, None), 0.0, x), "Give `init` the shapes"),
-    (lambda x: ops.scan(lambda c, row: (c, ops.dropout(row, 0.5)), None, x), "Do that outside"),
+    (
+        lambda x: ops.scan(lambda c, row: (c + row, None), 0.0, x),
+        "Give `init` the containers, shapes",
+    ),
 ]
 
 
