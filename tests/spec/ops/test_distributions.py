@@ -138,3 +138,20 @@ def test_bad_values_show():
 def test_a_bad_call_is_named(call, fragment):
     with pytest.raises(SpecError, match=fragment):
         lower(as_layer(call, "3"), "numpy")
+
+
+@each_framework
+@slow
+def test_the_step_of_a_loop_may_draw_them(backend):
+    def walk(a):
+        def step(x, logits):
+            return ops.random.gamma(3, x + 1), ops.random.categorical(5, logits)
+
+        return ops.scan(step, a, LOGITS)
+
+    found, expected = (
+        run(lower(as_layer(walk, "3"), name, random="portable"), [0.5, 1, 9])
+        for name in (backend, "numpy")
+    )
+    np.testing.assert_allclose(found[0], expected[0], 1e-4)
+    np.testing.assert_array_equal(found[1], expected[1])
