@@ -20,7 +20,13 @@ def test_the_references_lgamma_is_scipys():
 
 
 @each_framework
-@pytest.mark.parametrize("compiler", [None, pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        pytest.param(None, marks=pytest.mark.promises),
+        pytest.param("inductor", marks=pytest.mark.slow),
+    ],
+)
 def test_lgamma_at_negative_numbers_and_poles(backend, compiler):
     model = lower(as_layer(ops.lgamma, "n"), backend)
     y, slopes = gradients(model, [*REGULAR, *POLES], None, compiler)
