@@ -23,6 +23,7 @@ from isolayer.layers.flows.coupling import AffineCoupling as AffineCoupling
 from isolayer.layers.flows.coupling import RollingSplineCoupling as RollingSplineCoupling
 from isolayer.layers.flows.coupling import SplineCoupling as SplineCoupling
 from isolayer.layers.flows.densities import Flow as Flow
+from isolayer.layers.flows.densities import FlowEnsemble as FlowEnsemble
 from isolayer.layers.flows.densities import MaskedAutoregressiveFlow as MaskedAutoregressiveFlow
 from isolayer.layers.flows.densities import SplineFlow as SplineFlow
 from isolayer.layers.flows.elementwise import Dequantizer as Dequantizer
@@ -30,8 +31,13 @@ from isolayer.layers.flows.elementwise import InverseSoftplus as InverseSoftplus
 from isolayer.layers.flows.elementwise import Scale as Scale
 from isolayer.layers.flows.elementwise import ShiftBounds as ShiftBounds
 from isolayer.layers.flows.elementwise import StandardScaler as StandardScaler
+from isolayer.layers.flows.latents import Beta as Beta
+from isolayer.layers.flows.latents import Joint as Joint
 from isolayer.layers.flows.latents import Normal as Normal
+from isolayer.layers.flows.latents import StudentT as StudentT
+from isolayer.layers.flows.latents import SymmetricBeta as SymmetricBeta
 from isolayer.layers.flows.latents import Uniform as Uniform
+from isolayer.layers.flows.observed import ObservedFlow as ObservedFlow
 from isolayer.layers.graphs import GraphAttention as GraphAttention
 from isolayer.layers.graphs import GraphConv as GraphConv
 from isolayer.layers.mlp import MLP as MLP

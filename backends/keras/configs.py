@@ -99,7 +99,8 @@ def _encoded(value: Any, layers: list[Layer]) -> Any:
     if isinstance(value, AddedMask):
         return ["mask", _encoded(value.initial, layers)]
     if isinstance(value, Initializer):
-        return ["init", value.name, [*value.arguments]]
+        row = [] if value.zero_row is None else [value.zero_row]
+        return ["init", value.name, [*value.arguments], *row]
     if is_array(value):
         array = as_numpy(value)
         return [
@@ -131,8 +132,8 @@ def _decoded(entry: Any, layers: list[Layer]) -> Any:
             return Edits(_decoded(changes, layers))
         case ["mask", initial]:
             return AddedMask(_decoded(initial, layers))
-        case ["init", name, arguments]:
-            return Initializer(name, tuple(arguments))
+        case ["init", name, arguments, *row]:
+            return Initializer(name, tuple(arguments), *row)
         case ["array", dtype, shape, data]:
             return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
         case ["list" | "tuple" as kind, items]:

@@ -190,6 +190,7 @@ from isolayer.spec.ops.sorting import argsort as argsort
 from isolayer.spec.ops.sorting import searchsorted as searchsorted
 from isolayer.spec.ops.sorting import sort as sort
 from isolayer.spec.ops.sorting import top_k as top_k
+from isolayer.spec.ops.special import lgamma as lgamma
 from isolayer.spec.ops.spreads import norm as norm
 from isolayer.spec.ops.spreads import std as std
 from isolayer.spec.ops.spreads import var as var
