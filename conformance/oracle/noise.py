@@ -93,6 +93,15 @@ class Rounding:
         held = _format(dtype, self.precision).dtype
         return np.asarray(x, np.float64).astype(held).astype(np.float64)
 
+    def mixed(self, x: Array, dtype: str, axes: tuple[int, ...]) -> Array:
+        """With errors that follow the largest entry along the axes, and so move a 0 too."""
+        return x
+
+    def mixed_error(self, x: Array, dtype: str, axes: tuple[int, ...]) -> Array:
+        """The size of those. Ops that mix their entries compute in float32 or wider."""
+        largest = np.max(np.abs(x), axes, keepdims=True, initial=0, where=np.isfinite(x))
+        return self.error(dtypes.promote([dtype, "float32"])) * largest
+
 
 class Noise(Rounding):
     """Random errors. Two with one seed and opposite signs push every near tie both ways."""
@@ -129,6 +138,9 @@ class Noise(Rounding):
             noisy = np.where((sizes if self._sign > 0 else np.abs(noisy)) < held.least, 0, noisy)
         noisy = np.where(np.abs(noisy) > held.most, noisy * np.inf, noisy)
         return np.where(np.isfinite(x), noisy, x)
+
+    def mixed(self, x: Array, dtype: str, axes: tuple[int, ...]) -> Array:
+        return x + self._sign * self._rng.uniform(-1, 1, x.shape) * self.mixed_error(x, dtype, axes)
 
     def zero(self) -> float | None:
         return None if self.level.trusts_libraries else self._sign * 0.0

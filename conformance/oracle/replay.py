@@ -19,6 +19,7 @@ _TINY = 2.0**-12
 # PyTorch's batch norm errs by 500 epsilons on 40,000 rows, and so its variance by twice that. A few
 # random draws must reach as far.
 _ROWS_PER_ERROR = 256
+_REACH = 2  # how far errors move a singular value or an eigenvalue, in units of the largest
 
 
 class Backward(NamedTuple):
@@ -45,7 +46,7 @@ class Replay:
         if y is not None and noise.level.holds_ties and noise.spares_exact_ops and result.is_float:
             # A recheck keeps the ties of a choice, and lets all others show their conditioning.
             is_held = noise.level.trusts_libraries or self.tape.is_chosen_from(result)
-            y = _with_ties_of(result, y, noise) if is_held else y
+            y = _with_ties_of(result, y, noise) if is_held and not step.op.mixed_axes else y
         if not (y is None or noise.level.trusts_libraries or np.array_equal(y, result.value)):
             self._rounded.add(result)
         if result.is_float and step.op.rounding != "exact" and (zero := noise.zero()) is not None:
@@ -80,6 +81,8 @@ class Replay:
         is_exact = op.rounding == "exact" or not result.is_float
         if dtype is None or (noise.spares_exact_ops and is_exact):
             return op.numpy(*values, **step.attributes) if is_changed else None
+        if op.mixed_axes and noise.spares_exact_ops:
+            return _mixed(noise, step, values, op.mixed_axes(**step.attributes))
         if not (noise.spares_exact_ops and op.rounding == "exact_if_short"):
             return _rounded(noise, step, values, dtype)
         y = op.numpy(*values, **step.attributes) if is_changed else result.value
@@ -126,6 +129,9 @@ class Replay:
                     if (pullback := step.op.pullbacks[at]) and is_float(operand):
                         g, y = found.totals[result], self.value(result)
                         sent = pullback(g, y, *values, **step.attributes)
+                        if self._noise and step.op.mixed_axes:
+                            axes = step.op.mixed_axes(**step.attributes)
+                            sent = self._noise.mixed(sent, operand.dtype, axes)
                         is_taken = taken[result] if step.op.elementwise else True
                         if step.op is WHERE:
                             is_taken = is_taken & (values[0] == (at == 1))
@@ -185,6 +191,27 @@ def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Arra
     if op is MEAN and not noise.level.trusts_libraries:
         floor = np.maximum(floor, np.abs(y) * _rows_summed(step) / _ROWS_PER_ERROR)
     return noise(y, dtype, floor, keeps_ties)
+
+
+def _mixed(noise: Rounding, step: Step, values: list[Any], axes: tuple[int, ...]) -> Array:
+    """A stable algorithm gives the exact result for operands that are near these in norm.
+
+    If a singular matrix, or one with a repeated eigenvalue, is that near, any result will do.
+    """
+    dtype, exact = step.result.dtype, step.operands[0].value
+    is_open: Any = False
+    if step.op.clearance:
+        moved = np.abs(values[0] - exact).max(axes, initial=0)
+        reach = moved + noise.mixed_error(exact, dtype, axes).squeeze(axes)
+        is_open = step.op.clearance(exact) < _REACH * reach
+    values[:] = [noise.mixed(x, dtype, axes) for x in values]
+    y = _rounded(noise, step, values, dtype)
+    if y.ndim >= exact.ndim:  # and not one number, or one row, for each matrix
+        y = noise.mixed(y, dtype, axes)
+    if step.op.clearance:
+        is_open = is_open[(..., *[None] * min(2, y.ndim - np.ndim(is_open)))]
+    # Where the exact result is NaN, a number stands for any other.
+    return np.where(is_open, np.where(np.isnan(step.result.value), 0, np.nan), y)
 
 
 def _rows_summed(mean: Step) -> int:

@@ -30,6 +30,8 @@ def kept_every_tie(traced: TracedSpec, expected: Expectation, computed: Sequence
 def _has_ties(
     step: Step, runs: Sequence[Replay], rounding: Rounding, computed: Sequence[Array]
 ) -> bool:
+    if step.op.mixed_axes:  # its own rounding breaks ties
+        return False
     pairs = [np.array([[x, x]], float) for x in step.operands if isinstance(x, int | float)]
     for x in filter(is_float, step.operands):
         target = target_of([run.value(x) for run in runs], x.dtype, rounding)

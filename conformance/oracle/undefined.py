@@ -18,6 +18,11 @@ def undefined_entries(step: Step, values: Sequence[Array]) -> _Flags:
     name = step.op.name
     if step.op.is_users or not any(map(is_float, step.operands)):
         return False
+    if name == "fourier":
+        is_special = ~(np.isfinite(values[0]) & np.isfinite(values[1]))
+        return is_special.any(step.attributes["axes"], keepdims=True)
+    if name == "solve":
+        return ~np.isfinite(values[1]).all(-2, keepdims=True)
     if name in ("conv", "conv_transpose"):
         return _times_zero(step, values) | _times_gaps(step, *values)
     if name == "einsum" and len(values) > 2:  # inf * (a + b) is not inf * a + inf * b

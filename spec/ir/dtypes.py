@@ -12,8 +12,13 @@ BOOL = "bool"
 INT = "int"
 FLOAT = "float"  # whichever float the model has
 WIDE = "wide"  # the wider of the model's float and float32
+COMPLEX = "complex"  # two floats, inside a method: no graph, field or argument has it
 NAMED_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_NAMES = frozenset({BOOL, INT, FLOAT, WIDE, *NAMED_FLOATS})
+_NAMES = frozenset({BOOL, INT, FLOAT, WIDE, COMPLEX, *NAMED_FLOATS})
+KEEP_PARTS = (
+    "Complex values exist only inside a method: give the real and the imaginary part as floats, "
+    "and join them there with ops.complex(real, imag)."
+)
 
 
 class Spelled(str):
@@ -23,7 +28,7 @@ class Spelled(str):
         if type(other) is str and other in _NAMES:
             return str.__eq__(self, other)
         try:
-            return str(self) == parse(other)
+            return str(self) == parse(other, may_be_complex=True)
         except SpecError:
             return False
 
@@ -37,9 +42,13 @@ def is_float(dtype: str) -> bool:
     return dtype not in (BOOL, INT)
 
 
-def parse(dtype: Any) -> str:
+def parse(dtype: Any, may_be_complex: bool = False) -> str:
     """Reads `bool`, `int`, `float`, a NumPy dtype, or the name of one."""
     name = str(dtype) if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    if name in (COMPLEX, "complex64", "complex128"):
+        if may_be_complex:
+            return COMPLEX
+        raise SpecError(f"it cannot have the dtype {name}. {KEEP_PARTS}")
     if name in _NAMES:
         return name
     if name in ("int32", "int64"):

@@ -191,7 +191,7 @@ def _arithmetic(
     def combine(size: Size, other: Any, is_mirrored: bool) -> Any:
         if whole and isinstance(other, Size | Integral):
             return whole(other, size) if is_mirrored else whole(size, other)  # type: ignore[arg-type]
-        if not isinstance(other, Size | Real | np.ndarray):
+        if not isinstance(other, Size | Real | complex | np.ndarray):
             return NotImplemented
         tensor = active_run("A size").size_as_tensor(size)
         return general(other, tensor) if is_mirrored else general(tensor, other)

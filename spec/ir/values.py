@@ -27,7 +27,8 @@ def as_numpy(value: Any) -> Array:
         value = value.float() if "bfloat16" in str(value.dtype) else value
     array = np.asarray(value)
     if dtypes.kind_of(array.dtype) is None:
-        raise ValueError(f"NumPy reads it as dtype {array.dtype}")
+        advice = f". {dtypes.KEEP_PARTS[:-1]}" if array.dtype.kind == "c" else ""
+        raise ValueError(f"NumPy reads it as dtype {array.dtype}{advice}")
     return array
 
 

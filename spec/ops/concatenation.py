@@ -135,6 +135,7 @@ def _pieces(x: Tensor, cuts: Sequence[Extent], axis: int) -> tuple[Tensor, ...]:
 # A framework's split has one gradient for the whole, where slices would each make their own.
 @fused(
     trial(lambda x: (*split(x, 3, -1), *split(x, [1], 0)), "m ... 6"),
+    takes_complex=True,
     torch="x.split(size, dim=axis)",
     jax="jnp.split(x, count, axis=axis)",
     tensorflow="tf.split(x, count, axis=axis)",

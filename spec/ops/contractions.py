@@ -12,6 +12,7 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import Dims, TensorType, agree, broadcast, expose, show, with_rank
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.values import Array
+from isolayer.spec.ops.complex_numbers import conj
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.manipulation import moveaxis
 from isolayer.spec.ops.record import Op, Operand, as_tensor, errors_of, promoted, trial
@@ -143,13 +144,15 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
 def vecdot(a: Operand, b: Operand, axis: int = -1) -> Tensor:
     """The dot products of vectors along `axis`. The other axes broadcast.
 
+    A complex `a` is conjugated.
+
     >>> run(lambda: ops.vecdot([1, 2], [3, 4]))
     array(11)
     """
     with errors_of("vecdot"):
         a, b = (moveaxis(x, axis, -1) for x in promoted(a, b, kind="number"))
         agree(a.shape[-1], b.shape[-1], f"the vectors have sizes {a.shape[-1]} and {b.shape[-1]}.")
-        return sum(a * b, -1)
+        return sum(conj(a) * b, -1)
 
 
 def tensordot(a: Operand, b: Operand, axes: int | Sequence[Sequence[int]] = 2) -> Tensor:

@@ -77,7 +77,9 @@ def full(shape: Shape, fill_value: Operand, dtype: DTypeLike | None = None) -> T
     """
     with errors_of("full"):
         value = as_tensor(fill_value)
-        dtype = dtypes.parse(value.dtype if dtype is None else dtype)
+        dtype = dtypes.parse(value.dtype if dtype is None else dtype, may_be_complex=True)
+        if dtype == dtypes.COMPLEX and isinstance(fill_value, int | float):
+            return astype(full(shape, fill_value, float), dtype)
         if not isinstance(fill_value, int | float):
             return broadcast_to(astype(fill_value, dtype), shape)
         kind = {dtypes.BOOL: bool, dtypes.INT: int}.get(dtype, float)

@@ -131,7 +131,7 @@ def _jax_take_or_fill(x: TensorType, indices: TensorType, axis: int, fill: float
     return f"iso.take(x, indices, axis, fill_value={value})"
 
 
-@fused(*_TAKES, jax=_jax_take_or_fill)
+@fused(*_TAKES, takes_complex=True, jax=_jax_take_or_fill)
 def _take_or_fill(x: Tensor, indices: Tensor, *, axis: int, fill: float) -> Tensor:
     before, size, after = around(x.type.shape, axis)
     safe, in_range = guarded(indices, size)

@@ -35,7 +35,7 @@ def _trial(x: Tensor) -> tuple[Tensor, ...]:
     return pad(x, {0: (1, 2)}, 5), *(pad(x, {0: (1, 4), -1: (2, 0)}, mode=k) for k in _SOURCES)
 
 
-@fused(trial(_trial, "m ... n"))
+@fused(trial(_trial, "m ... n"), takes_complex=True)
 def _repeated_cells(x: Tensor, *, start: Extent, stop: Extent, axis: int, mode: str) -> Tensor:
     size = around(x.type.shape, axis)[1]
     demand(size >= 1, f'an empty axis has no cell for mode="{mode}" to repeat. Give it one.')

@@ -18,6 +18,7 @@ from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.shapes import Dims, TensorType, broadcast, one_group, without_padding
 from isolayer.spec.ir.sizes import Axes, Condition, Extent, Size
 from isolayer.spec.ir.values import Array, as_numpy, is_array
+from isolayer.spec.ops.complex_tensor import USE_PARTS, Complex, is_complex, parts_of, refusal
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.writes import note_read
 
@@ -35,6 +36,8 @@ Spelling: TypeAlias = str | Callable[..., str]
 NumpyFunction: TypeAlias = Callable[..., Array]
 
 OPS: dict[str, Op] = {}
+# By an op's name, (op, *operands, **attributes) -> its result where an operand is complex.
+COMPLEX_RULES: dict[str, Callable[..., Tensor]] = {}
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,11 @@ class Op:
     rounding: Literal["exact", "exact_if_short", "relative", "absolute"] = "relative"
     # (result, *arrays, **attributes) -> a size that its error follows, where it exceeds the result.
     error_scale: NumpyFunction | None = None
+    # (**attributes) -> the axes along which each entry's error follows the largest entry, as in a
+    # Fourier transform or a factorisation.
+    mixed_axes: Callable[..., tuple[int, ...]] | None = None
+    # (*arrays) -> how far each matrix of the first operand is from one that has no definite result.
+    clearance: NumpyFunction | None = None
     # (*arrays, **attributes) -> the discrete choices that rounding in an operand could flip.
     choices: NumpyFunction | None = None
     # (**attributes) -> whether its gradient is 0 everywhere, although it has pullbacks.
@@ -99,13 +107,25 @@ class Op:
         run = active_run(f"ops.{self.name}")
         attributes = plain_attributes(attributes)
         try:
-            values, types = self._promoted([_operand(x) for x in operands])
+            values = [_operand(x) for x in operands]
+            if any(map(is_complex, values)):
+                return self._on_parts(values, attributes)
+            values, types = self._promoted(values)
             result = self.rule(*types, **attributes)
         except SpecError as error:
-            raise SpecError(f"ops.{self.name}: {error}") from None
+            problem = str(error).removeprefix(f"ops.{self.name}: ")
+            raise SpecError(f"ops.{self.name}: {problem}") from None
         tensor = (run.draw if self.draws else run.apply)(self, values, attributes, result)
         tensor.bound = values[0].bound if self.rearranges else None
         return tensor
+
+    def _on_parts(self, values: list[Any], attributes: Mapping[str, Any]) -> Tensor:
+        rule = None if self.is_users else COMPLEX_RULES.get(self.name)
+        for x, kind in zip(values, self.operands.values(), strict=True):
+            if is_complex(x) and (rule is None or kind not in ("float", "number", "any")):
+                raise refusal(x)
+        assert rule
+        return rule(self, *values, **attributes)
 
     def _promoted(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
         kinds = list(self.operands.values())
@@ -165,7 +185,7 @@ def _of_kind(name: str, tensor: Tensor, kind: str) -> Tensor:
     return tensor
 
 
-def _operand(value: object) -> Any:
+def _operand(value: Any) -> Any:
     """A tensor of this run, a Python number or a size."""
     run = active_run("An op")
     if isinstance(value, Tensor):
@@ -191,6 +211,8 @@ def _operand(value: object) -> Any:
     if type(value) is int and abs(value) >= 2**63:  # no tensor holds it as an integer
         return float(value)
     try:
+        if not isinstance(value, int | float) and np.iscomplexobj(value):
+            return _complex_operand(np.asarray(value))
         array = as_numpy(value)
     except (ValueError, TypeError):
         raise SpecError(f"{value!r} is not a tensor, a number or an array of numbers.") from None
@@ -202,7 +224,14 @@ def _operand(value: object) -> Any:
     return tensor
 
 
+def _complex_operand(array: Array) -> Complex | complex:
+    return Complex(_operand(array.real), _operand(array.imag)) if array.ndim else array.item()
+
+
 def _dtype_of(value: Tensor | Size | float) -> str:
+    """For a complex value, that of its parts."""
+    if is_complex(value):
+        return value.any_part.dtype if isinstance(value, Complex) else dtypes.FLOAT
     if isinstance(value, Tensor):
         return value.dtype
     if type(value) is bool:
@@ -211,6 +240,7 @@ def _dtype_of(value: Tensor | Size | float) -> str:
 
 
 def _common_dtype(values: list[Tensor | Size | float], kind: Kind) -> str:
+    values = [x.any_part if isinstance(x, Complex) else x for x in values]
     tensors = [x for x in values if isinstance(x, Tensor)]
     dtype = dtypes.promote(x.dtype for x in tensors if x.literal is None)
     if dtype not in ("float32", "float64"):  # else a constant takes that, as a number would
@@ -222,6 +252,11 @@ def _common_dtype(values: list[Tensor | Size | float], kind: Kind) -> str:
 
 
 def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
+    """A complex value stays one, and its parts get the dtype."""
+    if isinstance(value, Complex) and all(_is_in(x, dtype) for x in value.parts if x is not None):
+        return value
+    if is_complex(value):
+        return Complex(*(x if x is None else _in_dtype(x, dtype, False) for x in parts_of(value)))
     if isinstance(value, Tensor):
         if value.literal is not None and dtype in dtypes.NAMED_FLOATS:
             # Not by way of the model's float, which may be the narrower one.
@@ -236,13 +271,20 @@ def _in_dtype(value: Any, dtype: str, keeps_number: bool) -> Any:
     return active_run("An op").apply(SCALAR, [value], {}, TensorType((), dtype))
 
 
+def _is_in(x: Tensor, dtype: str) -> bool:
+    return x.dtype == dtype and (x.literal is None or dtype not in dtypes.NAMED_FLOATS)
+
+
 def as_tensor(value: object) -> Tensor:
     operand = _operand(value)
     return _in_dtype(operand, _dtype_of(operand), keeps_number=False).handle()
 
 
 def promoted(*operands: Operand | None, kind: Kind = "any") -> list[Any]:
-    """Tensors of one dtype, which is at least of this kind. None stays None."""
+    """Tensors of one dtype, which is at least of this kind. None stays None.
+
+    Beside a complex tensor a real one stays real, with the dtype of the other's parts.
+    """
     values = [None if x is None else _operand(x) for x in operands]
     dtype = _common_dtype([x for x in values if x is not None], kind)
     return [None if x is None else _in_dtype(x, dtype, False).handle() for x in values]
@@ -250,17 +292,25 @@ def promoted(*operands: Operand | None, kind: Kind = "any") -> list[Any]:
 
 def converted(value: Operand, dtype: str) -> Tensor:
     value = _operand(value)
+    if dtype == dtypes.COMPLEX:
+        [x] = promoted(value, kind="float")
+        return x if is_complex(x) else Complex(x, None)
+    if is_complex(value):
+        raise SpecError(
+            f"{as_tensor(value).type} cannot become {dtype} without losing its imaginary part. "
+            f"{USE_PARTS} A tensor to write it into starts as ops.zeros(shape, complex)."
+        )
     is_direct = isinstance(value, float) and dtypes.is_float(dtype)
     return _in_dtype(value if is_direct else as_tensor(value), dtype, keeps_number=False).handle()
 
 
 def widened(x: Tensor) -> Tensor:
     """A float with at least float32's precision, to accumulate in."""
-    return _in_dtype(x, dtypes.promote([x.dtype, "float32"]), False)
+    return _in_dtype(x, dtypes.promote([_dtype_of(x), "float32"]), False)
 
 
 def narrowed(x: Tensor | Extent, like: Tensor) -> Tensor:
-    return _in_dtype(x, str(like.dtype), False)
+    return _in_dtype(x, str(_dtype_of(like)), False)
 
 
 @contextmanager

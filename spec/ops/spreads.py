@@ -3,6 +3,7 @@
 import math
 
 from isolayer.spec.errors import SpecError
+from isolayer.spec.ops.complex_tensor import Complex
 from isolayer.spec.ops.elementwise.arithmetic import sqrt, square
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.elementwise.piecewise import abs, maximum
@@ -25,6 +26,9 @@ def _variance(x: Tensor, axis: Axis, correction: float, keepdims: bool) -> Tenso
     """In two passes, so that a large offset does not swallow it."""
     if isinstance(correction, bool):  # where the other reductions have `keepdims`
         raise SpecError(f"correction is {correction}. Give 0 or 1, or write keepdims={correction}.")
+    if isinstance(x, Complex):
+        real, imag = (_variance(part, axis, correction, keepdims) for part in (x.real, x.imag))
+        return real + imag
     wide = widened(x)
     squares = square(wide - mean(wide, axis, keepdims=axis is not None))
     if not correction:
@@ -79,6 +83,7 @@ def norm(x: Operand, ord: float = 2, axis: Axis = None, keepdims: bool = False) 
     """
     with errors_of("norm"):
         [x], axis = promoted(x, kind="float"), checked_axes(axis)
+        x = abs(x) if isinstance(x, Complex) else x
         if not checked_number("ord", ord) >= 1:
             raise SpecError(f"ord={ord} gives no norm. Use 1 or more, or math.inf.")
         if ord == 1:

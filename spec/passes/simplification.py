@@ -56,13 +56,18 @@ def _next_unguarded(
     uses = _gradient_uses(graph)
     producers = {node.outputs[0]: node for node in graph.nodes if _is_elementwise(node)}
     order = {node: index for index, node in enumerate(graph.nodes)}
-    for where in graph.nodes:
-        if not isinstance(where, Apply) or where.op is not WHERE:
-            continue
+    wheres = [node for node in graph.nodes if isinstance(node, Apply) and node.op is WHERE]
+    by_condition = defaultdict(list)  # such as those for the two parts of a complex value
+    for where in wheres:
+        by_condition[where.inputs[0]].append(where)
+    for where in wheres:
         for position in (1, 2):
             if (where, position) in guarded:
                 continue
-            region = _region(where, position, uses, producers)
+            region = _region([where], position, uses, producers)
+            if len(twins := by_condition[where.inputs[0]]) > 1:
+                shared = _region(twins, position, uses, producers)
+                region = _leading_to(where.inputs[position], shared, producers)
             if any(map(_may_have_infinite_slope, region)):
                 return where, position, sorted(region, key=order.__getitem__)
             guarded.add((where, position))
@@ -91,16 +96,27 @@ def _gradient_uses(graph: Graph) -> dict[Value, set[tuple[Node | None, int]]]:
     return uses
 
 
+def _leading_to(value: Any, region: set[Apply], producers: dict[Value, Any]) -> set[Apply]:
+    found: set[Apply] = set()
+    pending = [value]
+    while pending:
+        node = producers.get(x) if isinstance(x := pending.pop(), Value) else None
+        if node in region and node not in found:
+            found.add(node)
+            pending += [x for x, back in zip(node.inputs, node.op.pullbacks, strict=True) if back]
+    return found
+
+
 def _region(
-    where: Apply,
+    wheres: Sequence[Apply],
     position: int,
     uses: dict[Value, set[tuple[Node | None, int]]],
     producers: dict[Value, Any],
 ) -> set[Apply]:
-    """The elementwise nodes whose gradient comes from this branch alone."""
+    """The elementwise nodes whose gradient comes only from this branch of `wheres`."""
     region: set[Apply] = set()
-    inside: set[tuple[Node | None, int]] = {(where, position)}
-    pending = [where.inputs[position]]
+    inside: set[tuple[Node | None, int]] = {(where, position) for where in wheres}
+    pending = [where.inputs[position] for where in wheres]
     while pending:
         value = pending.pop()
         node = producers.get(value) if isinstance(value, Value) else None

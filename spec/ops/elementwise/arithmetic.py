@@ -30,10 +30,12 @@ from isolayer.spec.tensor import Tensor
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """Converts to another dtype: bool, int, float (the model's own), a named float or `y.dtype`.
 
+    A real tensor may also become `complex`.
+
     >>> run(lambda: ops.astype([1.7, -1.7], int))
     array([ 1, -1])
     """
-    return converted(x, dtypes.parse(dtype))
+    return converted(x, dtypes.parse(dtype, may_be_complex=True))
 
 
 def _are_bool(*operands: Operand) -> bool:

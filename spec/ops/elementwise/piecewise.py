@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.values import Array
+from isolayer.spec.ops.complex_tensor import is_complex, refusal
 from isolayer.spec.ops.elementwise.logic import signbit, where
 from isolayer.spec.ops.record import (
     Op,
@@ -96,6 +98,8 @@ def copysign(a: Operand, b: Operand) -> Tensor:
     >>> run(lambda: ops.copysign([1.0, -2.0], [-5.0, 5.0]))
     array([-1., 2.])
     """
+    if is_complex(a):
+        raise SpecError(f"ops.copysign: {refusal(a)}")
     return abs(a) * where(signbit(b), -1, 1)
 
 
