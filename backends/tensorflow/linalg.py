@@ -12,6 +12,7 @@ from isolayer.backends.tensorflow.functions import wide
 from isolayer.backends.tensorflow.transforms import Rule, with_rule
 
 _NEAR = 1 - 2.0**-16  # entries of an eigenvector that tie with its largest
+_EPSILON = 1e-14  # where XLA's iterations end in float64
 _Pair = tuple[tf.Tensor, tf.Tensor]
 
 
@@ -47,6 +48,34 @@ def _diagonal(a: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.linalg.band_part(a, 0, 0), -1)
 
 
+def _is_compiling() -> bool:
+    return not tf.executing_eagerly() and private.is_compiling()
+
+
+def _stops_early(a: tf.Tensor) -> bool:
+    """Whether XLA's iterations would end before they reach this dtype's precision."""
+    is_known = None not in a.shape[-2:].as_list() and 0 not in a.shape.as_list()
+    return a.dtype == tf.float64 and is_known and _is_compiling() and not private.has_tangents([a])
+
+
+def _largest(a: tf.Tensor) -> tf.Tensor:
+    """To divide by before an SVD: XLA takes any entry under 1e-6 for 0."""
+    largest = tf.stop_gradient(tf.reduce_max(tf.abs(a), (-2, -1), keepdims=True))
+    return tf.where(largest > 0, largest, 1)
+
+
+def _svd(a: tf.Tensor) -> Sequence[tf.Tensor]:
+    """With no gradient."""
+    a, scale = tf.stop_gradient(a), _largest(a)
+    if not _stops_early(a):
+        s, u, v = tf.linalg.svd(a / scale)
+    elif a.shape[-2] < a.shape[-1]:
+        s, v, u = _svd(_transposed(a / scale))
+    else:
+        s, u, v = private.jacobi_svd(a / scale, _EPSILON)
+    return [*map(tf.stop_gradient, (s * scale[..., 0], u, v))]
+
+
 def _with_gradient(function: Callable[..., Any], rule: Rule, a: tf.Tensor) -> Sequence[tf.Tensor]:
     """Forward mode cannot follow a rule, and takes TensorFlow's own."""
     return function(a) if private.has_tangents([a]) else with_rule(function, rule, [a])
@@ -74,7 +103,7 @@ def _meets_zero_pivot(a: tf.Tensor) -> tf.Tensor:
 def _is_regular(a: tf.Tensor) -> tf.Tensor:
     """Whether TensorFlow's solvers take it, since they factor it in the same way."""
     a = tf.stop_gradient(wide(a))
-    if not tf.executing_eagerly() and private.is_compiling() and a.shape[-1] != 0:
+    if _is_compiling() and a.shape[-1] != 0:
         return ~tf.stop_gradient(_meets_zero_pivot(a))
     return _is_finite(a) & tf.math.is_finite(tf.linalg.slogdet(a)[1])
 
@@ -114,7 +143,7 @@ def _det(a: tf.Tensor) -> tf.Tensor:
     """TensorFlow's own second derivative is wrong where singular values repeat."""
 
     def rule(cotangents: Any, results: Any, given: Any) -> list[tf.Tensor]:
-        s, u, v = tf.linalg.svd(tf.stop_gradient(given[0]))
+        s, u, v = _svd(given[0])
         others = tf.math.cumprod(s, -1, True) * tf.math.cumprod(s, -1, True, reverse=True)
         signs = tf.sign(tf.linalg.det(u) * tf.linalg.det(v))
         cofactors = tf.matmul(u * (signs[..., None] * others)[..., None, :], v, transpose_b=True)
@@ -130,7 +159,7 @@ def _det(a: tf.Tensor) -> tf.Tensor:
 def det(a: tf.Tensor) -> tf.Tensor:
     is_good = _is_finite(a)
     y = _det(_or_identity(a, is_good))
-    if not tf.executing_eagerly() and private.is_compiling():
+    if _is_compiling():
         y = tf.where(_is_regular(a), y, y - tf.stop_gradient(y))
     return _or_nan(y, is_good, 0, a)
 
@@ -176,6 +205,15 @@ def qr(a: tf.Tensor) -> _Pair:
     return _or_nan(q, is_good, 2, a), _or_nan(r, is_good, 2, a)
 
 
+def _eigh(a: tf.Tensor) -> list[tf.Tensor]:
+    values, vectors = tf.linalg.eigh(a)
+    if _stops_early(a):  # one step of Newton's method, between eigenvalues that lie apart
+        rest = _symmetric(tf.matmul(vectors, a @ vectors, transpose_a=True))
+        gaps = values[..., None, :] - values[..., None]
+        vectors += vectors @ tf.where(tf.abs(rest) < 1e-5 * tf.abs(gaps), rest / gaps, 0)
+    return [values, vectors]
+
+
 def _eigh_gradient(cotangents: Any, results: Any, given: Any) -> list[tf.Tensor]:
     """TensorFlow's own damps the terms of eigenvalues that are within 1e-10 of each other."""
     (to_values, to_vectors), (values, vectors) = cotangents, results
@@ -190,7 +228,7 @@ def _eigh_gradient(cotangents: Any, results: Any, given: Any) -> list[tf.Tensor]
 def eigh(a: tf.Tensor) -> _Pair:
     is_good = _is_finite(a)
     symmetric = _symmetric(_or_identity(a, is_good))
-    values, vectors = _with_gradient(lambda a: [*tf.linalg.eigh(a)], _eigh_gradient, symmetric)
+    values, vectors = _with_gradient(_eigh, _eigh_gradient, symmetric)
     sizes = tf.abs(vectors)
     is_large = sizes >= _NEAR * tf.reduce_max(sizes, -2, keepdims=True)
     is_first = is_large & (tf.cumsum(tf.cast(is_large, tf.int32), -2) == 1)
@@ -198,8 +236,22 @@ def eigh(a: tf.Tensor) -> _Pair:
     return _or_nan(values, is_good, 1, a), _or_nan(vectors, is_good, 2, a)
 
 
+def _svdvals_gradient(cotangents: Any, results: Any, given: Any) -> list[tf.Tensor]:
+    """The precise vectors give its value, and TensorFlow's own its derivative."""
+    precise, rough = (
+        tf.matmul(u * cotangents[0][..., None, :], v, transpose_b=True)
+        for _, u, v in (_svd(given[0]), tf.linalg.svd(given[0] / _largest(given[0])))
+    )
+    return [rough + tf.stop_gradient(precise - rough)]
+
+
 @unconverted
 def svdvals(a: tf.Tensor) -> tf.Tensor:
     is_good = _is_finite(a)
-    values = tf.linalg.svd(_or_identity(a, is_good), compute_uv=False)
+    x = _or_identity(a, is_good)
+    if _stops_early(x):
+        [values] = with_rule(lambda x: _svd(x)[:1], _svdvals_gradient, [x])
+    else:
+        scale = _largest(x)
+        values = tf.linalg.svd(x / scale, compute_uv=False) * scale[..., 0]
     return _or_nan(tf.where(values == 0, tf.zeros_like(values), values), is_good, 1, a)

@@ -129,6 +129,15 @@ def is_compiling() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def jacobi_svd(a: tf.Tensor, epsilon: float) -> Sequence[tf.Tensor]:
+    """XLA's `svd`, which `tf.linalg` always stops at 1e-6. The matrix must not be wide."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    (s, u, v), (*batch, rows, columns) = xla.svd(a, 100, epsilon), a.shape
+    s, u = tf.ensure_shape(s, [*batch, columns]), tf.ensure_shape(u, [*batch, rows, rows])
+    return s, u[..., :columns], tf.ensure_shape(v, [*batch, columns, columns])
+
+
 def compiled_graph() -> tf.Graph | None:
     """The outermost function that is being traced for XLA, around the current graph."""
     whole, graph = None, tf.compat.v1.get_default_graph()

@@ -168,7 +168,8 @@ def _with_ties_of(exact: Slot, noisy: Array, noise: Rounding) -> Array:
     _, firsts, groups = np.unique(exact.value, return_index=True, return_inverse=True)
     tied = np.ravel(noisy)[firsts][groups].reshape(exact.value.shape)
     held = np.where(noise.is_short(exact.value, exact.dtype), exact.value, tied)
-    return np.where(held == noisy, noisy, held)  # a zero keeps the sign that the noise gave it
+    # A zero keeps the sign that the noise gave it.
+    return np.where(held == 0, np.copysign(0, noisy), held)
 
 
 def _rounded(noise: Rounding, step: Step, values: list[Any], dtype: str) -> Array:

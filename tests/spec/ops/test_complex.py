@@ -77,6 +77,20 @@ def test_every_backend_agrees(checked, name):
     assert report.ok, str(report)
 
 
+def test_a_loop_may_carry_one():
+    def loops(x, y):
+        z = ops.complex(x, y)
+        last, sums = ops.scan(lambda total, row: (total + row,) * 2, ops.zeros(4, complex), z)
+        _, cube = ops.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * z), (0, z), 5)
+        turned = ops.cond(x.sum() < 99, lambda z: 1j * z.real, ops.conj, z)
+        w = last + sums + cube + turned + ops.associative_scan(ops.multiply, z)
+        return w.real, w.imag
+
+    z, (real, imag) = X + 1j * Y, lower(as_layer(loops, "n 4", "n 4"), "torch")(X, Y)
+    wanted = z.sum(0) + z.cumsum(0) + z**3 + 1j * X + z.cumprod(0)
+    np.testing.assert_allclose(real + 1j * imag, wanted, atol=1e-5)
+
+
 def guarded_reciprocal(x, y):
     z = ops.complex(x, y)
     w = ops.where(z != 0, 1 / z, 0)

@@ -1,6 +1,7 @@
 """Bad, degenerate and empty matrices have one answer on every backend, eager and compiled."""
 
 import functools
+from itertools import chain
 from math import inf, nan
 
 import numpy as np
@@ -77,6 +78,12 @@ ANSWERS = {
         np.zeros((2, 3)),
         0,
         np.zeros((2, 3)),
+    ),
+    "tiny": (
+        lambda a: linalg.svdvals(a * 2.0**-30) * 2.0**30,
+        [[3, 0], [4, 5]],
+        [45**0.5, 5**0.5],
+        np.divide([[2, -1], [1, 2]], 5**0.5),
     ),
     "16 bits": (
         lambda a: linalg.slogdet(ops.astype(a, "float16")).logabsdet,
@@ -224,6 +231,19 @@ def test_a_bad_call_is_refused(function, fragment):
 def test_sizes_that_only_the_call_knows_must_be_square_too():
     with pytest.raises(SpecError, match="is not square"):
         lower(as_layer(linalg.inv, "..."), "numpy")(np.ones((2, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(9, 12), (12, 9)])
+def test_xla_iterates_to_the_precision_of_float64(shape):
+    def function(a):
+        return *linalg.eigh(a[:9, :9]), linalg.svdvals(a), linalg.det(a[:9, :9])
+
+    spec, a = as_layer(function, "m n"), np.random.default_rng(0).normal(size=shape)
+    calls = {"all": (lower(spec, "tensorflow", dtype="float64"), [a])}
+    eager, compiled = (run_all(f"tensorflow-{way}", calls)["all"] for way in ("eager", "xla"))
+    for got, wanted in zip(chain(*compiled), chain(*eager), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-12 * np.abs(wanted).max())
 
 
 def _torch_derivatives(model, a, direction):
