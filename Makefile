@@ -2,7 +2,7 @@ PYTHON ?= python3
 # JAX 0.11 and later need it.
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
-BENCHMARKS ?= kernels limits training lowering loading flows neighbors autoencoder keras_ops checking sparsity
+BENCHMARKS ?= kernels limits training lowering loading flows neighbors autoencoder keras_ops checking gallery loops sparsity
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning rigl sparse_autoencoder
 PEERS := matplotlib nflows pzflow zuko torch_geometric
 XLA_PLUGIN := jax-cuda13-plugin==0.10.1 jax-cuda13-pjrt==0.10.1

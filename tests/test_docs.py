@@ -85,7 +85,9 @@ def test_the_generated_pages_list_every_op_and_layer_and_show_examples_as_code(m
         source = (ROOT / "docs" / name).read_text("utf-8")
         return write(source, SimpleNamespace(file=SimpleNamespace(src_uri=name)))
 
-    names = {*ops.__all__, *(f"random.{name}" for name in ops.random.__all__)} - {"random"}
+    modules = {"fft", "linalg", "random"}
+    names = {*ops.__all__, *(f"{m}.{name}" for m in modules for name in getattr(ops, m).__all__)}
+    names -= modules
     assert set(re.findall(r"\[`([\w.]+)`\]\(reference/ops.md#", page("ops.md"))) == names
     assert set(re.findall(r"^\| `(\w+)\(", page("layers.md"), re.M)) == set(layers.__all__)
     for text in map(page, ("reference/api.md", "reference/ops.md")):

@@ -26,6 +26,7 @@ from isolayer.backends.tensorflow.arrays import (
 )
 from isolayer.backends.tensorflow.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.tensorflow.control_flow import associative_scan, cond, scan, while_loop
+from isolayer.backends.tensorflow.fft import fftn, irfftn, rfftn
 from isolayer.backends.tensorflow.functions import (
     argmax,
     argmin,
@@ -48,6 +49,17 @@ from isolayer.backends.tensorflow.functions import (
     top_indices,
     wide,
     widened,
+)
+from isolayer.backends.tensorflow.linalg import (
+    cholesky,
+    det,
+    eigh,
+    inv,
+    qr,
+    slogdet,
+    solve,
+    solve_triangular,
+    svdvals,
 )
 from isolayer.backends.tensorflow.module import Module, Setup, additions, buffer, move
 from isolayer.backends.tensorflow.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
@@ -81,14 +93,20 @@ __all__ = [
     "check_inlined",
     "check_nest",
     "check_result",
+    "cholesky",
     "cond",
     "conv",
     "conv_transpose",
+    "det",
     "dropout",
     "dtype_of",
+    "eigh",
     "elu",
+    "fftn",
     "floor_divide",
     "gelu",
+    "inv",
+    "irfftn",
     "kernel",
     "logaddexp",
     "matmul",
@@ -104,15 +122,21 @@ __all__ = [
     "normal",
     "overload",
     "overloaded",
+    "qr",
     "reduce_max",
     "reduce_min",
     "refuse",
     "require",
+    "rfftn",
     "scan",
     "searchsorted",
     "shape",
+    "slogdet",
     "snapshot",
+    "solve",
+    "solve_triangular",
     "stream_at",
+    "svdvals",
     "take",
     "take_along_axis",
     "to_numpy",

@@ -10,7 +10,7 @@ from isolayer.spec.ir.graph import Apply, AssociativeScan, Call, Graph, Loop, No
 from isolayer.spec.ir.shapes import Arguments
 
 # In units of work. One is what the reference spends on an entry of an array: about 0.2 µs.
-_PRODUCTS_PER_UNIT, _EINSUM_SLOWNESS = 100, 20
+_PRODUCTS_PER_UNIT, _EINSUM_SLOWNESS, _FACTORING_SLOWNESS = 100, 20, 10
 _STEP, _COMPILATION, _COMPILED_OP = 1_000, 10_000_000, 100_000
 _USUAL_TURNS = 32
 BULKY = 1 << 20  # from this work on, a case gets fewer replays
@@ -92,6 +92,8 @@ def _within(node: Apply, shapes: Sequence[tuple[int, ...]], results: int) -> Cos
     name, sizes = node.op.name, [*map(math.prod, shapes)]
     if node.op.is_users:
         return Cost(opaque=0 if node.op.elementwise else sum(sizes))
+    if node.op.mixed_axes and name != "fourier":  # a factorisation
+        return Cost(products=_FACTORING_SLOWNESS * sum(sizes) * min(shapes[0][-2:]))
     if name in ("conv", "conv_transpose"):
         return Cost(products=results * sizes[1] // shapes[1][-1])
     if name in ("max_pool", "avg_pool"):

@@ -7,7 +7,8 @@ import itertools
 from types import ModuleType
 
 PARTS = (
-    *("spec", "spec.init", "spec.ops", "spec.ops.random", "layers", "conversions"),
+    *("spec", "spec.init", "spec.ops", "spec.ops.fft", "spec.ops.linalg", "spec.ops.random"),
+    *("layers", "conversions"),
     *("kernels", "backends", "conformance", "conformance.strategies", "cli"),
 )
 

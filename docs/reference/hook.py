@@ -18,7 +18,8 @@ from isolayer.spec.ops.fused_ops import FUSED_OPS, FusedOp
 from isolayer.spec.ops.record import OPS, Op
 from isolayer.spec.structure import methods_of
 
-OP_PARTS = {"spec.ops": "", "spec.ops.random": "random."}
+OP_MODULES = ("fft", "linalg", "random")
+OP_PARTS = {"spec.ops": "", **{f"spec.ops.{name}": f"{name}." for name in OP_MODULES}}
 BACKENDS = ("torch", "jax", "tensorflow")
 POINTS = np.array([-1.0, 0.0, 0.5, 2.0])
 ROUNDING = {
@@ -87,7 +88,8 @@ def op_table() -> Iterator[str]:
         if isinstance(statement, ast.ImportFrom) and statement.module != ops.__name__:
             family = statement.module.rpartition(".")[2].replace("_", " ")
             families[family] += [alias.name for alias in statement.names]
-    families["random"] += [f"random.{name}" for name in ops.random.__all__]
+    for module in OP_MODULES:
+        families[module] += [f"{module}.{name}" for name in getattr(ops, module).__all__]
 
     def link(name: str) -> str:
         return f"[`{name}`](reference/ops.md#{name.replace('.', '')})"

@@ -10,7 +10,7 @@ class GlowStep(Layer):
     hidden: int = static(default=512)
     shift: Trainable = trainable("n", default=init.zeros)
     log_scale: Trainable = trainable("n", default=init.zeros)
-    weight: Trainable = trainable("n n", default=init.glorot)
+    weight: Trainable = trainable("n n", default=init.orthogonal())
 
     @child
     def net(self) -> Layer:

@@ -113,6 +113,8 @@ def argument_pattern(text: str, statics: Statics) -> Pattern:
     typed = re.fullmatch(r"\s*(broadcast\s+)?(\w+)\[(.*)\]\s*", text)
     broadcasts, dtype, text = typed.groups() if typed else (None, dtypes.FLOAT, text)
     dtype, stored = (dtypes.INT, dtype) if dtype in _INTEGERS else (dtype, None)
+    if dtype.startswith(dtypes.COMPLEX):
+        raise SpecError(f"an argument cannot be {dtype}[{text}]. {dtypes.KEEP_PARTS}")
     if dtype not in (dtypes.FLOAT, dtypes.INT, dtypes.BOOL):
         raise SpecError(
             f"{dtype}[...] is not a dtype of an argument. Use float, int or bool, or a kind of "

@@ -13,7 +13,13 @@ a layer and runs it on NumPy:
 array([0., 2.])
 """
 
+from isolayer.spec.ops import fft as fft
+from isolayer.spec.ops import linalg as linalg
 from isolayer.spec.ops import random as random
+from isolayer.spec.ops.complex_numbers import complex as complex
+from isolayer.spec.ops.complex_numbers import conj as conj
+from isolayer.spec.ops.complex_numbers import imag as imag
+from isolayer.spec.ops.complex_numbers import real as real
 from isolayer.spec.ops.concatenation import concat as concat
 from isolayer.spec.ops.concatenation import concatenate as concatenate
 from isolayer.spec.ops.concatenation import repeat as repeat
@@ -122,6 +128,7 @@ from isolayer.spec.ops.elementwise.transcendental import tanh as tanh
 from isolayer.spec.ops.indexing import take as take
 from isolayer.spec.ops.indexing import take_along_axis as take_along_axis
 from isolayer.spec.ops.kernels import kernel as kernel
+from isolayer.spec.ops.linalg import diag as diag
 from isolayer.spec.ops.linalg import linear as linear
 from isolayer.spec.ops.linalg import matmul as matmul
 from isolayer.spec.ops.manipulation import broadcast_arrays as broadcast_arrays
@@ -205,4 +212,6 @@ from isolayer.spec.ops.statistical import prod as prod
 from isolayer.spec.ops.statistical import sum as sum
 
 # The imports above are the one list of ops. Their `as` tells type checkers that they are public.
-__all__ = sorted(name for name in dir() if callable(globals()[name]) or name == "random")
+__all__ = sorted(
+    name for name in dir() if callable(globals()[name]) or name in ("fft", "linalg", "random")
+)

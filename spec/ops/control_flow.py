@@ -10,6 +10,7 @@ from isolayer.spec.ir.nests import Nest, flatten
 from isolayer.spec.ir.shapes import agree, agree_shapes, around, demand
 from isolayer.spec.ir.sizes import Extent
 from isolayer.spec.ir.tuples import tuple_like
+from isolayer.spec.ops.complex_tensor import Complex
 from isolayer.spec.ops.loop_streams import (
     NO_STREAM,
     drawing_branch,
@@ -26,14 +27,24 @@ from isolayer.spec.tensor import Tensor
 class _Nested(NamedTuple):
     """What a user's function takes or gives: tensors, and the containers around them."""
 
-    tensors: list[Tensor]
+    leaves: list[Tensor]
     nest: Nest
+    tensors: list[Tensor]  # the leaves, with each complex one as its two parts
 
     def around(self, tensors: Sequence[Tensor]) -> Any:
-        return self.nest.filled(tensor.handle() for tensor in tensors)
+        parts = (tensor.handle() for tensor in tensors)
+        return self.nest.filled(
+            Complex(next(parts), next(parts)) if isinstance(leaf, Complex) else next(parts)
+            for leaf in self.leaves
+        )
 
     def __str__(self) -> str:
-        return repr(self.nest.filled(tensor.type for tensor in self.tensors))
+        return repr(self.nest.filled(leaf.type for leaf in self.leaves))
+
+
+def _parts(leaves: Sequence[Tensor]) -> list[Tensor]:
+    """A graph holds a complex value as two tensors."""
+    return [y for x in leaves for y in ((x.real, x.imag) if isinstance(x, Complex) else (x,))]
 
 
 def _is_array(value: object) -> bool:
@@ -49,20 +60,23 @@ def _is_number_or_array(value: object) -> bool:
 
 def _nested(value: object) -> _Nested:
     leaves, nest = flatten(value, _is_array)
-    return _Nested([*map(as_tensor, leaves)], nest)
+    leaves = [*map(as_tensor, leaves)]
+    return _Nested(leaves, nest, _parts(leaves))
 
 
 def _like(model: _Nested, value: object, message: Callable[[_Nested], str]) -> list[Tensor]:
     """The tensors of `value` in the model's order. They must have its containers and its types."""
     found = _nested(value)
-    leaves = model.nest.leaves_of(found.nest.filled(found.tensors))
-    if leaves is None or len(found.tensors) != len(model.tensors):
+    leaves = model.nest.leaves_of(found.nest.filled(found.leaves))
+    if leaves is None or len(found.leaves) != len(model.leaves):
         raise SpecError(message(found))
-    for new, old in zip(leaves, model.tensors, strict=True):
+    for new, old in zip(leaves, model.leaves, strict=True):
         if not isinstance(new, Tensor) or new.dtype != old.dtype:
             raise SpecError(message(found))
+        if _parts([new])[0].dtype != _parts([old])[0].dtype:
+            raise SpecError(f"{message(found)} Here the parts of a complex value differ in dtype.")
         agree_shapes(new.type.shape, old.type.shape, message(found))
-    return leaves
+    return _parts(leaves)
 
 
 def _flag(value: Any, subject: str) -> Tensor:
@@ -226,7 +240,7 @@ def _next_carries(start: _Nested, carry: Any) -> list[Tensor]:
     new = _nested(carry)
     if _is_flat(start) and _is_flat(new):
         # Their order is all that matters, so a named tuple may come back as a plain one.
-        carry = start.around(new.tensors) if len(new.tensors) == len(start.tensors) else carry
+        carry = start.nest.filled(new.leaves) if len(new.leaves) == len(start.leaves) else carry
     return _like(
         start,
         carry,
@@ -255,7 +269,7 @@ def associative_scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int = 0)
     count = len(given.tensors)
 
     def flat_combine(*tensors: Tensor) -> list[Tensor]:
-        earlier = _Nested([*tensors[:count]], given.nest)
+        earlier = _nested(given.around(tensors[:count]))
         return _like(
             earlier,
             combine(given.around(tensors[:count]), given.around(tensors[count:])),

@@ -39,6 +39,7 @@ from isolayer.spec.ir.shapes import TensorType, around, with_padding
 from isolayer.spec.ir.sizes import Axes, Condition, Dim, Extent, IntArgument, Rank, Size, same
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
+from isolayer.spec.ops.complex_tensor import Complex
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.loop_streams import NO_STREAM
 from isolayer.spec.ops.record import Op, as_tensor
@@ -272,7 +273,10 @@ class Recorder(Run):
                 break
         for frame, unwanted in reversed(frames):
             for name, held in frame.f_locals.items():
-                if isinstance(held, Tensor) and held.run is self and name not in unwanted:
+                if isinstance(held, Complex):
+                    if held.run is self and name not in unwanted:
+                        held.lend_name(name)
+                elif isinstance(held, Tensor) and held.run is self and name not in unwanted:
                     held.value.name = held.value.name or name
                 elif isinstance(held, Size) and held.atom:
                     self.graph.size_names.setdefault(held.atom, name)

@@ -71,8 +71,9 @@ def test_every_function_with_an_example_is_exported():
         for member in vars(importlib.import_module(found.name)).values()
         if inspect.isfunction(member) and "\n>>> " in (inspect.getdoc(member) or "")
     }
-    exported = {getattr(module, name) for module in (ops, ops.random) for name in module.__all__}
-    assert documented == exported - {ops.random}
+    modules = {ops, ops.fft, ops.linalg, ops.random}
+    exported = {getattr(module, name) for module in modules for name in module.__all__}
+    assert documented == exported - modules
 
 
 def test_an_op_outside_a_model_says_how_to_make_one():
