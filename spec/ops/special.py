@@ -41,7 +41,7 @@ def _digamma(x: Array) -> Array:
 LGAMMA = elementwise(
     "lgamma",
     {"x": "float"},
-    np.vectorize(_lgamma, otypes=[float]),
+    lambda x: np.vectorize(_lgamma, otypes=[float])(x),
     lambda g, y, x: g * _digamma(x),
     is_singular=always,
     rounding="absolute",

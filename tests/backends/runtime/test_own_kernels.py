@@ -45,6 +45,11 @@ def test_values_and_gradients(backend, name, kernels, compiler, routes):
     model = lower(spec_of(name), backend, kernels=kernels)
     assert_close(gradients(model, X, compiler=compiler), expected_of(name))
     _, interpreted, on_cpu = USES[name]
+    if (backend, name) == (
+        "torch",
+        "in a scan",
+    ) and compiler:  # whose turns the backward pass repeats
+        interpreted, on_cpu = interpreted + len(X), on_cpu + len(X)
     assert routes == (["interpret"] * interpreted if kernels == "interpret" else ["cpu"] * on_cpu)
 
 
