@@ -285,5 +285,8 @@ def with_gradient(
     *operands: torch.Tensor,
 ) -> torch.Tensor:
     """`gradient(cotangent, result, *operands)` gives those of the first operands."""
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    if not (is_recorded or is_transforming()):  # Dynamo would then hand `forward` a context
+        return function(*operands).clone()
     # torch.compile refuses one tensor as two inputs.
     return _WithGradient.apply(function, gradient, *(x.view_as(x) for x in operands))

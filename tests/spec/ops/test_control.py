@@ -158,6 +158,15 @@ def test_conformance_judges_them_and_finds_a_wrong_spelling(checked):
     assert not {pair for pair in found if pair[0] == "torch" or pair == ("jax", "values")}
 
 
+def test_a_function_with_its_own_gradient_compiles_for_inference():
+    model = lower(as_layer(straight_through, "n"), "torch")
+    assert torch.compile(model, backend="eager", fullgraph=True)(torch.tensor(ROW)).tolist() == [
+        0,
+        2,
+        -3,
+    ]
+
+
 def test_a_second_derivative_follows_the_rule():
     spec = as_layer(exp_with_twice_the_slope, "")
     assert jax.grad(jax.grad(lower(spec, "jax")))(0.0) == 4
