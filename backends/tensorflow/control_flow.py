@@ -228,20 +228,31 @@ def associative_scan(combine: _Step, sequences: _Tensors, axis: int = 0) -> _Ten
         sized = [_with_length(x, axis, known[0]) for x in sequences]
         return prefixes(combine, sized, axis, Joins(tf.concat, _alternate))
 
-    # With no length to halve, every entry looks twice as far back in each turn.
+    return _swept(combine, sequences, axis)
+
+
+def _swept(combine: _Step, sequences: _Tensors, axis: int) -> _Tensors:
+    """The same combinations as `prefixes`, level by level, for a length that is not known yet.
+
+    In each turn, every `2 * reach`th entry from a first one takes in the entry `reach` before it.
+    """
     length = shape(sequences[0])[axis]
-    places = tf.range(length)
+    places, powers = tf.range(length), tf.constant([2**level for level in range(48)], tf.int64)
+    up, down = (powers[: tf.math.count_nonzero(n * powers <= length)] for n in (2, 3))
+    reaches = tf.concat([up, down[::-1]], 0)
+    firsts = tf.concat([2 * up - 1, 3 * down[::-1] - 1], 0)
 
-    def turn(reach: tf.Tensor, *xs: tf.Tensor) -> _Tensors:
-        def taken(arrays: _Tensors, indices: tf.Tensor) -> _Tensors:
-            return [tf.gather(x, indices, axis=axis) for x in arrays]
+    def turn(*given: tf.Tensor) -> _Tensors:
+        *xs, reach, first = given
+        is_due = (places >= first) & ((places - first) % tf.maximum(2 * reach, 1) == 0)
+        # XLA needs fixed shapes, so the others repeat a combination that is due.
+        later = tf.where(is_due, places, first)
+        pairs = later - reach, later
+        new = combine(*(tf.gather(x, at, axis=axis) for at in pairs for x in xs))
+        flags = (is_due[(..., *[None] * (x.shape.rank - 1 - axis % x.shape.rank))] for x in xs)
+        return [*map(tf.where, flags, new, xs)]
 
-        later = combine(*taken(xs, places[: length - reach]), *taken(xs, places[reach:]))
-        pairs = zip(taken(xs, places[:reach]), later, strict=True)
-        return [2 * reach, *(tf.concat(pair, axis) for pair in pairs)]
-
-    start = [tf.constant(1, tf.int64), *sequences]
-    return while_loop(lambda reach, *_: reach < length, turn, start, max_steps=63)[1:]
+    return scan(turn, sequences, [reaches, firsts])
 
 
 def _with_length(x: tf.Tensor, axis: int, length: int) -> tf.Tensor:

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from isolayer.backends.torch.functions import wide
 from isolayer.backends.torch.private import is_transforming
-from isolayer.backends.torch.transforms import gathered_from
+from isolayer.backends.torch.transforms import gathered_from, is_compiling_to_run
 from isolayer.spec.ir.windows import Padding, Steps, padding_cells, spans
 
 _CONV = (functional.conv1d, functional.conv2d, functional.conv3d)
@@ -87,8 +87,20 @@ def avg_pool(
 
 
 def resize(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    mode = ("linear", "bilinear", "trilinear")[len(sizes) - 1]
-    return functional.interpolate(gathered_from(x).movedim(-1, 1), sizes, mode=mode).movedim(1, -1)
+    if not is_compiling_to_run():
+        mode = ("linear", "bilinear", "trilinear")[len(sizes) - 1]
+        return functional.interpolate(x.movedim(-1, 1), sizes, mode=mode).movedim(1, -1)
+    # The compiler's own formula subtracts neighbours, which makes NaN of an infinity.
+    for axis in range(len(sizes), 0, -1):
+        old, new = x.shape[axis], sizes[axis - 1]
+        centres = ((2 * torch.arange(new, device=x.device) + 1) * old - new).clamp(min=0)
+        first, share = centres // (2 * new), (centres % (2 * new)).to(x.dtype) / (2 * new)
+        share, source = share[(..., *[None] * (x.ndim - 1 - axis))], gathered_from(x)
+        left, right = (
+            source.index_select(axis, at.clamp(max=old - 1)) for at in (first, first + 1)
+        )
+        x = left * (1 - share) + right * share
+    return x
 
 
 def attention(

@@ -287,3 +287,15 @@ def test_forward_mode_follows_branches_and_eager_loops():
         assert_close([call(model, X)], [tf.reduce_sum(slopes(model, model)[1])])
     with pytest.raises(SpecError, match="forward mode cannot follow a loop"):
         traced(tangent)(looping, X)
+
+
+@slow
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_an_unknown_length_is_combined_in_the_same_order(jit_compile):
+    spec = as_layer(lambda x: ops.associative_scan(lambda a, b: 3 * a - b, x, 1), "1 time 1")
+    model = lower(spec, "tensorflow")
+    signature = [tf.TensorSpec([1, None, 1])]
+    function = traced(lambda x: model(x), input_signature=signature, jit_compile=jit_compile)
+    for length in (1, 2, 3, 13) if jit_compile else range(20):
+        x = tf.range(float(length))[None, :, None]
+        np.testing.assert_array_equal(function(x), model(x))

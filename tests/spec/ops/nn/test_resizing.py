@@ -38,6 +38,8 @@ def test_doubling_is_pytorchs_even_beside_a_nan(backend):
     model = lower(as_layer(lambda x: ops.resize(x, 2 * x.shape[1]), "1 n 1"), backend)
     expected = nn.functional.interpolate(x.mT, scale_factor=2, mode="linear").mT
     np.testing.assert_array_equal(model(x.numpy()), expected)
+    if backend == "torch":
+        np.testing.assert_array_equal(torch.compile(model, backend="aot_eager")(x), expected)
 
 
 @pytest.mark.parametrize("kind", ["avg", "max"])
