@@ -139,6 +139,8 @@ class _Call:
 def _with_graph(driver: _Function, turn: torch.fx.GraphModule) -> _Function:
     """Stands in Dynamo's graph, so it runs as that is compiled, and inside any outer loop."""
     if "isolayer_loop" not in turn.meta:
+        if torch.compiler.is_compiling():
+            private.fix_floats(turn)
         turn.meta["isolayer_loop"] = _Loop(driver, turn)
     loop = turn.meta["isolayer_loop"]
     return functools.partial(_as_op, loop, turn) if torch.compiler.is_compiling() else loop.run

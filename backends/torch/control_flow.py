@@ -72,6 +72,10 @@ class _RefusedGradient(torch.autograd.Function):
         pass
 
     @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        return tangent.clone()
+
+    @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> NoReturn:
         raise SpecError(UNBOUNDED_GRADIENT)
 
@@ -79,10 +83,12 @@ class _RefusedGradient(torch.autograd.Function):
 def _last_state(functions: Sequence[_Step], state: _Tensors, max_steps: int = -1) -> _Tensors:
     """With no bound it keeps the graph of at most one turn, which shows that a gradient is due."""
     (condition, step), done, sources = functions, 0, [x for x in state if x.requires_grad]
+    # A cut would lose tangents, and `vmap` hides which tensors need a gradient.
+    cuts = max_steps < 0 and not private.is_transforming()
     while done != max_steps and condition(*[x.detach() for x in state])[0]:
-        state, done = step(*(state if max_steps >= 0 else [x.detach() for x in state])), done + 1
+        state, done = step(*([x.detach() for x in state] if cuts else state)), done + 1
         sources = sources or [x for x in state if x.requires_grad]
-    if max_steps >= 0 or not sources:
+    if max_steps >= 0 or (cuts and not sources):
         return state
     return [_RefusedGradient.apply(y, *sources) if y.is_floating_point() else y for y in state]
 

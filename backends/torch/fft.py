@@ -22,6 +22,16 @@ def _zeros(x: torch.Tensor, axes: Sequence[int], sizes: Sequence[int]) -> torch.
     return x.sum().expand(shape).clone()
 
 
+def _padded(x: torch.Tensor, axes: Sequence[int], sizes: Sequence[int] | None) -> torch.Tensor:
+    """With `dynamic=True`, PyTorch gets the strides wrong in the gradient of its own padding."""
+    for axis, size in zip(axes, sizes or (), strict=False):
+        if size > x.shape[axis]:
+            shape = list(x.shape)
+            shape[axis] = size - shape[axis]
+            x = torch.cat([x, x.new_zeros(shape)], axis)
+    return x
+
+
 def fftn(
     real: torch.Tensor,
     imag: torch.Tensor | None,
@@ -33,7 +43,9 @@ def fftn(
     if real.numel() == 0:
         x, sizes = real if imag is None else real + imag, sizes or [real.shape[i] for i in axes]
         return _zeros(x, axes, sizes), _zeros(x, axes, sizes)
-    z = wide(real) if imag is None else torch.complex(wide(real), wide(imag))
+    z = _padded(wide(real), axes, sizes)
+    if imag is not None:
+        z = torch.complex(z, _padded(wide(imag), axes, sizes))
     return _parts((torch.fft.ifftn if inverse else torch.fft.fftn)(z, sizes, axes, norm), real)
 
 
@@ -46,7 +58,7 @@ def rfftn(
     if x.numel() == 0:
         *others, last = sizes or [x.shape[axis] for axis in axes]
         return _zeros(x, axes, [*others, last // 2 + 1]), _zeros(x, axes, [*others, last // 2 + 1])
-    return _parts(torch.fft.rfftn(wide(x), sizes, axes, norm), x)
+    return _parts(torch.fft.rfftn(_padded(wide(x), axes, sizes), sizes, axes, norm), x)
 
 
 def irfftn(
@@ -62,6 +74,7 @@ def irfftn(
     axis, n, x, y = axes[-1], sizes[-1], wide(real), wide(imag)
     if len(axes) > 1:
         x, y = fftn(x, y, axes[:-1], sizes[:-1], norm, inverse=True)
+    x, y = _padded(x, [axis], [n // 2 + 1]), _padded(y, [axis], [n // 2 + 1])
     bins = torch.arange(x.shape[axis], device=x.device)
     counts = ((bins != 0) & (2 * bins != n))[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
     z = torch.complex(x, torch.where(counts, y, 0))

@@ -120,6 +120,21 @@ def traced_value(node: torch.fx.Node) -> Any:
     return node.meta["example_value"]
 
 
+def fix_floats(function: torch.fx.GraphModule) -> None:
+    """Makes guarded constants of the Python floats that Dynamo reads from tensors in this graph.
+
+    Inside a custom op they would count as unknown values. `dynamic=True` treats every float so.
+    """
+    for module in [each for each in function.modules() if isinstance(each, torch.fx.GraphModule)]:
+        for node in module.graph.find_nodes(op="call_method", target="item"):
+            value: Any = traced_value(node)
+            if isinstance(value, torch.SymFloat) and value.node.has_hint():
+                constant: Any = float(value)
+                node.replace_all_uses_with(constant)
+                module.graph.erase_node(node)
+        module.recompile()
+
+
 class _DrawWatcher(DispatchMode):
     supports_higher_order_operators = True
     has_seen_one = False

@@ -1,9 +1,11 @@
 """Branches and loops that are decided at run time."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import SpecError, current_line, warn_at
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import active_run
 from isolayer.spec.ir.nests import Nest, flatten
@@ -89,6 +91,39 @@ def _flag(value: Any, subject: str) -> Tensor:
     return flag
 
 
+def _captured(function: object) -> dict[str, object]:
+    """What identifies each tensor in its outer variables, and in the lists and dicts there."""
+    held: dict[str, object] = {}
+    if isinstance(function, FunctionType):
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with contextlib.suppress(ValueError):  # a variable that has no value yet
+                held[name] = value = cell.cell_contents
+                if isinstance(value, list | dict):
+                    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+                    held |= {f"{name}[{key!r}]": x for key, x in pairs if isinstance(x, Tensor)}
+    tensors = {name: x for name, x in held.items() if isinstance(x, Tensor)}
+    return {name: (x.any_part if isinstance(x, Complex) else x).key for name, x in tensors.items()}
+
+
+def _watched(name: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    """A step is traced once, so no turn would see what an earlier one changed outside."""
+    line = current_line()
+
+    def call(*arguments: Any) -> Any:
+        before, result = _captured(step), step(*arguments)
+        for variable, key in _captured(step).items():
+            if line and before.get(variable, key) is not key:
+                problem = (
+                    f"the step changes `{variable}`, which lies outside it, but each turn starts "
+                    "from the old value. Make it a part of what the loop carries."
+                )
+                warn_at(line, f"ops.{name}", problem)
+        return result
+
+    return call
+
+
 def cond(flag: Operand, if_true: Callable[..., Any], if_false: Callable[..., Any], *xs: Any) -> Any:
     """`if_true(*xs)` if the bool `flag` holds, and else `if_false(*xs)`, like `jax.lax.cond`.
 
@@ -155,6 +190,7 @@ def while_loop(
         demand(max_steps >= 0, "ops.while_loop: max_steps is negative. Give 0 or more.")
 
     run, count = active_run("ops.while_loop"), len(start.tensors)
+    step = _watched("while_loop", step)
 
     def flat_condition(*tensors: Tensor) -> list[Tensor]:
         with run.drawing_from(NO_STREAM):
@@ -208,7 +244,7 @@ def scan(
     start, given = _nested(_with_arrays(init)), _nested(_with_arrays(xs))
     sequences = [moveaxis(x, axis, 0) for x in given.tensors]
     _common_length("scan", given, axis)
-    count, row = len(start.tensors), _nested(None)
+    count, row, step = len(start.tensors), _nested(None), _watched("scan", step)
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         nonlocal row

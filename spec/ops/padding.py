@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.shapes import around, demand
 from isolayer.spec.ir.sizes import Extent, Size
@@ -11,7 +13,7 @@ from isolayer.spec.ops.creation import arange, full
 from isolayer.spec.ops.elementwise.piecewise import clip, maximum, minimum
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.indexing import GATHER
-from isolayer.spec.ops.record import Operand, as_tensor, errors_of, trial
+from isolayer.spec.ops.record import Operand, as_tensor, checked_size, errors_of, trial
 from isolayer.spec.tensor import Tensor
 
 _Widths: TypeAlias = Extent | Sequence[Extent]  # for both ends, or (before, after)
@@ -79,7 +81,8 @@ def _padded(x: Tensor, axis: int, widths: Any, constant: Operand, mode: str) -> 
             f"the widths {pair} are not a pair (before, after). "
             "Give them by axis, as in {1: (1, 1), 2: (1, 1)}."
         )
-    (low, high), (before, size, after) = pair, around(x.type.shape, axis)
+    low, high = (checked_size("a width", width) for width in pair)
+    before, size, after = around(x.type.shape, axis)
 
     def border(start: Extent, width: Extent) -> list[Tensor]:
         if (width == 0) is True:
@@ -95,6 +98,7 @@ def _padded(x: Tensor, axis: int, widths: Any, constant: Operand, mode: str) -> 
 def _widths_by_axis(x: Tensor, widths: Any) -> Mapping[int, Any]:
     if isinstance(widths, Mapping):
         return widths
+    widths = widths.tolist() if isinstance(widths, np.ndarray) else widths
     if isinstance(x.ndim, Size):
         raise SpecError("the shape has `...`. Give the widths by axis, as in {-1: (1, 0)}.")
     if not isinstance(widths, list | tuple) or not any(isinstance(w, list | tuple) for w in widths):

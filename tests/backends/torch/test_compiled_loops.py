@@ -120,6 +120,24 @@ def test_a_module_of_the_users_that_draws_is_not_run_twice():
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y) and 0 < y.count_nonzero() < 24
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_python_float_that_only_the_step_reads_is_followed(backend):
+    model, x = lower(Dropping(), "torch"), torch.randn(6, 4)
+    model.cell = torch.nn.LayerNorm(4)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for model.cell.eps in 0.5, 3.0:
+        torch.testing.assert_close(slopes(compiled, model, x), slopes(model, model, x))
+
+
+@pytest.mark.slow
+def test_a_step_that_draws_compiles_for_any_length():
+    spec = as_layer(lambda x: ops.scan(lambda _, r: (None, ops.dropout(r, 0.25)), None, x)[1], "n")
+    model, other = (lower(spec, "torch", random="portable") for _ in range(2))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for x in torch.randn(9), torch.randn(12):
+        torch.testing.assert_close(slopes(compiled, model, x), slopes(other, other, x))
+
+
 def test_an_unbounded_loop_compiles_and_refuses_only_the_backward_pass():
     spec = as_layer(lambda x: ops.while_loop(lambda a: a.sum() < 8, lambda a: 2 * a, x), "n")
     compiled = torch.compile(lower(spec, "torch"), backend="aot_eager", fullgraph=True)
