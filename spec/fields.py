@@ -34,6 +34,7 @@ class Tag:
     shape: str
     dtype: DTypeLike
     mask: str | None = None
+    saved: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class ArrayField:
     dtype: str
     initial: Initializer | Array
     mask: str | None
+    saved: bool = True
 
 
 class ArrayAttribute:
@@ -111,10 +113,13 @@ def trainable(
     return _field(default, Tag("trainable", shape, dtype, mask))
 
 
-def buffer(shape: str, *, default: object = MISSING, dtype: DTypeLike = float) -> Any:
+def buffer(
+    shape: str, *, default: object = MISSING, dtype: DTypeLike = float, saved: bool = True
+) -> Any:
     """Declares an array that no optimiser changes, like `register_buffer`.
 
-    It moves with the model, and is saved. A method changes it with `assign`.
+    It moves with the model, and is saved. A method changes it with `assign`. With `saved=False`, as
+    for a cache, checkpoints leave it out, and loading one leaves it as it is.
 
     >>> class Count(Layer):
     ...     rows: Buffer = buffer("", dtype=int, default=0)
@@ -127,7 +132,9 @@ def buffer(shape: str, *, default: object = MISSING, dtype: DTypeLike = float) -
     >>> model([5, 6, 7]), model.rows
     (array([5., 6., 7.]), array(3))
     """
-    return _field(default, Tag("buffer", shape, dtype))
+    if not isinstance(saved, bool):
+        raise SpecError(f"buffer got saved={saved!r}. Give True or False.")
+    return _field(default, Tag("buffer", shape, dtype, saved=saved))
 
 
 def static(*, default: object = MISSING) -> Any:

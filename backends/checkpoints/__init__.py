@@ -1,1 +1,1 @@
-"""`save` and `load`: one safetensors file that every backend reads and writes."""
+"""`save` and `load`: safetensors, whole or in shards, which every backend reads and writes."""

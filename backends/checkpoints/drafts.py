@@ -15,6 +15,16 @@ _LOCK = "lock"
 
 def replace_whole(target: Path, write: Callable[[Path], None]) -> None:
     """`write` makes a file at the path that it is given, which then takes the target's place."""
+
+    def write_and_rename(folder: Path) -> None:
+        write(folder / "checkpoint")
+        (folder / "checkpoint").replace(target)
+
+    in_draft(target, write_and_rename)
+
+
+def in_draft(target: Path, work: Callable[[Path], None]) -> None:
+    """`work` gets a folder beside the target, and moves out of it whatever is to last."""
     _clear_abandoned(target.parent)
     while True:
         # A folder, because safetensors writes a temporary file of its own beside the one it makes.
@@ -23,8 +33,7 @@ def replace_whole(target: Path, write: Callable[[Path], None]) -> None:
         try:
             with (folder / _LOCK).open("wb") as lock:
                 _take(lock)
-                write(folder / "checkpoint")
-                (folder / "checkpoint").replace(target)
+                work(folder)
             return
         except Exception:
             # Where locks do not reach, as between some machines, another save may have cleared it.

@@ -8,25 +8,35 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from typing import IO, Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from isolayer.backends.checkpoints import files, names, transfers
+from isolayer.backends.checkpoints import blanks, files, names, sources, transfers
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
-from isolayer.backends.checkpoints.files import Contents, Stored, Unreadable
+from isolayer.backends.checkpoints.files import Contents, Stored, Transposed, Unreadable
 from isolayer.backends.checkpoints.names import Origin, Rename
 from isolayer.backends.checkpoints.transfers import Transfer, Values
 from isolayer.backends.runtime import edits
-from isolayer.backends.runtime.models import Place, inventory, manifest_of, runtime_of
+from isolayer.backends.runtime.models import (
+    Place,
+    inventory,
+    is_blank,
+    is_saved,
+    manifest_of,
+    runtime_of,
+)
 from isolayer.backends.runtime.storage import editable, row_runs, storage_of
 from isolayer.spec.errors import warn_of_model
+from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.ir.values import as_numpy, join
 
 _Model = TypeVar("_Model")
+_Given: TypeAlias = dict[str, Values | Transposed]
 _OTHER_LAYER = (
     "From a spec's layer on one side and the framework's own on the other, whose layouts may "
     "differ (have rename give a transform, or None)"
@@ -35,63 +45,74 @@ _SPOOL_BYTES = 2**24  # beyond this, transformed arrays wait in a temporary file
 
 
 def load(
-    model: _Model,
+    model: _Model | Callable[[], _Model],
     path_or_dict: str | os.PathLike[str] | Mapping[str, Any],
     strict: bool = True,
     rename: Rename | None = None,
 ) -> _Model:
-    """The model with the values of a safetensors file, or of a dict of arrays by path.
+    """The model with the values of a checkpoint, or of a dict of arrays by path.
 
-    Use the result: on JAX it is a new model, and elsewhere the same one, written in place.
+    A checkpoint is a safetensors file, an index of shards, or a folder with one of those. Use the
+    result: on JAX it is a new model, and elsewhere the same one, written in place. In place of a
+    model, give a function or a built class that makes one, and no initial values are drawn.
+
     `strict=False` lets paths be missing. `rename` is a dict or a function that takes a name in the
     checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
     one `CheckpointError` lists it all, and the model is unchanged.
 
-    >>> model = lower(layers.Dense(2, 1), "numpy")
-    >>> model = load(model, {"weight": [[1.0], [2.0]], "b": [0.5]}, rename={"b": "bias"})
+    >>> arrays = {"weight": [[1.0], [2.0]], "b": [0.5]}
+    >>> model = load(lambda: lower(layers.Dense(2, 1), "numpy"), arrays, rename={"b": "bias"})
     >>> model([1, 1])
     array([3.5])
     """
-    manifest_of(model)  # which refuses anything but a model
+    if not blanks.is_maker(model):
+        manifest_of(model)  # which refuses anything but a model
     if not isinstance(strict, bool | np.bool_):
         raise CheckpointError(
             f"strict is a {type(strict).__name__}. Give True or False, and pass a mapping of "
             "names as rename=."
         )
-    loaded = editable(model)
     with contextlib.ExitStack() as stack:
         if isinstance(path_or_dict, Mapping):
             source, contents = "the dict", Contents(path_or_dict, {})
         else:
-            path = files.as_path(path_or_dict, "Give a file's name, or a dict of arrays by path.")
-            source, contents = str(path), stack.enter_context(files.opened(path))
+            path = files.as_path(path_or_dict, "Give a file, a folder, or a dict of arrays.")
+            source, contents = str(path), stack.enter_context(sources.opened(path))
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
-        summary = f"cannot load {source} into {type(model).__name__}, which is unchanged."
+        made, is_new = blanks.made_by(model) if blanks.is_maker(model) else (model, False)
+        loaded: Any = editable(made)
+        is_callers = loaded is made and not is_new
+        del made  # so that each blank is freed as its values arrive
+        summary = f"cannot load {source} into {type(loaded).__name__}, which is unchanged."
+        if is_new:
+            summary = f"cannot make {type(loaded).__name__} from {source}."
         try:
             plan = _Planner(loaded, spool).plan(contents, strict, rename, summary)
         except OSError as error:
             raise CheckpointError(f"{summary} {files.reason(error)}.") from error
         try:
-            with _uninterrupted():
+            with contextlib.nullcontext() if is_new else _uninterrupted():
                 for transfer in plan:
                     storage_of(transfer.place.module).write(transfer.place, transfer.blocks())
         except OSError as error:
             raise CheckpointError(
                 f"{source} was readable, but no longer is: {files.reason(error)}. "
-                + ("The model is partly loaded, so load it again." if loaded is model else "")
+                + ("The model is partly loaded, so load it again." if is_callers else "")
             ) from error
+    blanks.mark_filled(inventory(loaded).places.values())
     return loaded
 
 
 class _Planner:
-    """Finds and checks the values for each array, and changes nothing."""
+    """Finds and checks the values for each array, and changes nothing but a blank."""
 
     def __init__(self, model: object, spool: IO[bytes]) -> None:
         self._spool, self._problems = spool, Problems()
         self._inventory = inventory(model)
-        found = self._inventory.places
         self._places = {
-            path: place for path, place in found.items() if place.slot.role != "constant"
+            path: place
+            for path, place in self._inventory.places.items()
+            if is_saved(place.slot) or place.slot.role == "stream"
         }
 
     def plan(
@@ -114,23 +135,17 @@ class _Planner:
         labels = {path: origins[path].label(path) for path in fields if path in origins}
         given = self._streams(contents.streams, rename)
         for path, label in labels.items():
-            values = self._read(contents.entries[origins[path].name], origins[path], label)
-            if values is not None and transfers.fits(values, fields[path], label, problems):
+            values = self._field(path, [origins[path], *repeated[path]], contents.entries, label)
+            if values is not None:
                 given[path] = values
-        for path, origin in repeated:
-            if path in given:
-                self._compare_values(path, given[path], contents.entries[origin.name], origin)
-        kept = {path: place for path, place in fields.items() if path not in given}
-        if blanks := [path for path, p in kept.items() if _obstacle(p, writing=False)]:
-            for path in blanks:
-                problems.add("Given no values, and has none of its own", path)
-            problems.raise_any(summary)
+        self._keep({path: place for path, place in fields.items() if path not in given}, summary)
         self._set_aside_aliases(given)
 
         plan = {}
         for path, place in self._places.items():
             if place.slot.mask:  # even a weight that is kept must obey its mask
                 mask = given.get(join(path.rpartition(".")[0], place.slot.mask))
+                assert not isinstance(mask, Transposed)
                 plan[path] = Transfer(place, given.get(path), mask)
             elif path in given:
                 plan[path] = Transfer(place, given[path], None)
@@ -146,24 +161,48 @@ class _Planner:
                 edits.warn_of_missing_mask(labels[path])
         return list(plan.values())
 
+    def _keep(self, kept: Mapping[str, Place], summary: str) -> None:
+        """Sees that the fields which get no values have their own."""
+        if empty := [path for path, place in kept.items() if _obstacle(place, writing=False)]:
+            for path in empty:
+                self._problems.add("Given no values, and has none of its own", path)
+            self._problems.raise_any(summary)
+        for path, place in kept.items():
+            if is_blank(place):
+                self._problems.raise_any(summary)  # drawing would be wasted
+                blanks.draw(path, place, self._problems)
+
     def _by_first_path(
         self, origins: Mapping[str, Origin]
-    ) -> tuple[dict[str, Origin], list[tuple[str, Origin]]]:
+    ) -> tuple[dict[str, Origin], dict[str, list[Origin]]]:
         """A shared layer may come under any of its paths. The second result has the repeats."""
         firsts: dict[str, Origin] = {}
-        repeated = []
+        repeated = defaultdict(list)
         for path, origin in origins.items():
             first = self._inventory.first_path(path)
             first = first if first in self._places else path
             if firsts.setdefault(first, origin) is not origin:
-                repeated.append((first, origin))
+                repeated[first].append(origin)
         return firsts, repeated
 
-    def _compare_values(self, path: str, values: Values, entry: Any, origin: Origin) -> None:
-        others = self._read(entry, origin, origin.label(path))
-        if others is not None and not _are_equal(values, others):
-            heading = "Shared in the model, but given different values (rename one to None)"
-            self._problems.add(heading, origin.label(path))
+    def _field(
+        self, path: str, origins: list[Origin], entries: Mapping[Any, Any], label: str
+    ) -> Values | Transposed | None:
+        """The values of one field, on which all of its origins must agree."""
+        place = self._places[path]
+        by_columns = all(_goes_by_columns(entries[each.name], each, place) for each in origins)
+        first, *others = [each._replace(transform=None) if by_columns else each for each in origins]
+        if (values := self._read(entries[first.name], first, label)) is None:
+            return None
+        given = Transposed(values) if by_columns and isinstance(values, Stored) else values
+        if not transfers.fits(given, place, label, self._problems):
+            return None
+        for origin in others:
+            repeat = self._read(entries[origin.name], origin, origin.label(path))
+            if repeat is not None and not _are_equal(values, repeat):
+                heading = "Shared in the model, but given different values (rename one to None)"
+                self._problems.add(heading, origin.label(path))
+        return given
 
     def _compare_names(
         self,
@@ -181,7 +220,11 @@ class _Planner:
             if not fields[path].is_added:
                 self._problems.add("Missing (strict=False keeps the model's own values)", path)
         for path in extra:
-            if origins[path].name not in (added or ()):
+            place = self._inventory.places.get(self._inventory.first_path(path))
+            if place and place.slot.is_field:
+                heading = "Declared with saved=False (rename it to None to skip it)"
+                self._problems.add(heading, origins[path].label(path))
+            elif origins[path].name not in (added or ()):
                 heading = "Not in the model (rename it to a path, or to None to skip it)"
                 self._problems.add(heading, origins[path].label(path))
         for path, origin in origins.items() if added is not None else ():
@@ -195,8 +238,8 @@ class _Planner:
         }
         return [f"{', '.join(paths)}: {problem}." for problem, paths in problems.items() if paths]
 
-    def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> dict[str, Values]:
-        given: dict[str, Values] = {}
+    def _streams(self, streams: Mapping[str, Any], rename: Rename | None) -> _Given:
+        given: _Given = {}
         for layer, words in streams.items():
             path = names.stream_path(join(layer, STREAM), rename)
             label = f"the stream of {layer or 'the model'}"
@@ -230,7 +273,7 @@ class _Planner:
             return None
         return Stored.append(transformed, self._spool)
 
-    def _set_aside_aliases(self, given: dict[str, Values]) -> None:
+    def _set_aside_aliases(self, given: _Given) -> None:
         """A dict may hold the model's own memory, which one write would change for the next."""
         arrays = {
             path: values
@@ -247,13 +290,22 @@ class _Planner:
                 given[path] = Stored.append(array, self._spool)
 
 
+def _goes_by_columns(entry: object, origin: Origin, place: Place) -> bool:
+    """Most published matrices are transposed, which needs no whole copy and no temporary file."""
+    is_matrix = isinstance(entry, Stored) and len(entry.shape) == 2
+    is_plain = not place.slot.mask and place.slot.dtype != dtypes.BOOL  # a mask is read by rows
+    return is_matrix and is_plain and origin.transform is np.transpose
+
+
 def _obstacle(place: Place, writing: bool) -> str | None:
     return storage_of(place.module).obstacle(place, writing)
 
 
 def _are_equal(first: Values, second: Values) -> bool:
+    pairs = ((first[rows], second[rows]) for rows in row_runs(first.shape))
+    # Allowing for NaN takes several times as long.
     return first.shape == second.shape and all(
-        np.array_equal(first[rows], second[rows], equal_nan=True) for rows in row_runs(first.shape)
+        np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True) for a, b in pairs
     )
 
 

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from isolayer.backends.checkpoints.errors import Problems
-from isolayer.backends.checkpoints.files import Stored
+from isolayer.backends.checkpoints.files import Stored, Transposed
 from isolayer.backends.runtime.models import Place, reach, runtime_of
-from isolayer.backends.runtime.storage import Blocks, Rows, numpy_dtype, row_runs
+from isolayer.backends.runtime.storage import Blocks, Part, numpy_dtype, row_runs
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
 from isolayer.spec.ir.values import Array
@@ -24,7 +24,7 @@ _TRANSPOSED = (
 )
 
 
-def fits(values: Values, place: Place, label: str, problems: Problems) -> bool:
+def fits(values: Values | Transposed, place: Place, label: str, problems: Problems) -> bool:
     """Whether the shape and the kind of number are right."""
     shape, wanted = tuple(place.array.shape), place.slot.dtype
     is_shaped = values.shape == shape
@@ -44,14 +44,15 @@ def fits(values: Values, place: Place, label: str, problems: Problems) -> bool:
 @dataclass(frozen=True)
 class Transfer:
     place: Place
-    values: Values | None  # None where the model keeps its own
+    values: Values | Transposed | None  # None where the model keeps its own
     mask: Values | None  # likewise
 
     def check(self, label: str, problems: Problems) -> None:
         """Reads every value, so that writing them cannot fail."""
         dtype = numpy_dtype(self.place.array)
         for _, block in self._masked():
-            if block.dtype != dtype and block.size and (problem := _out_of_range(block, dtype)):
+            may_overflow = block.size and not np.can_cast(block.dtype, dtype)
+            if may_overflow and (problem := _out_of_range(block, dtype)):
                 problems.add("Out of range", f"{label} {problem}")
                 return
 
@@ -59,9 +60,8 @@ class Transfer:
         """Whether a mask that is not being loaded sets some of the values to 0."""
         if self.values is None or self.mask is not None or not self.place.slot.mask:
             return False
-        return any(
-            np.any((self.values[rows] != 0) & (block == 0)) for rows, block in self._masked()
-        )
+        pairs = zip(_blocks_of(self.values), self._masked(), strict=True)
+        return any(np.any((given != 0) & (block == 0)) for (_, given), (_, block) in pairs)
 
     def blocks(self) -> Blocks:
         dtype = numpy_dtype(self.place.array)
@@ -69,19 +69,25 @@ class Transfer:
             # Always a new array, so that the model shares no memory with the caller.
             yield rows, _converted(block, dtype)
 
-    def _masked(self) -> Iterator[tuple[Rows, Array]]:
-        values, mask = self._or_kept(self.values, self.place.name), None
-        if self.place.slot.mask:
-            mask = self._or_kept(self.mask, self.place.slot.mask)
+    def _masked(self) -> Iterator[tuple[Part, Array]]:
+        values = self._kept(self.place.name) if self.values is None else self.values
+        if not self.place.slot.mask:
+            yield from _blocks_of(values)
+            return
+        assert not isinstance(values, Transposed)  # a stored mask can only be read by rows
+        mask = self._kept(self.place.slot.mask) if self.mask is None else self.mask
         for rows in row_runs(values.shape):
-            block = values[rows]
-            if mask is not None:
-                block = np.where(mask[rows], block, np.zeros((), block.dtype))
-            yield rows, block
+            yield rows, np.where(mask[rows], values[rows], np.zeros((), values.dtype))
 
-    def _or_kept(self, values: Values | None, name: str) -> Values:
+    def _kept(self, name: str) -> Array:
         module = self.place.module
-        return runtime_of(module).to_numpy(reach(module, name)) if values is None else values
+        return runtime_of(module).to_numpy(reach(module, name))
+
+
+def _blocks_of(values: Values | Transposed) -> Iterator[tuple[Part, Array]]:
+    if isinstance(values, Transposed):
+        return values.blocks()
+    return ((rows, values[rows]) for rows in row_runs(values.shape))
 
 
 def _converted(block: Array, dtype: np.dtype[Any]) -> Array:

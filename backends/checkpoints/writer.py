@@ -1,20 +1,24 @@
 """`state` and `save`: a model's fields as NumPy arrays, and as a file."""
 
+import math
 import os
+from numbers import Real
 
 import numpy as np
 
-from isolayer.backends.checkpoints import files
+from isolayer.backends.checkpoints import files, shards
 from isolayer.backends.checkpoints.errors import CheckpointError, Problems
 from isolayer.backends.runtime.models import (
     Place,
     inventory,
+    is_saved,
     read,
     runtime_of,
     warn_of_hidden_layers,
 )
-from isolayer.backends.runtime.storage import storage_of
+from isolayer.backends.runtime.storage import numpy_dtype, storage_of
 from isolayer.spec.errors import warn_of_model
+from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array
 
 
@@ -22,11 +26,16 @@ def state(model: object) -> dict[str, Array]:
     """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
 
     Those of a child that was replaced with one of the framework's own modules are among them.
+    A buffer with `saved=False` is not.
 
     >>> arrays = state(lower(layers.Dense(3, 2), "numpy"))
     >>> {path: array.shape for path, array in arrays.items()}
     {'weight': (3, 2), 'bias': (2,)}
     """
+    return {path: _read(path, place) for path, place in _saved_fields(model).items()}
+
+
+def _saved_fields(model: object) -> dict[str, Place]:
     found = inventory(model)
     warn_of_hidden_layers(found)
     if found.unstorable:
@@ -34,7 +43,7 @@ def state(model: object) -> dict[str, Array]:
             f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
             "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
         )
-    return {path: _read(path, place) for path, place in found.places.items() if place.slot.is_field}
+    return {path: place for path, place in found.places.items() if is_saved(place.slot)}
 
 
 def _read(path: str, place: Place) -> Array:
@@ -46,10 +55,18 @@ def _read(path: str, place: Place) -> Array:
         raise
 
 
-def save(model: object, path: str | os.PathLike[str]) -> None:
+def _size(place: Place) -> int:
+    itemsize = 8 if place.slot.dtype == dtypes.INT else numpy_dtype(place.array).itemsize
+    return math.prod(place.array.shape) * itemsize
+
+
+def save(
+    model: object, path: str | os.PathLike[str], *, max_shard_size: float | None = None
+) -> None:
     """Writes `state(model)` and the random streams as safetensors, for any backend to load.
 
-    A save that fails or is killed leaves the previous file whole.
+    With `max_shard_size`, in bytes, the path is a folder, which gets shards and their index. A save
+    that fails or is killed leaves the previous checkpoint whole.
 
     >>> import tempfile
     >>> model, other = (lower(layers.Dense(3, 2), "numpy", seed=seed) for seed in (0, 1))
@@ -61,6 +78,11 @@ def save(model: object, path: str | os.PathLike[str]) -> None:
     """
     found = inventory(model).places
     path = files.as_path(path, "Give the name of the file to write.")
+    is_size = isinstance(max_shard_size, Real) and not isinstance(max_shard_size, bool)
+    if max_shard_size is not None and not (is_size and max_shard_size >= 1):
+        raise CheckpointError(
+            f"max_shard_size is {max_shard_size!r}. Give a number of bytes, such as 5e9 for 5 GB."
+        )
     problems, streams = Problems(), {}
     for name, place in found.items():
         obstacle = storage_of(place.module).obstacle(place, writing=False)
@@ -69,9 +91,13 @@ def save(model: object, path: str | os.PathLike[str]) -> None:
             streams[name.rpartition(".")[0]] = words.tolist()
             if words.shape != (3,):
                 obstacle = "is a stack of random streams. Save each model of the stack by itself."
-        if obstacle and place.slot.role != "constant":
+        if obstacle and (is_saved(place.slot) or place.slot.role == "stream"):
             problems.add("Cannot be read", f"{name} {obstacle}")
     problems.raise_any(f"cannot save {path}.")
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    arrays = {name: np.asarray(array, order="C") for name, array in state(model).items()}
-    files.write(path, arrays, streams, [name for name in found if found[name].is_added])
+    record = files.record_of(streams, [name for name in found if found[name].is_added])
+    if max_shard_size is None:
+        files.write(path, state(model), record)
+        return
+    fields = _saved_fields(model)
+    sizes = {name: _size(place) for name, place in fields.items()}
+    shards.write(path, sizes, lambda name: _read(name, fields[name]), record, max_shard_size)

@@ -27,7 +27,7 @@ from isolayer.backends.runtime.models import (
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
-from isolayer.backends.runtime.setup import BaseSetup, Model
+from isolayer.backends.runtime.setup import BaseSetup, Model, untouched_zeros
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
@@ -41,6 +41,10 @@ class Setup(BaseSetup):
 
     def convert(self, array: Array, dtype: str) -> jax.Array:
         return from_numpy(array, dtype, f"a field of {self.manifest.path or 'the model'}")
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> jax.Array:
+        held = self.convert(np.zeros(0, bool), dtype).dtype
+        return jax.device_put(untouched_zeros(shape, held))
 
     def convert_position(self, position: Array) -> jax.Array:
         return jnp.asarray(position.astype("uint32"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from isolayer.backends.jax.arrays import float64
 from isolayer.backends.jax.module import Module, copied
-from isolayer.backends.runtime.models import Place, inventory
+from isolayer.backends.runtime.models import Place, inventory, is_saved, start_of
 from isolayer.backends.runtime.setup import dtype_name, rounded
 from isolayer.backends.runtime.storage import Blocks, gathered, replace_floats
 from isolayer.spec.ir import dtypes
@@ -18,9 +18,12 @@ def editable(model: Module) -> Module:
     """A model from `jax.eval_shape` gets back what no checkpoint need hold."""
     model = copied(model)
     for place in inventory(model).places.values():
-        original = place.module._manifest.originals.get(place.name)
-        if original is not None and isinstance(place.array, jax.ShapeDtypeStruct):
+        if not isinstance(place.array, jax.ShapeDtypeStruct):
+            continue
+        if (original := place.module._manifest.originals.get(place.name)) is not None:
             write(place, [(..., original)])
+        elif not is_saved(place.slot) and (start := start_of(place)):
+            write(place, [(..., start.values())])
     return model
 
 

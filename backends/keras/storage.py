@@ -1,10 +1,14 @@
 """Writes the variables of Keras layers."""
 
+from types import SimpleNamespace
 from typing import Any
 
+import keras
+
+from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.models import Place
 from isolayer.backends.runtime.setup import Model
-from isolayer.backends.runtime.storage import Blocks, gathered
+from isolayer.backends.runtime.storage import Blocks
 from isolayer.spec.errors import SpecError
 
 
@@ -13,7 +17,12 @@ def obstacle(place: Place, writing: bool) -> str | None:
 
 
 def write(place: Place, blocks: Blocks) -> None:
-    place.array.assign(gathered(blocks, place.array))
+    """As the framework below writes its own arrays, which takes less memory than `assign`."""
+    before = place.array.value
+    held = SimpleNamespace(array=before)
+    find_backend(keras.backend.backend()).storage.write(Place(held, "array", place.slot), blocks)
+    if held.array is not before:
+        place.array.assign(held.array)
 
 
 def cast(model: Model, dtype: str) -> Any:

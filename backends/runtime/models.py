@@ -14,7 +14,7 @@ import numpy as np
 
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Model, Slot, dtype_name
+from isolayer.backends.runtime.setup import Manifest, Model, Slot, Start, dtype_name
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array, join
@@ -103,6 +103,22 @@ class Place(NamedTuple):
     @property
     def is_added(self) -> bool:
         return isinstance(self.module, Added)
+
+
+# A standalone file has its own `Slot` and `Manifest`, which may be older than these attributes.
+def is_saved(slot: Slot) -> bool:
+    """Whether it is a field that checkpoints hold."""
+    return slot.is_field and getattr(slot, "saved", True)
+
+
+def start_of(place: Place) -> Start | None:
+    starts = () if place.is_added else getattr(place.module._manifest, "starts", ())
+    return next((start for start in starts if start.name == place.name), None)
+
+
+def is_blank(place: Place) -> bool:
+    """Whether `load` has had it made with no values, and has yet to write them."""
+    return is_saved(place.slot) and start_of(place) is not None
 
 
 def manifest_of(model: object) -> Manifest:
@@ -254,6 +270,8 @@ def _functions_with_layers(found: Inventory) -> list[str]:
 
 
 def read(place: Place) -> Array:
+    if is_blank(place):
+        raise SpecError(f"{place.name} has no values until load returns. Use the model after that.")
     to_numpy = runtime_of(place.module).to_numpy
     array = np.array(to_numpy(place.array), np.int64 if place.slot.dtype == dtypes.INT else None)
     if place.slot.mask:

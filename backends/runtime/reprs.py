@@ -42,6 +42,7 @@ def own_lines(module: Model, heading: Callable[[Any], Heading] = _class_heading)
     fields = [
         f"{name}: {slot.role} {_leaf(getattr(module, name, None))}"
         + (f", masked by {slot.mask}" if slot.mask else "")
+        + ("" if slot.saved else ", not saved")
         for name, slot in module._manifest.slots.items()
         if slot.is_field
     ]

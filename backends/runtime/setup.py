@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from numbers import Integral
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from isolayer.spec.ir.values import Array, join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 RANDOM_MODES = ("native", "portable")
+BLANK_REQUEST = "isolayer.blank"
 _T = TypeVar("_T")
 
 
@@ -58,12 +60,28 @@ def supplied_spec() -> Any:
     return getattr(_SUPPLIED.get(), "spec", None)
 
 
+class Start(NamedTuple):
+    """A field's initial values, which are drawn only when they are asked for."""
+
+    name: str
+    initial: Initializer | Array
+    seed: int
+    path: str
+    shape: tuple[int, ...]
+
+    def values(self) -> Array:
+        if isinstance(self.initial, np.ndarray):
+            return self.initial
+        return self.initial.draw(self.seed, self.path, self.shape)
+
+
 class Slot(NamedTuple):
     """What one array of a module is for."""
 
     role: Literal["trainable", "buffer", "constant", "stream"]
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
+    saved: bool = True  # false only for a buffer that is declared so
 
     @property
     def is_field(self) -> bool:
@@ -94,6 +112,18 @@ class Outline:
     keras_numbers: str = ""  # a generated file's own, where they do not follow from the model
 
 
+def _is_wanted_blank(root: Outline) -> bool:
+    """Whether this is the first model made by a function that `load` is calling.
+
+    The request is found by its name, which a standalone file shares with isolayer.
+    """
+    for variable, roots in copy_context().items():
+        if variable.name == BLANK_REQUEST and not roots:
+            roots.append(root)
+            return True
+    return False
+
+
 @dataclass
 class Manifest:
     """A module's options, and the names of its arrays and children. `Setup` fills it in."""
@@ -116,6 +146,8 @@ class Manifest:
     outline: Outline | None = field(default=None, compare=False, repr=False)
     # Children that the code calls with no `training=`, where a framework passes that.
     modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    # Of each buffer that is not saved, and of each other field for as long as it is blank.
+    starts: tuple[Start, ...] = field(default=(), compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
@@ -176,10 +208,15 @@ class BaseSetup(ABC):
         self._modules: dict[str, Any] = {}
         self._lineage: list[Manifest] = [self.manifest]
         self._flags: dict[str, Array] = {}
+        self._is_blank: bool = _is_wanted_blank(self._outline)
 
     @abstractmethod
     def convert(self, array: Array, dtype: str) -> Any:
         """The framework's own copy of an array, as "bool", "int" or a named float."""
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """Zeros, for `load` to overwrite. A backend gives ones that take no memory, if it can."""
+        return self.convert(np.zeros(shape, bool), dtype)
 
     def adopt(self, module: object, statics: Iterable[tuple[str, object]] = ()) -> Manifest:
         self.manifest.statics = tuple(statics)
@@ -220,18 +257,17 @@ class BaseSetup(ABC):
         dtype: object = float,
         mask: str | None = None,
     ) -> Any:
-        array = self._initial(name, shape, initial)
-        if mask:
-            array = np.where(self._flags[mask], array, np.zeros((), array.dtype))
-        return self._add(name, array, Slot("trainable", dtypes.parse(dtype), mask))
+        return self._field(name, shape, initial, Slot("trainable", dtypes.parse(dtype), mask))
 
     def buffer(
-        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, dtype: object = float
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        initial: Initializer | Given,
+        dtype: object = float,
+        saved: bool = True,
     ) -> Any:
-        array, slot = self._initial(name, shape, initial), Slot("buffer", dtypes.parse(dtype))
-        if slot.dtype == dtypes.BOOL:
-            self._flags[name] = array
-        return self._add(name, array, slot)
+        return self._field(name, shape, initial, Slot("buffer", dtypes.parse(dtype), None, saved))
 
     def constant(self, name: str, values: Any, dtype: object = float) -> Any:
         """An array that a method uses. It moves with the model, but is part of the code."""
@@ -251,11 +287,23 @@ class BaseSetup(ABC):
     def convert_position(self, position: Array) -> Any:
         return self.convert(position, dtypes.INT)
 
-    def _initial(self, name: str, shape: tuple[int, ...], initial: Initializer | Given) -> Any:
+    def _field(
+        self, name: str, shape: tuple[int, ...], initial: Initializer | Given, slot: Slot
+    ) -> Any:
         self._outline.arguments += repr(initial)
-        if isinstance(initial, Given):
-            return self._read_given(name)
-        return initial.draw(self._seed, join(self.manifest.path, name), shape)
+        source = self._read_given(name) if isinstance(initial, Given) else initial
+        start = Start(name, source, self._seed, join(self.manifest.path, name), shape)
+        if self._is_blank or not slot.saved:
+            self.manifest.starts += (start,)
+        if self._is_blank and slot.saved:
+            self.manifest.slots[name] = slot
+            return self.blank(shape, dtypes.held_as(slot.dtype, self.manifest.dtype))
+        array = start.values()
+        if slot.mask:
+            array = np.where(self._flags[slot.mask], array, np.zeros((), array.dtype))
+        if slot.dtype == dtypes.BOOL:
+            self._flags[name] = array
+        return self._add(name, array, slot)
 
     def _read_given(self, name: str) -> Array:
         path = join(self.manifest.path, name)
@@ -274,6 +322,14 @@ class BaseSetup(ABC):
 def rounded(array: Array, dtype: str) -> Array:
     """A new array in a named dtype. NumPy rounds it, so every backend gets the same bits."""
     return np.array(array, dtypes.as_numpy_dtype(dtype), order="C")
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The system backs them only once they are written. Aligned, so a framework needs no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def dtype_name(dtype: object) -> str:

@@ -18,7 +18,8 @@ from isolayer.spec.ir.values import Array
 
 _Model = TypeVar("_Model")
 Rows: TypeAlias = slice | EllipsisType  # a run of the first axis, or everything
-Blocks: TypeAlias = Iterable[tuple[Rows, Array]]
+Part: TypeAlias = Rows | tuple[slice, Rows]  # or a run of a matrix's columns
+Blocks: TypeAlias = Iterable[tuple[Part, Array]]
 
 BLOCK_ENTRIES = 2**18
 

@@ -23,9 +23,10 @@ from isolayer.backends.runtime.models import (
     keras_weights,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import BaseSetup, Manifest, Model, rounded
-from isolayer.backends.tensorflow.arrays import unconverted
+from isolayer.backends.runtime.setup import BaseSetup, Manifest, Model, rounded, untouched_zeros
+from isolayer.backends.tensorflow.arrays import adopted, unconverted
 from isolayer.spec.errors import SpecError, warn_of_model
+from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array
 
 
@@ -53,6 +54,11 @@ class Setup(BaseSetup):
     def convert(self, array: Array, dtype: str) -> tf.Tensor:
         with tf.init_scope():  # a constant must outlive a tf.function that makes the model
             return tf.constant(rounded(array, dtype))
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> tf.Tensor:
+        zeros = untouched_zeros(shape, dtypes.as_numpy_dtype(dtype))
+        with tf.init_scope():
+            return tf.constant(zeros) if zeros.nbytes < 2**16 else adopted(zeros)
 
     def convert_position(self, position: Array) -> tf.Variable:
         return buffer(super().convert_position(position), "stream")
@@ -89,6 +95,14 @@ class Module(PicklesByRecipe, tf.Module):
     @property
     def non_trainable_variables(self) -> tuple[tf.Variable, ...]:
         return with_overlooked(self, super().non_trainable_variables, False)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        """A SavedModel keeps the buffers that are not saved, since its functions use them."""
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type != "checkpoint":
+            return children
+        slots = self._manifest.slots
+        return {name: x for name, x in children.items() if name not in slots or slots[name].saved}
 
     def __repr__(self) -> str:
         return reprs.tree(self)

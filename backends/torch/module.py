@@ -4,14 +4,23 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from isolayer.backends.runtime import edits, reprs
 from isolayer.backends.runtime.arguments import subject
 from isolayer.backends.runtime.edits import warn_of_codes, warn_of_missing_mask
-from isolayer.backends.runtime.models import Added, Additions, find_additions, modules, places, walk
+from isolayer.backends.runtime.models import (
+    Added,
+    Additions,
+    find_additions,
+    is_saved,
+    modules,
+    places,
+    walk,
+)
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import BaseSetup, Model, dtype_name
+from isolayer.backends.runtime.setup import BaseSetup, Model, dtype_name, untouched_zeros
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import at_least_float32, converted, sharded_like, to_numpy
 from isolayer.spec.errors import warn_of_model
@@ -25,6 +34,11 @@ class Setup(BaseSetup):
 
     def convert(self, array: Array, dtype: str) -> torch.Tensor:
         return converted(array, dtype).to(torch.get_default_device())
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        held = self.convert(np.zeros(0, bool), dtype)
+        zeros = untouched_zeros(shape, np.dtype(f"i{held.element_size()}"))
+        return torch.from_numpy(zeros).view(held.dtype).to(held.device)
 
     def convert_position(self, position: Array) -> torch.Tensor:
         return torch.nn.Buffer(super().convert_position(position), persistent=False)
@@ -66,7 +80,7 @@ class Module(PicklesByRecipe, torch.nn.Module):
                 return tensor.to(new.device, at_least_float32(new.dtype) if is_wide else None)
             return new
 
-        unsaved = {name: getattr(self, name) for name in self._manifest.originals}
+        unsaved = {name: getattr(self, name) for name in _unsaved(self)}
         _place(self, fn(self._placement))
         super()._apply(convert if fixed else fn, recurse)
         for name, before in unsaved.items():
@@ -97,8 +111,13 @@ def _place(module: Module, placement: torch.Tensor) -> None:
         module._manifest = dataclasses.replace(module._manifest, dtype=dtype)
 
 
+def _unsaved(module: Module) -> list[str]:
+    manifest = module._manifest
+    return [*manifest.originals, *(name for name, x in manifest.slots.items() if not x.saved)]
+
+
 def _refill(module: Module, name: str, before: torch.Tensor) -> None:
-    """Gives a constant or a stream its values back: no `state_dict` will, after `to_empty`."""
+    """Gives what is not saved its values back: no `state_dict` will, after `to_empty`."""
     manifest, after = module._manifest, getattr(module, name)
     slot = manifest.slots[name]
     if after is before:
@@ -109,10 +128,13 @@ def _refill(module: Module, name: str, before: torch.Tensor) -> None:
             module._manifest = dataclasses.replace(manifest, originals=originals)
         else:
             after.copy_(before)
+    elif slot.role == "buffer" and not before.is_meta:
+        after.copy_(before)
     elif not after.is_meta:
         dtype = dtype_name(after.dtype)
         dtype = dtype if dtype in dtypes.NAMED_FLOATS else slot.dtype
-        after.copy_(converted(manifest.originals[name], dtype))
+        drawn = (start.values() for start in manifest.starts if start.name == name)
+        after.copy_(converted(next(drawn) if slot.is_field else manifest.originals[name], dtype))
 
 
 def _follow_assigned(root: Module, state_dict: Mapping[str, Any], prefix: str) -> None:
@@ -134,15 +156,15 @@ def _follow_assigned(root: Module, state_dict: Mapping[str, Any], prefix: str) -
         return
     for module in modules(root).values():
         # A descendant with fields follows those, when its own turn comes.
-        fields = [name for name, slot in module._manifest.slots.items() if slot.is_field]
-        if module is not root and fields:
+        slots = module._manifest.slots
+        if module is not root and any(map(is_saved, slots.values())):
             continue
         dtype = floats[0] if floats else module._placement.dtype
         _place(module, torch.empty(0, dtype=dtype, device=device))
-        for name in module._manifest.originals:
+        following = {dtypes.FLOAT: dtype, dtypes.WIDE: at_least_float32(dtype)}
+        for name in _unsaved(module):
             before = getattr(module, name)
-            follows = module._manifest.slots[name].dtype == dtypes.FLOAT
-            after = torch.empty_like(before, dtype=dtype if follows else None, device=device)
+            after = torch.empty_like(before, dtype=following.get(slots[name].dtype), device=device)
             setattr(module, name, after)
             _refill(module, name, before)
 

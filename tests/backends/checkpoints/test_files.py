@@ -50,7 +50,7 @@ def with_record(record):
     ("damage", "message"),
     [
         (Path.unlink, "No such file"),
-        (lambda path: (path.unlink(), path.mkdir()), "it is not a file"),
+        (lambda path: (path.unlink(), path.mkdir()), "holds no safetensors file"),
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:20]), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),

@@ -1,0 +1,62 @@
+"""Makes a model for `load` to fill, whose saved fields take no memory until they are written."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from isolayer.backends.checkpoints.errors import CheckpointError, Problems
+from isolayer.backends.checkpoints.transfers import Transfer
+from isolayer.backends.runtime.models import Place, is_blank, manifest_of, runtime_of, start_of
+from isolayer.backends.runtime.setup import BLANK_REQUEST, Outline
+from isolayer.backends.runtime.storage import storage_of
+from isolayer.spec.ir.values import Array
+
+_REQUEST: ContextVar[list[Outline]] = ContextVar(BLANK_REQUEST)
+
+
+def is_maker(given: object) -> TypeGuard[Callable[[], Any]]:
+    """A model is callable too, as are a spec and a framework's own module."""
+    return isinstance(given, type | functools.partial) or inspect.isroutine(given)
+
+
+def made_by(make: Callable[[], Any]) -> tuple[Any, bool]:
+    """The model, and whether it is blank. The function may have had one ready."""
+    roots: list[Outline] = []
+    token = _REQUEST.set(roots)
+    try:
+        model = make()
+    finally:
+        _REQUEST.reset(token)
+    manifest = manifest_of(model)
+    if roots and manifest.outline is not roots[0]:
+        raise CheckpointError(
+            "the function given to load must return the first model that it makes, since that "
+            "one has no values yet. Make any other model outside it."
+        )
+    return model, bool(roots)
+
+
+def draw(path: str, place: Place, problems: Problems) -> None:
+    """Gives a field that the checkpoint lacks the values that it would have been made with."""
+    if np.any(runtime_of(place.module).to_numpy(place.array)):
+        problems.add("Changed while the model was blank (change it after the load)", path)
+        return
+    mask = _initial(place._replace(name=place.slot.mask)) if place.slot.mask else None
+    transfer = Transfer(place, _initial(place), mask)
+    transfer.check(f"the initial value of {path}", problems)
+    storage_of(place.module).write(place, transfer.blocks())
+
+
+def _initial(place: Place) -> Array | None:
+    start = start_of(place)
+    return None if start is None else start.values()
+
+
+def mark_filled(places: Iterable[Place]) -> None:
+    for place in filter(is_blank, places):
+        manifest = place.module._manifest
+        manifest.starts = tuple(x for x in manifest.starts if x.name != place.name)
