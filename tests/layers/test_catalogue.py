@@ -50,7 +50,11 @@ def test_a_layer_of_images_is_given_images():
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
 # Fewer examples leave out the special values and large sizes, which take most of the time.
-test_conformance_on_usual_cases = pytest.mark.promises(suite(CHECKED, examples=8))
+# These two take minutes to compile: one for its gamma draws, and one for its twelve forms.
+USUAL = {
+    name: spec for name, spec in CHECKED.items() if name not in ("FlowEnsemble", "ObservedFlow")
+}
+test_conformance_on_usual_cases = pytest.mark.promises(suite(USUAL, examples=8))
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -84,6 +84,12 @@ HARD = {
         ),
         layers.Uniform(2),
     ),
+    "FlowEnsemble": layers.FlowEnsemble(
+        [
+            layers.Flow(layers.Scale(0.5), layers.Joint([layers.Beta(1), layers.SymmetricBeta(1)])),
+            layers.Flow(layers.Reverse(), layers.StudentT(2)),
+        ]
+    ),
     "Chain": layers.Chain(
         [
             layers.InverseSoftplus(4, [1], 2.0),
@@ -144,6 +150,7 @@ CHECKED = {
     **HARD,
     **{name: spec for name, (spec, _) in SPECS.items()},
     "Conv, transposed": layers.Conv(2, 4, (3,), 2, "same", groups=2, transposed=True),
+    "Embedding, with padding": layers.Embedding(3, 2, padding_idx=1),
     "MultiHeadAttention, with dropout": layers.MultiHeadAttention(2, 2, dropout=0.25),
 }
 HOST = "inside a hand-written model"
