@@ -97,7 +97,8 @@ def _chosen(
 def _converted(
     spec: Layer, model: object, layers: dict[str, _Kind], convert: Callable[[_Kind, _Arrays], Layer]
 ) -> Layer:
-    fields, arrays = array_fields(spec), state(model)
+    fields = {path: field for path, field in array_fields(spec).items() if field.saved}
+    arrays = state(model)
     for path in (path for path in {*fields, *arrays} if not path.endswith(STREAM)):
         if path not in fields or path not in arrays or fields[path].shape != arrays[path].shape:
             raise SpecError(f"the model and the spec differ at {path}. Give the model's own spec.")

@@ -306,6 +306,10 @@ def _check_mask_tag(tag: Tag, tags: dict[str, Tag]) -> None:
             f"its mask {name!r} is not a bool buffer of this layer. "
             f'Declare `{name}: Buffer = buffer("{tag.shape}", dtype=bool)` and pass mask="{name}".'
         )
+    if not mask.saved:
+        raise SpecError(
+            f"its mask {tag.mask!r} has saved=False, but a checkpoint needs it. Remove that."
+        )
 
 
 def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) -> ArrayField:
@@ -322,7 +326,7 @@ def _array(layer: Layer, name: str, tag: Tag, earlier: dict[str, ArrayField]) ->
     initial = checked_initial(_with_statics(given, layer), shape, dtype)
     if isinstance(initial, Initializer):
         initial = initial.with_zero_row(_checked_row(given.zero_row, layer, shape))
-    return ArrayField(name, tag.role, shape, dtype, initial, mask.name if mask else None)
+    return ArrayField(name, tag.role, shape, dtype, initial, mask.name if mask else None, tag.saved)
 
 
 def _checked_row(row: Any, layer: Layer, shape: tuple[int, ...]) -> int | None:

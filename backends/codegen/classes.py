@@ -109,6 +109,9 @@ class ClassPrinter:
         mask = [f"mask={literal(field.mask)}"] if field.mask else []
         dtype = stored_dtype(self._program, self._layer, field.name)
         items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]
+        if not field.saved:
+            template = self._dialect.unsaved_buffer
+            return self._attribute(field.name, field.role, [*items, "saved=False"], template)
         return self._attribute(field.name, field.role, items)
 
     def _constant(self, name: str, array: NDArray[np.generic], dtype: str) -> str:
@@ -117,9 +120,9 @@ class ClassPrinter:
             values, self.constants[name] = "iso.GIVEN", array
         return self._attribute(name, "constant", [values, *_dtype_keyword(dtype)])
 
-    def _attribute(self, name: str, role: str, items: list[str]) -> str:
+    def _attribute(self, name: str, role: str, items: list[str], template: str = "") -> str:
         array = f"setup.{role}({', '.join([literal(name), *items])})"
-        code = getattr(self._dialect, role).format(array=array, name=literal(name))
+        code = (template or getattr(self._dialect, role)).format(array=array, name=literal(name))
         return f"self.{name} = {code}"
 
     def _holder(self, holder: object, path: str, written: Sequence[object]) -> str:

@@ -34,6 +34,7 @@ class Dialect:
 
     trainable: str = "{array}"
     buffer: str = "{array}"
+    unsaved_buffer: str = ""  # where that differs
     constant: str = "{array}"
     sequence: str = "{}"  # of a list of layers
     mapping: str = "{}"

@@ -18,6 +18,7 @@ from isolayer.backends.runtime.models import (
     Place,
     contained,
     find_additions,
+    is_saved,
     keras_weights,
     modules,
     read,
@@ -116,12 +117,12 @@ class Module(Wrapper, keras.layers.Layer):
         for name, slot in self._manifest.slots.items():
             if slot.mask:
                 store[name] = read(Place(self, name, slot))
-            elif slot.role != "constant":
+            elif slot.role != "constant" and slot.saved:
                 store[name] = getattr(self, name)
 
     def load_own_variables(self, store: Any) -> None:
         for name, slot in self._manifest.slots.items():
-            if slot.is_field or (slot.role == "stream" and name in store.keys()):  # noqa: SIM118
+            if is_saved(slot) or (slot.role == "stream" and name in store.keys()):  # noqa: SIM118
                 getattr(self, name).assign(np.asarray(store[name]))
 
     @staticmethod
@@ -141,16 +142,18 @@ class Module(Wrapper, keras.layers.Layer):
         has_state = any(slots[name].role == "buffer" for name in slots.keys() - masks)
         return bool(training) and (self.trainable or not has_state)
 
-    def _new_variable(self, name: str, slot: Slot, array: object) -> keras.Variable:
-        values = np.array(to_numpy(array))
+    def _new_variable(self, name: str, slot: Slot, array: Any) -> keras.Variable:
+        is_blank = slot.saved and any(start.name == name for start in self._manifest.starts)
+        # A copy, unless that would give a blank its memory before `load` replaces it.
+        values = array if is_blank else np.array(to_numpy(array))
         return self.add_weight(
             name=name,
-            shape=values.shape,
+            shape=tuple(values.shape),
             dtype=dtype_name(values.dtype),
             initializer=lambda shape, dtype: keras.ops.convert_to_tensor(values, dtype),
             trainable=slot.role == "trainable",
             autocast=False,
-            aggregation="only_first_replica" if values.dtype.kind in "biu" else "mean",
+            aggregation="mean" if "float" in dtype_name(values.dtype) else "only_first_replica",
         )
 
     def _read_variable(self, variable: keras.Variable, slot: Slot) -> object:

@@ -16,7 +16,7 @@ from isolayer.spec.ir.values import Array
 
 
 class Buffer(nnx.Variable[jax.Array]):
-    """A buffer, a constant or a random stream: whatever is no `nnx.Param`."""
+    """A buffer, a constant or a random stream: whatever is no `nnx.Param` or `nnx.Cache`."""
 
 
 class Module(Wrapper, PicklesByRecipe, nnx.Module):
@@ -47,6 +47,8 @@ class Module(Wrapper, PicklesByRecipe, nnx.Module):
         return not self.deterministic if training is None else training
 
     def _new_variable(self, name: str, slot: Slot, array: jax.Array) -> nnx.Variable[jax.Array]:
+        if not slot.saved:
+            return nnx.Cache(array)
         return (nnx.Param if slot.role == "trainable" else Buffer)(array)
 
     def _holder(self, members: Any) -> Any:

@@ -36,6 +36,9 @@ class _Setup(BaseSetup):
     def convert(self, array: Array, dtype: str) -> Array:
         return np.array(in_reference_dtype(array, dtype))
 
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return np.zeros(shape, in_reference_dtype([], dtype).dtype)
+
 
 class Module(PicklesByRecipe):
     def _build(self, layer: Layer, program: Program, setup: _Setup) -> Module:
@@ -47,11 +50,11 @@ class Module(PicklesByRecipe):
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
             initial = field.initial if isinstance(field.initial, Initializer) else GIVEN
-            mask = {"mask": field.mask} if field.mask else {}
+            more = {"mask": field.mask} if field.role == "trainable" else {"saved": field.saved}
             setattr(
                 self,
                 name,
-                getattr(setup, field.role)(name, field.shape, initial, field.dtype, **mask),
+                getattr(setup, field.role)(name, field.shape, initial, field.dtype, **more),
             )
         if layer in program.drawing:
             self._stream = setup.stream()

@@ -36,6 +36,7 @@ DIALECT = Dialect(
     size_as_scalar=_FULL,
     trainable="nn.Parameter({array})",
     buffer="nn.Buffer({array})",
+    unsaved_buffer="nn.Buffer({array}, persistent=False)",
     constant="nn.Buffer({array}, persistent=False)",
     sequence="nn.ModuleList({})",
     mapping="nn.ModuleDict({})",

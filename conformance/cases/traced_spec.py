@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from isolayer.backends import state
 from isolayer.backends.lowering import model_maker
+from isolayer.backends.runtime import models
 from isolayer.conformance.cases.arrays import LAYOUTS, stored_as
 from isolayer.conformance.cases.case import Case, shapes_of
 from isolayer.conformance.cases.costs import Cost, cost_of
@@ -35,8 +35,9 @@ class TracedSpec:
         self.masks = {path: field.mask for path, field in self.fields.items() if field.mask}
         self._make_reference = model_maker(self.program, "numpy")
         self.initial = {
-            path: array.astype(stored_as(self.fields[path].dtype))
-            for path, array in state(self.reference()).items()
+            path: models.read(place).astype(stored_as(self.fields[path].dtype))
+            for path, place in models.places(self.reference()).items()
+            if place.slot.is_field
         }
         self.weights = sum(x.size for x in self.initial.values())
         paths = [self.program.paths[layer] for layer in self.program.drawing]
@@ -82,6 +83,9 @@ class TracedSpec:
     def arrays(self, case: Case) -> dict[str, Array]:
         """The value of every field in a case."""
         return {**self.initial, **case.fields}
+
+    def saved_arrays(self, case: Case) -> dict[str, Array]:
+        return {path: x for path, x in self.arrays(case).items() if self.fields[path].saved}
 
     def applied(self) -> list[Apply]:
         """Every use of an op, in any layer."""

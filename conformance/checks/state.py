@@ -55,7 +55,7 @@ class State(SampledCheck):
             except CheckpointError as error:
                 verdict.add(None, str(error).replace(str(file), "it"))
             else:
-                given = {**self.traced.arrays(expected.case), **self.traced.streams}
+                given = {**self.traced.saved_arrays(expected.case), **self.traced.streams}
                 saved = {path: found[path].array for path in given}
                 verdict.same_fields("it", saved, given, self.traced.masks)
         return verdict.prefixed("in the file that `save` wrote")
@@ -66,5 +66,5 @@ class State(SampledCheck):
         with contextlib.suppress(UnavailableError):
             if partner and not self._saved_by(partner.worker, expected, file).problems:
                 return partner.backend
-        save(load(self.traced.reference(), self.traced.arrays(expected.case)), file)
+        save(load(self.traced.reference(), self.traced.saved_arrays(expected.case)), file)
         return "the reference"

@@ -180,9 +180,12 @@ class Executor:
     def _prepared(self, experiment: Experiment) -> base.AnyDriver:
         """A model that holds the case's values."""
         case, traced = experiment.case, self._traced
+        # No checkpoint restores these, and the expected results depend on them.
+        unsaved = {k: x for k, x in traced.arrays(case).items() if not traced.fields[k].saved}
         if experiment.loads:
             driver = self._new_driver(experiment.kernels, seed_offset=1)
             driver.model = load(driver.model, experiment.loads)
+            self._write(driver, unsaved)
             return driver
         driver, arrays = self._new_driver(experiment.kernels), traced.arrays(case)
         if experiment.warms_up:
@@ -209,6 +212,7 @@ class Executor:
             source, driver = driver, self._new_driver(experiment.kernels)
             self._write(driver, {path: np.asarray(x == 0) for path, x in arrays.items()})
             driver.restore(source)
+            self._write(driver, unsaved)
         if experiment.precision != "float32":
             fixed = [path for path, f in traced.fields.items() if f.dtype != dtypes.FLOAT]
             driver.cast(experiment.precision, [self._own_paths[path] for path in fixed])
