@@ -8,7 +8,7 @@ import numpy as np
 from isolayer.backends import state
 from isolayer.layers.dense import Dense, MaskedDense
 from isolayer.layers.sparse import SparseLinear
-from isolayer.spec import Layer, SpecError
+from isolayer.spec import Layer, SpecError, freeze
 from isolayer.spec.editing import aliases_in, kind_of, replace_all
 from isolayer.spec.ir.globs import Only, chosen
 from isolayer.spec.ir.streams import STREAM
@@ -94,6 +94,13 @@ def _chosen(
     return {path: layers[path] for path in paths}
 
 
+def _as_frozen(new: Layer, old: Layer) -> Layer:
+    """Each form's matrix stands for the other's."""
+    matrix = "values" if isinstance(new, SparseLinear) else "weight"
+    frozen = {name if name == "bias" else matrix for name in structure_of(old).tuning.frozen}
+    return freeze(new, only=frozen & {*structure_of(new).arrays})
+
+
 def _converted(
     spec: Layer, model: object, layers: dict[str, _Kind], convert: Callable[[_Kind, _Arrays], Layer]
 ) -> Layer:
@@ -101,12 +108,18 @@ def _converted(
     for path in (path for path in {*fields, *arrays} if not path.endswith(STREAM)):
         if path not in fields or path not in arrays or fields[path].shape != arrays[path].shape:
             raise SpecError(f"the model and the spec differ at {path}. Give the model's own spec.")
+    for path, layer in layers.items():
+        if structure_of(layer).tuning.scales:
+            raise SpecError(
+                f"{path or 'the layer'} has an adapter, which its other form cannot hold. Load "
+                "merged_state(model) into a model of the original spec, and convert that."
+            )
     changes: dict[str, Any] = {
         path: arrays[path] for path in fields if path.rpartition(".")[0] not in layers
     }
     for path, layer in layers.items():
         own = {name: arrays[join(path, name)] for name in structure_of(layer).arrays}
-        changes[path] = convert(layer, own)
+        changes[path] = _as_frozen(convert(layer, own), layer)
     if "" in changes:
         return changes[""]
     try:

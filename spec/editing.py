@@ -7,14 +7,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from isolayer.spec import init
-from isolayer.spec.edits import MASK_SUFFIX, AddedMask, Changes, Editor, is_within, items_of
+from isolayer.spec.edits import (
+    MASK_SUFFIX,
+    AddedArray,
+    AddedMask,
+    Changes,
+    Editor,
+    is_within,
+    items_of,
+)
 from isolayer.spec.errors import SpecError
-from isolayer.spec.fields import EDITS
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.globs import Only, chosen, listed
 from isolayer.spec.ir.values import as_numpy, is_array, join
 from isolayer.spec.layer import Layer
 from isolayer.spec.structure import (
+    declared_tags,
     derived_names,
     describe,
     first_paths,
@@ -54,13 +62,8 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
     >>> model.weight_mask.shape, int(model.weight_mask.sum())
     ((3, 3, 2, 4), 18)
     """
-    paths = _layers_of(spec, "with_masks")
-    matrices = {
-        join(path, name): (layer, name)
-        for layer, path in paths.items()
-        for name, field in structure_of(layer).arrays.items()
-        if field.role == "trainable" and len(field.shape) >= 2
-    }
+    paths = layers_of(spec, "with_masks")
+    matrices = matrices_in(paths)
     names, aliases = {key: [key] for key in matrices}, aliases_in(paths)
     changes: dict[str, object] = {}
     for key in chosen(only, names, "with_masks", "trainable of two or more axes", aliases):
@@ -70,12 +73,12 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
             changes[key + MASK_SUFFIX] = _ALL_TRUE
         elif not structure_of(layer).arrays[name].mask:  # it is optional, and was left out
             changes[join(paths[layer], tag.mask)] = _as_change(layer, tag.mask, init.ones)
-    return _edited(spec, changes, {}, set())
+    return edited(spec, changes, {}, set())
 
 
 def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
     """`replace` for many paths of `spec` at once, in one pass over the tree."""
-    paths = _layers_of(spec, "replace")
+    paths = layers_of(spec, "replace")
     uses = _uses(paths)
     changes: dict[str, object] = {}
     asked: dict[str, str] = {}
@@ -99,10 +102,10 @@ def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
             if place in values or not isinstance(_find(spec, place)[2], Layer):
                 raise SpecError(f"{place} lies in something that is replaced too. Take two steps.")
             del changes[place]
-    return _edited(spec, changes, swaps, reconfigured)
+    return edited(spec, changes, swaps, reconfigured)
 
 
-def _layers_of(spec: object, function: str) -> dict[Layer, str]:
+def layers_of(spec: object, function: str) -> dict[Layer, str]:
     if not isinstance(spec, Layer):
         raise SpecError(
             f"{function} takes a spec, not {kind_of(spec)}. Give an instance of a subclass of "
@@ -110,6 +113,17 @@ def _layers_of(spec: object, function: str) -> dict[Layer, str]:
         )
     refuse_shared_defaults(spec)  # which would no longer show in a copy
     return first_paths(spec)
+
+
+def matrices_in(paths: Mapping[Layer, str]) -> dict[str, tuple[Layer, str]]:
+    """By path, what classes declare as trainables of two or more axes. They may be frozen now."""
+    return {
+        join(path, name): (layer, name)
+        for layer, path in paths.items()
+        for name, field in structure_of(layer).arrays.items()
+        if (tag := declared_tags(layer).get(name)) and tag.role == "trainable"
+        if len(field.shape) >= 2
+    }
 
 
 def _uses(paths: Mapping[Layer, str]) -> dict[Layer, list[str]]:
@@ -182,11 +196,12 @@ def _as_change(owner: Layer, name: str, value: object) -> object:
         value = np.array(as_numpy(value)) if is_array(value) else own_static(value, {})
     except (ValueError, TypeError) as error:
         raise SpecError(f"replace got no array of numbers for {name!r}: {error}.") from None
-    is_added = EDITS in vars(owner) and name in vars(owner)[EDITS].added
-    return AddedMask(value) if is_added else value
+    if name in declared_tags(owner) or not tags_of(owner).get(name):
+        return value
+    return AddedMask(value) if name.endswith(MASK_SUFFIX) else AddedArray(value)
 
 
-def _edited(spec: _Spec, changes: Changes, swaps: Changes, reconfigured: set[str]) -> _Spec:
+def edited(spec: _Spec, changes: Changes, swaps: Changes, reconfigured: set[str]) -> _Spec:
     """`swaps` are the changes that may bring layers. `reconfigured` layers get other statics."""
     with entered(None):
         new, tied = Editor().changed(spec, changes), set[str]()

@@ -7,6 +7,7 @@ child is derived.
 
 import dataclasses
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,54 +15,106 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from isolayer.spec import init
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.fields import EDITS, Tag
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.ir.values import is_literal, join
+from isolayer.spec.ir.patterns import field_shape
+from isolayer.spec.ir.values import factors_of, is_literal, join
 from isolayer.spec.layer import Layer
 from isolayer.spec.structure import (
     STRUCTURE,
+    Tuning,
     constructor_arguments,
+    declared_tags,
     derived_names,
     label,
+    statics_of,
     structure_of,
     tags_of,
 )
 
 Changes: TypeAlias = Mapping[str, Any]  # by path; "" is the thing itself
 MASK_SUFFIX = "_mask"
+FROZEN, ADAPTER = ":frozen", ":adapter"  # no field's name ends so
+
+
+class Addition:
+    """A change that a layer keeps for itself, because no argument of its constructor holds it."""
 
 
 @dataclass(frozen=True, eq=False)
-class AddedMask:
-    """As the change at `NAME_mask`, it gives the trainable `NAME` a mask of that name."""
+class AddedArray(Addition):
+    """The initial value of a field that an edit has added."""
 
     initial: object
 
 
+class AddedMask(AddedArray):
+    """As the change at `NAME_mask`, it gives the weight `NAME` a mask of that name."""
+
+
+@dataclass(frozen=True)
+class Frozen(Addition):
+    """At `NAME:frozen` it makes a buffer of that trainable. At `:frozen` it marks the layer."""
+
+
+@dataclass(frozen=True)
+class Adapter(Addition):
+    """At `NAME:adapter`, it makes that weight read as `NAME + NAME_a @ NAME_b * scale`."""
+
+    rank: int
+    scale: float
+
+
 class Edits:
-    """One layer's added fields, and its changes to the children that it derives."""
+    """One layer's additions, and its changes to the children that it derives."""
 
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
-        self.added, others = _masks_and_rest(changes)
+        self.added, others = _additions_and_rest(changes)
         self.inside = _by_first_part(others)
 
-    def tags(self, declared: Mapping[str, Tag | None]) -> dict[str, Tag | None]:
+    def _by_field(self, kind: type, suffix: str) -> dict[str, Any]:
+        return {k.removesuffix(suffix): x for k, x in self.added.items() if isinstance(x, kind)}
+
+    def tuning(self, layer: Layer) -> Tuning:
+        frozen = self._by_field(Frozen, FROZEN)
+        scales = {name: adapter.scale for name, adapter in self._adapters(layer).items()}
+        return Tuning(frozenset(frozen) - {""}, scales, "" in frozen)
+
+    def _adapters(self, layer: Layer) -> dict[str, Adapter]:
+        """An adapter leaves with its weight."""
+        adapters = self._by_field(Adapter, ADAPTER).items()
+        return {name: adapter for name, adapter in adapters if vars(layer)[name] is not None}
+
+    def tags(self, layer: Layer, declared: Mapping[str, Tag | None]) -> dict[str, Tag | None]:
         tags = dict(declared)
-        for mask in self.added:
-            name = mask.removesuffix(MASK_SUFFIX)
+        for name in self._by_field(AddedMask, MASK_SUFFIX):
             if weight := declared[name]:
-                tags[name] = dataclasses.replace(weight, mask=mask)
-                tags[mask] = Tag("buffer", weight.shape, bool)
+                tags[name] = dataclasses.replace(weight, mask=name + MASK_SUFFIX)
+                tags[name + MASK_SUFFIX] = Tag("buffer", weight.shape, bool)
+        for name, adapter in self._adapters(layer).items():
+            if weight := declared[name]:
+                *inputs, n_out = _matrix_shape(layer, name)
+                shapes = (*inputs, adapter.rank), (adapter.rank, n_out)
+                for factor, shape in zip(factors_of(name), shapes, strict=True):
+                    tags[factor] = Tag("trainable", " ".join(map(str, shape)), weight.dtype)
+        for name in self._by_field(Frozen, FROZEN):
+            if weight := tags.get(name):
+                tags[name] = dataclasses.replace(weight, role="buffer")
         return tags
 
     def complete(self, layer: Layer) -> None:
         """Gives a new layer what its constructor and its `@child` methods have not."""
         members = vars(layer)
-        for mask, added in self.added.items():
-            is_needed = members[mask.removesuffix(MASK_SUFFIX)] is not None
-            members[mask] = added.initial if is_needed else None
+        for name, mask in self._by_field(AddedMask, MASK_SUFFIX).items():
+            members[name + MASK_SUFFIX] = None if members[name] is None else mask.initial
+        for name in self._adapters(layer):
+            for factor, usual in zip(factors_of(name), _first_factors(layer, name), strict=True):
+                members[factor] = self.added[factor].initial if factor in self.added else usual
+                if members[factor] is None:
+                    raise SpecError(f"the adapter of {name!r} needs {factor!r}. Give it an array.")
         for name in self.inside:
             if name not in derived_names(layer):  # `__post_init__` has set it
                 members[name] = self.applied(name, getattr(layer, name, None))
@@ -114,14 +167,16 @@ class Editor:
 
     def _remade(self, layer: Layer, changes: Changes, path: str) -> Layer:
         given, holders = _arguments(layer), structure_of(layer).holders
-        masks, others = _masks_and_rest(changes)
+        additions, others = _additions_and_rest(changes)
         parts = _by_first_part(others)
         new = {
             name: self.changed(value, parts.pop(name, {}), join(path, name))
             for name, value in given.items()
             if name in holders or name in parts
         }
-        recorded: dict[str, Any] = {k: x for k, x in masks.items() if _takes_mask(layer, k, path)}
+        recorded: dict[str, Any] = {
+            k: x for k, x in additions.items() if _takes(layer, k, additions, path)
+        }
         for name, inside in parts.items():
             if name in tags_of(layer) and name not in holders:
                 raise SpecError(f"{join(path, name)} is no argument of the constructor.")
@@ -150,9 +205,9 @@ def is_within(path: str, places: Mapping[str, object]) -> bool:
     return bool(path)
 
 
-def _masks_and_rest(changes: Changes) -> tuple[dict[str, AddedMask], dict[str, Any]]:
-    masks = {k: x for k, x in changes.items() if isinstance(x, AddedMask) and "." not in k}
-    return masks, {k: x for k, x in changes.items() if k not in masks}
+def _additions_and_rest(changes: Changes) -> tuple[dict[str, Any], dict[str, Any]]:
+    own = {k: x for k, x in changes.items() if isinstance(x, Addition) and "." not in k}
+    return own, {k: x for k, x in changes.items() if k not in own}
 
 
 def _by_first_part(changes: Changes) -> dict[str, dict[str, Any]]:
@@ -164,8 +219,10 @@ def _by_first_part(changes: Changes) -> dict[str, dict[str, Any]]:
 
 
 def _is_one(first: object, second: object) -> bool:
-    if isinstance(first, AddedMask) and isinstance(second, AddedMask):
+    if isinstance(first, AddedArray) and isinstance(second, AddedArray):
         return _is_same(first.initial, second.initial)
+    if isinstance(first, Addition) and isinstance(second, Addition):
+        return first == second
     return first is second
 
 
@@ -175,22 +232,47 @@ def _gone(path: str) -> SpecError:
     )
 
 
-def _takes_mask(layer: Layer, mask: str, path: str) -> bool:
-    """False if the weight has a mask of its own."""
-    name = mask.removesuffix(MASK_SUFFIX)
-    weight = tags_of(layer).get(name)
-    if weight is None or weight.role != "trainable":
-        raise _gone(join(path, name))
-    if EDITS in vars(layer) and mask in vars(layer)[EDITS].added:
+def _takes(layer: Layer, key: str, additions: Mapping[str, Addition], path: str) -> bool:
+    """Checks one of a layer's new additions. False for a mask, if the weight has its own."""
+    addition, earlier = additions[key], vars(layer)[EDITS].added if EDITS in vars(layer) else {}
+    if key == FROZEN or key in earlier:
         return True
-    if weight.mask:
+    is_mask = isinstance(addition, AddedMask)
+    name = key.removesuffix(MASK_SUFFIX) if is_mask else key.partition(":")[0]
+    adapted = (k.removesuffix(ADAPTER) for k in (*earlier, *additions) if k.endswith(ADAPTER))
+    if not (is_mask or key.endswith(ADAPTER)) and any(name in factors_of(x) for x in adapted):
+        return True
+    weight = declared_tags(layer).get(name)
+    if weight is None or weight.role != "trainable" or type(addition) is AddedArray:
+        raise _gone(join(path, name))
+    if is_mask and weight.mask:
         return False
-    if mask in vars(layer) or hasattr(type(layer), mask):
-        raise SpecError(
-            f"{label(layer, path)} already uses the name {mask!r}, which the mask of {name!r} "
-            f"needs. Rename that, or leave {join(path, name)} out with only=."
-        )
+    what, needed = ("mask", (key,)) if is_mask else ("adapter", factors_of(name))
+    for new in () if isinstance(addition, Frozen) else needed:
+        if new in vars(layer) or hasattr(type(layer), new):
+            raise SpecError(
+                f"{label(layer, path)} already uses the name {new!r}, which the {what} of {name!r} "
+                f"needs. Rename that, or leave {join(path, name)} out with only=."
+            )
     return True
+
+
+def _matrix_shape(layer: Layer, name: str) -> tuple[int, ...]:
+    tag = declared_tags(layer)[name]
+    try:
+        shape = field_shape(tag.shape, statics_of(layer)) if tag else ()
+    except SpecError as error:
+        raise SpecError(f"field {name!r}: {error}") from None
+    if len(shape) < 2:
+        raise SpecError(f"{name!r} has an adapter, and is no longer a matrix. Adapt it afterwards.")
+    return shape
+
+
+def _first_factors(layer: Layer, name: str) -> tuple[Initializer, Initializer]:
+    """Their product is 0. The first starts as `nn.Linear` does, and keeps a padding row at 0."""
+    limit = max(math.prod(_matrix_shape(layer, name)[:-1]), 1) ** -0.5
+    padding = getattr(vars(layer)[name], "zero_row", None)
+    return init.uniform(-limit, limit).with_zero_row(padding), init.zeros
 
 
 def _arguments(layer: Any) -> dict[str, Any]:

@@ -25,13 +25,22 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.patterns import Statics, field_shape
 from isolayer.spec.ir.shapes import show
-from isolayer.spec.ir.values import is_array, join
+from isolayer.spec.ir.values import factors_of, is_array, join
 from isolayer.spec.methods import Method
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
 
 STRUCTURE = "_isolayer_structure"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `freeze` and `with_lora` have done to one layer."""
+
+    frozen: frozenset[str] = frozenset()  # the buffers that are declared as trainables
+    scales: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by adapted weight
+    is_whole: bool = False  # everything in it was frozen, though it may have gained trainables
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Structure:
     origin: Line | None
     without_gradient: tuple[str, ...]
     depth: int  # 1 for a layer with no children
+    tuning: Tuning = Tuning()
 
 
 def structure_of(layer: Layer) -> Structure:
@@ -73,6 +83,22 @@ def array_fields(root: Layer) -> dict[str, ArrayField]:
                 field = dataclasses.replace(field, mask=join(path, field.mask))
             fields[join(path, name)] = field
     return fields
+
+
+def has_trainables(root: Layer) -> bool:
+    return any(field.role == "trainable" for field in array_fields(root).values())
+
+
+def evaluating_layers(root: Layer) -> set[Layer]:
+    """Those that never train: each that is wholly frozen, and each that only those hold."""
+    layers = first_paths(root)
+    whole = {x for x in layers if structure_of(x).tuning.is_whole and not has_trainables(x)}
+    others, pending = set(), [root] if whole else [*layers]
+    while pending:
+        if (layer := pending.pop()) not in whole and layer not in others:
+            others.add(layer)
+            pending += structure_of(layer).children.values()
+    return {*layers} - others
 
 
 def refuse_shared_defaults(root: Layer) -> None:
@@ -146,10 +172,14 @@ def _declarations(cls: type) -> tuple[Mapping[str, Tag | None], tuple[str, ...]]
     return tags, tuple(name for name, member in members if isinstance(member, child))
 
 
+def declared_tags(layer: Layer) -> Mapping[str, Tag | None]:
+    return _declarations(type(layer))[0]
+
+
 def tags_of(layer: Layer) -> Mapping[str, Tag | None]:
     """The tag of each field, with those that an edit has added. A static's is None."""
-    declared = _declarations(type(layer))[0]
-    return vars(layer)[EDITS].tags(declared) if EDITS in vars(layer) else declared
+    declared = declared_tags(layer)
+    return vars(layer)[EDITS].tags(layer, declared) if EDITS in vars(layer) else declared
 
 
 def derived_names(layer: Layer) -> tuple[str, ...]:
@@ -236,12 +266,13 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
     """Sorts a new layer's attributes into arrays, children and statics, checking each."""
     if not dataclasses.is_dataclass(layer):
         raise SpecError("it is only a base class. Declare a subclass with fields and `forward`.")
-    tags, derived = tags_of(layer), derived_names(layer)
-    for name in derived:
+    for name in derived_names(layer):
         getattr(layer, name)  # the first read makes the child, and stores it on the layer
+    tuning = Tuning()
     if EDITS in vars(layer):
         vars(layer)[EDITS].complete(layer)
-    statics, holders, children = {}, {}, {}
+        tuning = vars(layer)[EDITS].tuning(layer)
+    tags, statics, holders, children = tags_of(layer), {}, {}, {}
     for name, value in list(vars(layer).items()):
         if tags.get(name):
             continue
@@ -255,9 +286,10 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             statics[name] = vars(layer)[name] = own_static(value, {})
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
-    without_gradient = _without_gradient(layer, [*tags, *holders, *children])
+    excused = _without_gradient(layer, [*tags, *holders, *children])
+    excused += tuple(x for name in excused if name in tuning.scales for x in factors_of(name))
     return Structure(
-        arrays, absent, statics, holders, children, origin, without_gradient, _depth(children)
+        arrays, absent, statics, holders, children, origin, excused, _depth(children), tuning
     )
 
 

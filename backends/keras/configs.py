@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from isolayer.spec import Layer, SpecError, ops
-from isolayer.spec.edits import AddedMask, Edits
+from isolayer.spec.edits import Adapter, AddedArray, AddedMask, Edits, Frozen
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.values import as_numpy, is_array, is_literal
 from isolayer.spec.structure import constructor_arguments, structure_of
@@ -96,8 +96,13 @@ def _encoded(value: Any, layers: list[Layer]) -> Any:
         return ["layer", _name(type(value)), fields]
     if isinstance(value, Edits):
         return ["edits", _encoded(value.changes, layers)]
-    if isinstance(value, AddedMask):
-        return ["mask", _encoded(value.initial, layers)]
+    if isinstance(value, AddedArray):
+        kind = "mask" if isinstance(value, AddedMask) else "factor"
+        return [kind, _encoded(value.initial, layers)]
+    if isinstance(value, Frozen):
+        return ["frozen"]
+    if isinstance(value, Adapter):
+        return ["adapter", value.rank, value.scale]
     if isinstance(value, Initializer):
         row = [] if value.zero_row is None else [value.zero_row]
         return ["init", value.name, [*value.arguments], *row]
@@ -132,6 +137,12 @@ def _decoded(entry: Any, layers: list[Layer]) -> Any:
             return Edits(_decoded(changes, layers))
         case ["mask", initial]:
             return AddedMask(_decoded(initial, layers))
+        case ["factor", initial]:
+            return AddedArray(_decoded(initial, layers))
+        case ["frozen"]:
+            return Frozen()
+        case ["adapter", rank, scale]:
+            return Adapter(rank, scale)
         case ["init", name, arguments, *row]:
             return Initializer(name, tuple(arguments), *row)
         case ["array", dtype, shape, data]:
