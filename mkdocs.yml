@@ -39,6 +39,7 @@ nav:
       - coming-from.md
       - backends.md
       - editing.md
+      - fine-tuning.md
       - libraries.md
       - distributed.md
       - checkpoints.md

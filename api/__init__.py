@@ -6,7 +6,18 @@ from isolayer import _exports, _old_modules
 
 if TYPE_CHECKING:
     from isolayer import layers
-    from isolayer.backends import cast, load, lower, move, native, prune, regrow, save, state
+    from isolayer.backends import (
+        cast,
+        load,
+        lower,
+        merged_state,
+        move,
+        native,
+        prune,
+        regrow,
+        save,
+        state,
+    )
     from isolayer.conformance import check
     from isolayer.conversions import to_masked, to_sparse
     from isolayer.spec import (
@@ -16,12 +27,14 @@ if TYPE_CHECKING:
         Trainable,
         buffer,
         child,
+        freeze,
         init,
         ops,
         replace,
         shaped,
         static,
         trainable,
+        with_lora,
         with_masks,
     )
 else:
@@ -29,11 +42,11 @@ else:
         __name__,
         {
             "isolayer": "layers",
-            "isolayer.backends": "cast load lower move native prune regrow save state",
+            "isolayer.backends": "cast load lower merged_state move native prune regrow save state",
             "isolayer.conformance": "check",
             "isolayer.conversions": "to_masked to_sparse",
             "isolayer.spec": "Buffer Layer Tensor Trainable "
-            "buffer child init ops replace shaped static trainable with_masks",
+            "buffer child freeze init ops replace shaped static trainable with_lora with_masks",
         },
     )
 
@@ -47,10 +60,12 @@ __all__ = [
     "cast",
     "check",
     "child",
+    "freeze",
     "init",
     "layers",
     "load",
     "lower",
+    "merged_state",
     "move",
     "native",
     "ops",
@@ -64,6 +79,7 @@ __all__ = [
     "to_masked",
     "to_sparse",
     "trainable",
+    "with_lora",
     "with_masks",
 ]
 __version__ = "0.1.0"

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from isolayer.backends.checkpoints.writer import save, state
     from isolayer.backends.live.arrays import cast, move, trainable_filter
     from isolayer.backends.live.gradient_report import explain_gradients
+    from isolayer.backends.live.merging import merged_state
     from isolayer.backends.live.pruning import prune, regrow
     from isolayer.backends.lowering import lower, native
     from isolayer.backends.wrappers import wrap
@@ -23,6 +24,7 @@ else:
             "isolayer.backends.checkpoints.writer": "save state",
             "isolayer.backends.live.arrays": "cast move trainable_filter",
             "isolayer.backends.live.gradient_report": "explain_gradients",
+            "isolayer.backends.live.merging": "merged_state",
             "isolayer.backends.live.pruning": "prune regrow",
             "isolayer.backends.lowering": "lower native",
             "isolayer.backends.wrappers": "wrap",
@@ -37,6 +39,7 @@ __all__ = [
     "explain_gradients",
     "load",
     "lower",
+    "merged_state",
     "move",
     "native",
     "prune",

@@ -81,7 +81,7 @@ class Wrapper:
         result = framework.call(model, method, modes, args, kwargs)
         after = places(model)
         for path, place in places(self).items():
-            may_change = place.slot.role in ("buffer", "stream")
+            may_change = place.slot.role in ("buffer", "stream") and not place.slot.is_frozen
             if may_change and framework.was_assigned(before[path], after[path].array):
                 self._write_variable(place.array, after[path].array)
         return result

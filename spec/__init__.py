@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from isolayer.spec.editing import replace, with_masks
     from isolayer.spec.errors import GradientWarning, MethodWarning, SpecError
     from isolayer.spec.fields import Buffer, Trainable, buffer, child, static, trainable
+    from isolayer.spec.fine_tuning import freeze, with_lora
     from isolayer.spec.layer import Layer
     from isolayer.spec.methods import shaped
     from isolayer.spec.tensor import Tensor
@@ -20,6 +21,7 @@ else:
             "isolayer.spec.editing": "replace with_masks",
             "isolayer.spec.errors": "GradientWarning MethodWarning SpecError",
             "isolayer.spec.fields": "Buffer Trainable buffer child static trainable",
+            "isolayer.spec.fine_tuning": "freeze with_lora",
             "isolayer.spec.layer": "Layer",
             "isolayer.spec.methods": "shaped",
             "isolayer.spec.tensor": "Tensor",
@@ -36,11 +38,13 @@ __all__ = [
     "Trainable",
     "buffer",
     "child",
+    "freeze",
     "init",
     "ops",
     "replace",
     "shaped",
     "static",
     "trainable",
+    "with_lora",
     "with_masks",
 ]

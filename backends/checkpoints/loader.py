@@ -29,6 +29,7 @@ from isolayer.backends.runtime.models import (
     manifest_of,
     runtime_of,
 )
+from isolayer.backends.runtime.parts import Part, part_of
 from isolayer.backends.runtime.storage import editable, row_runs, storage_of
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir import dtypes
@@ -49,6 +50,8 @@ def load(
     path_or_dict: str | os.PathLike[str] | Mapping[str, Any],
     strict: bool = True,
     rename: Rename | None = None,
+    *,
+    part: Part = None,
 ) -> _Model:
     """The model with the values of a checkpoint, or of a dict of arrays by path.
 
@@ -58,7 +61,8 @@ def load(
 
     `strict=False` lets paths be missing. `rename` is a dict or a function that takes a name in the
     checkpoint to a path, to `(path, transform)`, or to None to skip it. If anything does not fit,
-    one `CheckpointError` lists it all, and the model is unchanged.
+    one `CheckpointError` lists it all, and the model is unchanged. With `part`, only the "frozen"
+    or the "trained" arrays must be there.
 
     >>> arrays = {"weight": [[1.0], [2.0]], "b": [0.5]}
     >>> model = load(lambda: lower(layers.Dense(2, 1), "numpy"), arrays, rename={"b": "bias"})
@@ -87,7 +91,7 @@ def load(
         if is_new:
             summary = f"cannot make {type(loaded).__name__} from {source}."
         try:
-            plan = _Planner(loaded, spool).plan(contents, strict, rename, summary)
+            plan = _Planner(loaded, spool, part).plan(contents, strict, rename, summary)
         except OSError as error:
             raise CheckpointError(f"{summary} {files.reason(error)}.") from error
         try:
@@ -106,9 +110,10 @@ def load(
 class _Planner:
     """Finds and checks the values for each array, and changes nothing but a blank."""
 
-    def __init__(self, model: object, spool: IO[bytes]) -> None:
+    def __init__(self, model: object, spool: IO[bytes], part: Part) -> None:
         self._spool, self._problems = spool, Problems()
         self._inventory = inventory(model)
+        self._required = part_of(self._inventory.places, part)
         self._places = {
             path: place
             for path, place in self._inventory.places.items()
@@ -155,7 +160,7 @@ class _Planner:
         for message in unmatched:
             warn_of_model(message)
         for path, transfer in plan.items():
-            if transfer.values is not None and transfer.place.slot.role == "trainable":
+            if transfer.values is not None and transfer.place.slot.is_weight:
                 edits.warn_of_codes(labels[path], transfer.values.dtype.name)
             if transfer.drops_values():
                 edits.warn_of_missing_mask(labels[path])
@@ -212,7 +217,7 @@ class _Planner:
         added: Collection[str] | None,
     ) -> list[str]:
         """Gives warnings for what no spec declares, which a checkpoint or a model may lack."""
-        missing = [path for path in fields if path not in origins]
+        missing = [path for path in fields if path not in origins and path in self._required]
         extra = [path for path in origins if path not in fields]
         kept = [path for path in missing if strict and fields[path].is_added]
         skipped = [path for path in extra if origins[path].name in (added or ())]

@@ -16,26 +16,28 @@ from isolayer.backends.runtime.models import (
     runtime_of,
     warn_of_hidden_layers,
 )
+from isolayer.backends.runtime.parts import Part, part_of
 from isolayer.backends.runtime.storage import numpy_dtype, storage_of
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array
 
 
-def state(model: object) -> dict[str, Array]:
+def state(model: object, *, part: Part = None) -> dict[str, Array]:
     """Copies of the trainables and buffers by path. A weight is 0 where its mask is false.
 
     Those of a child that was replaced with one of the framework's own modules are among them.
-    A buffer with `saved=False` is not.
+    A buffer with `saved=False` is not. `part` is "frozen" for only what `freeze` or `with_lora` has
+    fixed, or "trained" for the rest.
 
     >>> arrays = state(lower(layers.Dense(3, 2), "numpy"))
     >>> {path: array.shape for path, array in arrays.items()}
     {'weight': (3, 2), 'bias': (2,)}
     """
-    return {path: _read(path, place) for path, place in _saved_fields(model).items()}
+    return {path: _read(path, place) for path, place in _saved_fields(model, part).items()}
 
 
-def _saved_fields(model: object) -> dict[str, Place]:
+def _saved_fields(model: object, part: Part) -> dict[str, Place]:
     found = inventory(model)
     warn_of_hidden_layers(found)
     if found.unstorable:
@@ -43,7 +45,9 @@ def _saved_fields(model: object) -> dict[str, Place]:
             f"{', '.join(found.unstorable)}: left out, since a checkpoint holds only arrays of "
             "bools, integers and floats of 16 bits or more. Use the framework's own checkpoints."
         )
-    return {path: place for path, place in found.places.items() if is_saved(place.slot)}
+    return {
+        path: place for path, place in part_of(found.places, part).items() if is_saved(place.slot)
+    }
 
 
 def _read(path: str, place: Place) -> Array:
@@ -61,12 +65,16 @@ def _size(place: Place) -> int:
 
 
 def save(
-    model: object, path: str | os.PathLike[str], *, max_shard_size: float | None = None
+    model: object,
+    path: str | os.PathLike[str],
+    *,
+    max_shard_size: float | None = None,
+    part: Part = None,
 ) -> None:
     """Writes `state(model)` and the random streams as safetensors, for any backend to load.
 
     With `max_shard_size`, in bytes, the path is a folder, which gets shards and their index. A save
-    that fails or is killed leaves the previous checkpoint whole.
+    that fails or is killed leaves the previous checkpoint whole. `part` is as in `state`.
 
     >>> import tempfile
     >>> model, other = (lower(layers.Dense(3, 2), "numpy", seed=seed) for seed in (0, 1))
@@ -76,7 +84,7 @@ def save(
     >>> np.array_equal(other.weight, model.weight)
     True
     """
-    found = inventory(model).places
+    found = part_of(inventory(model).places, part)
     path = files.as_path(path, "Give the name of the file to write.")
     is_size = isinstance(max_shard_size, Real) and not isinstance(max_shard_size, bool)
     if max_shard_size is not None and not (is_size and max_shard_size >= 1):
@@ -96,8 +104,8 @@ def save(
     problems.raise_any(f"cannot save {path}.")
     record = files.record_of(streams, [name for name in found if found[name].is_added])
     if max_shard_size is None:
-        files.write(path, state(model), record)
+        files.write(path, state(model, part=part), record)
         return
-    fields = _saved_fields(model)
+    fields = _saved_fields(model, part)
     sizes = {name: _size(place) for name, place in fields.items()}
     shards.write(path, sizes, lambda name: _read(name, fields[name]), record, max_shard_size)

@@ -198,7 +198,7 @@ class Body(Calls):
             self._define(node, constant, "constant")
         elif isinstance(node, Constant):
             [value] = node.outputs
-            self._read(value, f"self.{self._scope.constant_name(node)}", is_frozen=True)
+            self._read(value, f"self.{self._scope.constant_name(node)}", is_buffer=True)
 
     def _function(
         self,
@@ -312,16 +312,20 @@ class Body(Calls):
             Statement(value, targets, unpacks, node.has_effect, functions=functions)
         )
 
-    def _read(self, value: Value, code: str, is_frozen: bool) -> None:
-        is_guarded = is_frozen and dtypes.is_float(value.type.dtype)
+    def _read(self, value: Value, code: str, is_buffer: bool, is_frozen: bool = False) -> None:
+        is_guarded = is_buffer and dtypes.is_float(value.type.dtype)
         spelling = self._dialect.read_float_buffer if is_guarded else "field"
+        if is_guarded and is_frozen:
+            spelling = self._dialect.read_frozen or spelling
         names = {"field": _text(code), "path": lambda: ast.Constant(code.removeprefix("self."))}
         self._bindings[value] = lambda: fill(spelling, names)
         self._fields.add(value)
 
     def _load(self, node: Load) -> None:
         [value], field = node.outputs, structure_of(node.layer).arrays[node.field]
-        self._read(value, f"{self._scope.access(node.layer)}.{node.field}", field.role == "buffer")
+        is_frozen = (node.layer, node.field) in self._scope.program.frozen
+        code = f"{self._scope.access(node.layer)}.{node.field}"
+        self._read(value, code, field.role == "buffer", is_frozen)
         if (node.layer, node.field) in self._scope.assigned:
             self._fields.remove(value)
             spelling = self._if_once(node, self._dialect.snapshot_once) or self._dialect.snapshot

@@ -53,6 +53,8 @@ def _own_traits(structure: Structure) -> dict[tuple[int, str], str]:
     for name, field in structure.arrays.items():
         if field.mask == f"{name}_mask":
             traits[_OPTIONS, name] = "Masked" if name == "weight" else f"Masked{_camel(name)}"
+    if structure.tuning.scales or structure.tuning.frozen:
+        traits[_OPTIONS, ":tuning"] = "Adapted" if structure.tuning.scales else "Frozen"
     for name, value in structure.statics.items():
         if value is True or isinstance(value, str) or callable(value):
             word = value if isinstance(value, str) else getattr(value, "__name__", name)

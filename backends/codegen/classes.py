@@ -27,6 +27,7 @@ from isolayer.spec.ir.streams import STREAM
 from isolayer.spec.ir.values import is_literal, join
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
+from isolayer.spec.passes.frozen_fields import slot_options
 from isolayer.spec.structure import structure_of
 
 _LONGEST_INLINE_CONSTANT = 60
@@ -106,9 +107,10 @@ class ClassPrinter:
                 initial += f"({', '.join(map(literal, field.initial.arguments))})"
             if field.initial.zero_row is not None:
                 initial += f".with_zero_row({literal(field.initial.zero_row)})"
-        mask = [f"mask={literal(field.mask)}"] if field.mask else []
+        options = slot_options(self._program, self._layer, field.name)
+        keywords = [f"{name}={literal(value)}" for name, value in options.items()]
         dtype = stored_dtype(self._program, self._layer, field.name)
-        items = [literal(field.shape), initial, *_dtype_keyword(dtype), *mask]
+        items = [literal(field.shape), initial, *_dtype_keyword(dtype), *keywords]
         if not field.saved:
             template = self._dialect.unsaved_buffer
             return self._attribute(field.name, field.role, [*items, "saved=False"], template)

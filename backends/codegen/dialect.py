@@ -39,6 +39,7 @@ class Dialect:
     sequence: str = "{}"  # of a list of layers
     mapping: str = "{}"
 
+    read_frozen: str | None = None  # in place of the next, for a buffer that `freeze` has fixed
     read_float_buffer: str = "field"  # may also use `path`
     snapshot: str = "field"  # a read that a later assignment must not change
     read_as_result: str = "field"  # so that the caller cannot change the field through it

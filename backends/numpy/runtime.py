@@ -21,6 +21,7 @@ from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.signatures import flattened, in_checking_order, nested
 from isolayer.spec.ir.values import Array, join
 from isolayer.spec.methods import Parameter
+from isolayer.spec.passes.frozen_fields import slot_options
 from isolayer.spec.structure import array_fields, structure_of
 from isolayer.spec.tracing.reference import Reference, in_reference_dtype
 from isolayer.spec.tracing.tracer import trace
@@ -50,7 +51,7 @@ class Module(PicklesByRecipe):
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
             initial = field.initial if isinstance(field.initial, Initializer) else GIVEN
-            more = {"mask": field.mask} if field.role == "trainable" else {"saved": field.saved}
+            more = slot_options(program, layer, name) | ({} if field.saved else {"saved": False})
             setattr(
                 self,
                 name,

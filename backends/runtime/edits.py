@@ -16,8 +16,8 @@ _LOWER_AGAIN = (
 )
 _NO_MODE = "setting `training` would do nothing. Pass training= where you call the model."
 _NO_FREEZING = (
-    "`trainable = False` would freeze nothing. Leave these trainables out of what the optimiser "
-    "gets, or on PyTorch call requires_grad_(False)."
+    "`trainable = False` would freeze nothing. Lower freeze(spec), leave these trainables out of "
+    "what the optimiser gets, or on PyTorch call requires_grad_(False)."
 )
 
 

@@ -40,7 +40,7 @@ def own_lines(module: Model, heading: Callable[[Any], Heading] = _class_heading)
         if is_literal(value) and not name.startswith("_")
     ]
     fields = [
-        f"{name}: {slot.role} {_leaf(getattr(module, name, None))}"
+        f"{name}: {'frozen' if slot.is_frozen else slot.role} {_leaf(getattr(module, name, None))}"
         + (f", masked by {slot.mask}" if slot.mask else "")
         + ("" if slot.saved else ", not saved")
         for name, slot in module._manifest.slots.items()

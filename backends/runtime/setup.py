@@ -82,10 +82,16 @@ class Slot(NamedTuple):
     dtype: str  # a spec's dtype, so "float" follows the model
     mask: str | None = None
     saved: bool = True  # false only for a buffer that is declared so
+    is_frozen: bool = False  # a buffer that `freeze` has fixed
+    adapter_scale: float | None = None
 
     @property
     def is_field(self) -> bool:
         return self.role in ("trainable", "buffer")
+
+    @property
+    def is_weight(self) -> bool:
+        return self.role == "trainable" or (self.is_frozen and dtypes.is_float(self.dtype))
 
     @property
     def follows_casts(self) -> bool:
@@ -266,8 +272,12 @@ class BaseSetup(ABC):
         initial: Initializer | Given,
         dtype: object = float,
         saved: bool = True,
+        mask: str | None = None,
+        frozen: bool = False,
+        adapter_scale: float | None = None,
     ) -> Any:
-        return self._field(name, shape, initial, Slot("buffer", dtypes.parse(dtype), None, saved))
+        slot = Slot("buffer", dtypes.parse(dtype), mask, saved, frozen, adapter_scale)
+        return self._field(name, shape, initial, slot)
 
     def constant(self, name: str, values: Any, dtype: object = float) -> Any:
         """An array that a method uses. It moves with the model, but is part of the code."""

@@ -24,6 +24,8 @@ DIALECT = Dialect(
     rank="x.shape.rank",
     trainable="tf.Variable({array}, name={name})",
     buffer="iso.buffer({array}, name={name})",
+    # Under a tape, a tf.function would compute the gradient of every variable that it reads.
+    read_frozen="tf.stop_gradient(field)",
     snapshot="iso.snapshot(field)",
     read_as_result="tf.identity(field)",
     assign="iso.assign(field, value)",

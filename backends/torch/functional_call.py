@@ -16,7 +16,7 @@ def module_with(cls: type, manifest: Manifest, members: dict[str, Any]) -> Model
     masks = {slot.mask for slot in manifest.slots.values()}
     for name, slot in manifest.slots.items():
         # It would assign in place, even where the wrapper is only asking for shapes.
-        if slot.role in ("buffer", "stream") and name not in masks:
+        if slot.role in ("buffer", "stream") and name not in masks and not slot.is_frozen:
             members[name] = members[name].detach().clone()
     device = next((x.device for x in members.values() if isinstance(x, torch.Tensor)), None)
     placement = torch.empty(0, dtype=getattr(torch, manifest.dtype), device=device)

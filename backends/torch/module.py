@@ -203,7 +203,7 @@ def settle(module: Model, state_dict: Mapping[str, Any], prefix: str, is_assigni
     """Brings what has just been loaded in line with the fields' masks and dtypes."""
     for name, slot in module._manifest.slots.items():
         given = state_dict.get(prefix + name)
-        if slot.role == "trainable" and isinstance(given, torch.Tensor):
+        if slot.is_weight and isinstance(given, torch.Tensor):
             warn_of_codes(prefix + name, dtype_name(given.dtype))
         if slot.mask:
             lacks_mask = given is not None and prefix + slot.mask not in state_dict
@@ -228,7 +228,9 @@ def _zero_masked(module: Model, name: str, mask: torch.Tensor, is_assigning: boo
     if not bool(to_numpy(has_others)):
         return False
     if is_assigning:  # its memory is the caller's, so leave that alone
-        zeroed = torch.nn.Parameter(values.masked_fill(absent, 0), weight.requires_grad)
+        zeroed = values.masked_fill(absent, 0)
+        if isinstance(weight, torch.nn.Parameter):
+            zeroed = torch.nn.Parameter(zeroed, weight.requires_grad)
         setattr(module, name, zeroed)
     else:
         values.masked_fill_(absent, 0)

@@ -286,6 +286,8 @@ class Program:
     unfused: dict[Layer, dict[str, str]] = field(default_factory=dict)
     # Buffers that hold a running sum or average, by layer and name.
     accumulators: set[tuple[Layer, str]] = field(default_factory=set)
+    # Buffers that `freeze` has fixed, so that training leaves them as they are.
+    frozen: set[tuple[Layer, str]] = field(default_factory=set)
     twins: dict[Layer, int] = field(default_factory=dict)  # equal layers have one number
 
     def nodes(self, layer: Layer) -> Iterator[Node]:

@@ -36,3 +36,8 @@ def is_literal(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(is_literal, value))
     return value is None or type(value) in (bool, int, float, str)
+
+
+def factors_of(weight: str) -> tuple[str, str]:
+    """The names, or the paths, of the two trainables of a weight's adapter."""
+    return f"{weight}_a", f"{weight}_b"

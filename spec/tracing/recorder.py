@@ -339,11 +339,8 @@ class Recorder(Run):
 
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
         """Inlines the method."""
-        caller, self.owner = self.owner, layer
-        try:
+        with self.as_owner(layer):
             return method.invoke(layer, arguments)
-        finally:
-            self.owner = caller
 
 
 def _used_by(*bodies: Graph) -> list[Value]:

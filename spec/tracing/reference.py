@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op, as_tensor
-from isolayer.spec.structure import first_paths, statics_of
+from isolayer.spec.structure import evaluating_layers, first_paths, statics_of
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.calls import checked_call, flat_results
 from isolayer.spec.tracing.run import Flat, Run, blamed
@@ -71,6 +70,7 @@ class Reference(Run):
         super().__init__()
         self.owner = root
         self.paths = first_paths(root)
+        self.evaluating = evaluating_layers(root)
         self.arrays = arrays
         self._root = root
         self._training = training
@@ -217,7 +217,7 @@ class Reference(Run):
         return layer in self.paths
 
     def call(self, layer: Layer, method: Method, arguments: dict[str, Any]) -> Any:
-        with self._as_owner(layer), blamed(layer, self.paths[layer], method.name):
+        with self.as_owner(layer), blamed(layer, self.paths[layer], method.name):
             if method.shapes is not None:
                 arguments = checked_call(method.parameters(layer, statics_of(layer)), arguments)
             result = method.invoke(layer, arguments)
@@ -225,14 +225,6 @@ class Reference(Run):
                 results, nest = flat_results(result)
                 result = nest.filled(results)
         return result
-
-    @contextmanager
-    def _as_owner(self, layer: Layer) -> Iterator[None]:
-        caller, self.owner = self.owner, layer
-        try:
-            yield
-        finally:
-            self.owner = caller
 
     def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
         return self.constant(self.arrays[join(self.paths[layer], name)], type)

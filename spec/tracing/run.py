@@ -6,7 +6,7 @@ import difflib
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -17,13 +17,14 @@ from isolayer.spec.errors import FRAMEWORKS, Line, SpecError, failing_line, loca
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import TensorType, same_shape, show
 from isolayer.spec.ir.sizes import Axes, Condition, Extent, Size
+from isolayer.spec.ir.values import factors_of
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops import subscripts
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.loop_streams import LoopStream
 from isolayer.spec.ops.record import Op, as_tensor
-from isolayer.spec.structure import label, structure_of
+from isolayer.spec.structure import has_trainables, label, structure_of
 from isolayer.spec.tensor import USE_OPS, Tensor
 from isolayer.spec.writes import WriteLog
 
@@ -37,6 +38,8 @@ class Run(ABC):
     owner: Layer | None  # the layer whose method is running
     # The ops import tensors and sizes, so the operators of those reach the ops through their run.
     ops, subscripts = ops, subscripts
+    evaluating: Set[Layer] = frozenset()  # the layers that are frozen in evaluation mode
+    is_in_frozen = False  # whether a method of one of those is under way
 
     def __init__(self) -> None:
         self.writes = WriteLog()
@@ -125,8 +128,21 @@ class Run(ABC):
     def suggest_name(self, tensor: Tensor, name: str) -> None:  # noqa: B027
         """For its variable in generated code."""
 
+    @contextmanager
+    def as_owner(self, layer: Layer) -> Iterator[None]:
+        before = self.owner, self.is_in_frozen
+        self.owner, self.is_in_frozen = layer, self.is_in_frozen or layer in self.evaluating
+        try:
+            yield
+        finally:
+            self.owner, self.is_in_frozen = before
+
+    def evaluates(self, layer: Layer) -> bool:
+        """A dropout that a frozen part shares with another is off only when the former calls it."""
+        return layer in self.evaluating or (self.is_in_frozen and not has_trainables(layer))
+
     def mode_of(self, layer: Layer) -> bool:
-        return self.training
+        return not self.evaluates(layer) and self.training
 
     def field(self, layer: Layer, name: str) -> Tensor:
         if not self.knows(layer):
@@ -137,10 +153,17 @@ class Run(ABC):
             )
         field = structure_of(layer).arrays[name]
         tensor = self.load(layer, name, TensorType(field.shape, field.dtype))
+        if (scale := structure_of(layer).tuning.scales.get(name)) is not None:
+            a, b = (self.field(layer, factor) for factor in factors_of(name))
+            tensor = self.adapted(tensor, a, b, scale)
+            self.suggest_name(tensor, name)
         if field.mask:
             tensor = self.masked(name, tensor, self.field(layer, field.mask))
         tensor.field = layer, name
         return tensor
+
+    def adapted(self, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        return weight + a @ (b if scale == 1 else b * scale)
 
     def masked(self, name: str, weight: Tensor, mask: Tensor) -> Tensor:
         return ops.where(mask, weight, 0)

@@ -21,11 +21,13 @@ from isolayer.spec.ir.sizes import Axes
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.passes.accumulators import summing_methods, widen_accumulators
+from isolayer.spec.passes.frozen_fields import find_frozen_fields
 from isolayer.spec.passes.masks import fuse_masks
 from isolayer.spec.passes.requirements import broken_limit
 from isolayer.spec.passes.segments import fuse_segments
 from isolayer.spec.passes.top_k import fuse_top_k
 from isolayer.spec.structure import (
+    evaluating_layers,
     first_paths,
     label,
     methods_of,
@@ -33,6 +35,7 @@ from isolayer.spec.structure import (
     statics_of,
 )
 from isolayer.spec.tensor import Tensor
+from isolayer.spec.tracing.adapters import FactoringRecorder
 from isolayer.spec.tracing.calls import (
     NeedsInliningError,
     as_seen,
@@ -43,7 +46,7 @@ from isolayer.spec.tracing.calls import (
     without_changes,
 )
 from isolayer.spec.tracing.method_table import MethodTable, Signature
-from isolayer.spec.tracing.recorder import Recorder, fused_again
+from isolayer.spec.tracing.recorder import fused_again
 from isolayer.spec.tracing.retraces import fingerprint, verified
 from isolayer.spec.tracing.run import blamed
 from isolayer.spec.tracing.twins import find_twins
@@ -72,6 +75,7 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
     if "forward" in tracer.program.methods[root] and type(root).__call__ is not Layer.__call__:
         tracer.refuse_work_in_call(root)
     widen_accumulators(tracer.program, fused_again)
+    find_frozen_fields(tracer.program)
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
@@ -105,7 +109,7 @@ class _Tracer:
         paths, self.inlined = first_paths(root), inlined
         self.program = Program(root, paths, {layer: {} for layer in paths})
         self.program.twins = find_twins(paths) if twins_once else {}
-        self.table = MethodTable(self.program)
+        self.table, self.evaluating = MethodTable(self.program), evaluating_layers(root)
         self._open: set[tuple[Layer, str]] = set()
 
     def method(self, layer: Layer, method: Method, from_caller: Signature = None) -> TracedMethod:
@@ -218,7 +222,7 @@ class _Tracer:
         return TracedMethod(method.name, method.__doc__, parameters, graphs, refusals)
 
 
-class _MethodRecorder(Recorder):
+class _MethodRecorder(FactoringRecorder):
     """Adds calls of the layer's own methods and of its descendants'."""
 
     def __init__(
@@ -232,6 +236,7 @@ class _MethodRecorder(Recorder):
         super().__init__(training=training)
         self.owner = self._layer = layer
         self._tracer = tracer
+        self.evaluating, self.is_in_frozen = tracer.evaluating, layer in tracer.evaluating
         self._family = first_paths(layer)
         self._result_types: dict[tuple[Graph, str], list[TensorType]] = {}
         self._parameters, self._is_root = parameters, layer is tracer.program.root
@@ -253,6 +258,8 @@ class _MethodRecorder(Recorder):
         return layer in self._family
 
     def mode_of(self, layer: Layer) -> bool:
+        if self.evaluates(layer):
+            return False
         if layer is not self._layer and self.knows(layer):
             self.graph.borrowed_modes[layer] = None
         return self.training
@@ -286,8 +293,10 @@ class _MethodRecorder(Recorder):
         if is_new and (problem := broken_limit(graph, given)):
             raise SpecError(f"calling {subject}: {problem}")
         broadcasts = any(p.pattern and p.pattern.broadcasts for p in traced.parameters)
+        is_inlined = (layer, traced.name) in self._tracer.inlined
+        is_inlined |= traced.reads_training and self.evaluates(layer)
         # Inside a loop, its draws must come from the loop's stream and not from its own.
-        if (layer, traced.name) in self._tracer.inlined or (self.loop_stream and graph.has_effect):
+        if is_inlined or (self.loop_stream and graph.has_effect):
             return self._inline(layer, method, arguments | as_seen(traced.parameters, checked))
         self.graph.reads_training |= traced.reads_training
         if is_new:

@@ -9,7 +9,13 @@ from types import FunctionType
 from isolayer.spec.fields import EDITS
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
-from isolayer.spec.structure import STRUCTURE, methods_of, statics_of, structure_of
+from isolayer.spec.structure import (
+    STRUCTURE,
+    evaluating_layers,
+    methods_of,
+    statics_of,
+    structure_of,
+)
 from isolayer.spec.tracing.identity import IdentityCheck, parts_of
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -25,20 +31,22 @@ def find_twins(layers: Iterable[Layer]) -> dict[Layer, int]:
     uses = Counter(child for group in children.values() for child in group)
     numbers: dict[Hashable, int] = {}
     twins: dict[Layer, int] = {}
-    identity = IdentityCheck()
+    identity, evaluating = IdentityCheck(), evaluating_layers(next(iter(children)))
     for layer in reversed(children):
         if all(uses[child] == 1 and child in twins for child in children[layer]):
             # With its place, since a function may have captured either of two equal children.
             known = {id(child): (at, twins[child]) for at, child in enumerate(children[layer])}
-            twins[layer] = numbers.setdefault(_layer_key(layer, known, identity), len(numbers))
+            key = _layer_key(layer, known, identity), layer in evaluating
+            twins[layer] = numbers.setdefault(key, len(numbers))
     return twins
 
 
 def _layer_key(layer: Layer, children: Mapping[int, Hashable], identity: IdentityCheck) -> Hashable:
     if identity.could_tell(type(layer)):
         return id(layer)
-    arrays = structure_of(layer).arrays
-    entries: list[object] = [type(layer), _declared_shapes(layer)]
+    arrays, tuning = structure_of(layer).arrays, structure_of(layer).tuning
+    entries: list[object] = [type(layer), _declared_shapes(layer), tuning.frozen]
+    entries += tuning.scales.items()
     for name, value in vars(layer).items():
         if name in arrays:
             is_drawn = dataclasses.is_dataclass(arrays[name].initial)
