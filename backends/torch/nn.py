@@ -110,7 +110,25 @@ def attention(
     mask: torch.Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    offset: Any = None,
+    grouped: bool = False,
 ) -> torch.Tensor:
+    if offset is not None:
+        time, is_eager = query.shape[-2], not (torch.compiler.is_compiling() or is_transforming())
+        if is_eager and query.is_cpu and not getattr(offset, "ndim", 0):
+            offset = int(offset)
+            filled = max(offset + time, 1)
+            key, value = key[..., :filled, :], value[..., :filled, :]
+            mask = None if mask is None else mask[..., :filled]
+        keys = torch.arange(key.shape[-2], device=query.device)
+        earlier = keys - torch.arange(time, device=query.device)[:, None] <= offset
+        if mask is not None:
+            earlier = torch.where(earlier, mask, -math.inf if mask.is_floating_point() else False)
+        causal, mask = False, earlier
+    if grouped:
+        key, value = (
+            x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) for x in (key, value)
+        )
     if mask is not None:  # the fused kernels broadcast only its other axes
         mask = mask.expand(*mask.shape[:-1], key.shape[-2])
     if mask is None and query.is_cpu and _is_short(key.shape[-2]):

@@ -127,6 +127,9 @@ class Tape(Reference):
         if op.name == "attention" and ("mask" in arrays or arguments["causal"]):
             # A fused kernel masks a score by adding -inf to it, which does not hide a NaN.
             has_nan = np.isnan(arrays["key"]).any((-2, -1), keepdims=True)
+            if arguments["grouped"]:
+                heads = arrays["query"].shape[-3]
+                has_nan = has_nan.repeat(heads // max(has_nan.shape[-3], 1), -3)
             has_nan = has_nan | np.isnan(arrays["query"]).any(-1, keepdims=True)
             self.undefined[self._slot(found)] = has_nan & ~np.isnan(found.value)
         if not (infinite := {name for name, x in arrays.items() if np.isinf(x).any()}):

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
@@ -16,17 +18,18 @@ from isolayer.spec.ir.shapes import (
     same_shape,
     show,
 )
-from isolayer.spec.ir.sizes import Size, same
+from isolayer.spec.ir.sizes import Axes, Extent, Size, same
 from isolayer.spec.ops import random, statistical
 from isolayer.spec.ops.creation import arange
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.fused_ops import fused
-from isolayer.spec.ops.manipulation import BROADCAST_TO, broadcast_to
+from isolayer.spec.ops.manipulation import BROADCAST_TO, broadcast_to, reshape
 from isolayer.spec.ops.nn.probabilities import softmax
 from isolayer.spec.ops.record import (
     Operand,
     as_tensor,
     checked_number,
+    checked_size,
     errors_of,
     narrowed,
     promoted,
@@ -35,27 +38,58 @@ from isolayer.spec.ops.record import (
 from isolayer.spec.tensor import Tensor
 
 
+def _at_least_one(size: Extent) -> Extent:
+    return size + 1 // (size + 1)
+
+
+def _product(x: Tensor, shared: Tensor, grouped: bool) -> Tensor:
+    """`x @ shared`. The heads of a group become rows of one matrix, so `shared` is not copied."""
+    if not grouped or same(shared.shape[-3], 1):
+        return x @ shared
+    (heads, time, depth), groups = x.shape[-3:], shared.shape[-3]
+    rows = heads // _at_least_one(groups) * time
+    y = reshape(x, (*x.shape[:-3], groups, rows, depth)) @ shared
+    return reshape(y, (*y.shape[:-3], heads, time, y.shape[-1]))
+
+
 def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    offset: Tensor | Extent | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The attention weights; and with a mask, which queries may attend to at least one key."""
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    """The attention weights; and if some may not, which queries attend to at least one key."""
+    scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _product(scaled, key.mT, grouped)
     allowed: Any = mask
     if mask is not None and mask.dtype != dtypes.BOOL:
         allowed = mask > -math.inf
         scores = scores + where(allowed, mask, 0)
     if causal:
-        earlier = arange(key.shape[-2]) <= arange(query.shape[-2])[:, None]
+        keys, queries = arange(key.shape[-2]), arange(query.shape[-2])[:, None]
+        earlier = keys <= queries if offset is None else keys - queries <= offset
         allowed = earlier if allowed is None else allowed & earlier
-    if mask is None:
+    if mask is None and offset is None:
         return softmax(scores if allowed is None else where(allowed, scores, -math.inf)), None
     # A row of only -inf would be NaN, in the gradients too.
     sees_any = statistical.any(allowed, -1, keepdims=True)
     return softmax(where(allowed | ~sees_any, scores, -math.inf)), sees_any
 
 
-def _weighted_values(weights: Tensor, sees_any: Tensor | None, value: Tensor) -> Tensor:
-    return weights @ value if sees_any is None else where(sees_any, weights @ value, 0)
+def _weighted_values(
+    weights: Tensor, sees_any: Tensor | None, value: Tensor, grouped: bool
+) -> Tensor:
+    y = _product(weights, value, grouped)
+    return y if sees_any is None else where(sees_any, y, 0)
+
+
+_CALL = (
+    "iso.attention(query, key, value, mask=mask, causal=causal, scale=scale, offset=offset, "
+    "grouped=grouped)"
+)
 
 
 @fused(
@@ -77,19 +111,35 @@ def _weighted_values(weights: Tensor, sees_any: Tensor | None, value: Tensor) ->
         "source depth",
         "bool[source]",
     ),
-    torch="iso.attention(query, key, value, mask=mask, causal=causal, scale=scale)",
+    trial(
+        lambda q, k, mask, at: (
+            attention(q, k, 2 * k, mask),
+            attention(q, k, k, causal=True, offset=1),
+            attention(q, k, k[:, :1], causal=True, offset=k.shape[-2] - q.shape[-2]),
+            attention(q, k, k, causal=True, offset=at[0]),
+            attention(q, k, k, mask, causal=True, offset=at),
+        ),
+        "batch 4 time 3",
+        "batch 2 source 3",
+        "bool[4 time source]",
+        "int[batch]",
+    ),
+    torch=_CALL,
 )
 def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    offset: Tensor | Extent | None,
     *,
     causal: bool,
     scale: float | None,
+    grouped: bool,
 ) -> Tensor:
-    weights, sees_any = _weights(query, key, mask, causal, scale)
-    return _weighted_values(weights, sees_any, value)
+    """A tensor of offsets has no axes, or broadcasts to the scores and ends in three of size 1."""
+    weights, sees_any = _weights(query, key, mask, offset, causal, scale, grouped)
+    return _weighted_values(weights, sees_any, value, grouped)
 
 
 def spread(x: Tensor, shape: Dims) -> Tensor:
@@ -114,6 +164,55 @@ def _with_sizes_of(mask: Tensor, scores: Dims) -> Tensor:
     return mask if same_shape(own, tuple(shape)) else spread(mask, tuple(shape))
 
 
+def _heads(shape: Dims) -> Extent | None:
+    """None if there is no such axis, or if `...` may hide it."""
+    return None if len(shape) < 3 or isinstance(shape[-3], Axes) else shape[-3]
+
+
+def _is_grouped(query: Dims, key: Dims, value: Dims) -> bool:
+    """Whether heads share keys in another way than by broadcasting."""
+    counts = [n for n in map(_heads, (key, value)) if n is not None and not same(n, 1)]
+    if not counts:
+        return False
+    heads = _heads(expose(query, back=3))
+    if heads is None or same(heads, 1) or all(same(heads, n) for n in counts):
+        return False
+    groups = agree(
+        counts[0],
+        counts[-1],
+        f"the key has {counts[0]} heads (axis -3), and the value {counts[-1]}. Make them equal.",
+    )
+    demand(
+        heads // _at_least_one(groups) * groups == heads,
+        f"the query has {heads} heads (axis -3), which the {groups} of the key and value do not "
+        "divide. Give each key head the same number of query heads.",
+    )
+    return True
+
+
+def _checked_offset(offset: Any, causal: bool, leading: Dims) -> Tensor | Extent | None:
+    """None for 0. `leading` are the axes of the scores up to their heads."""
+    if isinstance(offset, Tensor | list | tuple) or np.ndim(offset):
+        offset = as_tensor(offset)
+        if offset.dtype != dtypes.INT:
+            raise SpecError(f"offset is {offset.type}, but must hold ints. Use ops.astype.")
+    elif same(offset := checked_size("offset", offset), 0):
+        return None
+    if not causal:
+        raise SpecError("offset moves the causal mask, but there is none. Add causal=True.")
+    if not isinstance(offset, Tensor) or not offset.type.shape:
+        return offset
+    batch = expose(leading, back=1)[:-1]
+    try:
+        broadcast_to(offset, batch)  # only to check it
+    except SpecError:
+        raise SpecError(
+            f"offset has the shape {show(offset.type.shape)}. Give one number, or one for each "
+            f"entry of the axes before the heads, which are {show(batch)}."
+        ) from None
+    return offset[..., None, None, None]
+
+
 def attention(
     query: Operand,
     key: Operand,
@@ -121,6 +220,7 @@ def attention(
     mask: Operand | None = None,
     *,
     causal: bool = False,
+    offset: Operand = 0,
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
@@ -128,11 +228,18 @@ def attention(
 
     `query` is [..., time, depth], and `key` is [..., source, depth]. `scale` is by default `depth
     ** -0.5`. `mask` broadcasts to [..., time, source], from run-time sizes of 1 too: a bool says
-    where a query may look, and a float is added to the scores. With `causal`, query i looks at keys
-    0 to i. A query that may look nowhere gives 0. `dropout` is applied to the weights.
+    where a query may look, and a float is added to the scores. A query that may look nowhere gives
+    0. `dropout` is applied to the weights.
+
+    With `causal`, query i looks at keys 0 to `offset + i`. `offset` is an int, a run-time size or
+    an int tensor, which may have an entry for each of the axes before the heads. The key and value
+    may have fewer heads (axis -3) than the query: each then serves a run of neighbouring heads.
 
     >>> run(lambda: ops.attention(np.ones((2, 4)), np.ones((2, 4)), [[1], [3]], causal=True))
     array([[1.], [2.]])
+    >>> cache = np.array([[1.0], [3.0], [0.0]])  # two of its slots are filled
+    >>> run(lambda: ops.attention([[0.0]], cache, cache, causal=True, offset=1))
+    array([[2.]])
     """
     with errors_of("attention"):
         query, key, value = promoted(query, key, value, kind="float")
@@ -145,22 +252,29 @@ def attention(
             raise SpecError(message)
         agree(shapes[0][-1], shapes[1][-1], message)
         source = agree(shapes[1][-2], shapes[2][-2], message)
+        grouped = _is_grouped(*shapes)
+        if grouped:
+            key, value = (x[None] if len(x.type.shape) == 2 else x for x in (key, value))
+            shapes[1] = (*expose(key.type.shape, back=3)[:-3], 1, *shapes[1][-2:])
+        leading = broadcast(shapes[0][:-2], shapes[1][:-2])
         if mask is not None:
             mask = as_tensor(mask)
             if mask.dtype == dtypes.INT:
                 raise SpecError("the mask holds ints. Make it bool, as in mask == 1.")
             mask = mask if mask.dtype == dtypes.BOOL else narrowed(mask, query)
-            scores = (*broadcast(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], source)
+            scores = (*leading, shapes[0][-2], source)
             mask = _with_sizes_of(mask, scores)
             broadcast_to(mask, scores)  # only to check it
             mask = broadcast_to(mask, broadcast(mask.type.shape, (1, source)))
             if mask.narrow is not None:  # each op on it broadcasts, so it need not be filled out
                 mask = Tensor(mask.run, mask.type, mask.narrow.value)
+        shift = _checked_offset(offset, causal, leading)
         options: dict[str, Any] = {
             "causal": bool(causal),
             "scale": checked_number("scale", scale) if scale else scale,
+            "grouped": grouped,
         }
         if not dropout:
-            return _attention(query, key, value, mask, **options)
-        weights, sees_any = _weights(query, key, mask, **options)
-        return _weighted_values(random.dropout(weights, dropout), sees_any, value)
+            return _attention(query, key, value, mask, shift, **options)
+        weights, sees_any = _weights(query, key, mask, shift, **options)
+        return _weighted_values(random.dropout(weights, dropout), sees_any, value, grouped)
