@@ -9,102 +9,118 @@ import argparse
 import json
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from decoding import BACKENDS, Decoder, folder_of
 
-from isolayer import Layer, Tensor, child, layers, load, lower, ops, shaped, static
+from isolayer import (
+    Buffer,
+    Layer,
+    Tensor,
+    buffer,
+    child,
+    init,
+    layers,
+    load,
+    lower,
+    ops,
+    shaped,
+    static,
+)
 from isolayer.backends import CheckpointError
 from isolayer.spec import SpecError
 
-BACKENDS = ["torch", "jax", "tensorflow"]
-FILES = ["config.json", "tokenizer.json", "model.safetensors"]
-
 
 class Attention(Layer):
-    n: int = static()
+    """It has a cache of its own making, where llama.py takes that of `MultiHeadAttention`."""
+
     heads: int = static()
+    depth: int = static()
+    slots: int = static()
+    past_keys: Buffer = buffer("1 heads slots depth", default=init.zeros, saved=False)
+    past_values: Buffer = buffer("1 heads slots depth", default=init.zeros, saved=False)
+    query_key_value = child(lambda self: layers.Dense(self.n, 3 * self.n))
+    output = child(lambda self: layers.Dense(self.n, self.n))
 
-    @child
-    def query_key_value(self) -> layers.Dense:
-        return layers.Dense(self.n, 3 * self.n)
+    @property
+    def n(self) -> int:
+        return self.heads * self.depth
 
-    @child
-    def output(self) -> layers.Dense:
-        return layers.Dense(self.n, self.n)
-
-    @shaped("batch time n")
-    def forward(self, x: Tensor) -> Tensor:
+    @shaped("batch time n", "int[]")
+    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         parts = ops.reshape(self.query_key_value(x), (*x.shape[:2], 3 * self.heads, -1))
         query, key, value = ops.split(ops.swapaxes(parts, 1, 2), 3, axis=1)
-        heads = ops.attention(query, key, value, causal=True)
+        if offset is None:
+            heads = ops.attention(query, key, value, causal=True)
+        else:
+            self.past_keys.assign(ops.dynamic_update_slice(self.past_keys, key, offset, 2))
+            self.past_values.assign(ops.dynamic_update_slice(self.past_values, value, offset, 2))
+            heads = ops.attention(
+                query, self.past_keys, self.past_values, causal=True, offset=offset
+            )
         return self.output(ops.reshape(ops.swapaxes(heads, 1, 2), x.shape))
+
+
+def gelu(x: Tensor) -> Tensor:
+    return ops.gelu(x, approximate=True)
+
+
+class Block(Layer):
+    n: int = static()
+    heads: int = static()
+    slots: int = static()
+    attention_norm = child(lambda self: layers.LayerNorm(self.n))
+    attention = child(lambda self: Attention(self.heads, self.n // self.heads, self.slots))
+    mlp_norm = child(lambda self: layers.LayerNorm(self.n))
+    mlp = child(lambda self: layers.MLP([self.n, 4 * self.n, self.n], gelu))
+
+    @shaped("batch time n", "int[]")
+    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), offset)
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class GPT2(Layer):
     vocabulary: int = static(default=50257)
-    context: int = static(default=1024)
+    slots: int = static(default=1024)  # the longest text
     n: int = static(default=768)
     heads: int = static(default=12)
     depth: int = static(default=6)
+    words = child(lambda self: layers.Embedding(self.vocabulary, self.n))
+    positions = child(lambda self: layers.Embedding(self.slots, self.n))
+    blocks = child(lambda self: [Block(self.n, self.heads, self.slots) for _ in range(self.depth)])
+    norm = child(lambda self: layers.LayerNorm(self.n))
 
-    @child
-    def words(self) -> layers.Embedding:
-        return layers.Embedding(self.vocabulary, self.n)
-
-    @child
-    def positions(self) -> layers.Embedding:
-        return layers.Embedding(self.context, self.n)
-
-    @child
-    def blocks(self) -> list[dict[str, layers.Residual]]:
-        return [self._block() for _ in range(self.depth)]
-
-    @child
-    def norm(self) -> layers.LayerNorm:
-        return layers.LayerNorm(self.n)
-
-    def _block(self) -> dict[str, layers.Residual]:
-        mlp = layers.MLP([self.n, 4 * self.n, self.n], lambda x: ops.gelu(x, approximate=True))
-        return {
-            "attention": layers.Residual(
-                layers.Sequential([layers.LayerNorm(self.n), Attention(self.n, self.heads)])
-            ),
-            "mlp": layers.Residual(layers.Sequential([layers.LayerNorm(self.n), mlp])),
-        }
-
-    @shaped("int[batch time]")
-    def features(self, tokens: Tensor) -> Tensor:
-        time = tokens.shape[1]
-        ops.require(time <= self.context, "the text is longer than the context. Shorten it.")
-        x = self.words(tokens) + self.positions.weight[:time]
+    def _features(self, tokens: Tensor, offset: Tensor | None = None) -> Tensor:
+        start, time = 0 if offset is None else offset, tokens.shape[1]
+        ops.require(time <= self.slots, "the text is longer than the context. Shorten it.")
+        x = self.words(tokens) + self.positions.weight[start : start + time]
         for block in self.blocks:
-            x = block["mlp"](block["attention"](x))
+            x = block(x, offset)
         return self.norm(x)
 
     @shaped("int[batch time]")
     def forward(self, tokens: Tensor) -> Tensor:
         """The logits of the token after each position."""
-        return self.features(tokens) @ self.words.weight.T
+        return self._features(tokens) @ self.words.weight.T
 
     @shaped("int[time]", "int[]")
-    def next_token(self, tokens: Tensor, length: Tensor) -> Tensor:
-        """The likeliest token after the first `length`. Any later ones are padding."""
-        return ops.argmax(self.words.weight @ self.features(tokens[None])[0, length - 1])
+    def next_token(self, tokens: Tensor, offset: Tensor) -> Tensor:
+        """The likeliest token after these, which follow the `offset` that the cache holds."""
+        return ops.argmax(self.words.weight @ self._features(tokens[None], offset)[0, -1])
 
 
 PATHS = {
     "wte": "words",
     "wpe": "positions",
     "ln_f": "norm",
-    "ln_1": "attention.body.layers.0",
-    "attn.c_attn": "attention.body.layers.1.query_key_value",
-    "attn.c_proj": "attention.body.layers.1.output",
-    "ln_2": "mlp.body.layers.0",
-    "mlp.c_fc": "mlp.body.layers.1.layers.0",
-    "mlp.c_proj": "mlp.body.layers.1.layers.1",
+    "ln_1": "attention_norm",
+    "attn.c_attn": "attention.query_key_value",
+    "attn.c_proj": "attention.output",
+    "ln_2": "mlp_norm",
+    "mlp.c_fc": "mlp.layers.0",
+    "mlp.c_proj": "mlp.layers.1",
 }
 
 
@@ -120,40 +136,10 @@ def path_of(name: str) -> str | None:
     return f"blocks.{block}.{path}" if block else path
 
 
-def folder_of(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import hf_hub_download
-
-    [folder] = {Path(hf_hub_download(model, file)).parent for file in FILES}
-    return folder
-
-
 def pretrained(folder: Path, backend: str) -> Any:
-    config = json.loads((folder / "config.json").read_text("utf-8"))
+    config = json.loads((folder / "config.json").read_bytes())
     spec = GPT2(*(config[k] for k in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")))
-    return load(lower(spec, backend), folder / "model.safetensors", rename=path_of)
-
-
-def compiled_step(model: Any, backend: str) -> Callable[..., Any]:
-    if backend == "jax":
-        import jax
-
-        step = jax.jit(type(model).next_token)
-        return lambda *arguments: step(model, *arguments)
-    if backend == "tensorflow":
-        import tensorflow as tf
-
-        return tf.function(model.next_token)
-    return model.eval().requires_grad_(False).next_token
-
-
-def generate(model: Any, backend: str, prompt: list[int], count: int) -> list[int]:
-    """Greedy. The text is padded to its final length, so that the step compiles only once."""
-    step, tokens = compiled_step(model, backend), np.array(prompt + [0] * count)
-    for length in range(len(prompt), len(tokens)):
-        tokens[length] = int(step(tokens, np.array(length)))
-    return tokens.tolist()
+    return load(lambda: lower(spec, backend), folder, rename=path_of)
 
 
 def main() -> None:
@@ -167,21 +153,14 @@ def main() -> None:
 
     try:
         folder = folder_of(options.model)
-    except (OSError, ValueError) as error:
-        parser.error(f"{options.model} is no folder, and the hub did not give it: {error}")
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        parser.error(f"{folder} lacks {', '.join(missing)}. Give a folder with a GPT-2 model.")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompt = tokenizer.encode(options.prompt).ids
-    if not prompt:
-        parser.error("the prompt is empty. Give some text to continue.")
-    for backend in options.backend or BACKENDS:
-        try:
-            model, started = pretrained(folder, backend), time.perf_counter()
-            text = tokenizer.decode(generate(model, backend, prompt, options.tokens))
-        except (SpecError, CheckpointError) as error:
-            parser.error(str(error))
-        print(f"{backend} ({time.perf_counter() - started:.1f} s): {text!r}")
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        prompt = tokenizer.encode(options.prompt).ids
+        for backend in options.backend or BACKENDS:
+            decoder, started = Decoder(pretrained(folder, backend), backend), time.perf_counter()
+            text = tokenizer.decode([*prompt, *decoder.stream(prompt, options.tokens)])
+            print(f"{backend} ({time.perf_counter() - started:.1f} s): {text!r}")
+    except (OSError, ValueError, SpecError, CheckpointError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -62,9 +62,15 @@ class Parameter:
 class Method:
     """Stands in the class for the user's function, and hands each call to the active run."""
 
-    def __init__(self, function: Callable[..., Any], shapes: tuple[Declared, ...] | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shapes: tuple[Declared, ...] | None,
+        when: str | None = None,
+    ) -> None:
         self.function = function
         self.shapes = shapes
+        self.when = when
         self.name = function.__name__
         self.__doc__ = function.__doc__
 
@@ -213,13 +219,14 @@ def _checked_default(parameter: inspect.Parameter, kind: type | None) -> Any:
     )
 
 
-def shaped(*shapes: Declared) -> Callable[[_Function], _Function]:
+def shaped(*shapes: Declared, when: str | None = None) -> Callable[[_Function], _Function]:
     """Makes a method part of the native model, with one shape string for each tensor argument.
 
     A static field's name has that size, any other name is a run-time size, and `...` is any
     number of axes. "int[batch time]" and "bool[batch time]" give other dtypes than float. An
     argument that is a tuple, list or dict of tensors has the same containers of strings, or a
     function of the layer that gives them. One annotated `int`, `float` or `bool` has none.
+    With `when`, the name of a static, the model has the method only if that static is true.
 
     >>> class Pick(Layer):
     ...     @shaped({"rows": "batch n", "columns": "int[batch]"})
@@ -234,7 +241,7 @@ def shaped(*shapes: Declared) -> Callable[[_Function], _Function]:
         raise SpecError('@shaped takes one string for each tensor, as in @shaped("... n_in").')
 
     def decorate(function: _Function) -> _Function:
-        return cast(_Function, Method(function, shapes))
+        return cast(_Function, Method(function, shapes, when))
 
     return decorate
 

@@ -13,6 +13,7 @@ from isolayer.spec.ir.graph import (
     Node,
     Value,
 )
+from isolayer.spec.passes.in_place import Updated
 
 
 def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value]:
@@ -23,6 +24,8 @@ def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value
     if isinstance(node, Apply):
         is_view = node.op.name in view_ops or node.op.is_users
         return set(node.outputs) if is_view else set()
+    if isinstance(node, Updated):
+        return set(node.outputs) if node.is_done and given[0] else set()
     if isinstance(node, Fused):
         return set(node.outputs) & _followed(node.body, sources, view_ops)
     if isinstance(node, Call):

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isolayer.backends.codegen import nests
-from isolayer.backends.codegen.aliases import aliases_in
-from isolayer.backends.codegen.calls import Calls
+from isolayer.backends.codegen.buffers import Buffers
 from isolayer.backends.codegen.expressions import Names
 from isolayer.backends.codegen.scope import FileScope, LayerScope
 from isolayer.backends.codegen.statements import Function, Statement, Variable, render
@@ -44,6 +43,7 @@ from isolayer.spec.ir.sizes import (
 )
 from isolayer.spec.ops.record import Spelling, overflows_half
 from isolayer.spec.passes.headroom import with_headroom
+from isolayer.spec.passes.in_place import Reload, StoreAt, Updated, updated_buffers, with_updates
 from isolayer.spec.passes.recomputation import unrepeatable
 from isolayer.spec.passes.simplification import live_nodes
 from isolayer.spec.structure import structure_of
@@ -86,12 +86,11 @@ def _without_autocast(code: Any) -> ast.Call:
     return ast.Call(expression("iso.without_autocast"), [code.func, *code.args], code.keywords)
 
 
-class Body(Calls):
+class Body(Buffers):
     def __init__(
         self, graph: Graph, arguments: Names, file: FileScope, scope: LayerScope | None
     ) -> None:
         super().__init__(graph, arguments, file, scope)
-        self._fields: set[Value] = set()  # and their views
         self._wishes: dict[Value, str] = {}  # names for values that the spec gave none
 
     def lines(self) -> list[str]:
@@ -116,9 +115,13 @@ class Body(Calls):
             self._statements.append(Statement(expression(code)))
 
     def _run(self, graph: Graph) -> None:
-        for node in live_nodes(self._unfused(with_headroom(graph.nodes)), graph.results):
+        nodes = with_updates(graph.nodes, graph.results, self._dialect.writes_in_place)
+        nodes = live_nodes(self._unfused(with_headroom(nodes)), graph.results)
+        for at, node in enumerate(nodes):
+            if graph is self._graph:  # a branch or a loop gets what it uses as a whole
+                self._protect(node, nodes, at)
             self._node(node)
-            self._fields |= aliases_in(node, self._fields, self._dialect.view_ops)
+            self._follow_views(node)
         results = [self._result(value) for value in graph.results]
         result = ast.Tuple(results) if graph.returns_tuple else results[0]
         if graph.nest:
@@ -189,7 +192,13 @@ class Body(Calls):
         elif isinstance(node, AfterTopK):
             self._define(node, self._after_top_k(node), "hidden")
         elif isinstance(node, Load):
-            self._load(node)
+            self._load(node, node.outputs[0])
+        elif isinstance(node, Reload):
+            self._load(node.load, node.outputs[0])
+        elif isinstance(node, StoreAt):
+            self._store_at(node)
+        elif isinstance(node, Updated):
+            self._define(node, self._updated(node), "updated")
         elif isinstance(node, Store):
             self._store(node)
         elif isinstance(node, Constant) and not self._layer_scope:
@@ -321,8 +330,13 @@ class Body(Calls):
         self._bindings[value] = lambda: fill(spelling, names)
         self._fields.add(value)
 
-    def _load(self, node: Load) -> None:
-        [value], field = node.outputs, structure_of(node.layer).arrays[node.field]
+    def _load(self, node: Load, value: Value) -> None:
+        if self._dialect.view_ops and (node.layer, node.field) in updated_buffers(
+            self._scope.program
+        ):
+            self._borrow(node, value)
+            return
+        field = structure_of(node.layer).arrays[node.field]
         is_frozen = (node.layer, node.field) in self._scope.program.frozen
         code = f"{self._scope.access(node.layer)}.{node.field}"
         self._read(value, code, field.role == "buffer", is_frozen)
@@ -330,7 +344,7 @@ class Body(Calls):
             self._fields.remove(value)
             spelling = self._if_once(node, self._dialect.snapshot_once) or self._dialect.snapshot
             names = {"layer": _text(self._scope.access(node.layer)), "field": self._bindings[value]}
-            self._define(node, fill(spelling, names), node.field)
+            self._rebind(value, fill(spelling, names), node.field)
 
     def _if_once(self, node: Load | Store, spelling: str | None) -> str | None:
         return spelling if spelling and node in unrepeatable(self._scope.program) else None

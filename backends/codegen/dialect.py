@@ -50,6 +50,7 @@ class Dialect:
     # use `layer`.
     snapshot_once: str | None = None
     assign_once: str | None = None
+    writes_in_place: bool = False  # a part of a buffer, with `iso.assign_at`
     # Those that the framework may compute in another dtype. A named one is kept from that.
     autocast_ops: frozenset[str] = frozenset()
     # Its eager autodiff would give no gradient, and not 0, to what an untaken branch uses.

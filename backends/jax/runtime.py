@@ -48,6 +48,7 @@ from isolayer.backends.jax.module import (
 from isolayer.backends.jax.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
 from isolayer.backends.jax.random import dropout, next_key, normal, stream_at, uniform, unit
 from isolayer.backends.jax.transforms import concatenate, reshape, with_gradient
+from isolayer.backends.jax.updates import updated
 from isolayer.backends.runtime.arguments import (
     Nested,
     accept_flag,
@@ -132,6 +133,7 @@ __all__ = [
     "trainable_filter",
     "uniform",
     "unit",
+    "updated",
     "while_loop",
     "wide",
     "widened",

@@ -29,6 +29,7 @@ DIALECT = Dialect(
     snapshot="iso.snapshot(field)",
     read_as_result="tf.identity(field)",
     assign="iso.assign(field, value)",
+    writes_in_place=True,
     records_only_what_runs=True,
     mode_is_argument=True,
 )

@@ -65,6 +65,7 @@ from isolayer.backends.tensorflow.module import Module, Setup, additions, buffer
 from isolayer.backends.tensorflow.nn import avg_pool, batch_norm, conv, conv_transpose, max_pool
 from isolayer.backends.tensorflow.random import dropout, next_key, normal, stream_at, uniform, unit
 from isolayer.backends.tensorflow.transforms import assign, snapshot, with_gradient
+from isolayer.backends.tensorflow.updates import assign_at, holding, updated
 
 __all__ = [
     "GIVEN",
@@ -84,6 +85,7 @@ __all__ = [
     "argmin",
     "argsort",
     "assign",
+    "assign_at",
     "associative_scan",
     "at_least_float32",
     "avg_pool",
@@ -105,6 +107,7 @@ __all__ = [
     "fftn",
     "floor_divide",
     "gelu",
+    "holding",
     "inv",
     "irfftn",
     "kernel",
@@ -143,6 +146,7 @@ __all__ = [
     "top_indices",
     "uniform",
     "unit",
+    "updated",
     "while_loop",
     "wide",
     "widened",

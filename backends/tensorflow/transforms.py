@@ -176,8 +176,13 @@ def snapshot(buffer: tf.Variable) -> tf.Tensor:
     return _repeatable(buffer.read_value, passes)
 
 
+def is_first_pass() -> bool:
+    """Whether this call may assign."""
+    _guard_trace()
+    return all(each.tape is None for each in _passes())
+
+
 @private.left_unconverted
 def assign(buffer: tf.Variable, value: tf.Tensor) -> None:
-    _guard_trace()
-    if all(each.tape is None for each in _passes()):
+    if is_first_pass():
         buffer.assign(value)

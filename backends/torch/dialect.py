@@ -47,6 +47,7 @@ DIALECT = Dialect(
     named_result="iso.unless_exporting(result)",
     assign="iso.assign(field, value)",
     assign_once="iso.assign_once(layer, field, value)",
+    writes_in_place=True,
     records_only_what_runs=True,
     autocast_ops=frozenset(_AUTOCAST_OPS.split()),
 )

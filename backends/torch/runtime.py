@@ -78,6 +78,7 @@ from isolayer.backends.torch.transforms import (
     with_gradient,
     without_autocast,
 )
+from isolayer.backends.torch.updates import assign_at, borrow, holding, lent, updated
 
 __all__ = [
     "GIVEN",
@@ -96,11 +97,13 @@ __all__ = [
     "after_top_k",
     "argsort",
     "assign",
+    "assign_at",
     "assign_once",
     "associative_scan",
     "attention",
     "avg_pool",
     "batch_norm",
+    "borrow",
     "broadcastable",
     "check_inlined",
     "check_mode",
@@ -119,10 +122,12 @@ __all__ = [
     "fftn",
     "floor_divide",
     "group_norm",
+    "holding",
     "inv",
     "irfftn",
     "kernel",
     "layer_norm",
+    "lent",
     "linear",
     "magnitude",
     "max_pool",
@@ -159,6 +164,7 @@ __all__ = [
     "uniform",
     "unit",
     "unless_exporting",
+    "updated",
     "while_loop",
     "wide",
     "widened",

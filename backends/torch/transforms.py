@@ -151,7 +151,7 @@ def embedding(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return functional.embedding(indices, table)
 
 
-_WOULD_DIFFER = (
+WOULD_DIFFER = (
     "it assigns a buffer that a result depends on, so activation checkpointing would repeat the "
     "call with other numbers. Keep this layer outside the checkpoint."
 )
@@ -187,7 +187,7 @@ def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def assign_once(
-    layer: Model, buffer: torch.Tensor, value: torch.Tensor, problem: str = _WOULD_DIFFER
+    layer: Model, buffer: torch.Tensor, value: torch.Tensor, problem: str = WOULD_DIFFER
 ) -> None:
     if torch.compiler.is_compiling():
         _assign_in_graph(buffer, value, f"{subject(layer)}: {problem}")
@@ -202,7 +202,7 @@ def _assign_in_graph(buffer: torch.Tensor, value: torch.Tensor, refusal: str) ->
     buffer.copy_(_first_pass_only(buffer.detach(), new, refusal) if is_compiling_to_run() else new)
 
 
-def snapshot_once(layer: Model, buffer: torch.Tensor, problem: str = _WOULD_DIFFER) -> torch.Tensor:
+def snapshot_once(layer: Model, buffer: torch.Tensor, problem: str = WOULD_DIFFER) -> torch.Tensor:
     """A checkpoint inside a compiled function repeats the read, but not the assignment."""
     if not is_compiling_to_run():
         return snapshot(buffer)

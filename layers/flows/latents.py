@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from isolayer.layers.flows.precision import wide
 from isolayer.layers.options import check_count, check_positive
+from isolayer.layers.precision import wide
 from isolayer.spec import Layer, SpecError, Tensor, Trainable, init, ops, shaped, static, trainable
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from isolayer.layers.flows.context import joined, require_context
 from isolayer.layers.flows.densities import check_flow, normalized, require_column_and_grid
-from isolayer.layers.flows.precision import wide
 from isolayer.layers.options import check_count
+from isolayer.layers.precision import wide
 from isolayer.spec import Layer, Tensor, ops, shaped, static
 
 # Puts versions of rows, [samples, rows, columns], at the grid's points with the given indices.

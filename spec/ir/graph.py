@@ -26,6 +26,16 @@ if TYPE_CHECKING:
 class Value:
     type: TensorType
     name: str | None = None  # the variable that held it in the spec
+    update: Update | None = None  # what the nodes that make it amount to
+
+
+class Update(NamedTuple):
+    """`base` with `values` in place of a block of its entries."""
+
+    base: Value
+    # For each axis that is cut: the block's start, as a size or a value, or a vector of indices.
+    corner: Mapping[int, Value | Extent]
+    values: Value
 
 
 @dataclass(eq=False)

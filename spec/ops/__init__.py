@@ -57,6 +57,8 @@ from isolayer.spec.ops.cumulative import cumulative_prod as cumulative_prod
 from isolayer.spec.ops.cumulative import cumulative_sum as cumulative_sum
 from isolayer.spec.ops.cumulative import diff as diff
 from isolayer.spec.ops.custom_gradients import custom_gradient as custom_gradient
+from isolayer.spec.ops.dynamic_slices import dynamic_slice as dynamic_slice
+from isolayer.spec.ops.dynamic_slices import dynamic_update_slice as dynamic_update_slice
 from isolayer.spec.ops.elementwise.arithmetic import add as add
 from isolayer.spec.ops.elementwise.arithmetic import astype as astype
 from isolayer.spec.ops.elementwise.arithmetic import divide as divide

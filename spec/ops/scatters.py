@@ -9,6 +9,7 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import (
     around,
     one_group,
+    size_at,
 )
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.creation import arange, zeros
@@ -102,15 +103,19 @@ def as_entries_of(x: Tensor, values: Operand) -> Tensor:
     return astype(values, x.dtype)
 
 
-def _as_rows(
-    x: Tensor, indices: Operand, values: Operand, axis: int
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """`x` with `axis` first; a vector of safe indices; which were in range; a row for each."""
-    indices = as_indices(indices)
-    before, size, after = around(x.type.shape, axis)
+def _as_block(x: Tensor, indices: Tensor, values: Operand, axis: int) -> tuple[Tensor, Tensor]:
+    """The indices as a vector, and the values with one entry along `axis` for each."""
+    before, _, after = around(x.type.shape, axis)
     values = broadcast_to(as_entries_of(x, values), one_group((*before, *indices.shape, *after)))
-    rows = moveaxis(reshape(values, (*before, indices.size, *after)), axis, 0)
-    indices, x = reshape(indices, (indices.size,)), moveaxis(x, axis, 0)
+    block = reshape(values, (*before, indices.size, *after))
+    return reshape(indices, (indices.size,)), block
+
+
+def _as_rows(
+    x: Tensor, indices: Tensor, block: Tensor, axis: int
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """`x` with `axis` first; the indices made safe; which were in range; a row for each."""
+    size, rows, x = size_at(x.type.shape, axis), moveaxis(block, axis, 0), moveaxis(x, axis, 0)
     if is_in_range(indices, size):
         return x, indices, None, rows
     demand_reachable(size, indices)
@@ -126,14 +131,18 @@ def scatter(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Ten
     array([8, 0, 7])
     """
     with errors_of("scatter"):
-        x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
+        base = as_tensor(x)
+        indices, block = _as_block(base, as_indices(indices), values, axis)
+        x, safe, in_range, rows = _as_rows(base, indices, block, axis)
         _, size, after = around(x.type.shape, 0)
         # Frameworks write equal indices in any order, so each row asks for its last writer.
         turns = arange(1, safe.size + 1)
         turns = turns if in_range is None else where(in_range, turns, 0)
         writers = MAXIMUM_AT(zeros(size, int), safe, turns)
         written = GATHER(pad(rows, {0: (1, 0)}), writers, axis=0)
-        return moveaxis(where_along(writers > 0, written, x, (size,), after), 0, axis)
+        result = moveaxis(where_along(writers > 0, written, x, (size,), after), 0, axis)
+        x.run.note_update(result, base, {axis: indices}, block)
+        return result
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
@@ -145,7 +154,9 @@ def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) ->
     array([ 1,  1, 16])
     """
     with errors_of("scatter_add"):
-        x, safe, in_range, rows = _as_rows(as_tensor(x), indices, values, axis)
+        x = as_tensor(x)
+        indices, block = _as_block(x, as_indices(indices), values, axis)
+        x, safe, in_range, rows = _as_rows(x, indices, block, axis)
         if in_range is not None:
             rows = where_along(in_range, rows, 0, (safe.size,), around(x.type.shape, 0)[2])
         if not dtypes.is_float(x.dtype):

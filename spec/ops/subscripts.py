@@ -11,7 +11,7 @@ from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.shapes import agree_shapes, demand, expose_axes, group_index, show, size_at
 from isolayer.spec.ir.sizes import Extent
-from isolayer.spec.ops.concatenation import concat
+from isolayer.spec.ops.dynamic_slices import Start, checked_start, dynamic_slice, with_block
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.indexing import as_indices, guarded, is_in_range, take
 from isolayer.spec.ops.manipulation import broadcast_to, moveaxis, reshape
@@ -19,7 +19,6 @@ from isolayer.spec.ops.record import Operand, as_tensor
 from isolayer.spec.ops.scatters import as_entries_of, positions_of, scatter, write_flat
 from isolayer.spec.ops.slices import (
     EVERYTHING,
-    along,
     axes_of,
     basic,
     bounds_in,
@@ -57,7 +56,31 @@ def read(x: Tensor, key: object) -> Tensor:
     return _read(x, _entries(x, key), fill=None)
 
 
+def _is_dynamic(entry: object) -> bool:
+    bounds = (entry.start, entry.stop) if isinstance(entry, slice) else ()
+    return any(isinstance(bound, Tensor) for bound in bounds)
+
+
+def _start_and_length(x: Tensor, cut: slice) -> tuple[Start, Extent]:
+    length = None
+    if cut.start is not None and cut.stop is not None and cut.step is None:
+        length = x.run.distance(checked_start(cut.start), checked_start(cut.stop))
+    if length is None:
+        raise SpecError(
+            "the length of this slice would depend on a tensor's value. Write x[at : at + n] with "
+            "no step, where n is a number or a size; or keep the shape, and mask with "
+            "ops.arange(size) < at."
+        )
+    return checked_start(cut.start), length
+
+
 def _read(x: Tensor, entries: list[Any], fill: int | None) -> Tensor:
+    if any(map(_is_dynamic, entries)):
+        fixed = [EVERYTHING if _is_dynamic(entry) else entry for entry in entries]
+        for entry, axis in zip(entries, axes_of(entries), strict=True):
+            if _is_dynamic(entry):
+                x = dynamic_slice(x, *_start_and_length(x, entry), axis or 0, fill)
+        entries = fixed
     indices = [entry for entry in entries if isinstance(entry, Tensor)]
     x = basic(x, [EVERYTHING if isinstance(entry, Tensor) else entry for entry in entries])
     if not indices:
@@ -103,33 +126,27 @@ def written(x: Tensor, key: object, value: Operand) -> Tensor:
     if isinstance(key, Tensor) and key.dtype == dtypes.BOOL:
         return _written_by_mask(x, key, value)
     entries = _entries(x, key)
-    if any(
-        isinstance(e, Tensor) or (isinstance(e, slice) and e.step not in (None, 1)) for e in entries
-    ):
+    axes = dict(enumerate(axes_of(entries)))
+    indices = [at for at, entry in enumerate(entries) if isinstance(entry, Tensor)]
+    if len(indices) == 1 and sum(not is_everything(entry) for entry in entries) == 1:
+        return scatter(x, entries[indices[0]], value, axes[indices[0]] or 0)
+    has_steps = any(isinstance(e, slice) and e.step not in (None, 1) for e in entries)
+    if indices or has_steps or sum(map(_is_dynamic, entries)) > 1:
         return write_flat(scatter, x, _read(positions_of(x), entries, fill=-1), value)
-    value = broadcast_to(value, basic(x, entries).shape)
-    cuts = {}
-    for entry, axis in zip(entries, axes_of(entries), strict=True):
-        if axis is not None and not is_everything(entry):
-            size = size_at(x.type.shape, axis)
-            if isinstance(entry, slice):
-                cuts[axis] = bounds_in(entry, size)
-            else:
-                position = position_in(entry, size)
-                cuts[axis] = position, position + 1
-    return _spliced(x, cuts, value)
-
-
-def _spliced(x: Tensor, cuts: dict[int, tuple[Extent, Extent]], value: Tensor) -> Tensor:
-    """Cuts a block out of `x`, one axis after another, and puts `value` in its place."""
-    if not cuts:
-        return reshape(value, x.shape)
-    (axis, (start, stop)), *others = cuts.items()
-    middle = _spliced(along(x, axis, slice(start, stop)), dict(others), value)
-    before = [] if (start == 0) is True else [along(x, axis, slice(None, start))]
-    ends = (stop == size_at(x.type.shape, axis)) is True
-    after = [] if ends else [along(x, axis, slice(stop, None))]
-    return concat([*before, middle, *after], axis)
+    value = broadcast_to(value, _read(x, entries, fill=None).shape)
+    cuts: dict[int, tuple[Start, Extent]] = {}
+    for entry, axis in zip(entries, axes.values(), strict=True):
+        if axis is None or is_everything(entry):
+            continue
+        size = size_at(x.type.shape, axis)
+        if _is_dynamic(entry):
+            cuts[axis] = _start_and_length(x, entry)
+        elif isinstance(entry, slice):
+            start, stop = bounds_in(entry, size)
+            cuts[axis] = start, stop - start
+        else:
+            cuts[axis] = position_in(entry, size), 1
+    return with_block(x, cuts, value)
 
 
 def _written_by_mask(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ from isolayer.spec.ir.graph import (
     Requirement,
     Scan,
     Store,
+    Update,
     Value,
     While,
 )
@@ -46,6 +47,7 @@ from isolayer.spec.ops.record import Op, as_tensor
 from isolayer.spec.passes.simplification import drop_dead_nodes, simplify
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.calls import flat_results
+from isolayer.spec.tracing.distances import distance, is_linear
 from isolayer.spec.tracing.run import Flat, Run
 
 
@@ -61,6 +63,7 @@ class Recorder(Run):
         self._code: CodeType | None = None
         self._fields: dict[tuple[Layer, str], Tensor] = {}
         self._least_ranks: dict[str, int] = {}
+        self._linear: dict[Value, Apply] = {}  # the arithmetic that may give a slice's bounds
         self._target = self.graph  # where nodes go: this, or a body inside it
         self._out_of_scope: set[Value] = set()
         self._fused_files: set[str] = set()  # their variables lend their names too
@@ -284,7 +287,23 @@ class Recorder(Run):
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
-        return self.add(Apply, operands, [result], op, attributes)[0]
+        [tensor] = self.add(Apply, operands, [result], op, attributes)
+        if isinstance(node := self._target.nodes[-1], Apply) and is_linear(node):
+            self._linear[tensor.value] = node
+        return tensor
+
+    def distance(self, start: Tensor | Extent, stop: Tensor | Extent) -> Extent | None:
+        first, last = self._values([start, stop])
+        return distance(first, last, self._linear)
+
+    def note_update(
+        self, result: Tensor, base: Tensor, corner: Mapping[int, Any], values: Tensor
+    ) -> None:
+        is_new = result.value is not base.value and result.value is not values.value
+        if corner and is_new and all(isinstance(size, int) for size in base.type.shape):
+            starts = zip(corner, self._values([*corner.values()]), strict=True)
+            by_axis = {axis % base.ndim: start for axis, start in starts}
+            result.value.update = Update(base.value, by_axis, values.value)
 
     def draw_for_owner(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType

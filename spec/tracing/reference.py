@@ -115,6 +115,10 @@ class Reference(Run):
         uniform = functools.partial(streams.uniform, position)
         return self.apply(op, operands, {**attributes, "uniform": uniform}, result)
 
+    def distance(self, start: Tensor | Extent, stop: Tensor | Extent) -> Extent:
+        first, last = (as_tensor(x).value for x in (start, stop))
+        return int(np.subtract(last, first))
+
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
         return op.composed(**arguments)
 

@@ -128,6 +128,15 @@ class Run(ABC):
     def suggest_name(self, tensor: Tensor, name: str) -> None:  # noqa: B027
         """For its variable in generated code."""
 
+    def note_update(  # noqa: B027
+        self, result: Tensor, base: Tensor, corner: Mapping[int, Any], values: Tensor
+    ) -> None:
+        """Says that `result` is a `graph.Update`, which a buffer could take in place."""
+
+    @abstractmethod
+    def distance(self, start: Tensor | Extent, stop: Tensor | Extent) -> Extent | None:
+        """The length of a slice between int scalars. None if their values decide it."""
+
     @contextmanager
     def as_owner(self, layer: Layer) -> Iterator[None]:
         before = self.owner, self.is_in_frozen

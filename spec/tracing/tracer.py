@@ -33,6 +33,7 @@ from isolayer.spec.structure import (
     methods_of,
     refuse_shared_defaults,
     statics_of,
+    structure_of,
 )
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.adapters import FactoringRecorder
@@ -87,9 +88,22 @@ def _with_every_method(tracer: _Tracer) -> _Tracer:
     for layer in tracer.program.paths:
         for method in methods_of(layer).values():
             # Further down, a method without @shaped exists only if some caller gives it shapes.
-            if layer is tracer.program.root or method.shapes is not None:
+            is_declared = layer is tracer.program.root or method.shapes is not None
+            if is_declared and _is_offered(layer, method):
                 tracer.method(layer, method)
     return tracer
+
+
+def _is_offered(layer: Layer, method: Method) -> bool:
+    if method.when is None:
+        return True
+    statics = structure_of(layer).statics
+    if method.when not in statics:
+        raise SpecError(
+            f"{type(layer).__name__}.{method.name} has when={method.when!r}, which is no static "
+            f"field. Name one of: {', '.join(statics)}."
+        )
+    return bool(statics[method.when])
 
 
 class _LearnedShapes(BaseException):

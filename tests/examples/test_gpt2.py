@@ -1,10 +1,11 @@
-"""The GPT-2 example: with small made-up weights, and under `make gpt2` with the published ones."""
+"""The GPT-2 example: with small made-up weights, and under `make published` with the published ones."""
 
 import json
 
 import gpt2
 import numpy as np
 import pytest
+from decoding import Decoder
 from frameworks import each_framework, run
 from installed import torch
 from safetensors.numpy import save_file
@@ -29,7 +30,7 @@ for _name, _shape in {
 
 
 @each_framework
-def test_it_reads_published_names_and_padding_changes_nothing(backend, tmp_path):
+def test_it_reads_published_names_and_the_cache_changes_nothing(backend, tmp_path):
     rng = np.random.default_rng(1)
     arrays = {f"transformer.{k}": rng.standard_normal(s, np.float32) for k, s in SHAPES.items()}
     arrays["transformer.wpe.weight"] *= 30  # so that the text does not just repeat one token
@@ -41,7 +42,8 @@ def test_it_reads_published_names_and_padding_changes_nothing(backend, tmp_path)
     while len(expected) < 8:
         expected.append(reference([expected])[0, -1].argmax())
     assert len(set(expected[2:])) > 1
-    assert gpt2.generate(gpt2.pretrained(tmp_path, backend), backend, [3, 7], 6) == expected
+    decoder = Decoder(gpt2.pretrained(tmp_path, backend), backend)
+    assert [*decoder.stream([3, 7], 6)] == expected[2:]
 
 
 @pytest.fixture(scope="module")
@@ -65,4 +67,4 @@ def test_it_agrees_with_the_transformers_library(published, backend):
     difference = np.abs(run(model, tokens) - logits).max()
     print(f"\n{backend}: the logits differ by at most {difference:.1e}")
     assert difference <= 1e-3
-    assert gpt2.generate(model, backend, prompt, 30) == tokens[0].tolist()
+    assert [*prompt, *Decoder(model, backend).stream(prompt, 30)] == tokens[0].tolist()

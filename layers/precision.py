@@ -1,4 +1,4 @@
-"""Headroom for the few numbers of a flow that 16 bits cannot hold."""
+"""Headroom for the few numbers of a layer that 16 bits cannot hold."""
 
 from isolayer.spec import Tensor, ops
 
