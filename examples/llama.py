@@ -33,7 +33,6 @@ class Block(Layer):
     up = child(lambda self: Dense(self.n, self.hidden, bias=None))
     down = child(lambda self: Dense(self.hidden, self.n, bias=None))
 
-    @shaped("batch time n", "int[]")
     def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         y = self.attention_norm(x)
         x = x + (self.attention(y) if offset is None else self.attention.decode(y, offset))

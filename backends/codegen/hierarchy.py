@@ -18,11 +18,11 @@ from isolayer.backends.codegen.templates import Template
 from isolayer.backends.keras_names import numbered
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.initializer import Initializer
-from isolayer.spec.ir.graph import Program, Store
+from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
-from isolayer.spec.passes.queries import graphs_of
+from isolayer.spec.passes.queries import stores_of
 from isolayer.spec.structure import label, structure_of
 
 _Given: TypeAlias = dict[str, NDArray[np.generic]]
@@ -47,8 +47,7 @@ class Hierarchy:
         self.arrays: Arrays = {}
 
     def add_model(self, name: str, program: Program) -> None:
-        nodes = (node for _, graph in graphs_of(program) for node in graph.nodes)
-        assigned = {(node.layer, node.field) for node in nodes if isinstance(node, Store)}
+        assigned = {(layer, store.field) for layer, store in stores_of(program)}
         arrays = self.arrays[name] = {}
         numbers: dict[Layer, int] = {}
         printed: dict[Hashable, tuple[Draft, _Given]] = {}

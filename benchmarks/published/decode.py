@@ -40,7 +40,7 @@ def main(backends: list[str]) -> bool:
         ours, peers = (1000 * TOKENS / statistics.median(each) for each in times.values())
         is_same = all(reply == replies[0] for reply in replies)
         print(
-            f"decoding on {backend}: {ours:.1f} tokens a second, against transformers' {peers:.1f}: "
+            f"decoding on {backend}: {ours:.1f} tokens a second, transformers {peers:.1f}: "
             f"{with_spread([*speeds], 2)} (at least {TARGETS[backend]}), "
             f"{'the same' if is_same else 'OTHER'} tokens"
         )

@@ -132,16 +132,19 @@ def _between(nodes: Sequence[Node], start: set[Value], end: set[Value]) -> _Step
 
 
 def _sums(program: Program) -> Iterator[tuple[Store, _Steps]]:
+    return (found for _, graph in graphs_of(program) for found in sums_in(graph))
+
+
+def sums_in(graph: Graph) -> Iterator[tuple[Store, _Steps]]:
     """Each assignment that adds to a buffer, and the steps by which the old value reaches it."""
-    for _, graph in graphs_of(program):
-        for at, store in enumerate(graph.nodes):
-            if not isinstance(store, Store) or store.inputs[0].type.dtype != dtypes.FLOAT:
-                continue
-            before, place = graph.nodes[:at], (store.layer, store.field)
-            loads = [n for n in before if isinstance(n, Load) and (n.layer, n.field) == place]
-            steps = _between(before, {load.outputs[0] for load in loads}, {*store.inputs})
-            if any(_name(step) in _SUMS for step in steps):
-                yield store, steps
+    for at, store in enumerate(graph.nodes):
+        if not isinstance(store, Store) or store.inputs[0].type.dtype != dtypes.FLOAT:
+            continue
+        before, place = graph.nodes[:at], (store.layer, store.field)
+        loads = [n for n in before if isinstance(n, Load) and (n.layer, n.field) == place]
+        steps = _between(before, {load.outputs[0] for load in loads}, {*store.inputs})
+        if any(_name(step) in _SUMS for step in steps):
+            yield store, steps
 
 
 class _Widening:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from isolayer.spec.ir.graph import Program, Store
+from isolayer.spec.ir.graph import Program
 from isolayer.spec.layer import Layer
-from isolayer.spec.passes.queries import graphs_of
+from isolayer.spec.passes.queries import stores_of
 from isolayer.spec.structure import evaluating_layers, structure_of
 
 
@@ -19,8 +19,7 @@ def find_frozen_fields(program: Program) -> None:
         names = (name for name in arrays if layer in evaluating or name in frozen or name in masks)
         program.frozen.update((layer, name) for name in names)
     if program.frozen:
-        nodes = (node for _, graph in graphs_of(program) for node in graph.all_nodes())
-        program.frozen -= {(node.layer, node.field) for node in nodes if isinstance(node, Store)}
+        program.frozen -= {(layer, store.field) for layer, store in stores_of(program)}
 
 
 def slot_options(program: Program, layer: Layer, name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from isolayer.spec.ir.graph import Call, Load, Node, Program, Store, Update, Value
 from isolayer.spec.layer import Layer
-from isolayer.spec.passes.queries import graphs_of
+from isolayer.spec.passes.queries import graphs_of, stores_of
 from isolayer.spec.passes.simplification import live_nodes
 
 _FOUND: weakref.WeakKeyDictionary[Program, set[tuple[Layer, str]]] = weakref.WeakKeyDictionary()
@@ -56,8 +56,10 @@ def touches(node: Node, field: str, kinds: Any = Load | Store) -> bool:
 
 def updated_buffers(program: Program) -> set[tuple[Layer, str]]:
     if program not in _FOUND:
-        found = (each for _, graph in graphs_of(program) for each in _self_updates(graph.nodes))
-        _FOUND[program] = {(store.layer, store.field) for _, _, store in found}
+        found = {
+            store for _, graph in graphs_of(program) for *_, store in _self_updates(graph.nodes)
+        }
+        _FOUND[program] = {(layer, x.field) for layer, x in stores_of(program) if x in found}
     return _FOUND[program]
 
 

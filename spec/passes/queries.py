@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from isolayer.spec.ir.graph import Apply, Fused, Graph, Node, Program, Value
+from isolayer.spec.ir.graph import Apply, Fused, Graph, Node, Program, Store, Value
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.linalg import MATMUL
+from isolayer.spec.structure import first_paths
 
 
 def graphs_of(program: Program) -> Iterator[tuple[Layer, Graph]]:
@@ -17,6 +18,17 @@ def graphs_of(program: Program) -> Iterator[tuple[Layer, Graph]]:
             for graph in method.graphs.values():
                 found.setdefault(graph, layer)
     return ((layer, graph) for graph, layer in found.items())
+
+
+def stores_of(program: Program) -> Iterator[tuple[Layer, Store]]:
+    """Each with the layer that it assigns, which is not the node's own if a twin was traced."""
+    for layer, methods in program.methods.items():
+        for method in methods.values():
+            graphs = (graph for graph in dict.fromkeys(method.graphs.values()) if graph.has_effect)
+            stores = [n for graph in graphs for n in graph.all_nodes() if isinstance(n, Store)]
+            if stores:
+                own = dict(zip(first_paths(method.layer or layer), first_paths(layer), strict=True))
+                yield from ((own[store.layer], store) for store in stores)
 
 
 def uses_in(graph: Graph) -> Counter[Value]:

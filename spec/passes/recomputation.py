@@ -20,12 +20,16 @@ def unrepeatable(program: Program) -> set[Node]:
             for method in methods.values()
             for variant, graph in method.graphs.items()
         ]
-        read = {(mode, n.layer, n.field) for mode, graph in graphs for n in _loads_for(graph)}
+
+        def place(node: Load | Store) -> tuple[object, str]:  # twins may share one node
+            return program.twins.get(node.layer, node.layer), node.field
+
+        read = {(mode, place(node)) for mode, graph in graphs for node in _loads_for(graph)}
         found = _FOUND[program] = set()
         for mode, graph in graphs:
             uses = [node for node in graph.nodes if isinstance(node, Load | Store)]
-            stored = {(mode, n.layer, n.field) for n in uses if isinstance(n, Store)} & read
-            found.update(node for node in uses if (mode, node.layer, node.field) in stored)
+            stored = {(mode, place(n)) for n in uses if isinstance(n, Store)} & read
+            found.update(node for node in uses if (mode, place(node)) in stored)
     return _FOUND[program]
 
 

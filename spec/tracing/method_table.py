@@ -1,14 +1,16 @@
 """The methods that have been traced so far: their names, and their reuse by twins."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from isolayer.spec.ir.graph import Draw, Node, Program, Store, TracedMethod
+from isolayer.spec.ir.graph import Draw, Node, Program, TracedMethod
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Parameter
 from isolayer.spec.ops.nn.sparse import KEEP_TOP_K
-from isolayer.spec.passes.queries import graphs_of, is_apply
+from isolayer.spec.passes.accumulators import sums_in
+from isolayer.spec.passes.queries import is_apply, stores_of
 from isolayer.spec.structure import first_paths
 
 # What a caller passes to a method without @shaped. None for a method's own parameters.
@@ -38,7 +40,7 @@ class MethodTable:
         self._uses: list[_Use] = []  # by the method that is being traced
         self._reusable: dict[tuple[int, str], list[_Use]] = {}  # by twin and method
         self._uses_of: dict[TracedMethod, list[_Use]] = {}  # for those that are reusable
-        self._sharing: set[Layer] = set()
+        self._sharing: set[tuple[Layer, Layer]] = set()  # each with the twin that was traced
 
     def name_for(self, layer: Layer, method: str, signature: Signature) -> str:
         """`forward` for the first signature, and then `_forward_2` and so on."""
@@ -71,11 +73,16 @@ class MethodTable:
             (layer, name), _ = self._signatures.popitem()
             self._program.methods[layer].pop(name, None)
 
-    def has_shared_an_assigned_layer(self) -> bool:
-        """A buffer is read otherwise if anything assigns it, and twins may differ in that."""
-        nodes = (node for _, graph in graphs_of(self._program) for node in graph.nodes)
-        assigned = {node.layer for node in nodes if isinstance(node, Store)}
-        return bool(assigned) and any(assigned & {*first_paths(each)} for each in self._sharing)
+    def has_shared_unlike_buffers(self) -> bool:
+        """How a buffer is read depends on what assigns it, and twins may differ in that."""
+        stores = defaultdict(set)
+        for layer, store in stores_of(self._program):
+            stores[layer].add(store)
+        return bool(stores) and any(
+            stores[own] != stores[other]
+            for layer, twin in self._sharing
+            for own, other in zip(first_paths(layer), first_paths(twin), strict=True)
+        )
 
     def _offer(self, use: _Use) -> None:
         """Keeps a new method for the layer's twins, unless a pass would treat each apart."""
@@ -84,6 +91,7 @@ class MethodTable:
             use.layer in self._program.twins
             and all(inner.traced in self._uses_of for inner in self._uses)
             and not any(_is_particular(node, use.layer) for node in nodes)
+            and not any(found for graph in use.traced.graphs.values() for found in sums_in(graph))
         ):
             self._uses_of[use.traced] = [*{(u.layer, u.traced): u for u in self._uses}.values()]
             self._reusable.setdefault((self._program.twins[use.layer], use.method), []).append(use)
@@ -105,7 +113,7 @@ class MethodTable:
             return True
         assert use.traced.layer
         self._signatures[layer, name] = use.signature
-        self._sharing |= {layer, use.traced.layer}
+        self._sharing.add((layer, use.traced.layer))
         if uses := self._uses_of[use.traced]:
             own = dict(zip(first_paths(use.traced.layer), first_paths(layer), strict=True))
             if not all(self._adopt(own[inner.layer], inner) for inner in uses):
@@ -115,7 +123,7 @@ class MethodTable:
 
 
 def _is_particular(node: Node, layer: Layer) -> bool:
-    """Whether some layer is changed for this node: by a wider buffer, a stream or a method."""
+    """Whether some layer is changed for this node: by a stream or a method."""
     if isinstance(node, Draw):
         return node.layer is not layer
-    return isinstance(node, Store) or is_apply(node, KEEP_TOP_K)
+    return is_apply(node, KEEP_TOP_K)

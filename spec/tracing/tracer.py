@@ -67,7 +67,7 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
     tracer = _with_every_method(_Tracer(root, twins_once))
     # A layer that has kept something, as a `cached_property` does, differs from its twins now.
     has_changed = twins_once and find_twins(tracer.program.paths) != tracer.program.twins
-    if has_changed or tracer.table.has_shared_an_assigned_layer():
+    if has_changed or tracer.table.has_shared_unlike_buffers():
         twins_once, tracer = False, _with_every_method(_Tracer(root, False))
     while summing := summing_methods(tracer.program) - tracer.inlined:
         tracer = _with_every_method(_Tracer(root, twins_once, tracer.inlined | summing))

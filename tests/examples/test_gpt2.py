@@ -1,4 +1,4 @@
-"""The GPT-2 example: with small made-up weights, and under `make published` with the published ones."""
+"""The GPT-2 example: with small made-up weights, and under `make published` with real ones."""
 
 import json
 

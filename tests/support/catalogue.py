@@ -152,6 +152,9 @@ CHECKED = {
     "Conv, transposed": layers.Conv(2, 4, (3,), 2, "same", groups=2, transposed=True),
     "Embedding, with padding": layers.Embedding(3, 2, padding_idx=1),
     "MultiHeadAttention, with dropout": layers.MultiHeadAttention(2, 2, dropout=0.25),
+    "MultiHeadAttention, with a cache": layers.MultiHeadAttention(
+        4, 2, causal=True, key_heads=1, rotary=10, cache_slots=5, cache_batch=2
+    ),
 }
 HOST = "inside a hand-written model"
 

@@ -39,6 +39,15 @@ class Level(Layer):
         return x * self.level
 
 
+class Ring(Layer):
+    rows: Buffer = buffer("3 32", default=init.zeros)
+
+    def forward(self, x, writes=True):
+        if writes:
+            self.rows.assign(ops.dynamic_update_slice(self.rows, x.sum(0)[None], 1))
+        return x * self.rows.sum(0)
+
+
 def raising_one(x, first, second):
     return first(x) + second(x) + second(x, 1)
 
@@ -87,6 +96,8 @@ SPECS = {
     "top-k inside": twice(lambda: Sequential([TopK(k=2), Dense(32, 32)])),
     "top-k before": twice(lambda: Dense(32, 32), lambda x, a, b: b(ops.keep_top_k(a(x), 2))),
     "one is assigned": twice(Level, raising_one),
+    "caches": twice(Ring, lambda x, a, b: b(a(x)) + b.rows[0]),
+    "one cache is written": twice(Ring, lambda x, a, b: a(x) + b(x, False) + b.rows[0]),
     "a shared child": around(Dense(32, 32)),
     "one is unused": twice(lambda: Residual(Dense(32, 32)), lambda x, a, b: (a(x), b(x))[1]),
     "given arrays": Sequential([Dense(2, 2, weight=np.eye(2) * n) for n in (1, 2)]),
@@ -102,6 +113,12 @@ def test_the_code_the_arrays_and_the_lost_gradients_are_the_same(name):
     assert quick.source == usual.source
     np.testing.assert_equal(quick.arrays, usual.arrays)
     assert lost_gradients(programs[1]) == lost_gradients(programs[0])
+
+
+def test_equal_layers_that_write_a_cache_share_their_graphs():
+    spec = SPECS["caches"]
+    first, second = map(trace(spec, twins_once=True).methods.get, spec.parts)
+    assert first["forward"] is second["forward"]
 
 
 def test_equal_layers_run_their_code_once_and_keep_their_own_values():
