@@ -51,7 +51,7 @@ def _device_kind(x: tf.Tensor) -> str:
     if not gpu_architecture():
         return "cpu"
     device = tf.identity(x).device
-    if not device and _is_traced_by(private.DATASET_TRACER):
+    if not device and is_traced_by(private.DATASET_TRACER):
         return "cpu"
     kind = tf.DeviceSpec.from_string(device or private.callers_device()).device_type
     return (kind or "gpu").lower()
@@ -62,7 +62,7 @@ def _runs_on_gpu() -> tf.Tensor:
     return tf.equal(tf.raw_ops.DeviceIndex(device_names=[_GPU]), 0)
 
 
-def _is_traced_by(module: str) -> bool:
+def is_traced_by(module: str) -> bool:
     """Only the call stack tells: a module or an inner function hides the loop's name scope."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return module in modules
@@ -158,7 +158,7 @@ def _through_mask(run: Function, x: tf.Tensor) -> tf.Tensor:
     return custom_gradient(select, rule, [x, kept])[0]
 
 
-def _pullback(function: Function, count: int) -> Function:
+def pullback(function: Function, count: int) -> Function:
     """It takes `count` arrays, and then the cotangents."""
 
     def pull_back(*given: tf.Tensor) -> Any:
@@ -176,13 +176,13 @@ def _as_one_op(run: Function, plain: Function, *given: tf.Tensor) -> Any:
     """The results of `run`, with the derivatives of `plain`, to any order and in either mode."""
 
     def op(*inputs: tf.Tensor) -> Any:
-        pull_back = _pullback(plain, len(inputs))
+        pull_back = pullback(plain, len(inputs))
         return run(*inputs), lambda *cotangents: _as_one_op(
             pull_back, pull_back, *inputs, *cotangents
         )
 
     def rule(cotangents: Any, results: Any, operands: Any) -> Any:
-        return _pullback(plain, len(inputs))(*operands, *cotangents)
+        return pullback(plain, len(inputs))(*operands, *cotangents)
 
     inputs = [*map(tf.identity, map(tf.convert_to_tensor, given))]
     if private.traces_tangents(inputs):
@@ -200,7 +200,7 @@ def _with_backward(
         return replaced(arrays, [*roles.floats, *others], operands)
 
     def pull_back(operands: Sequence[tf.Tensor]) -> Function:
-        return _pullback(roles.of_floats(plain, arguments(operands)), count)
+        return pullback(roles.of_floats(plain, arguments(operands)), count)
 
     def rule(cotangents: Any, results: Any, operands: Any) -> Any:
         return pull_back(operands)(*operands[:count], *cotangents)
@@ -247,7 +247,7 @@ def _as_the_kernel_would(
     """Each output of one pass of the kernel, by the plain form. The residuals are blank."""
     plain, arguments = op.plain_at(sizes), inputs[: roles.arguments]
     floats = picked(inputs, roles.floats)
-    pull_back = _pullback(roles.of_floats(plain, arguments), len(floats))
+    pull_back = pullback(roles.of_floats(plain, arguments), len(floats))
     if backward:
         gradients = pull_back(*floats, *inputs[-len(roles.float_results) :])
         return tuple(map(tf.convert_to_tensor, gradients))
@@ -279,7 +279,7 @@ class _Dispatcher(Dispatcher[tf.Tensor]):
     def obstacle(self, arrays: Sequence[tf.Tensor], sizes: Sizes, device: str) -> str | None:
         if tf.executing_eagerly():
             return None
-        if _is_traced_by(tf.vectorized_map.__module__):
+        if is_traced_by(tf.vectorized_map.__module__):
             return "tf.vectorized_map would call it once for each example"
         if private.is_saving():
             return "a SavedModel cannot hold it"

@@ -138,6 +138,14 @@ def jacobi_svd(a: tf.Tensor, epsilon: float) -> Sequence[tf.Tensor]:
     return s, u[..., :columns], tf.ensure_shape(v, [*batch, columns, columns])
 
 
+def written_at(stack: tf.Tensor, at: Any, rows: tf.Tensor) -> tf.Tensor:
+    """With these rows from `at` on. Only XLA has this op."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    starts = tf.convert_to_tensor([at, *[0] * (stack.shape.rank - 1)], tf.int64)
+    return xla.dynamic_update_slice(stack, rows, starts)
+
+
 def compiled_graph() -> tf.Graph | None:
     """The outermost function that is being traced for XLA, around the current graph."""
     whole, graph = None, tf.compat.v1.get_default_graph()

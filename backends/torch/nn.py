@@ -1,20 +1,16 @@
-"""Convolution, pooling, attention and normalisation in PyTorch.
+"""Convolution, pooling and normalisation in PyTorch.
 
 Images are channels-last, which to PyTorch are `channels_last` views.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from isolayer.backends.torch.functions import wide
-from isolayer.backends.torch.private import is_transforming
 from isolayer.backends.torch.transforms import gathered_from, is_compiling_to_run
 from isolayer.spec.ir.windows import Padding, Steps, padding_cells, spans
 
@@ -101,99 +97,6 @@ def resize(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
         )
         x = left * (1 - share) + right * share
     return x
-
-
-def attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    offset: Any = None,
-    grouped: bool = False,
-) -> torch.Tensor:
-    if offset is not None:
-        time, is_eager = query.shape[-2], not (torch.compiler.is_compiling() or is_transforming())
-        if is_eager and query.is_cpu and not getattr(offset, "ndim", 0):
-            offset = int(offset)
-            filled = max(offset + time, 1)
-            key, value = key[..., :filled, :], value[..., :filled, :]
-            mask = None if mask is None else mask[..., :filled]
-        keys = torch.arange(key.shape[-2], device=query.device)
-        earlier = keys - torch.arange(time, device=query.device)[:, None] <= offset
-        if mask is not None:
-            earlier = torch.where(earlier, mask, -math.inf if mask.is_floating_point() else False)
-        causal, mask = False, earlier
-    if grouped:
-        key, value = (
-            x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) for x in (key, value)
-        )
-    if mask is not None:  # the fused kernels broadcast only its other axes
-        mask = mask.expand(*mask.shape[:-1], key.shape[-2])
-    if mask is None and query.is_cpu and _is_short(key.shape[-2]):
-        mask = torch.ones((1, key.shape[-2]), dtype=torch.bool, device=query.device)
-    if causal and mask is not None:  # PyTorch takes only one of the two
-        shape = query.shape[-2], key.shape[-2]
-        earlier = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
-        hidden = -math.inf if mask.is_floating_point() else False
-        causal, mask = False, torch.where(earlier, mask, hidden)
-    if scale is not None and scale <= 0:  # the fused kernel scales the -inf of a causal mask too
-        query, scale = query * scale, 1.0
-    attend = functools.partial(scaled_dot_product_attention, is_causal=causal, scale=scale)
-    if torch.compiler.is_compiling():
-        y = attend(query, key, value, mask)
-        is_long = torch.fx.experimental.symbolic_shapes.statically_known_true(key.shape[-2] >= 16)
-        return _with_nan_rows(y, query, key) if mask is None and query.is_cpu and not is_long else y
-    if is_transforming():
-        with sdpa_kernel(SDPBackend.MATH):
-            return attend(query, key, value, mask)
-    y = attend(query, key, value, mask)
-    return _SecondOrder.apply(y, attend, query, key, value, mask) if y.requires_grad else y
-
-
-def _is_short(keys: Any) -> bool:
-    """With no mask and fewer keys than a SIMD register holds, a row of NaN scores gives 0."""
-    if torch.compiler.is_compiling():  # a size that may change must get no guard
-        return torch.fx.experimental.symbolic_shapes.statically_known_true(keys < 16)
-    return keys < 16
-
-
-def _with_nan_rows(y: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    """For a length that may be short or long, where a mask could take too much memory.
-
-    Every query sees the first key, so a row of only NaN scores has a NaN there or in its query.
-    """
-    is_nan = query.isnan().any(-1, keepdim=True) | key[..., :1, :].isnan().any(-1, keepdim=True)
-    return y.masked_fill(is_nan, math.nan)
-
-
-class _SecondOrder(torch.autograd.Function):
-    """Leaves the gradient to the fused kernel, unless that gradient is to be differentiated."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, y: torch.Tensor, attend: Callable[..., torch.Tensor], *operands: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.attend = attend
-        ctx.save_for_backward(*operands)
-        return y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
-        if not torch.is_grad_enabled():
-            return cotangent, *[None] * 5
-        # Views, since one tensor may be several of the operands. Autocast may have mixed dtypes.
-        operands = [
-            x.to(cotangent.dtype).view_as(x) if x is not None and x.is_floating_point() else x
-            for x in ctx.saved_tensors
-        ]
-        with sdpa_kernel(SDPBackend.MATH):
-            y = ctx.attend(*operands)
-        needed = ctx.needs_input_grad[2:]
-        wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(y, wanted, cotangent, create_graph=True))
-        return None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 
 _Optional = torch.Tensor | None

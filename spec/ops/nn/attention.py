@@ -31,6 +31,7 @@ from isolayer.spec.ops.record import (
     checked_number,
     checked_size,
     errors_of,
+    everywhere,
     narrowed,
     promoted,
     trial,
@@ -86,12 +87,6 @@ def _weighted_values(
     return y if sees_any is None else where(sees_any, y, 0)
 
 
-_CALL = (
-    "iso.attention(query, key, value, mask=mask, causal=causal, scale=scale, offset=offset, "
-    "grouped=grouped)"
-)
-
-
 @fused(
     trial(
         lambda q, k, mask: (
@@ -124,7 +119,10 @@ _CALL = (
         "bool[4 time source]",
         "int[batch]",
     ),
-    torch=_CALL,
+    **everywhere(
+        "iso.attention(query, key, value, mask=mask, causal=causal, scale=scale, offset=offset, "
+        "grouped=grouped)"
+    ),
 )
 def _attention(
     query: Tensor,

@@ -266,6 +266,18 @@ DEFAULTS = {
         [[1], [2]],
         [[[1.5], [0.5]]],
     ),
+    "attention at an offset before the first key": Case(
+        lambda x: ops.attention(0 * x, x, x, causal=True, offset=-1),
+        [[[1.0], [3.0], [8.0]]],
+        [[0], [1], [2]],
+        [[[1.5], [0.5], [0]]],
+    ),
+    "neighbouring heads share a key head": Case(
+        lambda x: ops.attention(ops.ones((4, 1, 1)), x[:, None, None], x[:, None, None])[:, 0, 0],
+        [[1.0, 3.0]],
+        [1, 1, 3, 3],
+        [[2, 2]],
+    ),
     "a fully masked row": Case(
         lambda x, mask: ops.attention(x, x, x, mask),
         [[[1.0], [3.0]], [[False, False], [True, False]]],
