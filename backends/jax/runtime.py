@@ -10,6 +10,7 @@ from isolayer.backends.jax.arrays import (
     float64,
     model_dtype,
 )
+from isolayer.backends.jax.attention import attention
 from isolayer.backends.jax.bridge import kernel, with_kernels
 from isolayer.backends.jax.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.jax.fft import fftn, irfftn, rfftn
@@ -80,6 +81,7 @@ __all__ = [
     "additions",
     "after_top_k",
     "associative_scan",
+    "attention",
     "avg_pool",
     "batch_norm",
     "broadcastable",

@@ -24,6 +24,7 @@ from isolayer.backends.torch.arrays import (
     model_dtype,
     to_numpy,
 )
+from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.torch.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.torch.fft import fftn, irfftn, magnitude, rfftn
@@ -56,7 +57,6 @@ from isolayer.backends.torch.linalg import (
 )
 from isolayer.backends.torch.module import Module, Setup, additions, check_inlined, move
 from isolayer.backends.torch.nn import (
-    attention,
     avg_pool,
     batch_norm,
     conv,
