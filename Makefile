@@ -2,16 +2,16 @@ PYTHON ?= python3
 # JAX 0.11 and later need it.
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
-BENCHMARKS ?= kernels limits training lora lowering loading flows neighbors autoencoder keras_ops checking gallery loops sparsity
+BENCHMARKS ?= kernels limits training lora lowering loading flows neighbors autoencoder keras_ops checking gallery loops caches published sparsity
 EXAMPLES ?= two_moons conditional_density neighbor_regularizer gradual_pruning rigl sparse_autoencoder
-PEERS := matplotlib nflows pzflow zuko torch_geometric
+PEERS := matplotlib nflows pzflow zuko torch_geometric transformers peft
 XLA_PLUGIN := jax-cuda13-plugin==0.10.1 jax-cuda13-pjrt==0.10.1
 PROGRAMS ?= 0:2000
 INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu gpt2
+.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu published gpt2
 
 test: $(INSTALLED)
 	$(MAKE) -j2 test-quick lint docs
@@ -82,9 +82,10 @@ bench: $(INSTALLED)
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(GPU)
 
-gpt2: $(INSTALLED)
+published gpt2: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet transformers
 	$(BIN)/python examples/gpt2.py
+	$(BIN)/python examples/llama.py
 	$(BIN)/pytest -q -s -m download tests/examples
 
 $(INSTALLED): pyproject.toml

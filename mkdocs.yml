@@ -21,6 +21,7 @@ nav:
       - fields.md
       - ops.md
       - control-flow.md
+      - caches.md
       - linear-algebra.md
       - gradients.md
       - extending/functions.md

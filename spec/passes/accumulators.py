@@ -33,6 +33,7 @@ from isolayer.spec.structure import structure_of
 _Steps: TypeAlias = set[Node | tuple[Loop | Cond, int]]  # nodes, and outputs of loops and branches
 _Recording: TypeAlias = Callable[[Fused, dict[str, Any]], Fused]
 _SUMS = ("add", "subtract", "sum", "mean", "scatter_add", "logaddexp", "batch_norm")
+_PICKS = ("dynamic_slice", "split_evenly", "take_or_fill")  # fused ops that give entries of `x`
 # The arguments of these fused ops that may be wider than the rest.
 _STATISTICS = {"batch_norm": ("running_mean", "running_var"), "standardize": ("centre", "variance")}
 
@@ -70,6 +71,8 @@ def _carried(node: Node) -> tuple[set[Value], set[Value]]:
     """The inputs whose entries an op carries into outputs one by one, and those outputs."""
     if isinstance(node, Fused) and node.op.name == "batch_norm":
         return _values(map(node.arguments.get, _STATISTICS["batch_norm"])), {*node.outputs[1:]}
+    if isinstance(node, Fused) and node.op.name in _PICKS:
+        return _values(node.inputs), _values(node.outputs)
     if type(node) is not Apply or node.op.is_users or node.op.plain:
         return set(), set()
     if node.op.elementwise or node.op.rounding == "exact" or node.op.name in _SUMS:
@@ -167,6 +170,8 @@ class _Widening:
             self._add_widened(node)
         elif isinstance(node, Fused) and node.op.name in _STATISTICS:
             self._add_norm(node)
+        elif isinstance(node, Fused) and node in self._updates:
+            self._add_pick(node)
         elif isinstance(node, Loop) and node in self._updates:
             self._add_loop(node)
         elif isinstance(node, Cond) and node in self._updates:
@@ -212,6 +217,12 @@ class _Widening:
             if result.type.dtype != old.type.dtype:
                 self._narrow(result, old, node)
         _rename(new, new.outputs[0], node.outputs[0])
+
+    def _add_pick(self, node: Fused) -> None:
+        x = self._widened(node.arguments["x"], node)
+        self._nodes.append(new := self._fused_again(node, {**node.arguments, "x": x}))
+        for narrow, wide in zip(node.outputs, new.outputs, strict=True):
+            self._narrow(wide, narrow, node)
 
     def _add_loop(self, node: Loop) -> None:
         carries = [at for at in range(node.carries) if (node, at) in self._updates]

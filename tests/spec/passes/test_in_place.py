@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from caches import METHODS, Holder, Store
-from frameworks import tensor
+from frameworks import each_framework, run_training, tensor
 from installed import jax, tf, torch
 
-from isolayer import check, lower, state
+from isolayer import Buffer, Layer, buffer, check, init, lower, ops, shaped, state
 from isolayer.spec import SpecError
 from isolayer.spec.passes import in_place
 
@@ -158,4 +158,28 @@ def test_a_saved_model_writes_under_xla_too(tmp_path):
 
 @pytest.mark.slow
 def test_every_check_passes():
-    assert check(Store()).passed
+    assert check(Store()).ok
+
+
+class Totals(Layer):
+    sums: Buffer = buffer("3", default=init.constant(256))
+    counts: Buffer = buffer("3", dtype=int, default=init.zeros)
+
+    @shaped("2", "int[]")
+    def forward(self, x, at):
+        sums, counts = ops.copy(self.sums), ops.copy(self.counts)
+        sums[at : at + 2] += x
+        sums[at - 1] += x[0]
+        counts[at : at + 2] += 1
+        self.sums.assign(sums)
+        self.counts.assign(counts)
+        return x
+
+
+@each_framework
+def test_a_running_sum_in_a_slice_keeps_its_small_steps(backend):
+    model = lower(Totals(), backend, dtype="bfloat16")
+    for _ in range(2):
+        _, model = run_training(model, np.array([0.25, 0.5]), np.array(1))
+    assert state(model)["sums"].tolist() == [256.5, 256.5, 257]
+    assert state(model)["counts"].tolist() == [0, 2, 2]
