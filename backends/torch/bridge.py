@@ -283,10 +283,13 @@ class _Dispatcher(Dispatcher[torch.Tensor]):
                 return torch.where(run([arrays[0].detach()])[1], arrays[0], 0)
             return run(arrays)[0]
         roles, plain = self.kernel.roles(_layouts(arrays), sizes), self.plain_at(sizes)
+        is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
         if not roles.is_differentiable:
             results = (run([x.detach() for x in arrays]) or plain(*arrays))[: roles.results]
         elif is_transforming():
             results = plain(*arrays)
+        elif not is_recorded:  # Dynamo would then call `forward` with the wrong arguments
+            results = (run(arrays) or plain(*arrays))[: roles.results]
         else:
             views = [x.view_as(x) for x in arrays]  # torch.compile refuses one tensor as two inputs
             results = _WithBackwardKernel.apply(run, plain, roles, *views)

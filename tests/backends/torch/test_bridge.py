@@ -7,8 +7,9 @@ import torch
 
 from isolayer.backends import lower
 from isolayer.backends.torch import bridge, private
+from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import TopK
-from isolayer.spec import SpecError
+from isolayer.spec import SpecError, ops
 
 X = torch.randn(3, 4, 6, generator=torch.Generator().manual_seed(0))
 
@@ -94,6 +95,17 @@ def test_auto_chooses_by_size_under_compile(width, expected, routes):
     x = torch.randn(3, width)
     torch.testing.assert_close(model(x), lower(TopK(k=2), "torch", kernels="off")(x))
     assert routes == expected
+
+
+@pytest.mark.promises
+def test_a_kernel_with_a_backward_pass_compiles_for_inference(routes):
+    torch.compiler.reset()
+    spec = as_layer(lambda x: ops.linear_recurrence(x / 4, x, axis=1), "batch time n")
+    fast, plain = (lower(spec, "torch", kernels=mode) for mode in ("require", "off"))
+    torch.testing.assert_close(
+        torch.compile(fast, fullgraph=True, backend="aot_eager")(X), plain(X)
+    )
+    assert routes == ["cpu"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
