@@ -58,10 +58,11 @@ def as_one_op(
     like: Callable[[_Tensors, Sequence[_Tensors]], _Tensors],
     options: Sequence[int] = (),
     sequences: int = 0,
-) -> _Tensors:
+) -> _Tensors | None:
     """Each function takes all the operands, but only a row of the last few, the `sequences`.
 
     From those arguments and each function's results, `like` gives the types of the op's results.
+    Returns None, and has run nothing, if Dynamo cannot trace the functions as one graph.
     """
     first = len(operands) - sequences
 
@@ -70,7 +71,8 @@ def as_one_op(
         results = [_returning(returned=[*function(*given)]) for function in functions]
         return _leaving(like(given, results), [given, results], loop_options=[*options])
 
-    return private.traced_once(driver, one_turn)
+    # A float that Dynamo first read in there as a symbol could be used nowhere else.
+    return private.traced_once(driver, lambda: private.with_fixed_floats(one_turn))
 
 
 def _marks(turn: torch.fx.GraphModule, keyword: str) -> list[Any]:
@@ -136,11 +138,11 @@ class _Call:
             return function(*(next(rest[x]) if x in rest else x for x in self.inputs))
 
 
-def _with_graph(driver: _Function, turn: torch.fx.GraphModule) -> _Function:
+def _with_graph(driver: _Function, turn: Callable[..., Any]) -> Callable[..., _Tensors | None]:
     """Stands in Dynamo's graph, so it runs as that is compiled, and inside any outer loop."""
+    if not isinstance(turn, torch.fx.GraphModule):  # after a graph break
+        return lambda: None
     if "isolayer_loop" not in turn.meta:
-        if torch.compiler.is_compiling():
-            private.fix_floats(turn)
         turn.meta["isolayer_loop"] = _Loop(driver, turn)
     loop = turn.meta["isolayer_loop"]
     return functools.partial(_as_op, loop, turn) if torch.compiler.is_compiling() else loop.run

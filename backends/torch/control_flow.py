@@ -51,13 +51,14 @@ _TAKEN_BRANCH = compilable(_taken_branch)
 def cond(flag: torch.Tensor, if_true: _Step, if_false: _Step, uses: _Uses = ()) -> _Tensors:
     if is_exporting():
         return torch.cond(flag, lambda: _copies(if_true()), lambda: _copies(if_false()))
-    if not _becomes_an_op():
-        return _with_zero_gradients(if_true() if flag else if_false(), uses)
 
     def like(given: _Tensors, results: _Results) -> _Tensors:
         return [*map(torch.add, *results)]
 
-    return as_one_op(_TAKEN_BRANCH, [lambda _: if_true(), lambda _: if_false()], [flag], like)
+    branches = [lambda _: if_true(), lambda _: if_false()]
+    if _becomes_an_op() and (results := as_one_op(_TAKEN_BRANCH, branches, [flag], like)):
+        return results
+    return _with_zero_gradients(if_true() if flag else if_false(), uses)
 
 
 class _RefusedGradient(torch.autograd.Function):
@@ -107,10 +108,12 @@ def while_loop(
         return _exported_loop(condition, step, state, max_steps)
     functions = [lambda *xs: [condition(*xs)], step]
     bound = [] if max_steps is None else [max_steps]
-    if _becomes_an_op():
-        return as_one_op(
-            _LAST_STATE, functions, state, lambda xs, ys: [*map(torch.add, xs, ys[1])], bound
-        )
+
+    def like(given: _Tensors, results: _Results) -> _Tensors:
+        return [*map(torch.add, given, results[1])]
+
+    if _becomes_an_op() and (results := as_one_op(_LAST_STATE, functions, state, like, bound)):
+        return results
     last = _last_state(functions, state, *bound)
     return _with_zero_gradients(last, uses) if last is state and bound else last
 
@@ -145,14 +148,16 @@ _TURNS = compilable(_turns)
 def scan(step: _Step, carries: _Tensors, sequences: _Tensors, reverse: bool = False) -> _Tensors:
     """An export unrolls it. So does `torch.compile`, if it is always short."""
     count, length, operands = len(carries), sequences[0].shape[0], [*carries, *sequences]
-    if not _becomes_an_op() or statically_known_true(length <= _MOST_UNROLLED):
-        return _turns([step], operands, count, reverse)
 
     def like(given: _Tensors, results: _Results) -> _Tensors:
         stacks = [y.expand(length, *y.shape) for y in results[0][count:]]
         return [*map(torch.add, given[:count], results[0]), *stacks]
 
-    return as_one_op(_TURNS, [step], operands, like, [count, int(reverse)], len(sequences))
+    if _becomes_an_op() and not statically_known_true(length <= _MOST_UNROLLED):
+        options = [count, int(reverse)]
+        if results := as_one_op(_TURNS, [step], operands, like, options, len(sequences)):
+            return results
+    return _turns([step], operands, count, reverse)
 
 
 def _alternate(a: torch.Tensor, b: torch.Tensor, axis: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import _higher_order_ops
+from torch._dynamo import config, decorators
 from torch._higher_order_ops import wrap
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch, _pytree, backend_registration
@@ -18,6 +19,7 @@ traced_once = wrap.dynamo_bypassing_wrapper
 while_loop = _higher_order_ops.while_loop
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
+_FIXING_FLOATS = decorators.DynamoConfigPatchProxy(config.patch(specialize_float=True))
 
 
 def is_transforming() -> bool:
@@ -120,19 +122,17 @@ def traced_value(node: torch.fx.Node) -> Any:
     return node.meta["example_value"]
 
 
-def fix_floats(function: torch.fx.GraphModule) -> None:
-    """Makes guarded constants of the Python floats that Dynamo reads from tensors in this graph.
+@torch.compiler.assume_constant_result
+def _are_floats_fixed() -> bool:
+    return config.specialize_float
 
-    Inside a custom op they would count as unknown values. `dynamic=True` treats every float so.
-    """
-    for module in [each for each in function.modules() if isinstance(each, torch.fx.GraphModule)]:
-        for node in module.graph.find_nodes(op="call_method", target="item"):
-            value: Any = traced_value(node)
-            if isinstance(value, torch.SymFloat) and value.node.has_hint():
-                constant: Any = float(value)
-                node.replace_all_uses_with(constant)
-                module.graph.erase_node(node)
-        module.recompile()
+
+def with_fixed_floats(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it, while Dynamo takes Python floats as guarded constants even with `dynamic=True`."""
+    if _are_floats_fixed():  # Dynamo cannot enter one context twice
+        return function(*arguments)
+    with _FIXING_FLOATS:
+        return function(*arguments)
 
 
 class _DrawWatcher(DispatchMode):

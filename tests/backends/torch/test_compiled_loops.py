@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from installed import onnxruntime
 
 from isolayer import Layer, Trainable, child, init, lower, ops, shaped, trainable
 from isolayer.conformance.cases.trials import as_layer
@@ -129,9 +130,40 @@ def test_a_python_float_that_only_the_step_reads_is_followed(backend):
         torch.testing.assert_close(slopes(compiled, model, x), slopes(model, model, x))
 
 
+class Repeating(Dropping):
+    """Its child runs in a branch inside a loop, in that loop, in another, and after them."""
+
+    @shaped("time 4")
+    def forward(self, x):
+        def step(_, row):
+            return None, self.cell(ops.cond(row[0] > 0, self.cell, ops.sin, row))
+
+        x = ops.scan(step, None, x)[1]
+        return self.cell(ops.while_loop(lambda a: a.max() < 9, self.cell, x, 2))
+
+
+def test_a_python_float_may_be_read_in_several_loops():
+    model, x = lower(Repeating(), "torch"), torch.randn(6, 4)
+    model.cell = torch.nn.LayerNorm(4, eps=0.5)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(slopes(compiled, model, x), slopes(model, model, x))
+
+
+def test_a_hook_that_breaks_the_graph_runs_at_each_turn():
+    model, x, seen = lower(Repeating(), "torch"), torch.randn(6, 4), []
+    model.cell.register_forward_hook(lambda cell, given, y: seen.append(y.detach()))
+    expected, calls = slopes(model, model, x), len(seen)
+    torch.testing.assert_close(slopes(torch.compile(model, backend="eager"), model, x), expected)
+    torch.testing.assert_close(seen[calls:], seen[:calls])
+
+
 @pytest.mark.slow
 def test_a_step_that_draws_compiles_for_any_length():
-    spec = as_layer(lambda x: ops.scan(lambda _, r: (None, ops.dropout(r, 0.25)), None, x)[1], "n")
+    def function(x):
+        y = ops.scan(lambda _, entry: (None, ops.dropout(entry, 0.25)), None, x)[1]
+        return y + ops.random.normal(y.shape)
+
+    spec = as_layer(function, "n")
     model, other = (lower(spec, "torch", random="portable") for _ in range(2))
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for x in torch.randn(9), torch.randn(12):
@@ -147,15 +179,25 @@ def test_an_unbounded_loop_compiles_and_refuses_only_the_backward_pass():
         y.sum().backward()
 
 
-def test_an_export_keeps_both_branches_and_the_loop():
-    def function(x):
-        x = ops.cond(x.sum() > 0, lambda a: a, lambda a: -a, x)
-        return ops.while_loop(lambda a: a.sum() < 8, lambda a: 2 * a, x, 3)
+def grown(x):
+    x = ops.cond(x.sum() > 0, lambda a: a, lambda a: -a, x)
+    return ops.while_loop(lambda a: a.sum() < 8, lambda a: 2 * a, x, 3)
 
+
+def test_an_export_keeps_both_branches_and_the_loop():
     file = io.BytesIO()
     torch.export.save(
-        torch.export.export(lower(as_layer(function, "2"), "torch"), (torch.ones(2),)), file
+        torch.export.export(lower(as_layer(grown, "2"), "torch"), (torch.ones(2),)), file
     )
     loaded = torch.export.load(file).module()
     assert loaded(torch.tensor([-1.0, -2])).tolist() == [4, 8]
     assert loaded(torch.tensor([0.25, 0])).tolist() == [2, 0]
+
+
+@pytest.mark.slow
+def test_so_does_onnx_for_any_size(tmp_path):
+    start = onnxruntime.InferenceSession  # which skips the test if it is missing
+    model, file = lower(as_layer(grown, "n"), "torch").eval(), tmp_path / "model.onnx"
+    torch.onnx.export(model, (torch.ones(2),), file, dynamic_shapes=[{0: "n"}], verbose=False)
+    for x, expected in ([-1.0, -2, 0], [4, 8, 0]), ([0.25, 0], [2, 0]):
+        assert start(file).run(None, {"a": torch.tensor(x).numpy()})[0].tolist() == expected
