@@ -92,7 +92,7 @@ def _flag(value: Any, subject: str) -> Tensor:
 
 
 def _captured(function: object) -> dict[str, object]:
-    """What identifies each tensor in its outer variables, and in the lists and dicts there."""
+    """The numbers and tensors of its outer variables, and the tensors in lists and dicts there."""
     held: dict[str, object] = {}
     if isinstance(function, FunctionType):
         cells = function.__closure__ or ()
@@ -102,8 +102,13 @@ def _captured(function: object) -> dict[str, object]:
                 if isinstance(value, list | dict):
                     pairs = value.items() if isinstance(value, dict) else enumerate(value)
                     held |= {f"{name}[{key!r}]": x for key, x in pairs if isinstance(x, Tensor)}
-    tensors = {name: x for name, x in held.items() if isinstance(x, Tensor)}
-    return {name: (x.any_part if isinstance(x, Complex) else x).key for name, x in tensors.items()}
+    return {name: _identity(x) for name, x in held.items() if isinstance(x, Tensor | int | float)}
+
+
+def _identity(x: Tensor | float) -> object:
+    """A write keeps a tensor's object, but changes its key."""
+    x = x.any_part if isinstance(x, Complex) else x
+    return x.key if isinstance(x, Tensor) else x
 
 
 def _watched(name: str, step: Callable[..., Any]) -> Callable[..., Any]:

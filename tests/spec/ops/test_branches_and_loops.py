@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from frameworks import each_framework, gradients
+from installed import torch
 from modes import MODES, run_all
 
 from isolayer import (
@@ -22,7 +23,7 @@ from isolayer import (
 )
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense
-from isolayer.spec import SpecError
+from isolayer.spec import MethodWarning, SpecError
 
 
 def root_if_positive(x, scale):
@@ -149,6 +150,75 @@ def test_a_gradient_through_an_unbounded_loop_is_an_error(backend):
         gradients(lower(as_layer(grown, "n"), backend), floats(1, 2))
     stopped = as_layer(lambda x: ops.stop_gradient(grown(x)) * x, "n")
     assert gradients(lower(stopped, backend), floats(1, 2))[1]["x"].tolist() == [3, 6]
+
+
+def test_pytorch_maps_an_unbounded_loop_and_follows_its_tangents():
+    def cubed(x):
+        start = 0, ops.ones_like(x)
+        return ops.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * x), start)[1]
+
+    model, x = lower(as_layer(cubed, "n"), "torch"), torch.tensor([1.0, 2.0])
+    assert torch.func.jvp(model, (x,), (torch.ones(2),))[1].tolist() == [3, 12]
+    mapped = torch.vmap(model)(torch.stack([x, -x]).requires_grad_())
+    assert mapped.tolist() == [[1, 8], [-1, -8]]
+    with pytest.raises(SpecError, match="has no max_steps"):
+        mapped.sum().backward()
+
+
+def rebinding(x):
+    hidden = x[0]
+
+    def step(_, entry):
+        nonlocal hidden
+        hidden = hidden + entry
+        return None, hidden
+
+    return ops.scan(step, None, x)[1]
+
+
+def writing(x):
+    memory = {"seen": ops.zeros(2)}
+
+    def step(_, entry):
+        memory["seen"][0] += entry
+        return None, memory["seen"].sum()
+
+    return ops.scan(step, None, x)[1]
+
+
+def counting(x):
+    turn = 0
+
+    def step(a):
+        nonlocal turn
+        turn += 1
+        return a + turn
+
+    return ops.while_loop(lambda a: a.sum() < 8, step, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "variable"), [(rebinding, "hidden"), (writing, "memory"), (counting, "turn")]
+)
+def test_a_step_that_changes_an_outer_variable_gets_a_warning(function, variable):
+    with pytest.warns(MethodWarning, match=f"the step changes `{variable}") as caught:
+        lower(as_layer(function, "n"), "numpy")
+    assert {each.filename for each in caught} == {__file__}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_may_read_outer_variables_and_change_a_copy():
+    def function(x):
+        table, gain = [x, 2 * x], 0.5
+
+        def step(_, entry):
+            own = ops.copy(table[1])
+            own[0] = entry
+            return None, gain * own.sum() + x[0]
+
+        return ops.scan(step, None, x)[1]
+
+    assert lower(as_layer(function, "n"), "numpy")([1, 2]).tolist() == [3.5, 4]
 
 
 class Counting(Layer):
