@@ -18,6 +18,7 @@ from isolayer.spec.ir.shapes import (
     with_rank,
 )
 from isolayer.spec.ir.values import Array
+from isolayer.spec.ops import spreads  # its `norm` here would pass for NumPy's, which differs
 from isolayer.spec.ops.creation import arange, eye
 from isolayer.spec.ops.decompositions import cholesky, eigh, qr, svdvals
 from isolayer.spec.ops.elementwise.logic import where
@@ -28,7 +29,6 @@ from isolayer.spec.ops.matrices import matrix_sizes, smaller
 from isolayer.spec.ops.padding import pad
 from isolayer.spec.ops.record import Op, Operand, as_tensor, errors_of, promoted, trial
 from isolayer.spec.ops.solvers import det, inv, slogdet, solve, solve_triangular
-from isolayer.spec.ops.spreads import norm
 from isolayer.spec.tensor import Tensor
 
 __all__ = [
@@ -232,7 +232,7 @@ def matrix_norm(x: Operand, ord: float | str = "fro", *, keepdims: bool = False)
         [x] = promoted(x, kind="float")
         matrix_sizes(x.type)
         if ord == "fro":
-            return norm(x, axis=(-2, -1), keepdims=keepdims)
+            return spreads.norm(x, axis=(-2, -1), keepdims=keepdims)
         if ord == "nuc":
             y = svdvals(x).sum(-1)
         elif isinstance(ord, Real) and abs(ord) in (1, 2, math.inf):

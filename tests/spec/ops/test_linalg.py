@@ -228,6 +228,11 @@ def test_a_bad_call_is_refused(function, fragment):
     assert "at test_linalg.py:" in str(caught.value)
 
 
+def test_the_vector_norm_does_not_pass_for_numpys_of_a_matrix():
+    with pytest.raises(SpecError, match="norm"):
+        lower(as_layer(lambda a: linalg.norm(a, 2), "2 2"), "numpy")
+
+
 def test_sizes_that_only_the_call_knows_must_be_square_too():
     with pytest.raises(SpecError, match="is not square"):
         lower(as_layer(linalg.inv, "..."), "numpy")(np.ones((2, 3)))
