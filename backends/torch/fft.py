@@ -23,7 +23,7 @@ def _zeros(x: torch.Tensor, axes: Sequence[int], sizes: Sequence[int]) -> torch.
 
 
 def _padded(x: torch.Tensor, axes: Sequence[int], sizes: Sequence[int] | None) -> torch.Tensor:
-    """With `dynamic=True`, PyTorch gets the strides wrong in the gradient of its own padding."""
+    """With `dynamic=True`, Inductor expects wrong strides in the gradient of PyTorch's padding."""
     for axis, size in zip(axes, sizes or (), strict=False):
         if size > x.shape[axis]:
             shape = list(x.shape)

@@ -5,6 +5,7 @@ from math import nan
 
 import numpy as np
 import pytest
+from installed import torch
 from modes import run_all
 
 from isolayer.backends import lower
@@ -176,6 +177,22 @@ def test_the_answer(mode, name):
         np.testing.assert_allclose(each, np.asarray(value, each.dtype), atol=1e-6, strict=True)
     if slopes is not None:
         np.testing.assert_allclose(gradients, slopes, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_padded_transform_has_its_gradient_under_inductor_with_dynamic_sizes():
+    def function(x):
+        n = 2 * x.shape[1]
+        z = ops.fft.rfft(x, n, axis=1)
+        return ops.fft.irfft(z * z, 2 * n, axis=1) + ops.fft.ifft(z, 2 * n, axis=1).imag
+
+    torch.compiler.reset()
+    model = lower(as_layer(function, "batch time n"), "torch")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for length in 5, 7:
+        x = torch.linspace(-1, 1, 6 * length).reshape(2, length, 3).requires_grad_()
+        got, expected = (torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled, model))
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 class Real(Layer):

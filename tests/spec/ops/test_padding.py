@@ -4,6 +4,7 @@ from installed import nn, torch
 
 from isolayer import layers, lower, ops
 from isolayer.conformance.cases.trials import as_layer
+from isolayer.spec import SpecError
 
 MODES = ["edge", "reflect", "symmetric", "wrap"]
 
@@ -14,6 +15,22 @@ def test_it_is_numpys_for_any_width(mode):
     for shape in (1, 2), (3, 4):
         x = np.arange(np.prod(shape)).reshape(shape)
         np.testing.assert_array_equal(model(x), np.pad(x, [(7, 2), (0, 9)], mode))
+
+
+@pytest.mark.parametrize(
+    "widths", [np.int64(2), np.array([1, 2]), np.array([[1, 0], [2, 3]]), (np.int32(1), 0)]
+)
+@pytest.mark.parametrize("mode", ["constant", "wrap"])
+def test_the_widths_may_be_numpys(widths, mode):
+    model = lower(as_layer(lambda x: ops.pad(x, widths, mode), "m n"), "torch")
+    x = np.arange(6.0).reshape(2, 3)
+    np.testing.assert_array_equal(model(x), np.pad(x, widths, mode))
+
+
+@pytest.mark.parametrize("width", [1.5, np.array([0.5, 1])])
+def test_a_width_that_is_not_whole_is_refused(width):
+    with pytest.raises(SpecError, match="a width must be a whole number"):
+        lower(as_layer(lambda x: ops.pad(x, width, "edge"), "n"), "numpy")
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("edge", "replicate"), ("wrap", "circular")])
