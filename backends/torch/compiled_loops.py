@@ -145,7 +145,7 @@ def _with_graph(driver: _Function, turn: Callable[..., Any]) -> Callable[..., _T
     if "isolayer_loop" not in turn.meta:
         turn.meta["isolayer_loop"] = _Loop(driver, turn)
     loop = turn.meta["isolayer_loop"]
-    return functools.partial(_as_op, loop, turn) if torch.compiler.is_compiling() else loop.run
+    return functools.partial(_as_op, loop, turn) if private.is_tracing() else loop.run
 
 
 def _as_op(loop: _Loop, turn: torch.fx.GraphModule, *inputs: Any) -> _Tensors:

@@ -29,6 +29,12 @@ def is_transforming() -> bool:
     )
 
 
+def is_tracing() -> bool:
+    """As `is_compiling`, which in PyTorch 2.11 is false once a backend has Dynamo's graph."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return torch.compiler.is_compiling() or fake_mode is not None
+
+
 def is_batched_gradient(tensor: torch.Tensor) -> bool:
     """`is_grads_batched=True` has a vmap of its own, which only its tensors betray."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
