@@ -17,6 +17,8 @@ from isolayer.spec.ir.values import Array
 # Noise is many times a rounding error, so that a few runs outdo any backend. In 16 bits that would
 # leave no digit. In float64, libraries approximate their functions less well.
 _EPSILONS = {"float16": 0.5, "bfloat16": 0.5, "float32": 8, "float64": 1024}
+# XLA and TensorFlow flush each denormal term inside a matrix product, which no noise shows.
+_FLUSHED_TERMS = 4096
 
 
 class NoiseLevel(NamedTuple):
@@ -69,8 +71,10 @@ class Rounding:
         return self.level.strength * _format(dtype, self.precision).error
 
     def least(self, dtype: str) -> float:
-        """What happens to smaller numbers is not defined."""
-        return _format(dtype, self.precision).least
+        """What denormals may change a result by. A recheck allows for a sum of many."""
+        held = _format(dtype, self.precision)
+        is_flushed = held.dtype != np.float16 and not self.level.trusts_libraries
+        return held.least * (_FLUSHED_TERMS if is_flushed else 1)
 
     def zero(self) -> float | None:
         """What every zero that arithmetic gives becomes, if anything: its sign is not defined."""

@@ -233,12 +233,14 @@ def _explain(error: Exception) -> str:
         return f"a tensor has no attribute {error.name!r}. {fix}"
     if isinstance(error, AttributeError) and error.name == "assign":
         return "only a buffer can be assigned, and this is a static value. Tag the field buffer."
-    if isinstance(error, AttributeError) and error.obj is ops:
-        near = difflib.get_close_matches(str(error.name), ops.__all__)
-        return (
-            f"there is no ops.{error.name}{f' (near: {chr(32).join(near)})' * bool(near)}. "
-            "Compose it from other ops, or add it with ops.primitive."
-        )
+    for prefix, module in ("", ops), ("linalg.", ops.linalg), ("fft.", ops.fft):
+        if isinstance(error, AttributeError) and error.obj is module:
+            known = {n: n for n in ops.__all__} | {n: prefix + n for n in module.__all__}
+            near = " ".join(known[n] for n in difflib.get_close_matches(str(error.name), known))
+            return (
+                f"there is no ops.{prefix}{error.name}{f' (near: {near})' * bool(near)}. "
+                "Compose it from other ops, or add it with ops.primitive."
+            )
     if isinstance(error, TypeError) and (keyword := re.search(r"argument '(dim|keepdim)'", text)):
         return f"{text}. ops follows NumPy: write {_NUMPY_KEYWORDS[keyword[1]]}=."
     return text

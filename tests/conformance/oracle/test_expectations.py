@@ -155,3 +155,8 @@ def test_the_gradient_of_an_infinity_that_a_fused_op_passes_by_is_excused():
 def test_the_slope_in_an_activations_far_tail_may_be_zero():
     [target] = expected(ops.gelu, [-11]).gradients.values()
     assert 0 < abs(target.values) < target.tolerance < 1e-4
+
+
+def test_a_recheck_allows_for_a_product_whose_terms_are_each_flushed_to_zero():
+    [y] = expected(lambda x: x @ x, np.full(50, 1e-19), level=STRONG_NOISE).outputs
+    assert np.finfo(np.float32).tiny < y.values < y.tolerance < 1e-34
