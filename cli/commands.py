@@ -61,6 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
     )
     show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
+    imports = commands.add_parser(
+        "import",
+        help="write a PyTorch module as a spec, and its weights beside that",
+        description="It verifies the spec against the module first, and writes nothing if they differ.",
+    )
+    imports.add_argument("place", metavar="FILE:NAME", help="a function that gives a module and its example arguments")
+    imports.add_argument("-o", "--output", type=Path, required=True, metavar="SPEC.py")
+    imports.add_argument("--force", action="store_true", help="overwrite files that exist")
     doctor = commands.add_parser(
         "doctor",
         help="list frameworks, devices and versions, and try each kernel",
@@ -145,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     from isolayer.spec import SpecError
 
-    commands = {"build": _build, "check": _check, "bench": _bench, "show": _show, "doctor": _doctor}
+    commands = {"build": _build, "check": _check, "bench": _bench, "show": _show, "doctor": _doctor, "import": _import}
     try:
         return commands[options.command](options)
     except SpecError as error:
@@ -197,6 +205,13 @@ def _bench(options: argparse.Namespace) -> int:
     from isolayer.cli.bench.command import bench_file
 
     return AGREES if bench_file(options) else COULD_NOT_RUN
+
+
+def _import(options: argparse.Namespace) -> int:
+    from isolayer.cli.importing import import_module
+
+    import_module(options.place, options.output, options.force)
+    return AGREES
 
 
 def _doctor(options: argparse.Namespace) -> int:

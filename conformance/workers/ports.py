@@ -55,7 +55,12 @@ def as_port(given: Any) -> Port:
 
 def build(port: Port, spec: Layer) -> object:
     takes_spec = "spec" in inspect.signature(port.make).parameters
-    return port.make(spec=spec) if takes_spec else port.make()
+    made = port.make(spec=spec) if takes_spec else port.make()
+    if type(made) is not tuple:
+        return made
+    from isolayer.importers.examples import called_as_its_spec  # it needs PyTorch
+
+    return called_as_its_spec(made)
 
 
 class Location(NamedTuple):

@@ -1,0 +1,119 @@
+"""The example call: its tensors by name, and the same call at other sizes."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from isolayer.backends.codegen.loops import free_name
+from isolayer.backends.codegen.syntax import is_name
+from isolayer.importers.private import tree_leaves, tree_map
+from isolayer.spec import SpecError
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
+
+
+def plain(result: Any, dropped: Callable[[object], None] = lambda _: None) -> Any:
+    """In the containers that a spec has. A record becomes a dict, and what is no tensor None."""
+    if isinstance(result, torch.Tensor) or result is None:
+        return result
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, Mapping):
+        members = {key: plain(value, dropped) for key, value in result.items()}
+        return {key: x for key, x in members.items() if x is not None or result[key] is None}
+    if isinstance(result, list | tuple):
+        members = [plain(value, dropped) for value in result]
+        kind = list if isinstance(result, list) else tuple
+        return getattr(result, "_make", kind)(members)
+    dropped(result)
+    return None
+
+
+class Example:
+    """Arguments that hold tensors are the spec's. The others stay as they are given."""
+
+    def __init__(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        parameters = inspect.signature(module.forward).parameters
+        positional = [k for k, p in parameters.items() if p.kind < p.VAR_POSITIONAL]
+        self._places: dict[str, int | str] = {}
+        self._given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        order = {name: at for at, name in enumerate(parameters)}
+        for place in [*range(len(args)), *sorted(kwargs, key=lambda k: order.get(k, len(order)))]:
+            wish = place if isinstance(place, str) else [*positional[place:], "x"][0]
+            if tensors_in(plain(self._given[place])):
+                taken = {*self._places, "self", "training", "ops", "np", "math"}
+                self._places[free_name(wish if is_name(wish) else "x", taken)] = place
+        self.fixed = [
+            place if isinstance(place, str) else [*positional[place:], f"argument {place}"][0]
+            for place in self._given
+            if place not in self._places.values()
+        ]
+        self.arguments: dict[str, Any] = {
+            name: tree_map(_own_copy, plain(self._given[place]))
+            for name, place in self._places.items()
+        }
+
+    def in_call(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The module's own call, with these in place of the example's arguments."""
+        given = self._given | {self._places[name]: x for name, x in arguments.items()}
+        args = tuple(x for place, x in given.items() if isinstance(place, int))
+        return args, {place: x for place, x in given.items() if isinstance(place, str)}
+
+
+def unpacked(made: object) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """From `module, x, y`, `module, args`, `module, kwargs` or `module, args, kwargs`."""
+    match made:
+        case (torch.nn.Module() as module, tuple() | list() as args):
+            return module, tuple(args), {}
+        case (torch.nn.Module() as module, Mapping() as kwargs):
+            return module, (), dict(kwargs)
+        case (torch.nn.Module() as module, tuple() | list() as args, Mapping() as kwargs):
+            return module, tuple(args), dict(kwargs)
+        case (torch.nn.Module() as module, *args) if args and isinstance(made, tuple):
+            return module, tuple(args), {}
+    raise SpecError(
+        f"the function gave a {type(made).__name__}. Have it return the module and its example "
+        "arguments, as in `return model, (x,)`."
+    )
+
+
+def called_as_its_spec(made: object) -> torch.nn.Module:
+    """The module, hooked so that it takes and gives what the spec from this example does."""
+    module, args, kwargs = unpacked(made)
+    example = Example(module, args, kwargs)
+
+    def own_call(_: Any, args: Any, kwargs: Any) -> Any:
+        return example.in_call(dict(zip(example.arguments, args, strict=False)) | kwargs)
+
+    module.register_forward_pre_hook(own_call, with_kwargs=True)
+    module.register_forward_hook(lambda _, args, result: plain(result))
+    return module
+
+
+def _own_copy(x: Any) -> Any:
+    """One tensor as two arguments would be captured as one."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    x = x.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return x.float() if x.is_floating_point() else x
+
+
+def resized(arguments: dict[str, Any], shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Each tensor in its new shape. Its own entries are repeated, so that indices stay valid."""
+    remaining = iter(shapes)
+
+    def in_shape(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        for axis, size in enumerate(next(remaining)):
+            x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
+        return x.clone()
+
+    return tree_map(in_shape, arguments)

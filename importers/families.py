@@ -1,0 +1,351 @@
+"""Gives layers that differ only in numbers one class, with those numbers as its statics."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from isolayer.backends.codegen.loops import free_name
+from isolayer.backends.codegen.syntax import INDENT, indented, is_name, literal
+from isolayer.importers.tidying import DEFAULTS
+from isolayer.importers.tree import Field, Method, Unit, units_in
+
+# By the kind of number, what the name of an attribute that holds it would have in it.
+_WORDS = {
+    "size": r"^(?!.*(layer|kernel))(.*(size|dim|num|channels|features|heads|width|embed|length)|[nd]_)",
+    "depth": "layer|depth|blocks",
+}
+# PyTorch's own layers, whose sizes may be equal by chance.
+_AXES: dict[tuple[type, str], str] = {
+    (nn.Linear, "weight"): "out_features in_features",
+    (nn.Linear, "bias"): "out_features",
+    (nn.Embedding, "weight"): "num_embeddings embedding_dim",
+    **{(kind, "bias"): "out_channels" for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+    **{(kind, "weight"): "out_channels in_channels" + " kernel_size" * 3 for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+}
+_DECLARERS = {"buffer", "child", "init", "shaped", "static", "trainable"}  # which a field could hide
+_SMALL = 8  # Equal numbers below this may well mean different things.
+
+
+class New(NamedTuple):
+    """A call of a class. An argument is a number, or a layer in one of these forms."""
+
+    name: str
+    arguments: tuple[tuple[str, Any], ...]
+
+
+class Named(NamedTuple):
+    """A layer that the file makes once, since it is shared."""
+
+    name: str
+
+
+class Runs(NamedTuple):
+    """A list, as its entries with how often each repeats."""
+
+    runs: tuple[tuple[Any, int], ...]
+
+
+class Keyed(NamedTuple):
+    members: tuple[tuple[str, Any], ...]
+
+
+@dataclass
+class Family:
+    name: str
+    units: list[Unit]
+    taken: set[str]
+    config: object  # the top module's, if it has one
+    statics: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # each unit's value
+    defaults: dict[str, Any] = field(default_factory=dict)
+    given: dict[str, list[Any]] = field(default_factory=dict)  # the layers that it is handed
+    counts: set[str] = field(default_factory=set)
+    _sizes: set[str] = field(default_factory=set)
+
+    def _attribute(self, values: Sequence[Any], hint: str, is_own: bool = False) -> str | None:
+        """What the modules call these numbers."""
+        holders = [[unit.module for unit in self.units]]
+        if not is_own or max(values) >= _SMALL:
+            holders.append([getattr(unit.module, "config", self.config) for unit in self.units])
+        for own in holders:
+            found = [{k: _one(x) for k, x in getattr(each, "__dict__", {}).items()} for each in own]
+            for name in sorted(found[0], key=lambda name: name != hint):
+                same = (type(x.get(name)) is type(n) and x[name] == n for x, n in zip(found, values, strict=True))
+                is_rate = type(values[0]) is float and values[0] not in (0, 1)
+                is_apt = name == hint or (re.search(_WORDS[hint], name) if hint in _WORDS else is_rate)
+                if is_name(name) and is_apt and name not in self.statics and all(same):
+                    return name
+        return None
+
+    def _add(self, wish: str, values: Sequence[Any]) -> str:
+        name = free_name(wish.strip("_") or "n", {*self.taken, *self.statics})
+        self.statics[name] = tuple(values)
+        return name
+
+    def size(self, values: Sequence[int], wish: str, is_named: bool = False, is_own: bool = False) -> str | None:
+        """The static for a size. None if it had better stay a number."""
+        is_fixed = len({*values}) == 1
+        if is_named and self.statics.get(wish) == tuple(values):
+            return wish
+        if not is_named:
+            own = (name for name in self.statics if name in self._sizes)
+            same = next((name for name in own if self.statics[name] == tuple(values)), None)
+            if same and max(values) >= (2 if is_own else _SMALL):
+                return same
+            name = None if max(values) < 2 else self._attribute(values, "size", is_own)
+            if name is None and is_fixed and (values[0] < _SMALL or not wish):
+                return None
+            wish = name or wish or "size"
+        self._sizes.add(name := self._add(wish, values))
+        return name
+
+    def setting(self, values: Sequence[Any], hint: str, is_own: bool = False) -> str | None:
+        """The static for any other number, such as a stride."""
+        if self.statics.get(hint) == tuple(values):
+            return hint
+        if len({*map(repr, values)}) > 1:
+            name = self._add(self._attribute(values, hint) or hint, values)
+            if DEFAULTS.get(hint) in values:
+                self.defaults[name] = DEFAULTS[hint]
+            return name
+        if is_own and DEFAULTS.get(hint) != values[0] and type(values[0]) is float and (name := self._attribute(values, hint)):
+            self.defaults[name := self._add(name, values)] = values[0]
+            return name
+        return None
+
+    def count(self, values: Sequence[int]) -> str | None:
+        """The static for the length of a list."""
+        name = self._attribute(values, "depth")
+        if not name and len({*values}) == 1:
+            return None
+        self.counts.add(name := self._add(name or "depth", values))
+        return name
+
+    def is_size(self, name: str) -> bool:
+        return name in self._sizes
+
+    def new(self, unit: Unit) -> New:
+        at = self.units.index(unit)
+        return New(self.name, tuple((name, values[at]) for name, values in self.parameters().items()))
+
+    def parameters(self) -> dict[str, Sequence[Any]]:
+        """As PyTorch's layers have them: the inputs' size first, and what has a default last."""
+        names = sorted(self.statics, key=lambda name: not name.startswith("in_"))
+        own = {name: self.statics[name] for name in names}
+        return {k: x for k, x in own.items() if k not in self.defaults} | self.given | own
+
+
+def _one(value: object) -> object:
+    """A size that is the same on each axis."""
+    is_ints = type(value) in (tuple, list) and all(type(x) is int for x in value)
+    return value[0] if is_ints and len({*value}) == 1 else value
+
+
+def in_both_modes(method: Method) -> list[str]:
+    """It branches on the mode around each run of statements that differ."""
+    usual, special = (method.bodies.get(mode, method.bodies.get(not mode)) for mode in (False, True))
+    old, new = _statements(usual), _statements(special)
+    lines = []
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        evaluating, training = ([line for x in part for line in x] for part in (old[a:b], new[c:d]))
+        if kind == "equal":
+            lines += evaluating
+        elif not training:
+            lines += ["if not self.training:", *indented(evaluating)]
+        elif not evaluating or training[-1].startswith("return "):
+            lines += ["if self.training:", *indented(training), *evaluating]
+        else:
+            lines += ["if self.training:", *indented(training), "else:", *indented(evaluating)]
+    return lines
+
+
+def _statements(lines: Sequence[str]) -> list[tuple[str, ...]]:
+    found: list[tuple[str, ...]] = []
+    for line in lines:
+        found.append((*found.pop(), line) if line.startswith(INDENT) else (line,))
+    return found
+
+
+def _height(unit: Unit) -> int:
+    inner = (each for member in unit.members.values() for each, _ in units_in(member))
+    return 1 + max(map(_height, inner), default=0)
+
+
+class Families:
+    """`declare` gives a field's tag and options, as they follow its shape."""
+
+    def __init__(self, root: Unit, taken: set[str], declare: Callable[[Field], tuple[str, str, str]]) -> None:
+        self._root, self._taken, self._declare = root, taken, declare
+        self._of: dict[Unit, Family] = {}
+        self.classes: list[list[str]] = []
+        self.shared: dict[Unit, tuple[str, str]] = {}  # its variable, and what makes it
+        self.own_specs: dict[Unit, str] = {}
+        self.decorator, self.size_names = "", set[str]()  # of the top layer's `forward`
+
+    def write(self) -> str:
+        """Children's classes come first. It gives the expression for the top layer."""
+        groups: dict[Any, list[Unit]] = defaultdict(list)
+        for unit in dict.fromkeys(unit for unit, _ in self._root.descendants()):
+            if not unit.spec:
+                groups[self._key(unit)].append(unit)
+        self._groups = {unit: units for units in groups.values() for unit in units}
+        return self.code([self._made(self._root)], None)
+
+    def _key(self, unit: Unit) -> Any:
+        fields = tuple((name, x.tensor.ndim, self._declare(x)) for name, x in unit.fields.items())
+        methods = tuple((name, x.parameters, *in_both_modes(x)) for name, x in unit.methods.items())
+        kinds = tuple(type(value) for value in unit.numbers.values())
+        is_top = unit is self._root
+        return type(unit.module), _height(unit), fields, methods, kinds, tuple(unit.members), is_top
+
+    def _made(self, member: Any) -> Any:
+        if isinstance(member, dict):
+            return Keyed(tuple((key, self._made(each)) for key, each in member.items()))
+        if isinstance(member, list):
+            grouped = itertools.groupby(map(self._made, member), repr)
+            return Runs(tuple((run[0], len(run)) for run in ([*each] for _, each in grouped)))
+        if member.spec:
+            self._taken.add(self.own_specs.setdefault(member, free_name("_own_spec", self._taken)))
+            made: Any = Named(self.own_specs[member])
+        else:
+            if member not in self._of:
+                self._write_class(self._groups[member])
+            made = self._of[member].new(member)
+        if member.spec or not member.is_shared:
+            return made
+        if member not in self.shared:
+            wish = f"_{member.path.rpartition('.')[2]}"
+            self._taken.add(name := free_name(wish if is_name(wish) else "_shared", self._taken))
+            self.shared[member] = name, self.code([made], None)
+        return Named(self.shared[member][0])
+
+    def _write_class(self, units: list[Unit]) -> None:
+        first = units[0]
+        members = {name: [self._made(unit.members[name]) for unit in units] for name in first.members}
+        wish = type(first.module).__name__
+        wish = wish if is_name(wish) else "Module"
+        name = next(x for x in (f"{wish}{n if n > 1 else ''}" for n in itertools.count(1)) if x not in self._taken)
+        self._taken.add(name)
+        own = {*first.fields, *first.members, *first.methods, "training"}
+        family = Family(name, units, own | self.size_names, getattr(self._root.module, "config", None))
+        self._of |= dict.fromkeys(units, family)
+        fields = [self._field(family, each) for each in first.fields]
+        children = []
+        for member, made in members.items():
+            if _is_alike(made):
+                code = self.code(made, family)
+                children.append(f"{member} = child(lambda self: {code})")
+            else:
+                family.given[member] = made
+        methods = [*self._methods(family)]
+        lines = []
+        for each, (value, *_) in family.parameters().items():
+            default = f"default={literal(family.defaults[each])}" if each in family.defaults else ""
+            if each in family.given:
+                lines.append(f"{each}: {_KINDS.get(type(value), 'Layer')}")
+            else:
+                lines.append(f"{each}: {type(value).__name__} = static({default})")
+        lines = [*lines, *fields, *children, *methods] or ["pass"]
+        for hidden in {*own, *family.statics} & _DECLARERS:
+            lines = [re.sub(rf"(?<=[ @=]){hidden}(?=[(.])", f"isolayer.{hidden}", x) for x in lines]
+        self.classes.append([f"class {name}(Layer):", *indented(lines)])
+
+    def _field(self, family: Family, name: str) -> str:
+        first, sizes = family.units[0], []
+        named = _AXES.get((type(first.module), name.removesuffix("_orig").removesuffix("_mask")), "").split()
+        for axis in range(first.fields[name].tensor.ndim):
+            values = [unit.fields[name].tensor.shape[axis] for unit in family.units]
+            wish = named[axis] if named else "n"
+            if wish == "kernel_size":
+                sizes.append(family.setting(values, wish) or str(values[0]))
+                continue
+            sizes.append(family.size(values, wish, bool(named), is_own=True) or str(values[0]))
+        kind, tag, options = self._declare(first.fields[name])
+        return f"{name}: {kind} = {tag}({literal(' '.join(sizes))}, {options})"
+
+    def _methods(self, family: Family) -> Iterator[str]:
+        first, codes = family.units[0], []
+        for at, (hint, _) in enumerate(first.numbers):
+            values = [[*unit.numbers.values()][at] for unit in family.units]
+            is_size = hint == "size"
+            name = family.size(values, "") if is_size else family.setting(values, hint, is_own=True)
+            codes.append(f"self.{name}" if name else f"({literal(values[0])})")
+        for name, method in first.methods.items():
+            yield from [self.decorator] if first is self._root and name == "forward" else []
+            yield f"def {name}({', '.join(['self', *method.parameters])}):"
+            yield from indented(with_numbers(in_both_modes(method), codes))
+
+    def code(self, made: Sequence[Any], family: Family | None, hint: str = "", is_size: bool = False) -> str:
+        """One expression for what each of a family's layers holds at some place."""
+        first = made[0]
+        if isinstance(first, Named):
+            return first.name
+        if isinstance(first, Keyed):
+            columns = zip(*(x.members for x in made), strict=True)
+            pairs = (f"{literal(x[0][0])}: {self.code([y for _, y in x], family)}" for x in columns)
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(first, Runs):
+            columns = zip(*(x.runs for x in made), strict=True)
+            return self._list([(self.code([x for x, _ in runs], family), [n for _, n in runs]) for runs in columns], family)
+        if isinstance(first, New):
+            inner = next(each for each in self._of.values() if each.name == first.name)
+            items, is_positional = [], first.name != getattr(self._of.get(self._root), "name", None)
+            for column in zip(*(x.arguments for x in made), strict=True):
+                name, values = column[0][0], [x for _, x in column]
+                if all(x == inner.defaults.get(name) for x in values):
+                    is_positional = False
+                    continue
+                if family and name in inner.counts:
+                    own = family.count(values)
+                    code = f"self.{own}" if own else literal(values[0])
+                else:
+                    code = self.code(values, family, name, inner.is_size(name))
+                is_plain = code == f"self.{name}" or not (name in inner.defaults or name in inner.given)
+                is_positional &= is_plain
+                items.append(code if is_positional else f"{name}={code}")
+            return f"{first.name}({', '.join(items)})"
+        name = None
+        if family and is_size:
+            name = family.size(made, hint if len({*made}) > 1 else "")
+        elif family:
+            name = family.setting(made, hint)
+        return f"self.{name}" if name else literal(first)
+
+    def _list(self, runs: list[tuple[str, list[int]]], family: Family | None) -> str:
+        items = []
+        for code, counts in runs:
+            name = family and {*counts} != {1} and family.count(counts)
+            loop = f"{code} for _ in range({f'self.{name}' if name else counts[0]})"
+            items.append(code if {*counts} == {1} else f"*({loop})" if len(runs) > 1 else loop)
+        return f"[{', '.join(items)}]"
+
+
+_KINDS = {Runs: "list", Keyed: "dict"}
+
+
+def with_numbers(lines: Sequence[str], codes: Sequence[str]) -> list[str]:
+    """Texts in quotes stay as they are."""
+    pattern = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|(?<![\w.])_(\d+)_\b""")
+    return [pattern.sub(lambda found: codes[int(found[1])] if found[1] else found[0], x) for x in lines]
+
+
+def _is_alike(made: Sequence[Any]) -> bool:
+    """Whether they differ only in numbers. A shared layer is always handed in."""
+    first = made[0]
+    if isinstance(first, int | float):
+        return True
+    if isinstance(first, Named) or any(type(each) is not type(first) for each in made):
+        return False
+    if isinstance(first, Runs):
+        labels, parts = [len(x.runs) for x in made], [[y for y, _ in x.runs] for x in made]
+    else:
+        labels = [(x[:-1], *(key for key, _ in x[-1])) for x in made]
+        parts = [[y for _, y in x[-1]] for x in made]
+    return len({*labels}) == 1 and all(map(_is_alike, zip(*parts, strict=True)))

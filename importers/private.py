@@ -1,0 +1,78 @@
+"""Every use of PyTorch's private functions by the importer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import _decomp
+from torch.utils import _python_dispatch, _pytree
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+tree_map, tree_leaves = _pytree.tree_map, _pytree.tree_leaves
+_TORCH = Path(torch.__file__).parent
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def decompositions_of(*operators: Any) -> dict[Any, Callable[..., Any]]:
+    return _decomp.get_decompositions(operators)
+
+
+def expression_of(size: Any) -> Any:
+    """A number, or one of SymPy's expressions."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    expression = size.node.expr
+    if not expression.is_number:
+        return expression
+    return int(expression) if expression.is_Integer else float(expression)
+
+
+def guards_of(size: torch.SymInt) -> Iterator[tuple[Any, bool]]:
+    """What the capture assumed of all sizes, each with whether the model's own code asked."""
+    sizes = size.node.shape_env
+    for guard in sizes.guards:
+        file = Path(getattr(guard.sloc.framework_loc, "filename", _TORCH))
+        is_layer = file.is_relative_to(_TORCH / "nn") and file.name != "module.py"
+        yield sizes.replace(guard.expr), is_layer or not file.is_relative_to(_TORCH)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def backward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Under every name: `named_children` gives a shared one once."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def pruned_name(hook: Any) -> str:
+    return hook._tensor_name
+
+
+@contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """Libraries leave out their checks on values then."""
+    compiler = torch.compiler
+    before = compiler._is_compiling_flag, compiler._is_exporting_flag
+    compiler._is_compiling_flag = compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag, compiler._is_exporting_flag = before
