@@ -109,7 +109,7 @@ def _attention(
     arrays, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, given))
 
     def run(*arrays: jax.Array) -> jax.Array:
-        alike = structure.unflatten(varying_like(arrays, *arrays))
+        alike = jax.tree.unflatten(structure, varying_like(arrays, *arrays))
         return _by_tiles(grouped, block, alike)[0].astype(query.dtype)
 
     if not any(map(is_split, arrays)):
@@ -133,7 +133,7 @@ def _by_tiles_jvp(
     arrays, structure = jax.tree.flatten(given)
 
     def whole(arrays: Sequence[jax.Array]) -> tuple[Callable[..., jax.Array], list[jax.Array]]:
-        own = structure.unflatten(arrays)
+        own = jax.tree.unflatten(structure, arrays)
 
         def attend(*floats: jax.Array) -> jax.Array:
             changed = own._replace(**dict(zip(names, floats, strict=True)))
@@ -150,7 +150,7 @@ def _by_tiles_jvp(
 
     @jax.custom_jvp
     def pull(known: Sequence[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
-        tiles = Tiles(_TOOLS, structure.unflatten(known[len(results) :]), grouped, block)
+        tiles = Tiles(_TOOLS, jax.tree.unflatten(structure, known[len(results) :]), grouped, block)
         found = tiles.backward(known[: len(results)], cotangent, "mask" in names)
         return [found[Operands._fields.index(name)] for name in names]
 

@@ -276,4 +276,4 @@ class Tiles:
         if of_mask:
             grid = tools.reshape(d_mask[0], (columns, rows, *tools.shape(blocks[3])))
             found.append(queries.joined(keys.joined(grid, -1)))
-        return [tools.cast(x, self._given.query.dtype) for x in found]
+        return [tools.cast(g, x.dtype) for g, x in zip(found, self._given, strict=False)]

@@ -192,7 +192,8 @@ def _by_tiles(given: Operands, grouped: bool) -> tf.Tensor:
     """Its gradient goes by tiles too, and every further derivative holds the scores whole."""
     names = [name for name, x in given._asdict().items() if tf.is_tensor(x)]
     tensors = [getattr(given, name) for name in names]
-    count, results = sum(x.dtype.is_floating for x in tensors), []  # the floats come first
+    count = sum(x.dtype.is_floating for x in tensors)  # the floats come first
+    results: list[tf.Tensor] = []
 
     def operands(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> Operands:
         return given._replace(**dict(zip(names, [*floats[:count], *others], strict=True)))

@@ -31,7 +31,8 @@ def attention(
 ) -> torch.Tensor:
     if mask is not None and mask.ndim < 2:
         mask = mask.reshape(1, -1)
-    if not query.is_cpu or is_transforming() or is_exporting() or torch.jit.is_tracing():
+    is_traced = is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    if not query.is_cpu or is_transforming() or is_traced:
         return _whole(query, key, value, mask, causal, scale, offset, grouped)
     if torch.compiler.is_compiling():
         # Only an op can read the offset. A length that may change gets no needless guard.
@@ -347,7 +348,7 @@ def _gradients_by_rows(
         for total, at, gradient in zip(totals, places, found, strict=False):
             total[at].add_(gradient)
         del found, gradient  # before the next block's are made
-    return [total.to(query.dtype) for total in totals]
+    return [total.to(x.dtype) for total, x in zip(totals, tensors, strict=False)]
 
 
 def _blank_gradients(cotangent: torch.Tensor, *operands: Any) -> list[torch.Tensor]:
@@ -369,7 +370,8 @@ def _pull_back(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
     is_recorded, needed = torch.is_grad_enabled(), ctx.needs_input_grad[:4]
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         # Views, since one tensor may be several of the operands.
-        query, key, value, mask = views = [x if x is None else x.view_as(x) for x in tensors]
+        views: list[Any] = [x if x is None else x.view_as(x) for x in tensors]
+        query, key, value, mask = views
         y = _whole(query, key, value, mask, False, ctx.scale, offset, True)
     wanted = [x for x, is_needed in zip(views, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(y, wanted, cotangent, create_graph=is_recorded))

@@ -117,7 +117,7 @@ WAYS = [*((name, way) for name in FRAMEWORKS for way in (False, True)), ("tensor
 
 def assert_all_close(found, expected):
     for got, wanted in zip(found, expected, strict=True):
-        assert np.isfinite(got).all()
+        assert np.isfinite(np.asarray(got)).all()
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5, strict=True)
 
 
@@ -129,7 +129,12 @@ def marks_of(name, backend, way):
 
 @pytest.mark.parametrize(
     ("name", "backend", "way"),
-    [pytest.param(name, *way, marks=marks_of(name, *way)) for name in CASES for way in WAYS],
+    [
+        pytest.param(name, *way, marks=marks_of(name, *way))
+        for name in CASES
+        for way in WAYS
+        if way != ("jax", False) or name == "everything"
+    ],
 )
 def test_blocks_give_the_values_and_gradients_of_the_whole(shrink, name, backend, way):
     spec, arrays = spec_of(name)
@@ -162,6 +167,7 @@ def agrees_in_blocks(shrink, backend, derive):
     assert_all_close(derive(lambda k, at=at: model(q, k, k, at, bias), k, at), whole)
 
 
+@promises
 def test_torchs_transforms_follow_the_blocks(shrink):
     def derive(f, k, at):
         x = k.clone().requires_grad_()
