@@ -126,7 +126,7 @@ class Body(Buffers):
         result = ast.Tuple(results) if graph.returns_tuple else results[0]
         if graph.nest:
             result = nests.built(graph.nest, results, self._file, self._dialect.named_result)
-            if self._fields.isdisjoint(graph.results):
+            if (self._fields | self._fenced).isdisjoint(graph.results):
                 result = self._as_received(graph.nest, graph.results) or result
         self._statements.append(Statement(result, prefix="return "))
 
@@ -148,6 +148,7 @@ class Body(Buffers):
 
     def _result(self, value: Value) -> ast.expr:
         spelling = self._dialect.read_as_result if value in self._fields else "field"
+        spelling = f"iso.fenced({spelling})" if value in self._fenced else spelling
         return fill(spelling, {"field": self._bindings[value]})
 
     def _require(self, requirement: Requirement) -> None:
