@@ -155,7 +155,8 @@ class MultiHeadAttention(Layer):
 
         Offset 0 starts a new sequence. Positions past the cache give NaN. There is no dropout.
         """
-        ops.require(self.cache is not None, "it has no cache to decode with. Give it cache_slots.")
+        if self.cache is None:
+            raise SpecError("it has no cache to decode with. Give it cache_slots.")
         query, key = self._by_head(self.query(x)), self._by_head(self.key(x))
         query, key = self._turned(offset + ops.arange(x.shape[1]), query, key)
         return self._joined(self.cache(query, key, self._by_head(self.value(x)), offset, mask), x)

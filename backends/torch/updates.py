@@ -49,13 +49,13 @@ def _write(target: torch.Tensor, corner: _Corner, values: torch.Tensor) -> None:
             target.narrow(axis, first, last - first).copy_(kept)
     elif target.numel():
         places, rows = _rows(target, axis, corner[axis], values)
-        target[(*[slice(None)] * axis, places)] = rows
+        target.index_copy_(axis, places, rows)
 
 
 def _can_read(start: torch.Tensor) -> bool:
     """With no wait for a device, and no value that a trace would keep."""
     is_plain = type(start) is torch.Tensor and start.is_cpu
-    return is_plain and not (torch.jit.is_tracing() or is_transforming())
+    return is_plain and not (torch.jit.is_tracing() or is_transforming())  # type: ignore[attr-defined]
 
 
 def _rows(

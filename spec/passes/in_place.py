@@ -69,7 +69,7 @@ def _self_updates(nodes: Sequence[Node]) -> Iterator[tuple[Load, list[Value], St
     for end, store in enumerate(nodes):
         if not isinstance(store, Store):
             continue
-        steps, value = [], store.inputs[0]
+        steps, value = list[Value](), store.inputs[0]
         while value.update and _is_intact(value, producers):
             steps.insert(0, value)
             value = value.update.base
