@@ -9,7 +9,7 @@ from typing import Any
 from isolayer.backends.codegen.files import print_file
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.recipes import from_recipe, load_class, recipe_of, set_recipe
-from isolayer.backends.runtime.setup import Supplies, supplying
+from isolayer.backends.runtime.setup import Supplies, compute_name, supplying
 from isolayer.backends.wrappers import class_around
 from isolayer.spec import GradientWarning, Layer, SpecError
 from isolayer.spec.ir.graph import Program
@@ -24,6 +24,7 @@ def lower(
     *,
     seed: int = 0,
     dtype: Any = "float32",
+    compute: Any = None,
     kernels: str = "auto",
     random: str = "native",
 ) -> Any:
@@ -32,19 +33,21 @@ def lower(
     `backend` is "torch", "jax", "tensorflow", "nnx", "keras" or "numpy" (the float64 reference).
     One `seed` gives the same initial values on all of them. `kernels` is "auto", "off", "require"
     or "interpret". With `random="portable"`, every backend also draws the same random numbers.
+    With `compute="bfloat16"` or "float16", products, convolutions and attention run in that dtype.
+    Fields, gradients, results and every other op keep `dtype`.
 
     >>> model = lower(layers.Dense(3, 2, weight=init.ones), "numpy")
     >>> model([1, 2, 3]).tolist()
     [6.0, 6.0]
     """
-    return model_maker(_traced(spec, backend), backend)(
+    return model_maker(_traced(spec, backend, compute), backend)(
         seed=seed, dtype=dtype, kernels=kernels, random=random
     )
 
 
-def _traced(spec: Layer, backend: str) -> Program:
+def _traced(spec: Layer, backend: str, compute: object = None) -> Program:
     find_backend(backend).require_installed()
-    program = trace(spec, twins_once=True)
+    program = trace(spec, twins_once=True, compute=compute_name(compute))
     for message in warnings_of(program):
         warnings.warn(message, GradientWarning, stacklevel=3)
     return program
@@ -61,7 +64,7 @@ def model_maker(program: Program, backend: str) -> Callable[..., Any]:
     return make
 
 
-_OPTIONS = [p for p in inspect.signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
+_KEYWORDS = [p for p in inspect.signature(lower).parameters.values() if p.kind is p.KEYWORD_ONLY]
 
 
 def _model_class(program: Program, name: str) -> tuple[Any, Supplies]:
@@ -96,7 +99,9 @@ def native(spec_class: type[Layer], backend: str) -> Any:
 @functools.cache
 def _native(spec_class: type[Layer], backend: str) -> type:
     fields = inspect.signature(spec_class).parameters
-    for option in _OPTIONS:
+    # A spec with a field of this name was native before there was such a keyword.
+    keywords = [p for p in _KEYWORDS if not (p.name == "compute" and p.name in fields)]
+    for option in keywords:
         if option.name in fields:
             raise SpecError(
                 f"{spec_class.__name__}: the field {option.name!r} clashes with native's own "
@@ -104,15 +109,16 @@ def _native(spec_class: type[Layer], backend: str) -> type:
             )
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        options = {option.name: kwargs.pop(option.name, option.default) for option in _OPTIONS}
-        generated, supplies = _model_class(_traced(spec_class(*args, **kwargs), backend), backend)
+        options = {option.name: kwargs.pop(option.name, option.default) for option in keywords}
+        program = _traced(spec_class(*args, **kwargs), backend, options.pop("compute", None))
+        generated, supplies = _model_class(program, backend)
         # Static fields are part of the code, so the methods are known only now.
         object.__setattr__(self, "__class__", _specialized(type(self), generated))  # type: ignore[arg-type]
         with supplying(supplies):
             generated.__init__(self, **options)
 
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    __init__.__signature__ = inspect.Signature([this, *fields.values(), *_OPTIONS])  # type: ignore[attr-defined]
+    __init__.__signature__ = inspect.Signature([this, *fields.values(), *keywords])  # type: ignore[attr-defined]
     members = {"__init__": __init__, "__doc__": spec_class.__doc__, "__module__": __name__}
     cls = type(spec_class.__name__, (find_backend(backend).runtime.Module,), members)
     set_recipe(cls, _native, spec_class, backend)

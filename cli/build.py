@@ -9,6 +9,7 @@ from isolayer.backends.codegen.files import HEADER, print_file
 from isolayer.backends.codegen.hierarchy import Arrays
 from isolayer.backends.registry import find_generated_backend, generated_backends
 from isolayer.backends.runtime import array_files
+from isolayer.backends.runtime.setup import compute_name
 from isolayer.cli.spec_files import load_specs, module_stem, own_imports
 from isolayer.spec import SpecError
 from isolayer.spec.passes.lost_gradients import warnings_of
@@ -17,11 +18,15 @@ from isolayer.spec.tracing.tracer import trace
 
 @own_imports()
 def generate(
-    file: Path, folder: Path, names: Sequence[str] | None, standalone: bool = False
+    file: Path,
+    folder: Path,
+    names: Sequence[str] | None,
+    standalone: bool = False,
+    compute: str | None = None,
 ) -> dict[Path, bytes]:
     backends = [*map(find_generated_backend, names)] if names else generated_backends()
     programs = {
-        name: trace(spec, not standalone, twins_once=True)
+        name: trace(spec, not standalone, twins_once=True, compute=compute_name(compute))
         for name, spec in load_specs(file).items()
     }
     for name, program in programs.items():

@@ -44,6 +44,7 @@ def check_file(options: argparse.Namespace) -> list[Report]:
         seed=options.seed,
         examples=options.examples,
         kernels=options.kernels,
+        compute=options.compute,
         deep=options.deep,
         domains=dict(map(_domain, options.domain or ())),
         vary=dict(map(_variation, options.vary or ())),

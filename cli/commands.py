@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument(
         "--code", metavar="BACKEND", help="print what build writes for torch, jax or tensorflow"
     )
+    for command in (build, check, bench, show):
+        text = "run products in bfloat16 or float16 (default: in the model's own dtype)"
+        command.add_argument("--compute", metavar="DTYPE", help=text)
     show.add_argument("--seed", type=int, default=0, metavar="N", help="for random masks")
     doctor = commands.add_parser(
         "doctor",
@@ -159,7 +162,8 @@ def _build(options: argparse.Namespace) -> int:
 
     files: dict[Path, bytes] = {}
     for file in dict.fromkeys(options.files):
-        own = generate(file, options.output or file.parent, options.backend, options.standalone)
+        folder = options.output or file.parent
+        own = generate(file, folder, options.backend, options.standalone, options.compute)
         if clashes := own.keys() & files.keys():
             raise SpecError(f"two files would both write {min(clashes)}. Rename {file}.")
         files |= own
@@ -180,7 +184,7 @@ def _show(options: argparse.Namespace) -> int:
     if options.code is None:
         show_trees(options.file, options.seed)
     else:
-        show_code(options.file, options.code)
+        show_code(options.file, options.code, options.compute)
     return AGREES
 
 

@@ -39,9 +39,9 @@ class _Row(NamedTuple):
     sparsity: str
 
 
-def show_code(file: Path, backend: str) -> None:
+def show_code(file: Path, backend: str, compute: str | None = None) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # what the spec prints is no part of the code
-        files = generate(file, file.parent, [backend])
+        files = generate(file, file.parent, [backend], compute=compute)
     [code] = [content for path, content in files.items() if path.suffix == ".py"]
     if sys.stdout.isatty():
         highlighted = Syntax("", "python", theme="ansi_dark").highlight(code.decode())

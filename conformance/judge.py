@@ -241,6 +241,8 @@ class Judge:
     def _script(self, check: str, case: Case | None, other_backend: str | None) -> str:
         settings = self._settings
         options = {"checks": [check], "seed": settings.seed, "kernels": settings.kernels}
+        if self._traced.program.compute:
+            options["compute"] = self._traced.program.compute
         if settings.deep:
             options["deep"] = True
         if settings.timeout != TIMEOUT:

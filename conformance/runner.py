@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
@@ -45,6 +45,7 @@ def check(
     seed: int = 0,
     examples: int | None = None,
     kernels: str = "auto",
+    compute: Any = None,
     deep: bool = False,
     domains: Mapping[str, Domain] | None = None,
     cases: Iterable[Case] = (),
@@ -59,6 +60,7 @@ def check(
     - `seed`: the same seed draws the same cases.
     - `examples`: cases for each method and mode: 25, or 100 with `deep`, or fewer for a costly
       model. From 25 up, special values and large sizes are tried too.
+    - `compute`: the dtype of products, as in `lower`. The reference rounds them to it too.
     - `domains`: by name, a range for an argument, a field or a run-time size.
     - `cases`: your own, beside the drawn ones.
     - `vary`: by path, values for static fields. Each combination is checked.
@@ -70,7 +72,7 @@ def check(
     """
     settings = settings_of(
         backends, against=against, checks=checks, seed=seed, examples=examples, kernels=kernels,
-        deep=deep, domains=domains, cases=cases, vary=vary, timeout=timeout,
+        compute=compute, deep=deep, domains=domains, cases=cases, vary=vary, timeout=timeout,
     )  # fmt: skip
     with Workers() as workers:
         return run(type(spec).__name__, spec, settings, workers)
@@ -136,7 +138,7 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, 
 
     forms: dict[KernelForm, None] = {}
     for varied, variation in variations(spec, settings.vary):
-        traced = TracedSpec(varied, settings.seed)
+        traced = TracedSpec(varied, settings.seed, settings.compute)
         for port in settings.ports.values():
             locations(port, traced.fields)  # refuses a bad mapping at once
         yield Plan(traced, settings), settings, variation
@@ -156,7 +158,8 @@ def _assign(traced: TracedSpec, settings: Settings, workers: Workers) -> None:
 
     for backend in settings.backends:
         port = settings.ports.get(backend)
-        job = Job(traced.spec, settings.seed, port, settings.maker, settings.timeout)
+        compute = traced.program.compute
+        job = Job(traced.spec, settings.seed, port, settings.maker, settings.timeout, compute)
         workers[backend].assign(dumps(job, traced.spec, port and port.make, settings.maker))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from isolayer.backends.lowering import model_maker
 from isolayer.backends.registry import find_native_backend, generated_backends, install_command
-from isolayer.backends.runtime.setup import KERNEL_MODES
+from isolayer.backends.runtime.setup import KERNEL_MODES, compute_name
 from isolayer.conformance.cases.case import Case
 from isolayer.conformance.cases.styles import Domain
 from isolayer.conformance.checks import CHECKS
@@ -37,6 +37,7 @@ class Settings:
     enlarges: bool = True  # large sizes are tried
     maker: Maker = model_maker
     shrinks: bool = True
+    compute: str | None = None
 
 
 def settings_of(
@@ -84,6 +85,7 @@ def settings_of(
         ports=ports,
         checks=[check for check in CHECKS if check in chosen],
         seed=int(seed),
+        compute=compute_name(given.compute),
         examples=int(examples),
         deep=bool(given.deep),
         domains=dict(domains or {}),

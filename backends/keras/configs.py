@@ -17,6 +17,7 @@ from isolayer.spec.ir.values import as_numpy, is_array, is_literal
 from isolayer.spec.structure import constructor_arguments, structure_of
 
 FORMAT_VERSION = 1
+WITH_COMPUTE = 2  # the format of a layer that has it, which an older reader would drop in silence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ def described(root: Layer | None, generated: type, path: str) -> dict[str, Any]:
 
 def rebuilt(config: Mapping[str, Any], generated_base: type) -> Any:
     """The spec, or the built class."""
-    if config["format"] > FORMAT_VERSION:
+    if config["format"] > WITH_COMPUTE:
         raise SpecError("this Keras file has a newer format of isolayer's. Upgrade isolayer.")
     if "built" in config:
         return _known_class(config["built"], generated_base)

@@ -93,12 +93,15 @@ class Module(Wrapper, keras.layers.Layer):
             )
         options = {key: getattr(self._manifest, key) for key in ("dtype", "kernels", "random")}
         origin = configs.described(self._source.spec, self._wrapped_class, self._manifest.path)
+        if self._manifest.compute and "spec" in origin:  # a built class has it in its code
+            options |= {"compute": self._manifest.compute, "format": configs.WITH_COMPUTE}
         frozen = [path for path, each in modules(self).items() if not each.trainable]
         return {**origin, **options, "name": self.name, "frozen": frozen}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        options = {key: config[key] for key in ("dtype", "kernels", "random")}
+        keys = ("dtype", "compute", "kernels", "random")
+        options = {key: config[key] for key in keys if key in config}
         source = configs.rebuilt(config, find_backend(cls.below()).runtime.Module)
         is_built = isinstance(source, type)
         layer = wrap(source(**options), "keras") if is_built else lower(source, "keras", **options)

@@ -111,7 +111,8 @@ class Module(PicklesByRecipe):
         accepted = nested(traced.parameters, leaves)
         found = places(self)
         arrays = {path: place.array for path, place in found.items()}
-        result = Reference(self._layer, arrays, training=training).run(method, accepted)
+        run = Reference(self._layer, arrays, training=training, compute=self._manifest.compute)
+        result = run.run(method, accepted)
         for path, place in found.items():
             setattr(place.module, place.name, arrays[path])
         tensors, nest = flatten(result)
@@ -155,16 +156,16 @@ def model_class(program: Program) -> tuple[type, dict[str, Array]]:
     """A class that takes the keywords of `lower`, and the arrays that the spec was given."""
 
     def __init__(self: Module, **options: Any) -> None:
-        self._build(program.root, program, _Setup(**options))
+        self._build(program.root, program, _Setup(**options, compute=program.compute))
 
     cls = type(type(program.root).__name__, (Module,), {"__init__": __init__})
-    set_recipe(cls, _class_of, program.root)
+    set_recipe(cls, _class_of, program.root, program.compute)
     initials = {path: field.initial for path, field in array_fields(program.root).items()}
     return cls, {path: x for path, x in initials.items() if not isinstance(x, Initializer)}
 
 
-def _class_of(spec: Layer) -> type:
-    return model_class(trace(spec))[0]
+def _class_of(spec: Layer, compute: str | None = None) -> type:
+    return model_class(trace(spec, compute=compute))[0]
 
 
 def move(model: Module, device: object) -> Module:

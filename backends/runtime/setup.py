@@ -22,6 +22,7 @@ from isolayer.spec.ir import dtypes, streams
 from isolayer.spec.ir.values import Array, join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
+COMPUTE_DTYPES = ("bfloat16", "float16")
 RANDOM_MODES = ("native", "portable")
 BLANK_REQUEST = "isolayer.blank"
 _T = TypeVar("_T")
@@ -154,6 +155,7 @@ class Manifest:
     modeless: tuple[str, ...] = field(default=(), compare=False, repr=False)
     # Of each buffer that is not saved, and of each other field for as long as it is blank.
     starts: tuple[Start, ...] = field(default=(), compare=False, repr=False)
+    compute: str | None = None  # the dtype that its code has for products, if not the model's
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
@@ -197,6 +199,7 @@ class BaseSetup(ABC):
         kernels: str,
         random: str,
         given: Mapping[str, Array] | None = None,
+        compute: str | None = None,
     ) -> None:
         if not isinstance(seed, Integral) or isinstance(seed, bool):
             raise SpecError(f"seed={seed!r} is not a whole number. Give an int, such as seed=0.")
@@ -205,6 +208,7 @@ class BaseSetup(ABC):
             float_name(dtype),
             one_of("kernels", kernels, KERNEL_MODES),
             one_of("random", random, RANDOM_MODES),
+            compute=compute,
         )
         self._outline: Outline = Outline()
         self.manifest.outline = self._outline
@@ -241,6 +245,7 @@ class BaseSetup(ABC):
         child.manifest = Manifest(
             parent.backend, parent.dtype, parent.kernels, parent.random, join(parent.path, path)
         )
+        child.manifest.compute = parent.compute
         child.manifest.outline = child._outline = Outline(self._outline)
         self._outline.children.append(child._outline)
         child._lineage = [*self._lineage, child.manifest]
@@ -351,6 +356,16 @@ def dtype_name(dtype: object) -> str:
 def float_name(dtype: object) -> str:
     """The name of a dtype that a model can have."""
     return one_of("dtype", dtype_name(dtype), dtypes.NAMED_FLOATS)
+
+
+def compute_name(dtype: object) -> str | None:
+    """The name of a dtype that products can run in, or None for the model's own."""
+    if dtype is not None and dtype_name(dtype) not in COMPUTE_DTYPES:
+        raise SpecError(
+            f"compute={dtype_name(dtype)!r} is no 16-bit float. Use {' or '.join(COMPUTE_DTYPES)}, "
+            "or leave it out to run products in the model's own dtype."
+        )
+    return None if dtype is None else dtype_name(dtype)
 
 
 def one_of(option: str, value: object, choices: tuple[str, ...]) -> str:

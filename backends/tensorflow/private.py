@@ -20,8 +20,26 @@ from tensorflow.python.saved_model import save_context
 left_unconverted = api.autograph_artifact
 # Forward mode differentiates a gradient function, and meanwhile keeps new tapes from recording.
 with_tapes = forwardprop_util.push_forwardprop_state
+unrecorded = record.stop_recording  # no tape follows what runs under it
 # The module that traces the functions of `Dataset.map` and the like, which run on the CPU.
 DATASET_TRACER = structured_function.__name__
+
+
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def is_in_control_flow() -> bool:
+    """Whether a branch or a loop is being traced."""
+    return getattr(current_graph(), "is_control_flow_graph", False)
+
+
+def is_inside(graph: tf.Graph | None) -> bool:
+    """Whether ops go to this graph, or to a branch or a loop in it. None is eager mode."""
+    own = current_graph()
+    while own is not None and own is not graph and getattr(own, "is_control_flow_graph", False):
+        own = own.outer_graph
+    return own is graph
 
 
 def callers_device() -> str:
@@ -37,6 +55,11 @@ def host_view(tensor: tf.Tensor) -> Any:
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether forward mode follows any of them."""
     return bool(forwardprop_util.pack_tangents([*tensors]).tangents)
+
+
+def is_in_forward_mode() -> bool:
+    """Whether a `ForwardAccumulator` is open."""
+    return bool(forwardprop_util.pack_tangents([]).indices)
 
 
 def is_watched(tensor: tf.Tensor) -> bool:

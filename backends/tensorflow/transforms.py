@@ -2,9 +2,11 @@
 
 `tf.vectorized_map` would drop a `tf.custom_gradient` in silence, so each has a converter.
 `tf.recompute_grad` calls a function again for its gradient. That second pass gets the draws and
-buffers that the first one read, in the same order, and assigns nothing.
+buffers that the first one read, in the same order, and assigns nothing. So does that of
+`ops.checkpoint`, from its `Replay`.
 """
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +14,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from isolayer.backends.runtime.replays import Replay, current_replay, skips_write
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import unconverted
 from isolayer.spec.errors import SpecError
@@ -116,6 +119,19 @@ _IS_TRACED = (
 )
 
 
+_HOLDS_A_TRACE = (
+    "ops.checkpoint cannot repeat a layer that draws random numbers or assigns a buffer inside a "
+    "tf.function of its own. Take that off the child, and put tf.function around the whole step."
+)
+_SEEDS = "seeds"  # the source of native draws
+
+
+def own_replay() -> Replay | None:
+    """None in a function that has begun to be traced since, which must keep none of its tensors."""
+    replay = current_replay()
+    return replay if replay and private.is_inside(replay.graph) else None
+
+
 def _passes() -> list[private.Pass]:
     """Those that this code runs in, and can keep tensors for."""
     passes = private.recomputed_passes()
@@ -131,6 +147,8 @@ def _guard_trace() -> None:
 
 
 def _refuse_to_repeat() -> None:
+    if (replay := current_replay()) and replay.is_repeat:
+        raise SpecError(_HOLDS_A_TRACE)
     if any(each.tape is not None for each in private.recomputed_passes()):
         raise SpecError(_IS_TRACED)
 
@@ -163,21 +181,41 @@ def _repeatable(read: Callable[[], tf.Tensor], passes: list[private.Pass]) -> tf
 
 def repeatable_seed() -> tf.Tensor | None:
     """For a stateless draw, where a second pass will need the same one."""
+
+    def draw() -> tf.Tensor:
+        return _repeatable(lambda: tf.random.uniform([2], 0, tf.int32.max, tf.int32), _passes())
+
     _guard_trace()
-    passes = _passes()
-    if not passes:
-        return None
-    return _repeatable(lambda: tf.random.uniform([2], 0, tf.int32.max, tf.int32), passes)
+    if replay := own_replay():
+        seed = replay.read(_SEEDS, draw)
+        replay.note_write(_SEEDS)
+        return seed
+    return draw() if _passes() else None
 
 
 @private.left_unconverted
 def snapshot(buffer: tf.Variable) -> tf.Tensor:
+    if replay := own_replay():
+        return replay.read(id(buffer), lambda: _read_outside_loops(buffer, replay))
+    return _read(buffer)
+
+
+def _read(buffer: tf.Variable) -> tf.Tensor:
     passes = [each for each in private.recomputed_passes() if not each.is_outside_trace]
     return _repeatable(buffer.read_value, passes)
+
+
+def _read_outside_loops(buffer: tf.Variable, replay: Replay) -> tf.Tensor:
+    """A tensor of a loop's or a branch's own graph would be of no use to the second pass."""
+    while replay.outer:
+        replay = replay.outer
+    is_there = replay.graph is private.current_graph()
+    with contextlib.nullcontext() if is_there else replay.graph.as_default():
+        return _read(buffer)
 
 
 @private.left_unconverted
 def assign(buffer: tf.Variable, value: tf.Tensor) -> None:
     _guard_trace()
-    if all(each.tape is None for each in _passes()):
+    if not skips_write(own_replay(), id(buffer)) and all(each.tape is None for each in _passes()):
         buffer.assign(value)

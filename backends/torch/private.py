@@ -59,6 +59,23 @@ def own_state(module: torch.nn.Module) -> dict[str, Any]:
     return entries
 
 
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which it keeps its parameters and its buffers."""
+    return module._parameters, module._buffers
+
+
+def tensors_apart(nest: Any) -> tuple[list[torch.Tensor], Callable[[Sequence[Any]], Any]]:
+    """The tensors of a nest, and a function that puts others in their places and holds none."""
+    leaves, structure = _pytree.tree_flatten(nest)
+    rest = [... if isinstance(x, torch.Tensor) else x for x in leaves]
+
+    def with_tensors(tensors: Sequence[Any]) -> Any:
+        given = iter(tensors)
+        return _pytree.tree_unflatten([next(given) if x is ... else x for x in rest], structure)
+
+    return [x for x in leaves if isinstance(x, torch.Tensor)], with_tensors
+
+
 def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     """Under every name: `named_children` gives a shared one once."""
     return module._modules

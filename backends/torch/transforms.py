@@ -5,7 +5,8 @@ fuses what reads the result with a loop of another rank, it forgets that order a
 first (pytorch/pytorch#185509).
 
 Activation checkpointing repeats a call, which must not assign a buffer again. Where a result
-depends on the buffer, the second pass would need its old value, and is refused.
+depends on the buffer, the second pass would need its old value, and is refused. Only
+`ops.checkpoint` keeps that value.
 """
 
 import functools
@@ -16,6 +17,7 @@ import torch
 from torch.nn import functional
 
 from isolayer.backends.runtime.arguments import refuse, subject
+from isolayer.backends.runtime.replays import current_replay, skips_write
 from isolayer.backends.runtime.setup import Model
 from isolayer.backends.torch.arrays import is_autocast, mapped_first
 from isolayer.backends.torch.private import is_in_backward, is_transforming
@@ -66,9 +68,27 @@ def is_compiling_to_run() -> bool:
     return torch.compiler.is_compiling() and not _is_tracing_for_export()
 
 
+def _copy_unless_repeated(buffer: torch.Tensor, refusal: str) -> torch.Tensor:
+    if refusal and is_in_backward():
+        raise SpecError(refusal)
+    return buffer.clone()
+
+
+def _copy_each(info: Any, axes: Sequence[int | None], buffer: torch.Tensor, refusal: str) -> Any:
+    return BUFFER_COPY(buffer, refusal), axes[0]
+
+
+BUFFER_COPY = opaque_op(
+    "buffer_copy", "(Tensor buffer, str refusal) -> Tensor", _copy_unless_repeated, _copy_each
+)
+
+
 def snapshot(buffer: torch.Tensor) -> torch.Tensor:
     """A compiled backward pass may repeat a plain clone, from the buffer's new value."""
-    return _opaque_copy(buffer.detach()) if is_compiling_to_run() else buffer.clone()
+    if torch.compiler.is_compiling():
+        return BUFFER_COPY(buffer.detach(), "") if is_compiling_to_run() else buffer.clone()
+    replay = current_replay()
+    return (replay.read(id(buffer), buffer.clone) if replay else buffer).clone()
 
 
 class _FencedGradient(torch.autograd.Function):
@@ -182,7 +202,7 @@ _first_pass_only = opaque_op(
 def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
     if torch.compiler.is_compiling():
         _assign_in_graph(buffer, value, "")
-    elif not is_in_backward():
+    elif not (skips_write(current_replay(), id(buffer)) or is_in_backward()):
         buffer.copy_(value.detach())
 
 
@@ -191,6 +211,8 @@ def assign_once(
 ) -> None:
     if torch.compiler.is_compiling():
         _assign_in_graph(buffer, value, f"{subject(layer)}: {problem}")
+    elif skips_write(current_replay(), id(buffer)):
+        return
     elif is_in_backward():
         refuse(layer, problem)
     else:
@@ -206,7 +228,7 @@ def snapshot_once(layer: Model, buffer: torch.Tensor, problem: str = _WOULD_DIFF
     """A checkpoint inside a compiled function repeats the read, but not the assignment."""
     if not is_compiling_to_run():
         return snapshot(buffer)
-    return _first_pass_only(buffer.detach(), buffer.detach(), f"{subject(layer)}: {problem}")
+    return BUFFER_COPY(buffer.detach(), f"{subject(layer)}: {problem}")
 
 
 def without_autocast(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from isolayer.backends.registry import find_backend
-from isolayer.backends.runtime.setup import KERNEL_MODES, float_name, one_of
+from isolayer.backends.runtime.setup import KERNEL_MODES, compute_name, float_name, one_of
 from isolayer.cli.bench.reports import as_json, print_tables
 from isolayer.cli.bench.rows import Framework, Row, Settings
 from isolayer.cli.bench.worker import timed
@@ -25,7 +25,8 @@ from isolayer.spec import SpecError
 def bench_file(options: argparse.Namespace) -> bool:
     """Gives whether every row was timed."""
     kernels = one_of("kernels", options.kernels, KERNEL_MODES)
-    settings = Settings(options.file, float_name(options.dtype), kernels, options.seconds)
+    dtype, compute = float_name(options.dtype), compute_name(options.compute)
+    settings = Settings(options.file, dtype, kernels, options.seconds, compute)
     if not 0 <= settings.seconds < math.inf:
         raise SpecError(f"--seconds {settings.seconds} is not valid. Give a number from 0 up.")
     for name in (name for name in options.backend or () if find_backend(name).is_wrapper):

@@ -19,8 +19,9 @@ def print_tables(
 ) -> None:
     # Wider than any table, so that a narrow terminal cuts no figure short.
     console = Console(markup=False, emoji=False, highlight=False, width=200, soft_wrap=True)
+    dtypes = settings.dtype + (f" with products in {settings.compute}" if settings.compute else "")
     for name, framework in frameworks.items():
-        console.print(f"{name} {framework.version} on {framework.device}, in {settings.dtype}")
+        console.print(f"{name} {framework.version} on {framework.device}, in {dtypes}")
     for title in dict.fromkeys(str(row.workload) for row in rows):
         console.print(f"\n{title}", style="bold")
         for part in _section([row for row in rows if str(row.workload) == title], settings.kernels):
@@ -63,6 +64,7 @@ def as_json(rows: Sequence[Row], frameworks: Mapping[str, Framework], settings: 
     whole = {
         "version": FORMAT_VERSION,
         "dtype": settings.dtype,
+        **({"compute": settings.compute} if settings.compute else {}),
         "kernels": settings.kernels,
         "backends": {name: framework._asdict() for name, framework in frameworks.items()},
         "rows": [_entry(row, settings.kernels) for row in rows],

@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     dtype: str
     kernels: str
     seconds: float
+    compute: str | None = None
 
 
 class Framework(NamedTuple):

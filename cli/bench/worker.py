@@ -69,7 +69,9 @@ def measured(row: Row, spec: Layer, settings: Settings) -> Row:
         call, runs = workload.call(settings.dtype, training=row.backward), {}
         with find_driver(row.backend).allowing(settings.dtype):
             for mode in dict.fromkeys([PLAIN, settings.kernels if workload.kernels else PLAIN]):
-                model = lower(spec, row.backend, dtype=settings.dtype, kernels=mode)
+                model = lower(
+                    spec, row.backend, dtype=settings.dtype, compute=settings.compute, kernels=mode
+                )
                 runs[mode] = make(make.work_of(model, call, row.backward), compiled)
             times, found = milliseconds_for(runs, settings.seconds), {}
             for mode, run in runs.items():

@@ -67,7 +67,9 @@ class Tape(Reference):
 
     def __init__(self, traced: TracedSpec, case: Case) -> None:
         arrays = {**traced.arrays(case), **traced.streams}
-        super().__init__(traced.spec, arrays, training=case.training)
+        super().__init__(
+            traced.spec, arrays, training=case.training, compute=traced.program.compute
+        )
         self._slots: dict[object, Slot] = {}
         self.steps: list[Step] = []
         self.sources: dict[Slot, Source] = {}
@@ -146,10 +148,10 @@ class Tape(Reference):
         self.steps[-1].is_declared = True
         return tensor
 
-    def apply(
+    def evaluate(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
-        tensor = super().apply(op, operands, attributes, result)
+        tensor = super().evaluate(op, operands, attributes, result)
         slots = [self._slot(x) if isinstance(x, Tensor) else x for x in operands]
         self.steps.append(Step(op, slots, attributes, self._slot(tensor)))
         return tensor

@@ -29,8 +29,8 @@ Form: TypeAlias = tuple[str, Variant]  # a method, in one mode and with one set 
 
 
 class TracedSpec:
-    def __init__(self, spec: Layer, seed: int = 0) -> None:
-        self.spec, self.seed, self.program = spec, seed, trace(spec)
+    def __init__(self, spec: Layer, seed: int = 0, compute: str | None = None) -> None:
+        self.spec, self.seed, self.program = spec, seed, trace(spec, compute=compute)
         self.fields = array_fields(spec)
         self.masks = {path: field.mask for path, field in self.fields.items() if field.mask}
         self._make_reference = model_maker(self.program, "numpy")

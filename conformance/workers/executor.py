@@ -50,6 +50,7 @@ class Job:
     port: ports.Port | None = None
     maker: Maker = model_maker
     timeout: float = TIMEOUT
+    compute: str | None = None
 
 
 class Executor:
@@ -58,7 +59,7 @@ class Executor:
     def __init__(self, backend: str, job: Job) -> None:
         self._job, self._driver = job, find_driver(backend)
         host.GUARDS_EVERY_CALL = True
-        self._traced = TracedSpec(job.spec, job.seed)
+        self._traced = TracedSpec(job.spec, job.seed, job.compute)
         self.is_bulky = self._traced.weights > BULKY
         self._locations = ports.locations(job.port, self._traced.fields)
         self._own_paths = {path: location.path for path, location in self._locations.items()}

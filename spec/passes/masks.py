@@ -13,7 +13,8 @@ from isolayer.spec.passes.simplification import drop_dead_nodes
 
 def fuse_masks(program: Program) -> None:
     for _, graph in graphs_of(program):
-        _rewrite(graph)
+        # A bias and an activation do not follow the compute dtype, as the kernel does.
+        _rewrite(graph, takes_followers=not program.compute)
 
 
 def _has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
@@ -49,14 +50,14 @@ def _masking_of(matrix: Value | None, producers: dict[Value, Node]) -> list[Node
     return [first, node] if first and _is_masking(first, matrix.type.shape[::-1]) else []
 
 
-def _rewrite(graph: Graph) -> None:
+def _rewrite(graph: Graph, takes_followers: bool) -> None:
     producers = {value: node for node in graph.nodes for value in node.outputs}
     uses = uses_in(graph)
     only_users = {
         x: node
         for node in graph.nodes
         for x in node.inputs
-        if isinstance(x, Value) and uses[x] == 1
+        if takes_followers and isinstance(x, Value) and uses[x] == 1
     }
     replaced: dict[Node, Node] = {}
     for product in graph.nodes:
