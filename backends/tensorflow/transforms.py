@@ -214,8 +214,13 @@ def _read_outside_loops(buffer: tf.Variable, replay: Replay) -> tf.Tensor:
         return _read(buffer)
 
 
+def may_assign(buffer: tf.Variable) -> bool:
+    """False in a second pass. Ask once for each write."""
+    _guard_trace()
+    return not skips_write(own_replay(), id(buffer)) and all(x.tape is None for x in _passes())
+
+
 @private.left_unconverted
 def assign(buffer: tf.Variable, value: tf.Tensor) -> None:
-    _guard_trace()
-    if not skips_write(own_replay(), id(buffer)) and all(each.tape is None for each in _passes()):
+    if may_assign(buffer):
         buffer.assign(value)

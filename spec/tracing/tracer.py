@@ -33,6 +33,7 @@ from isolayer.spec.structure import (
     methods_of,
     refuse_shared_defaults,
     statics_of,
+    structure_of,
 )
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.adapters import FactoringRecorder
@@ -66,7 +67,7 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
     tracer = _with_every_method(_Tracer(root, twins_once))
     # A layer that has kept something, as a `cached_property` does, differs from its twins now.
     has_changed = twins_once and find_twins(tracer.program.paths) != tracer.program.twins
-    if has_changed or tracer.table.has_shared_an_assigned_layer():
+    if has_changed or tracer.table.has_shared_unlike_buffers():
         twins_once, tracer = False, _with_every_method(_Tracer(root, False))
     while summing := summing_methods(tracer.program) - tracer.inlined:
         tracer = _with_every_method(_Tracer(root, twins_once, tracer.inlined | summing))
@@ -87,9 +88,22 @@ def _with_every_method(tracer: _Tracer) -> _Tracer:
     for layer in tracer.program.paths:
         for method in methods_of(layer).values():
             # Further down, a method without @shaped exists only if some caller gives it shapes.
-            if layer is tracer.program.root or method.shapes is not None:
+            is_declared = layer is tracer.program.root or method.shapes is not None
+            if is_declared and _is_offered(layer, method):
                 tracer.method(layer, method)
     return tracer
+
+
+def _is_offered(layer: Layer, method: Method) -> bool:
+    if method.when is None:
+        return True
+    statics = structure_of(layer).statics
+    if method.when not in statics:
+        raise SpecError(
+            f"{type(layer).__name__}.{method.name} has when={method.when!r}, which is no static "
+            f"field. Name one of: {', '.join(statics)}."
+        )
+    return bool(statics[method.when])
 
 
 class _LearnedShapes(BaseException):
