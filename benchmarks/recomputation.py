@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from benchmarks.allocator import use_fresh_pages
 from isolayer import Layer, Tensor, child, layers, lower, ops, shaped
 from isolayer.cli.bench import memory
 
-BLOCKS, WIDTH, HEADS, TOKENS, DROPOUT = 12, 64, 2, (32, 64), 0.1
+BLOCKS, WIDTH, HEADS, TOKENS, DROPOUT = 12, 64, 2, (64, 64), 0.1
 WAYS = {
     "torch": ("eager", "torch.compile"),
     "jax": ("eager", "jit"),
@@ -91,43 +90,33 @@ def in_tensorflow(model: Any, x: np.ndarray, way: str) -> Step:
     return lambda: [*map(np.asarray, call(given))]
 
 
-def measure(backend: str, way: str) -> dict[str, list[float]]:
-    """Without checkpoints, and then with them."""
+def measure(backend: str, way: str) -> list[float]:
+    """The bytes without checkpoints and with them, and how far the gradients differ."""
     use_fresh_pages()
     step_of = {"torch": in_torch, "jax": in_jax, "tensorflow": in_tensorflow}[backend]
     x = np.random.default_rng(0).standard_normal((*TOKENS, WIDTH), "f")
-    found: dict[str, list[float]] = {"bytes": [], "seconds": []}
-    gradients = []
+    sizes, gradients = [], []
     for recomputes in (False, True):
         spec = Stack([Block(WIDTH) for _ in range(BLOCKS)], recomputes)
         step = step_of(lower(spec, backend, random="portable"), x, way)
         gradients.append(np.concatenate([each.ravel() for each in step()]))
-        start = time.perf_counter()
-        found["bytes"].append((memory.growth(step) or 0) - gradients[-1].nbytes)
-        found["seconds"].append(time.perf_counter() - start)
+        sizes.append((memory.growth(step) or 0) - gradients[-1].nbytes)
     difference = float(np.abs(gradients[1] - gradients[0]).max() / np.abs(gradients[0]).max())
     assert difference < 1e-5, difference
-    return found | {"difference": [difference]}
+    return [*sizes, difference]
 
 
 def main() -> None:
-    headings = "backend", "run by", "without, MB", "with, MB", "memory / without", "time / without"
-    table = Table(*headings, "gradients differ by", box=box.MARKDOWN)
+    headings = "backend", "run by", "without, MB", "with, MB", "with / without", "difference"
+    table = Table(*headings, box=box.MARKDOWN)
     for backend, way in ((backend, way) for backend, ways in WAYS.items() for way in ways):
         command = [sys.executable, "-m", "benchmarks.recomputation", backend, way]
         environment = os.environ | memory.ENVIRONMENT
         done = subprocess.run(command, check=True, capture_output=True, text=True, env=environment)
-        found = json.loads(done.stdout)
-        (without, saving), (plain, repeating) = found["bytes"], found["seconds"]
-        table.add_row(
-            *(backend, way, f"{without / 1e6:.0f}", f"{saving / 1e6:.0f}"),
-            *(
-                f"{saving / without:.2f}",
-                f"{repeating / plain:.1f}",
-                f"{found['difference'][0]:.0e}",
-            ),
-        )
-    Console(width=130).print(table)
+        without, saving, difference = json.loads(done.stdout)
+        sizes = f"{without / 1e6:.0f}", f"{saving / 1e6:.0f}", f"{saving / without:.2f}"
+        table.add_row(backend, way, *sizes, f"{difference:.0e}")
+    Console(width=110).print(table)
 
 
 if __name__ == "__main__":

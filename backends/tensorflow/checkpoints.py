@@ -25,6 +25,12 @@ def checkpoint(function: Callable[..., Any], owner: Any = None) -> Callable[...,
 
     @unconverted
     def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if (
+            private.is_saving()
+            or private.is_in_forward_mode()
+            or not private.may_be_differentiated()
+        ):
+            return function(*args, **kwargs)
         inside = everything_in(function if owner is None else owner)
         layers = [x for x in inside if hasattr(x, "_manifest")]
         if any(is_keras_layer(x) and x.non_trainable_variables for x in inside):
@@ -32,8 +38,6 @@ def checkpoint(function: Callable[..., Any], owner: Any = None) -> Callable[...,
                 f"{subject(layers[0]) if layers else 'a child'} holds a Keras layer with state, "
                 "which a second pass would change again. So ops.checkpoint saves no memory there."
             )
-            return function(*args, **kwargs)
-        if private.is_saving() or private.is_in_forward_mode():
             return function(*args, **kwargs)
         return _Call(function, layers, (args, kwargs)).with_second_pass()
 

@@ -62,6 +62,11 @@ def is_in_forward_mode() -> bool:
     return bool(forwardprop_util.pack_tangents([]).indices)
 
 
+def may_be_differentiated() -> bool:
+    """A tape may yet be put around a traced function, or around a second pass."""
+    return not tf.executing_eagerly() or record.could_possibly_record() or bool(recomputed_passes())
+
+
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a tape that is now recording follows it."""
     return bool(record.should_record_backprop([tensor]))

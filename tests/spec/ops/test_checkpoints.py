@@ -103,6 +103,22 @@ class InLoops(Wrapping):
         return self.counted(x) if self.assigns else x
 
 
+class Cached(Wrapping):
+    """It writes a part of a buffer, which happens in place unless it has a checkpoint itself."""
+
+    rows: Buffer = buffer("8 4", default=init.ones)
+    at: Buffer = buffer("", default=0, dtype=int)
+
+    @shaped("batch 4")
+    def forward(self, x):
+        def written(x):
+            self.rows.assign(rows := ops.dynamic_update_slice(self.rows, x[:2], self.at))
+            self.at.assign(self.at + 1)
+            return ops.tanh(x * ops.mean(rows * rows, 0))
+
+        return self.wrap(written)(written(x))
+
+
 def in_loops(saves, assigns=True):
     return InLoops(saves, layers.MaskedDense(4, 4, np.tri(4) > 0, "tanh"), Counted(), assigns)
 
@@ -118,6 +134,7 @@ SPECS = {
     "nested": lambda saves: Nested(saves, block()),
     "loops": in_loops,
     "loops alone": functools.partial(in_loops, assigns=False),
+    "caches": lambda saves: Stack(saves, [Cached(False), Cached(saves)]),
     "kernels": with_kernels,
 }
 
@@ -184,7 +201,12 @@ COMPILERS = {
     "jax": [None, "jit"],
     "tensorflow": [None, "graph", "xla", "graph in a tape", "xla in a tape"],
 }
-QUICK = [("nested", "torch", None), ("nested", "tensorflow", None), ("stack", "jax", "jit")]
+QUICK = [
+    ("caches", "torch", None),
+    ("nested", "torch", None),
+    ("nested", "tensorflow", None),
+    ("stack", "jax", "jit"),
+]
 PROMISED = [
     ("stack", "torch", "aot_eager"),
     ("stack", "tensorflow", "xla"),
