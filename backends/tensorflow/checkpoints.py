@@ -12,7 +12,7 @@ from isolayer.backends.runtime.replays import Replay
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import unconverted
 from isolayer.backends.tensorflow.module import everything_in, is_keras_layer
-from isolayer.backends.tensorflow.transforms import own_replay
+from isolayer.backends.tensorflow.transforms import own_replay, replaying
 from isolayer.spec.errors import warn_of_model
 
 _Tensors = Sequence[tf.Tensor]
@@ -76,8 +76,7 @@ class _Call:
         floats = iter(operands[len(self._weights) :])
         leaves = [next(floats) if _is_float(x) else x for x in tf.nest.flatten(self._arguments)]
         args, kwargs = tf.nest.pack_sequence_as(self._arguments, leaves)
-        replay.graph = private.current_graph()
-        with replay.entered(), _holding(self._weights, operands):
+        with replaying(replay), _holding(self._weights, operands):
             results = self._function(*args, **kwargs)
         self._results = tf.nest.map_structure(lambda y: y is not None, results)
         return [tf.convert_to_tensor(y) for y in tf.nest.flatten(results) if y is not None]

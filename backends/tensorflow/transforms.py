@@ -126,6 +126,11 @@ _HOLDS_A_TRACE = (
 _SEEDS = "seeds"  # the source of native draws
 
 
+def replaying(replay: Replay) -> contextlib.AbstractContextManager[None]:
+    replay.graph = private.current_graph()
+    return replay.entered()
+
+
 def own_replay() -> Replay | None:
     """None in a function that has begun to be traced since, which must keep none of its tensors."""
     replay = current_replay()
