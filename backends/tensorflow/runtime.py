@@ -24,6 +24,7 @@ from isolayer.backends.tensorflow.arrays import (
     shape,
     to_numpy,
 )
+from isolayer.backends.tensorflow.attention import attention
 from isolayer.backends.tensorflow.bridge import after_top_k, kernel, with_kernels
 from isolayer.backends.tensorflow.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.tensorflow.fft import fftn, irfftn, rfftn
@@ -88,6 +89,7 @@ __all__ = [
     "assign_at",
     "associative_scan",
     "at_least_float32",
+    "attention",
     "avg_pool",
     "batch_norm",
     "broadcastable",
