@@ -1,27 +1,20 @@
 """What lets the second pass of a checkpoint see the buffers and draws that its first pass saw."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 from isolayer.spec.errors import SpecError
-
-_REPLAY: ContextVar[Replay | None] = ContextVar("replay", default=None)
-
-
-def current_replay() -> Replay | None:
-    return _REPLAY.get()
 
 
 class Replay:
     """One pass through a checkpoint. A read is known by its source, and the writes before it."""
 
-    def __init__(self, outer: Replay | None, first: Replay | None = None) -> None:
-        self.outer, self._is_repeat = outer, first is not None
+    def __init__(self, outer: Self | None, first: Self | None = None) -> None:
+        self.outer: Self | None = outer
+        self._is_repeat = first is not None
         self._reads: dict[tuple[Hashable, int], Any] = first._reads if first else {}
         self._writes: Counter[Hashable] = Counter()
         self.graph: Any = None  # that it is traced into, where a framework has those
@@ -57,6 +50,13 @@ class Replay:
             yield
         finally:
             _REPLAY.reset(token)
+
+
+_REPLAY: ContextVar[Replay | None] = ContextVar("replay", default=None)
+
+
+def current_replay() -> Replay | None:
+    return _REPLAY.get()
 
 
 def skips_write(replay: Replay | None, source: Hashable) -> bool:

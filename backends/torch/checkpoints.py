@@ -21,7 +21,7 @@ def checkpoint(function: Callable[..., Any], owner: Any = None) -> Callable[...,
     owner = function if owner is None else owner
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        is_traced = is_exporting() or torch.jit.is_tracing()
+        is_traced = is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         # `torch.func` refuses the hooks on saved tensors that a checkpoint is made of.
         if is_traced or private.is_transforming() or not torch.is_grad_enabled():
             return function(*args, **kwargs)

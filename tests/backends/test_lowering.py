@@ -236,7 +236,7 @@ def test_native_has_the_specs_constructor(backend):
     assert isinstance(model, cls)
     assert list(inspect.signature(cls).parameters) == [
         *("n_in", "n_out", "mask", "weight", "bias"),
-        *("seed", "dtype", "kernels", "random"),
+        *("seed", "dtype", "compute", "kernels", "random"),
     ]
     np.testing.assert_array_equal(run(model, X), run(lower(SparseDense(4, 3), backend, seed=2), X))
     assert run(type(model)(4, 5), X).shape == (3, 5)

@@ -16,6 +16,8 @@ NAME = "second"
 @functools.cache
 def register() -> torch.device:
     private.add_python_device(NAME)
+    # A checkpoint's second pass restores autocast, which asks for this.
+    getattr(torch, NAME).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     return torch.device(NAME, 0)
 
 
