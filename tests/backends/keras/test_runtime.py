@@ -77,7 +77,7 @@ def test_loading_runs_no_code_from_the_file():
     with pytest.raises(SpecError, match="needs the class subprocess:Popen"):
         type(layer).from_config(config)
     with pytest.raises(SpecError, match="Upgrade isolayer"):
-        type(layer).from_config({**config, "format": 2})
+        type(layer).from_config({**config, "format": 3})
 
 
 def test_a_built_class(tmp_path):
