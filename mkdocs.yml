@@ -41,6 +41,7 @@ nav:
       - backends.md
       - editing.md
       - fine-tuning.md
+      - precision.md
       - libraries.md
       - distributed.md
       - checkpoints.md

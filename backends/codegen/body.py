@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from isolayer.spec.ir.graph import (
     AfterTopK,
     Apply,
     AssociativeScan,
+    Boundary,
     Call,
     Cond,
     Constant,
@@ -42,6 +44,7 @@ from isolayer.spec.ir.sizes import (
     evaluate,
 )
 from isolayer.spec.ops.record import Spelling, overflows_half
+from isolayer.spec.passes.checkpoints import Recomputed, with_checkpoints
 from isolayer.spec.passes.headroom import with_headroom
 from isolayer.spec.passes.in_place import Reload, StoreAt, Updated, updated_buffers, with_updates
 from isolayer.spec.passes.recomputation import unrepeatable
@@ -92,6 +95,10 @@ class Body(Buffers):
     ) -> None:
         super().__init__(graph, arguments, file, scope)
         self._wishes: dict[Value, str] = {}  # names for values that the spec gave none
+        self._attributes: set[Value] = set()  # which are read wherever they are used
+        self._rewritten: set[Graph] = set()  # parts of a graph that has had its passes
+        # A second pass needs the old values, so such a method neither borrows nor writes in place.
+        self._has_checkpoints = any(isinstance(node, Boundary) for node in graph.nodes)
 
     def lines(self) -> list[str]:
         for requirement in self._graph.requirements:
@@ -115,8 +122,7 @@ class Body(Buffers):
             self._statements.append(Statement(expression(code)))
 
     def _run(self, graph: Graph) -> None:
-        nodes = with_updates(graph.nodes, graph.results, self._dialect.writes_in_place)
-        nodes = live_nodes(self._unfused(with_headroom(nodes)), graph.results)
+        nodes = graph.nodes if graph in self._rewritten else self._for_printing(graph)
         for at, node in enumerate(nodes):
             if graph is self._graph:  # a branch or a loop gets what it uses as a whole
                 self._protect(node, nodes, at)
@@ -129,6 +135,17 @@ class Body(Buffers):
             if (self._fields | self._fenced).isdisjoint(graph.results):
                 result = self._as_received(graph.nest, graph.results) or result
         self._statements.append(Statement(result, prefix="return "))
+
+    def _for_printing(self, graph: Graph) -> list[Node]:
+        in_place = self._dialect.writes_in_place and not self._has_checkpoints
+        nodes = with_updates(graph.nodes, graph.results, in_place)
+        nodes = live_nodes(self._unfused(with_headroom(nodes)), graph.results)
+        return with_checkpoints(nodes, graph.results, self._is_attribute)
+
+    def _is_attribute(self, node: Node) -> bool:
+        if isinstance(node, Load):
+            return (node.layer, node.field) not in self._scope.assigned
+        return isinstance(node, Constant) and self._layer_scope is not None
 
     def _unfused(self, nodes: Sequence[Node]) -> list[Node]:
         """With its parts in place of each fused op that this backend has no call for."""
@@ -171,6 +188,8 @@ class Body(Buffers):
         self._statements.append(Statement(call))
 
     def _node(self, node: Node) -> None:
+        if self._is_attribute(node):
+            self._attributes.update(node.outputs)
         if isinstance(node, Apply | Fused) and (form := self._kernel_form(node)):
             self._define(node, self._kernel_call(node, form), _noun(node), len(node.outputs) > 1)
         elif isinstance(node, Apply):
@@ -190,6 +209,8 @@ class Body(Buffers):
             self._custom_gradient(node)
         elif isinstance(node, Call):
             self._receive(node, self._call(node), self._wishes)
+        elif isinstance(node, Recomputed):
+            self._checkpoint(node)
         elif isinstance(node, AfterTopK):
             self._define(node, self._after_top_k(node), "hidden")
         elif isinstance(node, Load):
@@ -306,6 +327,28 @@ class Body(Buffers):
         call = ast.Call(expression("iso.with_gradient"), arguments, [])
         self._define(node, call, "out", functions=functions)
 
+    def _checkpoint(self, node: Recomputed) -> None:
+        start, first = expression("iso.checkpoint"), node.body.nodes[0]
+        if isinstance(first, Call) and len(node.body.nodes) == 1:
+            call, layer = self._call(first), self._scope.access(first.layer)
+            owner = [] if unparse(call.func) == layer else [expression(layer)]
+            call.func = ast.Call(start, [call.func, *owner], [])
+            self._receive(first, call, self._wishes)
+            self._follow_views(first)
+            return
+        named = [*self._arguments.values(), *self._atoms.values()]
+        tensors = (x for x in node.inputs if x not in self._attributes)
+        passed = [x for x in tensors if self._bindings[x] not in named]
+        inputs = {str(at): x for at, x in enumerate(passed)}
+        self._rewritten.add(body := dataclasses.replace(node.body, inputs=inputs))
+        function = self._function("recomputed", body, ["hidden"] * len(passed))
+        # It captures nothing, since its second pass may be traced into another graph.
+        captured = [*filter(function.captured().__contains__, named)]
+        function.arguments[:0] = captured
+        callee = ast.Call(start, [function.variable(), ast.Name("self")], [])
+        call = ast.Call(callee, [*(each() for each in captured), *map(self._any, passed)], [])
+        self._define(node, call, "hidden", body.returns_tuple, (function,))
+
     def _define(
         self,
         node: Node,
@@ -332,9 +375,8 @@ class Body(Buffers):
         self._fields.add(value)
 
     def _load(self, node: Load, value: Value) -> None:
-        if self._dialect.view_ops and (node.layer, node.field) in updated_buffers(
-            self._scope.program
-        ):
+        may_borrow = self._dialect.view_ops and not self._has_checkpoints
+        if may_borrow and (node.layer, node.field) in updated_buffers(self._scope.program):
             self._borrow(node, value)
             return
         field = structure_of(node.layer).arrays[node.field]

@@ -24,7 +24,7 @@ class Calls(Expressions):
         # By a nest and the bindings of its values, which are others inside a nested function.
         self._received: dict[tuple[object, ...], Binding] = {}
 
-    def _call(self, node: Call) -> ast.expr:
+    def _call(self, node: Call) -> ast.Call:
         callee = self._scope.access(node.layer)
         if node.method.is_overload:
             callee = f"iso.overload({callee}, {literal(node.method.name)})"

@@ -32,7 +32,7 @@ _ROOT = """
 def __init__(
     self, *, seed: int = 0, dtype: str = "float32", kernels: str = "auto", random: str = "native"
 ) -> None:
-    setup = iso.Setup(seed, dtype, kernels, random{given})
+    setup = iso.Setup(seed, dtype, kernels, random{more})
 """
 
 
@@ -44,11 +44,13 @@ class Hierarchy:
         self._roots: dict[str, Template] = {}
         self._drafts_of: dict[str, dict[int, None]] = {}  # by model
         self._released = ReleasedClasses()
+        self._computes: dict[str, str | None] = {}  # by model
         self.arrays: Arrays = {}
 
     def add_model(self, name: str, program: Program) -> None:
         assigned = {(layer, store.field) for layer, store in stores_of(program)}
         arrays = self.arrays[name] = {}
+        self._computes[name] = program.compute
         numbers: dict[Layer, int] = {}
         printed: dict[Hashable, tuple[Draft, _Given]] = {}
 
@@ -152,8 +154,10 @@ class Hierarchy:
     def _root(self, name: str, template: Template) -> ast.ClassDef:
         """It takes the model's options, and makes the `Setup` that it hands down."""
         has_arrays = self.arrays[name] and self._has_data_file
-        given = f", arrays.read({literal(name)})" if has_arrays else ""
-        [start] = ast.parse(_ROOT.format(given=given)).body
+        more = f", arrays.read({literal(name)})" if has_arrays else ""
+        if compute := self._computes[name]:
+            more += f", compute={literal(compute)}"
+        [start] = ast.parse(_ROOT.format(more=more)).body
         assert isinstance(start, ast.FunctionDef)
         start.body += template.functions[0].body
         template.functions[0] = start

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import shape, unconverted
-from isolayer.backends.tensorflow.transforms import is_first_pass, with_rule
+from isolayer.backends.tensorflow.transforms import may_assign, with_rule
 
 _Corner: TypeAlias = Mapping[int, Any]
 
@@ -58,7 +58,7 @@ def updated(x: tf.Tensor, corner: _Corner, values: tf.Tensor) -> tf.Tensor:
 
 @private.left_unconverted
 def assign_at(buffer: tf.Variable, corner: _Corner, values: tf.Tensor) -> None:
-    if not is_first_pass() or not buffer.shape.num_elements():
+    if not may_assign(buffer) or not buffer.shape.num_elements():
         return
     if isinstance(buffer, tf.distribute.DistributedValues):  # its replicas' values are combined
         buffer.assign(updated(buffer.read_value(), corner, values))

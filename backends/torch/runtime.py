@@ -26,6 +26,7 @@ from isolayer.backends.torch.arrays import (
 )
 from isolayer.backends.torch.attention import attention
 from isolayer.backends.torch.bridge import after_top_k, kernel, with_kernels
+from isolayer.backends.torch.checkpoints import checkpoint
 from isolayer.backends.torch.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.torch.fft import fftn, irfftn, magnitude, rfftn
 from isolayer.backends.torch.functions import (
@@ -110,6 +111,7 @@ __all__ = [
     "check_mode",
     "check_nest",
     "check_result",
+    "checkpoint",
     "cholesky",
     "cond",
     "conv",

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from isolayer.backends.runtime.arguments import subject
+from isolayer.backends.runtime.replays import current_replay, skips_write
 from isolayer.backends.runtime.setup import Model
 from isolayer.backends.torch.functions import maximum_at
 from isolayer.backends.torch.private import is_in_backward, is_transforming
@@ -121,6 +122,8 @@ def assign_at(
     """`layer` is given if a result depends on the buffer, so that no call can be repeated."""
     values = values.detach()
     if not torch.compiler.is_compiling():
+        if skips_write(current_replay(), id(buffer)):
+            return
         refusal = f"{subject(layer)}: {WOULD_DIFFER}" if layer and is_in_backward() else ""
         _write_once(buffer, corner, values, refusal)
     elif not is_compiling_to_run() or is_transforming():
@@ -143,7 +146,9 @@ def _is_recorded(*operands: torch.Tensor) -> bool:
 
 
 def borrow(buffer: torch.Tensor, layer: Model | None = None) -> torch.Tensor:
-    """The buffer itself, unless a compiled backward pass could read it again."""
+    """The buffer itself, unless a checkpoint or a compiled backward pass could read it again."""
+    if not torch.compiler.is_compiling() and current_replay():
+        return snapshot(buffer)
     if not (torch.is_grad_enabled() and is_compiling_to_run()):
         return buffer
     return snapshot_once(layer, buffer) if layer else snapshot(buffer)

@@ -163,6 +163,17 @@ class CustomGradient(Node):
 
 
 @dataclass(eq=False)
+class Boundary(Node):
+    """The start or the end of a checkpoint, between which the backward pass computes again."""
+
+    opens: bool
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
 class Constant(Node):
     array: NDArray[Any]
 
@@ -299,6 +310,7 @@ class Program:
     # Buffers that `freeze` has fixed, so that training leaves them as they are.
     frozen: set[tuple[Layer, str]] = field(default_factory=set)
     twins: dict[Layer, int] = field(default_factory=dict)  # equal layers have one number
+    compute: str | None = None  # the dtype of its products, if not the model's float
 
     def nodes(self, layer: Layer) -> Iterator[Node]:
         for method in self.methods[layer].values():

@@ -16,6 +16,7 @@ array([0., 2.])
 from isolayer.spec.ops import fft as fft
 from isolayer.spec.ops import linalg as linalg
 from isolayer.spec.ops import random as random
+from isolayer.spec.ops.checkpoints import checkpoint as checkpoint
 from isolayer.spec.ops.complex_numbers import complex as complex
 from isolayer.spec.ops.complex_numbers import conj as conj
 from isolayer.spec.ops.complex_numbers import imag as imag

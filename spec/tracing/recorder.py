@@ -20,6 +20,7 @@ from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import (
     Apply,
     AssociativeScan,
+    Boundary,
     Call,
     Cond,
     Constant,
@@ -260,6 +261,16 @@ class Recorder(Run):
                 "would get none. Pass that as an argument."
             )
         return self.add(CustomGradient, [*operands, *used], [result], name, ahead, back)[0]
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        # What may not draw, such as a kernel, has its own way with gradients too.
+        nodes = [] if self.owner is None or self.loop_stream is NO_STREAM else self._target.nodes
+        nodes.append(Boundary((), (), current_line(), opens=True))
+        try:
+            yield
+        finally:
+            nodes.append(Boundary((), (), current_line(), opens=False))
 
     def suggest_name(self, tensor: Tensor, name: str) -> None:
         tensor.value.name = tensor.value.name or name

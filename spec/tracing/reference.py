@@ -22,7 +22,8 @@ from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.methods import Method
 from isolayer.spec.ops.fused_ops import FusedOp
-from isolayer.spec.ops.record import Op, as_tensor
+from isolayer.spec.ops.record import ASTYPE, Op, as_tensor
+from isolayer.spec.passes.mixed_precision import WITH_BIAS, is_product
 from isolayer.spec.structure import evaluating_layers, first_paths, statics_of
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.calls import checked_call, flat_results
@@ -59,13 +60,23 @@ def _alternate(a: Tensor, b: Tensor, axis: int) -> Tensor:
     return ops.stack([a, b], at + 1).reshape(*a.shape[:at], 2 * a.shape[at], *a.shape[at + 1 :])
 
 
+def _in_model_float(product: Tensor) -> Tensor:
+    """It is held in float64, so only a cast to its own dtype rounds it."""
+    return ASTYPE(ASTYPE(product, dtype=product.type.dtype), dtype=dtypes.FLOAT)
+
+
 class Reference(Run):
     """Reads fields and streams from `arrays`, by path, and writes their new values back to it."""
 
     most_turns: int | None = None  # of a loop that has no bound of its own
 
     def __init__(
-        self, root: Layer, arrays: MutableMapping[str, NDArray[Any]], *, training: bool
+        self,
+        root: Layer,
+        arrays: MutableMapping[str, NDArray[Any]],
+        *,
+        training: bool,
+        compute: str | None = None,
     ) -> None:
         super().__init__()
         self.owner = root
@@ -73,7 +84,7 @@ class Reference(Run):
         self.evaluating = evaluating_layers(root)
         self.arrays = arrays
         self._root = root
-        self._training = training
+        self._training, self._compute = training, compute
         self._has_streams = any(path.endswith(streams.STREAM) for path in arrays)
         self._is_rehearsing = False
 
@@ -102,8 +113,26 @@ class Reference(Run):
     def apply(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
+        if rounded := self._in_compute_dtype(op, operands):
+            return _in_model_float(op(*rounded, **attributes))
+        return self.evaluate(op, operands, attributes, result)
+
+    def evaluate(
+        self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
+    ) -> Tensor:
         values = [x.value if isinstance(x, Tensor) else x for x in operands]
         return self.constant(op.numpy(*values, **attributes), result)
+
+    def _in_compute_dtype(self, op: Op | FusedOp, operands: Sequence[Any]) -> list[Any] | None:
+        types = (x.type for x in operands if isinstance(x, Tensor))
+        if not (self._compute and is_product(op, types)):
+            return None
+        return [
+            ASTYPE(x, dtype=self._compute)
+            if isinstance(x, Tensor) and x.dtype == dtypes.FLOAT
+            else x
+            for x in operands
+        ]
 
     def draw_for_owner(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
@@ -120,7 +149,14 @@ class Reference(Run):
         return int(np.subtract(last, first))
 
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:
-        return op.composed(**arguments)
+        if rounded := self._in_compute_dtype(op, [*arguments.values()]):
+            given = dict(zip(arguments, rounded, strict=True))
+            return _in_model_float(self.fuse(op, given))
+        compute, self._compute = self._compute, self._compute if op.name in WITH_BIAS else None
+        try:
+            return op.composed(**arguments)
+        finally:
+            self._compute = compute
 
     def scan(
         self, step: Flat, carries: Sequence[Tensor], sequences: Sequence[Tensor], reverse: bool
@@ -190,10 +226,10 @@ class Reference(Run):
         self, name: str, forward: Flat, backward: Flat, operands: Sequence[Tensor]
     ) -> Tensor:
         [result] = forward(*(x.handle() for x in operands))
-        types = [result.type, result.type, *(x.type for x in operands)]
+        types, compute = [result.type, result.type, *(x.type for x in operands)], self._compute
 
         def pullback(position: int, upstream: Any, y: Any, _: Any, *arrays: Any) -> Any:
-            run = Reference(self._root, self.arrays, training=self._training)
+            run = Reference(self._root, self.arrays, training=self._training, compute=compute)
             with entered(run):
                 return backward(*map(run.constant, (upstream, y, *arrays), types))[position].value
 

@@ -125,6 +125,11 @@ class Run(ABC):
     @abstractmethod
     def store(self, layer: Layer, name: str, value: Tensor) -> None: ...
 
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Around what the backward pass should compute again, which changes no value."""
+        yield
+
     def suggest_name(self, tensor: Tensor, name: str) -> None:  # noqa: B027
         """For its variable in generated code."""
 
