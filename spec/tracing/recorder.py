@@ -310,6 +310,8 @@ class Recorder(Run):
     def note_update(
         self, result: Tensor, base: Tensor, corner: Mapping[int, Any], values: Tensor
     ) -> None:
+        if isinstance(result, Complex):  # which no buffer is
+            return
         is_new = result.value is not base.value and result.value is not values.value
         if corner and is_new and all(isinstance(size, int) for size in base.type.shape):
             starts = zip(corner, self._values([*corner.values()]), strict=True)
