@@ -132,11 +132,18 @@ def _dense(*parameters: _Optional) -> Sequence[Any]:
     return [None if each is None else each.contiguous() for each in parameters]
 
 
+def _is_one(size: Any) -> bool:
+    if torch.compiler.is_compiling():  # a size that may change must get no guard
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(size == 1)
+    return size == 1
+
+
 def _as_batch(x: torch.Tensor) -> torch.Tensor:
     """Channels first, or else rows of channels."""
     # Only images and volumes stay channels-last. With other axes, the compiler would expect
-    # strides that the kernel does not give.
-    if x.ndim in (2, 4, 5):
+    # strides that the kernel does not give. The stride of an axis of size 1 can make the CPU's
+    # backward pass take one layout for the other, and give wrong gradients.
+    if x.ndim == 2 or (x.ndim in (4, 5) and not (x.is_cpu and any(map(_is_one, x.shape[:-1])))):
         return x.movedim(-1, 1)
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 

@@ -35,3 +35,25 @@ def test_a_compiled_norm_can_be_flattened(norm, shape):
     y.sum().backward()
     expected = lower(spec, "numpy")(x.detach().numpy(), training=True)
     torch.testing.assert_close(y, torch.tensor(expected).float(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["standardize", "batch_norm"])
+@pytest.mark.parametrize("shape", [(1, 2, 3, 4), (2, 3, 1, 4), (2, 1, 3, 2, 4)], ids=str)
+def test_an_axis_of_size_one_may_have_any_stride(name, shape):
+    model = lower(as_layer(NORMS[name], " ".join(map(str, shape)), "4"), "torch")
+    x, upstream = torch.randn((2, *shape), generator=torch.Generator().manual_seed(0))
+
+    def gradients(x, upstream):
+        given = x.detach().requires_grad_(), torch.ones(4, requires_grad=True)
+        return torch.autograd.grad(model(*given), given, upstream)
+
+    def with_odd_strides(x):
+        return x.as_strided(
+            shape, [step if n > 1 else 1 for n, step in zip(shape, x.stride(), strict=True)]
+        )
+
+    def channels_first(x):
+        return x.movedim(-1, 1).contiguous().movedim(1, -1)
+
+    for first, second in (with_odd_strides, channels_first), (channels_first, with_odd_strides):
+        torch.testing.assert_close(gradients(first(x), second(upstream)), gradients(x, upstream))
