@@ -20,6 +20,20 @@ from isolayer.spec.ir.graph import Apply, Fused, Graph, Load, Node, Store, Updat
 from isolayer.spec.passes.in_place import StoreAt, Updated, touches
 from isolayer.spec.passes.recomputation import unrepeatable
 
+# Inductor drops a clone, and these where they change nothing. A result could then be the buffer.
+_MAY_DO_NOTHING = {
+    "add",
+    "ceil",
+    "concat",
+    "divide",
+    "floor",
+    "multiply",
+    "pow",
+    "round",
+    "subtract",
+    "trunc",
+}
+
 
 def _call(function: str, *arguments: ast.expr) -> ast.expr:
     return ast.Call(expression(f"iso.{function}"), [*arguments], [])
@@ -32,6 +46,7 @@ class Buffers(Calls):
         super().__init__(graph, arguments, file, scope)
         self._fields: set[Value] = set()  # and their views
         self._borrowed: dict[Value, str] = {}  # each with the name of its buffer
+        self._fenced: set[Value] = set()  # what a compiler might reduce to one of those
 
     def _field(self, node: Load | Store) -> ast.expr:
         return expression(f"{self._scope.access(node.layer)}.{node.field}")
@@ -59,6 +74,7 @@ class Buffers(Calls):
             value, _call("borrow", self._field(load), *self._layer_if_once(load)), load.field
         )
         self._borrowed[value] = load.field
+        self._fenced.add(value)
         self._fields.add(value)
 
     def _rebind(self, value: Value, code: ast.expr, name: str) -> None:
@@ -94,3 +110,4 @@ class Buffers(Calls):
             views = aliases_in(node, {source}, view_ops)
             self._borrowed |= dict.fromkeys(views, self._borrowed[source])
         self._fields |= aliases_in(node, self._fields, view_ops)
+        self._fenced |= aliases_in(node, self._fenced, view_ops | _MAY_DO_NOTHING)

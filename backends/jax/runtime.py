@@ -12,6 +12,7 @@ from isolayer.backends.jax.arrays import (
 )
 from isolayer.backends.jax.attention import attention
 from isolayer.backends.jax.bridge import kernel, with_kernels
+from isolayer.backends.jax.checkpoints import checkpoint
 from isolayer.backends.jax.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.jax.fft import fftn, irfftn, rfftn
 from isolayer.backends.jax.functions import (
@@ -89,6 +90,7 @@ __all__ = [
     "check_mode",
     "check_nest",
     "check_result",
+    "checkpoint",
     "cholesky",
     "concatenate",
     "cond",

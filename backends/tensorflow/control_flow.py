@@ -6,8 +6,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import tensorflow as tf
 
+from isolayer.backends.runtime.replays import Replay
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import Size, shape, unconverted
+from isolayer.backends.tensorflow.transforms import own_replay, replaying
 from isolayer.spec.errors import UNBOUNDED_GRADIENT, SpecError
 from isolayer.spec.ir.prefixes import Joins, prefixes
 
@@ -125,7 +127,7 @@ def _in_graph(
     """`run(functions, given)`, which puts the functions into a branch or a loop.
 
     Those keep lists for their gradient, which cannot leave a compiled function. So for a tape
-    around that function, the backward pass runs them again.
+    around that function, the backward pass runs them again, on the buffers as they were.
     """
     if not private.is_compiling():
         return run(functions, given)
@@ -135,7 +137,8 @@ def _in_graph(
         bodies.append(tf.compat.v1.get_default_graph())
         return _tensors(function(*tensors))
 
-    results = run([functools.partial(watched, each) for each in functions], given)
+    with replaying(reads := Replay(own_replay())):
+        results = run([functools.partial(watched, each) for each in functions], given)
     captures = {id(x): x for body in bodies for x in private.captures_of(body)}
     used = [x for x in captures.values() if x.dtype.is_floating or x.dtype == tf.resource]
     count, operands = len(results), [*given, *used]
@@ -143,7 +146,8 @@ def _in_graph(
     def again(cotangents: _Tensors) -> list[Any]:
         # Cut off, since the functions may use the same tensors from outside.
         first = [*map(tf.stop_gradient, given)]
-        pairs = zip(run(functions, first), cotangents, strict=True)
+        with replaying(Replay(None, reads)):
+            pairs = zip(run(functions, first), cotangents, strict=True)
         targets, weights = zip(*((y, g) for y, g in pairs if y.dtype.is_floating), strict=True)
         return tf.gradients(targets, [*first, *map(private.captured, used)], weights)
 

@@ -229,6 +229,10 @@ def _inside(model: Any, enters_functions: bool) -> dict[int, Any]:
     return found
 
 
+def everything_in(model: Any) -> list[Any]:
+    return [*_inside(model, enters_functions=True).values()]
+
+
 @unconverted
 def _descendants(model: Model) -> tuple[Collection[int], bool]:
     """The ids of all that gets the model's mode, and whether a Keras layer is among them."""

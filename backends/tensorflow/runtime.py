@@ -26,6 +26,7 @@ from isolayer.backends.tensorflow.arrays import (
 )
 from isolayer.backends.tensorflow.attention import attention
 from isolayer.backends.tensorflow.bridge import after_top_k, kernel, with_kernels
+from isolayer.backends.tensorflow.checkpoints import checkpoint
 from isolayer.backends.tensorflow.control_flow import associative_scan, cond, scan, while_loop
 from isolayer.backends.tensorflow.fft import fftn, irfftn, rfftn
 from isolayer.backends.tensorflow.functions import (
@@ -97,6 +98,7 @@ __all__ = [
     "check_inlined",
     "check_nest",
     "check_result",
+    "checkpoint",
     "cholesky",
     "cond",
     "conv",

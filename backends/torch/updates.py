@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from isolayer.backends.runtime.arguments import subject
+from isolayer.backends.runtime.replays import current_replay, skips_write
 from isolayer.backends.runtime.setup import Model
 from isolayer.backends.torch.functions import maximum_at
 from isolayer.backends.torch.private import is_in_backward, is_transforming
@@ -49,13 +50,13 @@ def _write(target: torch.Tensor, corner: _Corner, values: torch.Tensor) -> None:
             target.narrow(axis, first, last - first).copy_(kept)
     elif target.numel():
         places, rows = _rows(target, axis, corner[axis], values)
-        target[(*[slice(None)] * axis, places)] = rows
+        target.index_copy_(axis, places, rows)
 
 
 def _can_read(start: torch.Tensor) -> bool:
     """With no wait for a device, and no value that a trace would keep."""
     is_plain = type(start) is torch.Tensor and start.is_cpu
-    return is_plain and not (torch.jit.is_tracing() or is_transforming())
+    return is_plain and not (torch.jit.is_tracing() or is_transforming())  # type: ignore[attr-defined]
 
 
 def _rows(
@@ -121,6 +122,8 @@ def assign_at(
     """`layer` is given if a result depends on the buffer, so that no call can be repeated."""
     values = values.detach()
     if not torch.compiler.is_compiling():
+        if skips_write(current_replay(), id(buffer)):
+            return
         refusal = f"{subject(layer)}: {WOULD_DIFFER}" if layer and is_in_backward() else ""
         _write_once(buffer, corner, values, refusal)
     elif not is_compiling_to_run() or is_transforming():
@@ -143,7 +146,9 @@ def _is_recorded(*operands: torch.Tensor) -> bool:
 
 
 def borrow(buffer: torch.Tensor, layer: Model | None = None) -> torch.Tensor:
-    """The buffer itself, unless a compiled backward pass could read it again."""
+    """The buffer itself, unless a checkpoint or a compiled backward pass could read it again."""
+    if not torch.compiler.is_compiling() and current_replay():
+        return snapshot(buffer)
     if not (torch.is_grad_enabled() and is_compiling_to_run()):
         return buffer
     return snapshot_once(layer, buffer) if layer else snapshot(buffer)

@@ -20,6 +20,7 @@ from isolayer.spec.ir.entries import is_group
 from isolayer.spec.ir.graph import (
     Apply,
     AssociativeScan,
+    Boundary,
     Call,
     Cond,
     Constant,
@@ -261,6 +262,16 @@ class Recorder(Run):
             )
         return self.add(CustomGradient, [*operands, *used], [result], name, ahead, back)[0]
 
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        # What may not draw, such as a kernel, has its own way with gradients too.
+        nodes = [] if self.owner is None or self.loop_stream is NO_STREAM else self._target.nodes
+        nodes.append(Boundary((), (), current_line(), opens=True))
+        try:
+            yield
+        finally:
+            nodes.append(Boundary((), (), current_line(), opens=False))
+
     def suggest_name(self, tensor: Tensor, name: str) -> None:
         tensor.value.name = tensor.value.name or name
 
@@ -299,6 +310,8 @@ class Recorder(Run):
     def note_update(
         self, result: Tensor, base: Tensor, corner: Mapping[int, Any], values: Tensor
     ) -> None:
+        if isinstance(result, Complex):  # which no buffer is
+            return
         is_new = result.value is not base.value and result.value is not values.value
         if corner and is_new and all(isinstance(size, int) for size in base.type.shape):
             starts = zip(corner, self._values([*corner.values()]), strict=True)

@@ -23,6 +23,7 @@ from isolayer.spec.methods import Method, Parameter
 from isolayer.spec.passes.accumulators import summing_methods, widen_accumulators
 from isolayer.spec.passes.frozen_fields import find_frozen_fields
 from isolayer.spec.passes.masks import fuse_masks
+from isolayer.spec.passes.mixed_precision import cast_products, part_biases
 from isolayer.spec.passes.requirements import broken_limit
 from isolayer.spec.passes.segments import fuse_segments
 from isolayer.spec.passes.top_k import fuse_top_k
@@ -54,7 +55,9 @@ from isolayer.spec.tracing.twins import find_twins
 from isolayer.spec.writes import WriteLog
 
 
-def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Program:
+def trace(
+    root: Layer, for_kernels: bool = True, twins_once: bool = False, compute: str | None = None
+) -> Program:
     """With `twins_once`, equal layers get the same graphs, whose nodes name only the first."""
     if isinstance(root, type) and issubclass(root, Layer):
         raise SpecError(
@@ -77,10 +80,15 @@ def trace(root: Layer, for_kernels: bool = True, twins_once: bool = False) -> Pr
         tracer.refuse_work_in_call(root)
     widen_accumulators(tracer.program, fused_again)
     find_frozen_fields(tracer.program)
+    tracer.program.compute = compute
+    if compute:
+        part_biases(tracer.program)
     if for_kernels:
         fuse_top_k(tracer.program)
         fuse_masks(tracer.program)
         fuse_segments(tracer.program, fused_again)
+    if compute:
+        cast_products(tracer.program, compute)
     return tracer.program
 
 

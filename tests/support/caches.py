@@ -77,6 +77,11 @@ class Store(Layer):
         self._write(-x, at + 1)
         return rows * self.rows
 
+    @shaped("2 time 3", "int[]")
+    def give_unchanged(self, x, at):
+        self._write(x, at)
+        return self.rows**1 * ops.ones(3)
+
     @shaped()
     def total(self):
         return self.rows.sum()
@@ -95,5 +100,5 @@ class Holder(Layer):
 
 METHODS = [
     *("forward", "write_then_read", "read_then_write", "give_old", "give_new"),
-    *("shift", "scatter", "read_between", "undo", "write_twice"),
+    *("shift", "scatter", "read_between", "undo", "write_twice", "give_unchanged"),
 ]
