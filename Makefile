@@ -11,7 +11,7 @@ INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu published gpt2
+.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu published gpt2 imports
 
 test: $(INSTALLED)
 	$(MAKE) -j2 test-quick lint docs
@@ -87,6 +87,11 @@ published gpt2: $(INSTALLED)
 	$(BIN)/python examples/gpt2.py
 	$(BIN)/python examples/llama.py
 	$(BIN)/pytest -q -s -m download tests/examples
+
+# Each part prints what disagrees, and the last two exit 1 if they miss their targets.
+imports: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet transformers timm expecttest
+	for name in samples sweep published; do $(BIN)/python -m benchmarks.importing.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

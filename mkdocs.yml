@@ -38,6 +38,7 @@ nav:
       - sparsity.md
   - Using models:
       - coming-from.md
+      - importing.md
       - backends.md
       - editing.md
       - fine-tuning.md

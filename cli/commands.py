@@ -67,9 +67,13 @@ def _parser() -> argparse.ArgumentParser:
     imports = commands.add_parser(
         "import",
         help="write a PyTorch module as a spec, and its weights beside that",
-        description="It verifies the spec against the module first, and writes nothing if they differ.",
+        description="It compares the spec with the module, and writes nothing if they differ.",
     )
-    imports.add_argument("place", metavar="FILE:NAME", help="a function that gives a module and its example arguments")
+    imports.add_argument(
+        "place",
+        metavar="FILE:NAME",
+        help="a function that gives a module and its example arguments",
+    )
     imports.add_argument("-o", "--output", type=Path, required=True, metavar="SPEC.py")
     imports.add_argument("--force", action="store_true", help="overwrite files that exist")
     doctor = commands.add_parser(
@@ -156,7 +160,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     from isolayer.spec import SpecError
 
-    commands = {"build": _build, "check": _check, "bench": _bench, "show": _show, "doctor": _doctor, "import": _import}
+    commands = {
+        "build": _build,
+        "check": _check,
+        "bench": _bench,
+        "show": _show,
+        "doctor": _doctor,
+        "import": _import,
+    }
     try:
         return commands[options.command](options)
     except SpecError as error:

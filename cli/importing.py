@@ -13,25 +13,28 @@ from isolayer.spec import SpecError
 def import_module(place: str, output: Path, overwrites: bool) -> None:
     from isolayer.importers import Importer
     from isolayer.importers.examples import unpacked
-    from isolayer.importers.importer import report
 
     file, _, name = place.rpartition(":")
     if not (file and name.isidentifier()):
         raise SpecError(f"{place} is not FILE:NAME. Write, for example, model.py:make.")
     if output.suffix != ".py" or output.resolve() == Path(file).resolve():
         raise SpecError(f"-o {output} must be a Python file other than {file}.")
-    weights, constants = (output.with_name(f"{output.stem}{x}.safetensors") for x in ("", "_constants"))
+    weights, constants = (
+        output.with_name(f"{output.stem}{x}.safetensors") for x in ("", "_constants")
+    )
     for path in output, weights, constants:
         if path.exists() and not overwrites:
             raise SpecError(f"{path} exists. Choose another -o, or pass --force to overwrite it.")
     members = vars(run_file(Path(file), "original"))
     if not callable(members.get(name)):
-        raise SpecError(f"{file} has no function {name!r}, which should give a module and its example.")
+        raise SpecError(
+            f"{file} has no function {name!r}, which should give a module and its example."
+        )
     importer = next((x for x in members.values() if isinstance(x, Importer)), Importer())
     found = importer.run(*unpacked(members[name]()))
-    contents = {output: found.text(constants.name).encode()}
-    if found.constants:
-        contents[constants] = encoded(found.constants, {"isolayer_constants": "1"})
+    contents = {output: found.draft.text(constants.name).encode()}
+    if found.draft.constants:
+        contents[constants] = encoded(found.draft.constants, {"isolayer_constants": "1"})
     drafts = {path: path.with_name(f".{path.name}.draft") for path in [*contents, weights]}
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -41,9 +44,11 @@ def import_module(place: str, output: Path, overwrites: bool) -> None:
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
-        raise SpecError(f"cannot write {error.filename}: {error.strerror}. Choose another -o.") from None
+        raise SpecError(
+            f"cannot write {error.filename}: {error.strerror}. Choose another -o."
+        ) from None
     finally:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
-    print(report(found), *(f"wrote {path}" for path in drafts), sep="\n")
+    print(found.report(), *(f"wrote {path}" for path in drafts), sep="\n")

@@ -102,8 +102,12 @@ class Body:
             self.statements.append(Statement(code, has_effect=True))
 
     def lines(self, result: ast.expr) -> list[str]:
-        lengths = {f"self.{k}": len(x) for k, x in self._unit.members.items() if isinstance(x, list)}
-        statements = _needed([*self.statements, Statement(result, prefix="return ")], self._assigning)
+        lengths = {
+            f"self.{k}": len(x) for k, x in self._unit.members.items() if isinstance(x, list)
+        }
+        statements = _needed(
+            [*self.statements, Statement(result, prefix="return ")], self._assigning
+        )
         return render(statements, self.variables, self._context.taken, lengths)
 
     def _frame(self, step: Node | Call) -> Frame | None:
@@ -159,13 +163,28 @@ class Body:
         for node, name in zip(takes, self._parameter_names(call, takes), strict=True):
             is_last = self._find(node).is_last or node in self._graph.wants_last
             arguments.append(self.tensor(node, node.meta["val"].ndim * is_last))
-            if isinstance(x := arguments[-1], Variable) and x not in {*self._named, *self.variables} and name != "x" and not x.is_wanted:
+            if (
+                isinstance(x := arguments[-1], Variable)
+                and x not in {*self._named, *self.variables}
+                and name != "x"
+                and not x.is_wanted
+            ):
                 x.name = name
+            if isinstance(x, Variable) and self._call.reach[call.unit].endswith("]"):
+                x.is_wanted |= (
+                    not body.variables
+                )  # so that the first turn of a loop is like the rest
             body.variables.append(Variable(name))
             body.take(node, body.variables[-1], is_last)
         body.run()
         results = [body.held[node].code() for node in gives]
-        lines = body.lines(results[0] if len(results) == 1 else ast.Tuple(results) if results else arguments and body.variables[0]())
+        lines = body.lines(
+            results[0]
+            if len(results) == 1
+            else ast.Tuple(results)
+            if results
+            else arguments and body.variables[0]()
+        )
         sizes = body._given_sizes
         signature = tuple(x.name + ": int" * (x in sizes.values()) for x in body.variables)
         method = add_method(call.unit, call.module, signature, lines, self._context.training)
@@ -182,7 +201,9 @@ class Body:
         for node, target in zip(gives, targets, strict=True):
             self.take(node, target, body.held[node].is_last)
 
-    def _targets(self, wishes: Sequence[str], names: Sequence[str], is_wanted: bool = False) -> tuple[Variable, ...]:
+    def _targets(
+        self, wishes: Sequence[str], names: Sequence[str], is_wanted: bool = False
+    ) -> tuple[Variable, ...]:
         """The author's names, if there are as many. Any others come last, and are not used."""
         names = names[: len(wishes)] if len(wishes) == 1 else names
         if len(names) == len(wishes) and all(is_name(name) and name != "_" for name in names):
@@ -194,9 +215,14 @@ class Body:
         """Those of the module's `forward`, where a tensor of that shape was passed for one."""
         unused, names = [*self._context.parameters.get(call.module, ())], list[str]()
         for node in takes:
-            own = getattr(self._find(node).code, "name", None) or self._graph.fields.get(node, (0, "x"))[1]
+            own = (
+                getattr(self._find(node).code, "name", None)
+                or self._graph.fields.get(node, (0, "x"))[1]
+            )
             shape = [sympy.sympify(n).subs(self._context.limits.example) for n in shape_of(node)]
-            fitting = [x for x in unused if [*x[1][1:]] == shape[1:] and x[2] == node.meta["val"].dtype]
+            fitting = [
+                x for x in unused if [*x[1][1:]] == shape[1:] and x[2] == node.meta["val"].dtype
+            ]
             if found := [x for x in fitting if x[0] == own] or fitting or unused[: not names]:
                 unused.remove(found[0])
                 own = found[0][0]
@@ -204,11 +230,17 @@ class Body:
         return names
 
     def _operator(self, node: Node, names: Sequence[str]) -> None:
-        parts = {x.args[1]: x for x in node.users if x.target is operator.getitem and x in self._graph.live}
+        parts = {
+            x.args[1]: x
+            for x in node.users
+            if x.target is operator.getitem and x in self._graph.live
+        }
         is_several = not isinstance(node.meta["val"], torch.Tensor)
         try:
             use = self._use(node, parts)
             code = self._translated(node, use)
+            if use.fixed:
+                self._context.limits.fix(use.fixed)
         except (UntranslatableError, UnknownSizeError) as error:
             text = str(error) if str(error) == ON_VALUES else untranslated(node.target, str(error))
             self._context.problems.append(problem_at(node, text))
@@ -221,7 +253,11 @@ class Body:
             if index and isinstance(variable := self._find(index.node).code, Variable):
                 variable.is_wanted = True  # or one line would take them all
         first = next((x for x in node.all_input_nodes if x in self.held), None)
-        wish = getattr(self.held[first].code, "name", "x") if first else node.name.partition("_")[0] or "x"
+        wish = (
+            getattr(self.held[first].code, "name", "x")
+            if first
+            else node.name.partition("_")[0] or "x"
+        )
         if isinstance(code, ast.Name) and hasattr(code, "variable") and nodes[0]:
             targets = (code.variable,)
             if targets[0] not in {*self._named, *self.variables}:
@@ -289,8 +325,12 @@ class Body:
         else:
             entry = operators.TABLE[name]
             template = entry if isinstance(entry, str) else entry(use)
-            tensors = {key: x for key, x in vars(use).items() if isinstance(x, Array) and key != "result"}
-            if name in operators.ELEMENTWISE and any(x.is_last and x.ndim == use.result.ndim for x in tensors.values()):
+            tensors = {
+                key: x for key, x in vars(use).items() if isinstance(x, Array) and key != "result"
+            }
+            if name in operators.ELEMENTWISE and any(
+                x.is_last and x.ndim == use.result.ndim for x in tensors.values()
+            ):
                 use.with_channels_last(*tensors)
                 use.rank = use.result.ndim
         given = vars(use) | {"DTYPE": use.result.dtype, "SHAPE": [*use.result.shape]}
@@ -298,7 +338,9 @@ class Body:
         return tidied(fill(template, bindings, drops_off=not function))
 
     def _stand_in(self, use: Use) -> str:
-        found = [code for unit, code in self._call.reach.items() if unit.spec and unit.path == use.path]
+        found = [
+            code for unit, code in self._call.reach.items() if unit.spec and unit.path == use.path
+        ]
         if not found:
             raise UntranslatableError(f"{use.path} is called from outside its ancestors")
         return f"{found[0]}({', '.join(f'given_{at}' for at in use.spread('given'))})"
@@ -317,7 +359,11 @@ class Body:
         if isinstance(value, torch.dtype):
             return expression(dtype_code(value))
         is_size = name.lower() in ("size", "shape")
-        if type(value) in (int, float) and name not in _STRUCTURAL and not (is_size and value in (1, -1)):
+        if (
+            type(value) in (int, float)
+            and name not in _STRUCTURAL
+            and not (is_size and value in (1, -1))
+        ):
             return ast.Name(self._unit.number("size" if is_size else name, value))
         if not isinstance(value, int | float | str | None):
             raise UntranslatableError(f"its argument {name} is {value!r}")
@@ -340,7 +386,11 @@ def _legible(name: str) -> str:
 
 
 def add_method(
-    unit: Unit, module: torch.nn.Module, parameters: tuple[str, ...], lines: list[str], training: bool
+    unit: Unit,
+    module: torch.nn.Module,
+    parameters: tuple[str, ...],
+    lines: list[str],
+    training: bool,
 ) -> str:
     """The name of the method that has this body in this mode."""
     fitting = {name: x for name, x in unit.methods.items() if x.parameters == parameters}

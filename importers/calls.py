@@ -132,9 +132,13 @@ class Graph:
             return
         unit = self._calls[next(x for x in node.users if x in self._calls)].unit
         own = (name for name, each in unit.fields.items() if not each.is_saved)
-        name = next((x for x in own if fingerprint(unit.fields[x].tensor) == fingerprint(tensor)), None)
+        name = next(
+            (x for x in own if fingerprint(unit.fields[x].tensor) == fingerprint(tensor)), None
+        )
         if name is None:
-            self._tree.add_buffer(unit, name := free_name("constant", {*unit.fields, *unit.members}), tensor)
+            self._tree.add_buffer(
+                unit, name := free_name("constant", {*unit.fields, *unit.members}), tensor
+            )
         self.fields[node] = unit, name
 
     def _assign(self, target: str, node: Node) -> None:
@@ -144,7 +148,7 @@ class Graph:
         if own and order.get(node, -1) <= max(map(order.__getitem__, own[-1].nodes()), default=-1):
             own[-1].assigns[name] = node
         else:
-            text = f"it changes {join(unit.path, name)}, which only that layer's own method can. Move it there."
+            text = f"it changes {join(unit.path, name)}. Move that into its own layer."
             self.problems.append(problem_at(node, text))
 
     def crossings(self, call: Call) -> tuple[list[Node], list[Node]]:
@@ -159,7 +163,9 @@ class Graph:
             if x not in self.fields or self.fields[x][0] not in call.reach
         ]
         outside = {*self.results}
-        outside.update(x for each in self.root.calls() if each not in inner for x in each.assigns.values())
+        outside.update(
+            x for each in self.root.calls() if each not in inner for x in each.assigns.values()
+        )
         gives = [
             node
             for node in own

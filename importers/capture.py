@@ -18,9 +18,14 @@ from isolayer.importers.examples import Example, plain, tensors_in
 from isolayer.importers.operators import name_in_table
 
 PREFIX = "module"  # of each path in the graph
-_RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+_RECURRENT = {
+    torch.lstm: "lstm",
+    torch.gru: "gru",
+    torch.rnn_tanh: "rnn_tanh",
+    torch.rnn_relu: "rnn_relu",
+}
 # Core ATen has these whole, although PyTorch can decompose them.
-_FURTHER = "grid_sampler_2d col2im im2col linalg_cross nan_to_num logit"
+_FURTHER = "grid_sampler_2d col2im im2col logit nan_to_num native_group_norm native_layer_norm"
 
 
 @torch.library.custom_op("isolayer::recurrent", mutates_args=())
@@ -55,8 +60,10 @@ def _(path: str, given: Any, like: Any) -> Any:
 
 
 @contextlib.contextmanager
-def with_stand_ins(module: nn.Module, paths: Collection[str], call: Callable[[], Any]) -> Iterator[None]:
-    """Each size of such a module's results follows the first size of its arguments that equals it."""
+def with_stand_ins(
+    module: nn.Module, paths: Collection[str], call: Callable[[], Any]
+) -> Iterator[None]:
+    """Each size of such a module's results follows the first equal size of its arguments."""
     seen: dict[str, list[tuple[list[int], Any]]] = {path: [] for path in paths}
 
     def note(path: str, _: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -65,14 +72,19 @@ def with_stand_ins(module: nn.Module, paths: Collection[str], call: Callable[[],
     def stand_in(path: str, turns: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         given, (numbers, result) = tensors_in((args, kwargs)), next(turns)
         sizes = dict(zip(numbers[::-1], [n for x in given for n in x.shape][::-1], strict=True))
-        like = [torch.empty([sizes.get(n, n) for n in y.shape], dtype=y.dtype) for y in tensors_in(result)]
+        like = [
+            torch.empty([sizes.get(n, n) for n in y.shape], dtype=y.dtype)
+            for y in tensors_in(result)
+        ]
         results = iter(_stand_in(path, given, like))
         return private.tree_map(lambda y: next(results) if torch.is_tensor(y) else y, result)
 
     with contextlib.ExitStack() as undo:
         for path in paths:
             hook = functools.partial(note, path)
-            undo.enter_context(module.get_submodule(path).register_forward_hook(hook, with_kwargs=True))
+            undo.enter_context(
+                module.get_submodule(path).register_forward_hook(hook, with_kwargs=True)
+            )
         if paths:
             call()
     with contextlib.ExitStack() as undo:
@@ -88,7 +100,9 @@ class _Rewrites(TorchFunctionMode):
         super().__init__()
         self._draws: list[torch.Tensor] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
             x, state, weights, _, _, dropout, train, both, batch_first = args
             options = 1 + both, int(batch_first), float(dropout * train)
@@ -122,7 +136,9 @@ class _Call(nn.Module):
 def pruned_fields(module: nn.Module) -> dict[int, str]:
     """By the key of its hook, each weight that `torch.nn.utils.prune` has given a mask."""
     hooks = private.forward_hooks(module)[0].items()
-    return {key: private.pruned_name(x) for key, x in hooks if isinstance(x, prune.BasePruningMethod)}
+    return {
+        key: private.pruned_name(x) for key, x in hooks if isinstance(x, prune.BasePruningMethod)
+    }
 
 
 @contextlib.contextmanager
@@ -151,8 +167,13 @@ def captured(
     """The program, and its result with a number in place of each tensor."""
     outlines: list[Any] = []  # the capture undoes whatever `forward` assigns to the module
     call = _Call(module, example, outlines.append)
-    sizes = private.tree_map(lambda x: x if x is None else [Dim.AUTO] * x.ndim, dict(arguments))
+    sizes = private.tree_map(
+        lambda x: x if x is None else [Dim.AUTO if n > 1 else Dim.STATIC for n in x.shape],
+        dict(arguments),
+    )
     with _without_pruning(module), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        program = torch.export.export(call, (dict(arguments),), dynamic_shapes=(sizes,), strict=False)
+        program = torch.export.export(
+            call, (dict(arguments),), dynamic_shapes=(sizes,), strict=False
+        )
         return program.run_decompositions(decompositions(kept)), outlines[-1]

@@ -113,7 +113,11 @@ def resized(arguments: dict[str, Any], shapes: Sequence[Sequence[int]]) -> dict[
         if not isinstance(x, torch.Tensor):
             return x
         for axis, size in enumerate(next(remaining)):
-            x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
+            own, positions = max(x.shape[axis], 1), torch.arange(size)
+            x = x.index_select(axis, positions % own)
+            if x.is_floating_point():  # PyTorch would order the ties of a sort as it likes
+                shrinking = 1 - (positions // own) * (1 + axis) / 128
+                x = x * shrinking.view(-1, *[1] * (x.ndim - 1 - axis))
         return x.clone()
 
     return tree_map(in_shape, arguments)

@@ -19,7 +19,7 @@ from isolayer.importers.tree import Field, Method, Unit, units_in
 
 # By the kind of number, what the name of an attribute that holds it would have in it.
 _WORDS = {
-    "size": r"^(?!.*(layer|kernel))(.*(size|dim|num|channels|features|heads|width|embed|length)|[nd]_)",
+    "size": r"^(?!.*(layer|kernel))(.*(size|dim|num|chan|features|heads|width|embed|len)|[nd]_)",
     "depth": "layer|depth|blocks",
 }
 # PyTorch's own layers, whose sizes may be equal by chance.
@@ -28,9 +28,19 @@ _AXES: dict[tuple[type, str], str] = {
     (nn.Linear, "bias"): "out_features",
     (nn.Embedding, "weight"): "num_embeddings embedding_dim",
     **{(kind, "bias"): "out_channels" for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)},
-    **{(kind, "weight"): "out_channels in_channels" + " kernel_size" * 3 for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+    **{
+        (kind, "weight"): "out_channels in_channels" + " kernel_size" * 3
+        for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    },
 }
-_DECLARERS = {"buffer", "child", "init", "shaped", "static", "trainable"}  # which a field could hide
+_DECLARERS = {
+    "buffer",
+    "child",
+    "init",
+    "shaped",
+    "static",
+    "trainable",
+}  # which a field could hide
 _SMALL = 8  # Equal numbers below this may well mean different things.
 
 
@@ -77,9 +87,14 @@ class Family:
         for own in holders:
             found = [{k: _one(x) for k, x in getattr(each, "__dict__", {}).items()} for each in own]
             for name in sorted(found[0], key=lambda name: name != hint):
-                same = (type(x.get(name)) is type(n) and x[name] == n for x, n in zip(found, values, strict=True))
+                same = (
+                    type(x.get(name)) is type(n) and x[name] == n
+                    for x, n in zip(found, values, strict=True)
+                )
                 is_rate = type(values[0]) is float and values[0] not in (0, 1)
-                is_apt = name == hint or (re.search(_WORDS[hint], name) if hint in _WORDS else is_rate)
+                is_apt = name == hint or (
+                    re.search(_WORDS[hint], name) if hint in _WORDS else is_rate
+                )
                 if is_name(name) and is_apt and name not in self.statics and all(same):
                     return name
         return None
@@ -89,7 +104,9 @@ class Family:
         self.statics[name] = tuple(values)
         return name
 
-    def size(self, values: Sequence[int], wish: str, is_named: bool = False, is_own: bool = False) -> str | None:
+    def size(
+        self, values: Sequence[int], wish: str, is_named: bool = False, is_own: bool = False
+    ) -> str | None:
         """The static for a size. None if it had better stay a number."""
         is_fixed = len({*values}) == 1
         if is_named and self.statics.get(wish) == tuple(values):
@@ -115,7 +132,12 @@ class Family:
             if DEFAULTS.get(hint) in values:
                 self.defaults[name] = DEFAULTS[hint]
             return name
-        if is_own and DEFAULTS.get(hint) != values[0] and type(values[0]) is float and (name := self._attribute(values, hint)):
+        if (
+            is_own
+            and DEFAULTS.get(hint) != values[0]
+            and type(values[0]) is float
+            and (name := self._attribute(values, hint))
+        ):
             self.defaults[name := self._add(name, values)] = values[0]
             return name
         return None
@@ -133,7 +155,9 @@ class Family:
 
     def new(self, unit: Unit) -> New:
         at = self.units.index(unit)
-        return New(self.name, tuple((name, values[at]) for name, values in self.parameters().items()))
+        return New(
+            self.name, tuple((name, values[at]) for name, values in self.parameters().items())
+        )
 
     def parameters(self) -> dict[str, Sequence[Any]]:
         """As PyTorch's layers have them: the inputs' size first, and what has a default last."""
@@ -150,7 +174,9 @@ def _one(value: object) -> object:
 
 def in_both_modes(method: Method) -> list[str]:
     """It branches on the mode around each run of statements that differ."""
-    usual, special = (method.bodies.get(mode, method.bodies.get(not mode)) for mode in (False, True))
+    usual, special = (
+        method.bodies.get(mode, method.bodies.get(not mode)) for mode in (False, True)
+    )
     old, new = _statements(usual), _statements(special)
     lines = []
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
@@ -181,13 +207,20 @@ def _height(unit: Unit) -> int:
 class Families:
     """`declare` gives a field's tag and options, as they follow its shape."""
 
-    def __init__(self, root: Unit, taken: set[str], declare: Callable[[Field], tuple[str, str, str]]) -> None:
+    def __init__(
+        self,
+        root: Unit,
+        taken: set[str],
+        declare: Callable[[Field], tuple[str, str, str]],
+        decorator: str,
+        size_names: set[str],
+    ) -> None:
         self._root, self._taken, self._declare = root, taken, declare
         self._of: dict[Unit, Family] = {}
         self.classes: list[list[str]] = []
         self.shared: dict[Unit, tuple[str, str]] = {}  # its variable, and what makes it
         self.own_specs: dict[Unit, str] = {}
-        self.decorator, self.size_names = "", set[str]()  # of the top layer's `forward`
+        self.decorator, self.size_names = decorator, size_names  # of the top layer's `forward`
 
     def write(self) -> str:
         """Children's classes come first. It gives the expression for the top layer."""
@@ -228,13 +261,21 @@ class Families:
 
     def _write_class(self, units: list[Unit]) -> None:
         first = units[0]
-        members = {name: [self._made(unit.members[name]) for unit in units] for name in first.members}
+        members = {
+            name: [self._made(unit.members[name]) for unit in units] for name in first.members
+        }
         wish = type(first.module).__name__
         wish = wish if is_name(wish) else "Module"
-        name = next(x for x in (f"{wish}{n if n > 1 else ''}" for n in itertools.count(1)) if x not in self._taken)
+        name = next(
+            x
+            for x in (f"{wish}{n if n > 1 else ''}" for n in itertools.count(1))
+            if x not in self._taken
+        )
         self._taken.add(name)
         own = {*first.fields, *first.members, *first.methods, "training"}
-        family = Family(name, units, own | self.size_names, getattr(self._root.module, "config", None))
+        family = Family(
+            name, units, own | self.size_names, getattr(self._root.module, "config", None)
+        )
         self._of |= dict.fromkeys(units, family)
         fields = [self._field(family, each) for each in first.fields]
         children = []
@@ -259,7 +300,9 @@ class Families:
 
     def _field(self, family: Family, name: str) -> str:
         first, sizes = family.units[0], []
-        named = _AXES.get((type(first.module), name.removesuffix("_orig").removesuffix("_mask")), "").split()
+        named = _AXES.get(
+            (type(first.module), name.removesuffix("_orig").removesuffix("_mask")), ""
+        ).split()
         for axis in range(first.fields[name].tensor.ndim):
             values = [unit.fields[name].tensor.shape[axis] for unit in family.units]
             wish = named[axis] if named else "n"
@@ -282,7 +325,9 @@ class Families:
             yield f"def {name}({', '.join(['self', *method.parameters])}):"
             yield from indented(with_numbers(in_both_modes(method), codes))
 
-    def code(self, made: Sequence[Any], family: Family | None, hint: str = "", is_size: bool = False) -> str:
+    def code(
+        self, made: Sequence[Any], family: Family | None, hint: str = "", is_size: bool = False
+    ) -> str:
         """One expression for what each of a family's layers holds at some place."""
         first = made[0]
         if isinstance(first, Named):
@@ -293,7 +338,13 @@ class Families:
             return f"{{{', '.join(pairs)}}}"
         if isinstance(first, Runs):
             columns = zip(*(x.runs for x in made), strict=True)
-            return self._list([(self.code([x for x, _ in runs], family), [n for _, n in runs]) for runs in columns], family)
+            return self._list(
+                [
+                    (self.code([x for x, _ in runs], family), [n for _, n in runs])
+                    for runs in columns
+                ],
+                family,
+            )
         if isinstance(first, New):
             inner = next(each for each in self._of.values() if each.name == first.name)
             items, is_positional = [], first.name != getattr(self._of.get(self._root), "name", None)
@@ -307,7 +358,9 @@ class Families:
                     code = f"self.{own}" if own else literal(values[0])
                 else:
                     code = self.code(values, family, name, inner.is_size(name))
-                is_plain = code == f"self.{name}" or not (name in inner.defaults or name in inner.given)
+                is_plain = code == f"self.{name}" or not (
+                    name in inner.defaults or name in inner.given
+                )
                 is_positional &= is_plain
                 items.append(code if is_positional else f"{name}={code}")
             return f"{first.name}({', '.join(items)})"
@@ -333,7 +386,9 @@ _KINDS = {Runs: "list", Keyed: "dict"}
 def with_numbers(lines: Sequence[str], codes: Sequence[str]) -> list[str]:
     """Texts in quotes stay as they are."""
     pattern = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|(?<![\w.])_(\d+)_\b""")
-    return [pattern.sub(lambda found: codes[int(found[1])] if found[1] else found[0], x) for x in lines]
+    return [
+        pattern.sub(lambda found: codes[int(found[1])] if found[1] else found[0], x) for x in lines
+    ]
 
 
 def _is_alike(made: Sequence[Any]) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from isolayer import Tensor, ops
+from isolayer.spec import Tensor, ops
 
 
 def indexed(x: Tensor, key: tuple[object, ...], values: Tensor, adds: bool = False) -> Tensor:
@@ -168,3 +168,52 @@ def recurrent(
             outputs.append(y)
         x = ops.concat(outputs, -1)
     return [x, *(ops.stack(parts) for parts in zip(*finals, strict=True))]
+
+
+def antialiased(x: Tensor, sizes: Sequence[int], cubic: bool = False) -> Tensor:
+    for axis, size in enumerate(sizes, 1):
+        ratio = ops.astype(x.shape[axis], float) / size
+        gap = ops.arange(x.shape[axis])[:, None] + 0.5 - (ops.arange(size) + 0.5) * ratio
+        gap = ops.abs(gap) / ops.maximum(ratio, 1)
+        near, far = (1.5 * gap - 2.5) * gap * gap + 1, -0.5 * (gap - 1) * (gap - 2) ** 2
+        weights = ops.where(gap < 1, near, far * (gap < 2)) if cubic else ops.relu(1 - gap)
+        x = ops.moveaxis(ops.moveaxis(x, axis, -1) @ (weights / weights.sum(0)), -1, axis)
+    return x
+
+
+def window_cells(
+    x: Tensor, counts: Sequence[int], steps: Sequence[Sequence[int]], fill: float
+) -> tuple[Tensor, Tensor]:
+    """Each window's entries, and their flat positions. `steps` has PyTorch's four for each axis."""
+    n = len(counts)
+    cells, is_inside = ops.asarray(0), ops.asarray(True)
+    for axis, (window, stride, padding, dilation) in enumerate(steps):
+        shape, size = [1] * 2 * n, x.shape[axis - n]
+        shape[axis], shape[n + axis] = counts[axis], window
+        own = ops.arange(counts[axis])[:, None] * stride - padding + ops.arange(window) * dilation
+        own = own.reshape(shape)
+        cells, is_inside = cells * size + own, is_inside & (own >= 0) & (own < size)
+    total = math.prod(x.shape[-n:])
+    cells = ops.where(is_inside, cells, total).reshape(*counts, math.prod(x[0] for x in steps))
+    return ops.take(x.reshape(*x.shape[:-n], total), cells, -1, fill), cells
+
+
+def max_pool_with_indices(
+    x: Tensor, counts: Sequence[int], steps: Sequence[Sequence[int]]
+) -> tuple[Tensor, Tensor]:
+    values, cells = window_cells(x, counts, steps, -math.inf)
+    first = ops.argmax(values, -1, keepdims=True)
+    cells = ops.broadcast_to(cells, values.shape)
+    return ops.take_along_axis(values, first)[..., 0], ops.take_along_axis(cells, first)[..., 0]
+
+
+def embedding_bag(rows: Tensor, is_kept: Tensor, offsets: Tensor, count: int, mode: int) -> Tensor:
+    bags = ops.searchsorted(offsets, ops.arange(rows.shape[0]), "right") - 1
+    combine = ops.segment_sum, ops.segment_mean, ops.segment_max
+    return combine[mode](rows, ops.where(is_kept, bags, count), count)
+
+
+def pair_distances(x: Tensor, p: float) -> Tensor:
+    count = x.shape[0]
+    pairs = [first * count + second for first in range(count) for second in range(first + 1, count)]
+    return ops.take(distances(x, x, p).reshape(-1), pairs)

@@ -36,6 +36,7 @@ class Use:
         self.result = results[0]
         self.last: set[str] = set()  # the arguments that it takes with the channels last
         self.gives_last = False
+        self.fixed: list[Any] = []  # the sizes that our op needs as numbers
         self.gives: list[int] | None = None  # the results in its tuple, if those are not all
 
     def __getattr__(self, name: str) -> Any:

@@ -41,10 +41,10 @@ def name_in_table(operator: Any) -> str | None:
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor hardsigmoid hardswish
-    isfinite isinf isnan lgamma log log10 log1p log2 log_sigmoid logical_not mish reciprocal relu
+    isfinite isinf isnan lgamma log log10 log1p log2 log_sigmoid mish reciprocal relu
     relu6 rsqrt selu sigmoid sign signbit silu sin sinh sqrt square tan tanh trunc
 """
-_SAME_NAME_OF_TWO = "atan2 copysign hypot logaddexp logical_and logical_or logical_xor maximum minimum"
+_SAME_NAME_OF_TWO = "atan2 copysign hypot logaddexp maximum minimum"
 for _names, _entry in {
     **{name: f"ops.{name}(x)" for name in _SAME_NAME.split()},
     **{name: f"ops.{name}(x, other)" for name in _SAME_NAME_OF_TWO.split()},
@@ -52,6 +52,7 @@ for _names, _entry in {
     "detach": "ops.stop_gradient(x)",
     "neg": "-x",
     "round.default": "ops.round(x)",
+    "round.decimals": "ops.round(x * 10.0**decimals) / 10.0**decimals",
     "eq": "x == other",
     "ne": "x != other",
     "lt": "x < other",
@@ -81,8 +82,9 @@ for _names, _entry in {
     "linear": lambda op: f"ops.linear(x, weight.T{', bias' * bool(op.bias)})",
     "einsum": "ops.einsum(equation, *tensors)",
     "t": lambda op: "x.T" if op.x.ndim == 2 else "x",
-    "empty empty_strided empty_permuted empty_like zeros zeros_like new_zeros": "ops.zeros(SHAPE, dtype=DTYPE)",
-    "ones ones_like new_ones": "ops.ones(SHAPE, dtype=DTYPE)",
+    "empty empty_strided empty_permuted empty_like": "ops.zeros(SHAPE, DTYPE)",
+    "zeros zeros_like new_zeros": "ops.zeros(SHAPE, DTYPE)",
+    "ones ones_like new_ones": "ops.ones(SHAPE, DTYPE)",
     "full full_like new_full": "ops.full(SHAPE, fill_value, DTYPE)",
     "fill.Scalar": "ops.full(SHAPE, value, DTYPE)",
     "scalar_tensor": "ops.asarray(s, DTYPE)",
@@ -122,6 +124,13 @@ def _add(op: Use) -> str:
 translates("sub", ELEMENTWISE)(lambda op: f"x - {_scaled(op, 'other')}")
 translates("rsub", ELEMENTWISE)(lambda op: f"other - {_scaled(op, 'x')}")
 translates("mul", ELEMENTWISE)(lambda op: _in_result_dtype(op, "x * other"))
+
+
+@translates("logical_and logical_or logical_xor logical_not", ELEMENTWISE)
+def _logical(op: Use) -> str:
+    given = {name: getattr(op, name) for name in ("x", "other") if getattr(op, name)}
+    flags = (name if x.dtype == torch.bool else f"{name} != 0" for name, x in given.items())
+    return f"ops.{op.name}({', '.join(flags)})"
 
 
 @translates("div", ELEMENTWISE)
@@ -192,7 +201,9 @@ def _reshape(op: Use) -> str:
         op.as_it_is()
         return "x"
     # What is hard to name need not be.
-    sizes = [-1 if given == -1 and 0 not in shape else n for given, n in zip(op.size, shape, strict=True)]
+    sizes = [
+        -1 if given == -1 and 0 not in shape else n for given, n in zip(op.size, shape, strict=True)
+    ]
     unnamed = [at for at, n in enumerate(sizes) if not isinstance(n, int) and n not in x.shape]
     if unnamed and -1 not in sizes:
         sizes[unnamed[-1]] = -1
@@ -221,7 +232,9 @@ def _permute(op: Use) -> str:
         order[op.dim0], order[op.dim1] = order[op.dim1], order[op.dim0]
     if op.x.is_last:
         op.last, order = {"x"}, [last_axis(dim, count) for dim in order]
-    if count > 2 and (op.wants_last or (count > 3 and order == [0, count - 1, *range(1, count - 1)])):
+    if count > 2 and (
+        op.wants_last or (count > 3 and order == [0, count - 1, *range(1, count - 1)])
+    ):
         op.gives_last, order = True, [order[0], *order[2:], order[1]]
     moved = [at for at, dim in enumerate(order) if at != dim]
     if len(moved) == 2:
@@ -256,7 +269,10 @@ def _cut(op: Use, length: Any) -> str:
     first = "start" if start != 0 else ""
     if op.step != 1:
         return f"{first}:{'end' * (end != _END)}:step"
-    if sympy.expand(length - (-start if isinstance(start, int) and start < 0 else size - start)) == 0:
+    if (
+        sympy.expand(length - (-start if isinstance(start, int) and start < 0 else size - start))
+        == 0
+    ):
         return f"{first}:" if end == _END or not isinstance(size, int) or start else ":"
     return f"{first}:end"
 
@@ -357,7 +373,9 @@ def _scatter_reduce(op: Use) -> str:
 def _index_add(op: Use) -> str:
     if not op.x.ndim:
         return f"x + {_scaled(op, 'source')}.sum()"
-    return f"ops.scatter_add(x, index{'[None]' * (not op.index.ndim)}, {_scaled(op, 'source')}, dim)"
+    return (
+        f"ops.scatter_add(x, index{'[None]' * (not op.index.ndim)}, {_scaled(op, 'source')}, dim)"
+    )
 
 
 @translates("as_strided")
@@ -515,9 +533,8 @@ def _search(op: Use) -> str:
     return f"ops.searchsorted({'boundaries' if op.boundaries else 'sorted_sequence'}, x, side)"
 
 
-@translates("layer_norm native_layer_norm rms_norm")
+@translates("layer_norm rms_norm")
 def _layer_norm(op: Use) -> str:
-    op.only(0)
     op.eps = torch.finfo(op.x.dtype).eps if op.eps is None else op.eps
     axes = f", n_axes={len(op.normalized_shape)}" * (len(op.normalized_shape) > 1)
     function = "rms_norm(x, weight" if op.name == "rms_norm" else "layer_norm(x, weight, bias"
@@ -529,11 +546,10 @@ def _channels(op: Use) -> None:
         op.with_channels_last("x")
 
 
-@translates("group_norm native_group_norm", WANTS_CHANNELS_LAST)
+@translates("group_norm", WANTS_CHANNELS_LAST)
 def _group_norm(op: Use) -> str:
-    op.only(0)
     _channels(op)
-    op.num_groups = op.num_groups or op.group
+    op.fixed.append(op.x.shape[1])
     return "ops.group_norm(x, num_groups, weight, bias, eps=eps)"
 
 
@@ -574,6 +590,7 @@ def _images(op: Use, count: int, call: str) -> str:
 @translates("convolution conv1d conv2d conv3d", WANTS_CHANNELS_LAST)
 def _convolution(op: Use) -> str:
     count = op.weight.ndim - 2
+    op.fixed += op.weight.shape
     _per_axis(op, count, "stride", "padding", "dilation", "output_padding")
     options = "stride=stride, padding=padding, dilation=dilation, groups=groups"
     rest = f"{'bias, ' * bool(op.bias)}{options}"
@@ -592,20 +609,34 @@ def _dimensions(op: Use) -> int:
 _POOLS = [f"{kind}_pool{n}d" for kind in ("max", "avg") for n in (1, 2, 3)]
 
 
-@translates(" ".join([*_POOLS, "max_pool2d_with_indices max_pool3d_with_indices"]), WANTS_CHANNELS_LAST)
+@translates(
+    " ".join([*_POOLS, "max_pool2d_with_indices max_pool3d_with_indices"]), WANTS_CHANNELS_LAST
+)
 def _pool(op: Use) -> str:
     count = _dimensions(op)
-    op.only(0)
     _per_axis(op, count, "kernel_size", "stride", "padding", "dilation")
-    if op.dilation not in (1, None) or op.divisor_override:
-        raise UntranslatableError("it has a dilation or a divisor")
-    window = "kernel_size" if isinstance(op.kernel_size, list) or count == 2 else f"(kernel_size,) * {count}"
+    if op.dilation not in (1, None) or op.divisor_override or 1 in op.used:
+        steps = op.kernel_size, op.stride or op.kernel_size, op.padding, op.dilation or 1
+        by_axis = (x if isinstance(x, list) else [x] * count for x in steps)
+        op.steps, op.counts = [*map(list, zip(*by_axis, strict=True))], [*op.result.shape[-count:]]
+        if op.divisor_override:
+            return "window_cells(x, counts, steps, 0)[0].sum(-1) / divisor_override"
+        return "max_pool_with_indices(x, counts, steps)" + "[0]" * (len(op.results) == 1)
+    op.only(0)
+    window = (
+        "kernel_size"
+        if isinstance(op.kernel_size, list) or count == 2
+        else f"(kernel_size,) * {count}"
+    )
     options = "stride=stride, padding=padding, ceil_mode=ceil_mode"
     options += ", count_padding=False" * (op.count_include_pad is False)
     return _images(op, count, f"ops.{op.name[:3]}_pool(images, {window}, {options})")
 
 
-@translates(" ".join([*(f"adaptive_{x}" for x in _POOLS), "_adaptive_avg_pool2d _adaptive_avg_pool3d"]), WANTS_CHANNELS_LAST)
+@translates(
+    " ".join([*(f"adaptive_{x}" for x in _POOLS), "_adaptive_avg_pool2d _adaptive_avg_pool3d"]),
+    WANTS_CHANNELS_LAST,
+)
 def _adaptive_pool(op: Use) -> str:
     count, kind = _dimensions(op), "max" if "max" in op.name else "avg"
     op.only(0)
@@ -647,4 +678,44 @@ def _attention(op: Use) -> str:
     return f"ops.attention(x, key, value{mask}, causal=is_causal, scale=scale, dropout=dropout)"
 
 
+@translates("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", WANTS_CHANNELS_LAST)
+def _antialiased(op: Use) -> str:
+    if op.align_corners or op.scale_factors or op.scales_h or op.scales_w:
+        raise UntranslatableError("it aligns corners or has factors")
+    op.with_channels_last("x")
+    op.sizes, op.cubic = [*op.result.shape[2:]], "cubic" in op.name
+    return "antialiased(x, sizes, cubic=cubic)"
+
+
+@translates("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(op: Use) -> str:
+    if op.scale_grad_by_freq:
+        raise UntranslatableError("it has scale_grad_by_freq")
+    op.only(0)
+    op.count = op.result.shape[0]
+    rows = "ops.take(x, indices, 0)" + " * per_sample_weights[:, None]" * bool(
+        op.per_sample_weights
+    )
+    return f"embedding_bag({rows}, indices != padding_idx, offsets, count, {op.mode})"
+
+
+@translates("_pdist_forward")
+def _pair_distances(op: Use) -> str:
+    op.fixed.append(op.x.shape[0])
+    return "pair_distances(x, p)"
+
+
+@translates("_fft_r2c _fft_c2c _fft_c2r")
+def _fourier(op: Use) -> str:
+    is_forward = op.name == "_fft_r2c" or op.forward
+    op.norm = ("backward", "ortho", "forward")[:: 1 if is_forward else -1][op.normalization]
+    is_half = op.onesided or op.name == "_fft_c2r"
+    op.sizes = [op.result.shape[dim] for dim in op.dim] if op.name == "_fft_c2r" else None
+    return f"ops.fft.{'' if is_forward else 'i'}{'r' if is_half else ''}fftn(x, sizes, dim, norm)"
+
+
+translates("view_as_real")("ops.stack([ops.real(x), ops.imag(x)], -1)")
+translates("view_as_complex")("ops.complex(x[..., 0], x[..., 1])")
+translates("_conj _conj_physical", ELEMENTWISE)("ops.conj(x)")
+translates("complex")("ops.complex(x, imag)")
 translates("recurrent")("recurrent(kind, x, states, weights, directions, time_axis, dropout)")

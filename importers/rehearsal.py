@@ -45,7 +45,7 @@ def _frame_of(function: Any) -> Frame | None:
 
 
 def _is_a_librarys(hook: Any) -> bool:
-    """Those of pruning and of norms on weights, and those with which transformers collects results."""
+    """Such as those of pruning, and those with which transformers collects results."""
     return str(getattr(hook, "__module__", "")).partition(".")[0] in ("torch", "transformers")
 
 

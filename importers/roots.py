@@ -35,7 +35,9 @@ def limits_of(modes: Sequence[Sequence[Node]], example: Sequence[torch.Tensor]) 
             for condition, is_authors in private.guards_of(size):
                 if condition.free_symbols <= limits.example.keys():
                     limits.add(condition, is_authors)
-    limits.example = {x: n for x, n in limits.example.items() if x in usual} | {x: limits.example[x] for x in limits.equal}
+    limits.example = {x: n for x, n in limits.example.items() if x in usual} | {
+        x: limits.example[x] for x in limits.equal
+    }
     return limits
 
 
@@ -66,7 +68,9 @@ class Nests:
 
     def definitions(self) -> Iterator[str]:
         for kind, name in self.named.items():
-            yield "\n    ".join([f"class {name}(NamedTuple):", *(f"{x}: Tensor" for x in kind._fields)])
+            yield "\n    ".join(
+                [f"class {name}(NamedTuple):", *(f"{x}: Tensor" for x in kind._fields)]
+            )
 
     def code(self, nest: Any, leaves: Iterator[ast.expr]) -> ast.expr:
         if nest is None:
@@ -80,13 +84,19 @@ class Nests:
         if not hasattr(nest, "_fields"):
             return (ast.List if isinstance(nest, list) else ast.Tuple)(members)
         if (kind := type(nest)) not in self.named:
-            self.named[kind] = free_name(kind.__name__ if is_name(kind.__name__) else "Result", self._taken)
+            self.named[kind] = free_name(
+                kind.__name__ if is_name(kind.__name__) else "Result", self._taken
+            )
             self._taken.add(self.named[kind])
         return ast.Call(ast.Name(self.named[kind]), members, [])
 
 
 def declaration(
-    arguments: Mapping[str, Any], nodes: Sequence[Node], shapes: Sequence[Any], names: Mapping[Any, str], nests: Nests
+    arguments: Mapping[str, Any],
+    nodes: Sequence[Node],
+    shapes: Sequence[Any],
+    names: Mapping[Any, str],
+    nests: Nests,
 ) -> str:
     def pattern(node: Node, shape: Any) -> ast.expr:
         text = " ".join(str(names.get(size, size)) for size in shape)
@@ -98,7 +108,10 @@ def declaration(
 
 
 def write_root(
-    contexts: Sequence[Context], arguments: Mapping[str, Any], names: Mapping[Any, str], nests: Nests
+    contexts: Sequence[Context],
+    arguments: Mapping[str, Any],
+    names: Mapping[Any, str],
+    nests: Nests,
 ) -> None:
     """The limits are known only once the calls of both modes have been written."""
     bodies = [Body(context, context.graph.root) for context in contexts]
@@ -115,7 +128,9 @@ def write_root(
         graph = context.graph
         result = nests.code(graph.outline, (body.tensor(node)() for node in graph.results))
         body.statements[:0] = [_required(x, body, names) for x in context.limits.tests(names)]
-        add_method(graph.root.unit, graph.root.module, parameters, body.lines(result), context.training)
+        add_method(
+            graph.root.unit, graph.root.module, parameters, body.lines(result), context.training
+        )
 
 
 def _required(condition: Any, body: Body, names: Mapping[Any, str]) -> Statement:

@@ -1,6 +1,6 @@
 """Sizes, which PyTorch has as SymPy's expressions, as a spec's arithmetic."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -28,24 +28,41 @@ class Limits:
     def __init__(self, example: Mapping[Any, int]) -> None:
         self.example = example  # by symbol
         self.conditions: dict[Any, None] = {}
-        self.equal: dict[Any, Any] = {}  # what one mode's graph knows of the other's symbols
+        self.equal: dict[Any, Any] = {}  # the symbols that stand for others, or for numbers
 
     def settled(self, expression: Any) -> Any:
         """With the example's choice in place of each `max` and `min`, and that as a limit."""
         if not isinstance(expression, sympy.Basic):
             return expression
         if not expression.args:
-            return self.equal.get(expression, int(expression) if expression.is_Integer else expression)
+            return self.equal.get(
+                expression, int(expression) if expression.is_Integer else expression
+            )
         parts = [*map(self.settled, expression.args)]
         kind = type(expression).__name__
         if kind not in ("Max", "Min"):
             return expression if parts == [*expression.args] else expression.func(*parts)
         chosen = (max if kind == "Max" else min)(
-            parts, key=lambda part: (sympy.sympify(part).subs(self.example), isinstance(part, int) == (kind == "Min"))
+            parts,
+            key=lambda part: (
+                sympy.sympify(part).subs(self.example),
+                isinstance(part, int) == (kind == "Min"),
+            ),
         )
         for part in parts:
             self.add((sympy.Ge if kind == "Max" else sympy.Le)(chosen, part), is_authors=False)
         return chosen
+
+    def fix(self, sizes: Iterable[Any]) -> None:
+        """From now on these are as in the example."""
+        for size in sizes:
+            for symbol in getattr(size, "free_symbols", ()):
+                self.equal[symbol] = self.example[symbol]
+        self.equal = {x: self.equal.get(y, y) for x, y in self.equal.items()}
+        earlier, self.conditions = self.conditions, {}
+        self.conditions = {
+            x: None for x in map(self.settled, earlier) if getattr(x, "free_symbols", None)
+        }
 
     def add(self, condition: Any, is_authors: bool) -> None:
         """PyTorch's own code also asks about strides and sizes of 1, which change no result."""
@@ -60,7 +77,9 @@ class Limits:
             self.add(next(x for x in condition.args if x.subs(self.example)), is_authors)
         else:
             condition = self.settled(condition)
-            if getattr(condition, "free_symbols", None) and (is_authors or not _only_excludes_one(condition)):
+            if getattr(condition, "free_symbols", None) and (
+                is_authors or not _only_excludes_one(condition)
+            ):
                 self.conditions[condition] = None
 
     def tests(self, names: Mapping[Any, str]) -> Iterator[Any]:
@@ -77,7 +96,10 @@ class Limits:
 
 
 def _only_excludes_one(condition: Any) -> bool:
-    if not isinstance(condition, sympy.core.relational.Relational) or condition.rel_op in ("==", "!="):
+    if not isinstance(condition, sympy.core.relational.Relational) or condition.rel_op in (
+        "==",
+        "!=",
+    ):
         return False
     is_strict = condition.rel_op in ("<", ">")
     return bool(condition.lts.is_number and condition.lts <= 2 - is_strict)
@@ -99,11 +121,19 @@ def code_of(size: Any, known: Mapping[Any, str]) -> str:
     if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
         top, bottom = _as_ratio(size.args[0])
         top = top + bottom - 1 if kind == "CeilToInt" else top
-        return code_of(top, known) if bottom == 1 else f"({code_of(top, known)} // {code_of(bottom, known)})"
+        return (
+            code_of(top, known)
+            if bottom == 1
+            else f"({code_of(top, known)} // {code_of(bottom, known)})"
+        )
     if kind == "Add":
-        terms = sorted(size.args, key=lambda term: (term.could_extract_minus_sign(), term.is_number))
+        terms = sorted(
+            size.args, key=lambda term: (term.could_extract_minus_sign(), term.is_number)
+        )
         signed = (
-            f"- {code_of(-term, known)}" if term.could_extract_minus_sign() else f"+ {code_of(term, known)}"
+            f"- {code_of(-term, known)}"
+            if term.could_extract_minus_sign()
+            else f"+ {code_of(term, known)}"
             for term in terms
         )
         return f"({' '.join(signed).removeprefix('+ ')})"

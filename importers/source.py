@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from isolayer import Layer, layers, ops
+from isolayer import layers
 from isolayer.backends.codegen.layout import lines_of
-from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import literal
 from isolayer.importers import helpers
 from isolayer.importers.bodies import array_code, dtype_code
 from isolayer.importers.calls import MOST_LITERALS
 from isolayer.importers.tidying import finished
 from isolayer.importers.tree import Field, fingerprint
-from isolayer.spec import SpecError
+from isolayer.spec import Layer, SpecError, ops
 from isolayer.spec.ir.values import Array
 from isolayer.spec.structure import structure_of
 
@@ -29,7 +28,20 @@ HELPERS = {
     for name, function in vars(helpers).items()
     if inspect.isfunction(function) and function.__module__ == helpers.__name__
 }
-_OURS = "Buffer Layer Tensor Trainable buffer child init layers ops shaped static trainable".split()
+_OURS = [
+    "Buffer",
+    "Layer",
+    "Tensor",
+    "Trainable",
+    "buffer",
+    "child",
+    "init",
+    "layers",
+    "ops",
+    "shaped",
+    "static",
+    "trainable",
+]
 _IMPORTS = [
     {
         "math": "import math",
@@ -39,10 +51,8 @@ _IMPORTS = [
     {"np": "import numpy as np", "load_file": "from safetensors.numpy import load_file"},
     {"isolayer": "import isolayer"},
 ]
-GLOBALS = frozenset(
-    [*_OURS, *HELPERS, *(name for group in _IMPORTS for name in group), "CONSTANTS", "self", "model"]
-    + ["bool", "complex", "dict", "float", "int", "list", "slice"]
-)
+_BUILT_IN = ["CONSTANTS", "bool", "complex", "dict", "float", "int", "list", "model", "self"]
+GLOBALS = frozenset([*_OURS, *HELPERS, *_BUILT_IN, *(name for group in _IMPORTS for name in group)])
 
 
 class Fields:
@@ -55,8 +65,12 @@ class Fields:
     def declare(self, field: Field) -> tuple[str, str, str]:
         if id(field) not in self._declared:
             dtype = dtype_code(field.tensor.dtype)
-            options = [f"default={self._initial(field) if field.is_saved else self._values(field.tensor)}"]
-            options += [f"dtype={dtype}"] * (dtype != "float") + ["saved=False"] * (not field.is_saved)
+            options = [
+                f"default={self._initial(field) if field.is_saved else self._values(field.tensor)}"
+            ]
+            options += [f"dtype={dtype}"] * (dtype != "float") + ["saved=False"] * (
+                not field.is_saved
+            )
             options += [f"mask={literal(field.mask)}"] if field.mask else []
             kind = "Trainable" if field.is_trainable else "Buffer"
             self._declared[id(field)] = kind, kind.lower(), ", ".join(options)
@@ -64,12 +78,16 @@ class Fields:
 
     @staticmethod
     def _initial(field: Field) -> str:
-        """A checkpoint gives the real values. These make a model that trains, and can be checked."""
+        """A checkpoint gives the real values. With these the model trains, and can be checked."""
         if field.tensor.dtype == torch.bool:
             return "init.ones"
         if field.tensor.ndim > 1 and field.tensor.is_floating_point():
             return "init.normal(0.02)"
-        return "init.ones" if field.name.endswith(("weight", "scale", "gamma", "var")) else "init.zeros"
+        return (
+            "init.ones"
+            if field.name.endswith(("weight", "scale", "gamma", "var"))
+            else "init.zeros"
+        )
 
     def _values(self, tensor: torch.Tensor) -> str:
         entries = tensor.detach().flatten()
@@ -102,7 +120,9 @@ def _users_source(thing: Any) -> str:
     try:
         return textwrap.dedent(inspect.getsource(thing)).rstrip()
     except (OSError, TypeError):
-        raise SpecError(f"{thing!r} has no source to copy. Define it in the file, with def or class.") from None
+        raise SpecError(
+            f"{thing!r} has no source to copy. Define it in the file, with def or class."
+        ) from None
 
 
 def constructor_of(value: Any, copied: dict[str, Any]) -> str:
@@ -110,7 +130,8 @@ def constructor_of(value: Any, copied: dict[str, Any]) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(constructor_of(each, copied) for each in value)}]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{literal(k)}: {constructor_of(x, copied)}' for k, x in value.items())}}}"
+        pairs = (f"{literal(key)}: {constructor_of(each, copied)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, Layer):
         structure = structure_of(value)
         given = (x for x in dataclasses.fields(value) if x.name not in structure.arrays)
@@ -139,7 +160,9 @@ def _definitions_for(blocks: Sequence[str], copied: Mapping[str, Any]) -> list[s
         text = _without_annotations(thing) if thing in HELPERS.values() else _users_source(thing)
         written[name], module = "", inspect.getmodule(thing)
         for used in sorted(_names_in([text]) - written.keys()):
-            if inspect.getmodule(inner := getattr(module, used, None)) is module and callable(inner):
+            if inspect.getmodule(inner := getattr(module, used, None)) is module and callable(
+                inner
+            ):
                 add(used, inner)
         written[name] = written.pop(name) + text
 
@@ -166,13 +189,18 @@ def file_text(
     blocks.append("\n".join(laid_out(f"{name} = {code}") for name, code in assignments.items()))
     blocks[:0] = _definitions_for(blocks, copied)
     if constants_file and "CONSTANTS" in _names_in(blocks):
-        blocks.insert(0, f"CONSTANTS = load_file(Path(__file__).with_name({literal(constants_file)}))")
+        blocks.insert(
+            0, f"CONSTANTS = load_file(Path(__file__).with_name({literal(constants_file)}))"
+        )
     used = _names_in(blocks)
     groups = [[line for name, line in group.items() if name in used] for group in _IMPORTS]
     ours = f"from isolayer import {', '.join(name for name in _OURS if name in used)}"
     if len(ours) > 100:
         ours = "from isolayer import (\n" + "".join(f"    {x},\n" for x in _OURS if x in used) + ")"
     groups[-1].append(ours)
+    # Their order would depend on a project's line length, and on what it counts as its own.
+    if groups[1] or len(ours.partition("\n")[0]) > 88:
+        next(filter(None, groups)).insert(0, "# isort: skip_file")
     heading = "\n\n".join([f'"""{title}"""', *("\n".join(x) for x in groups if x)])
     gap = "\n\n" if blocks[0].startswith("CONSTANTS") else "\n\n\n"
     return heading + gap + "\n\n\n".join(blocks) + "\n"

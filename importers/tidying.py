@@ -21,7 +21,9 @@ def _shortened(items: list[ast.expr]) -> list[ast.expr]:
     inner = [getattr(x.value, "elts", None) if isinstance(x, ast.Starred) else None for x in items]
     items = [x for own, given in zip(items, inner, strict=True) for x in given or [own]]
     first = _axis(items[0]) if items else None
-    count = next((at for at, x in enumerate(items) if not first or _axis(x) != (first[0], at)), len(items))
+    count = next(
+        (at for at, x in enumerate(items) if not first or _axis(x) != (first[0], at)), len(items)
+    )
     if count < 2:
         return items
     leading = ast.Subscript(items[0].value, ast.Slice(upper=ast.Constant(count)))  # type: ignore[attr-defined]
@@ -56,7 +58,9 @@ class _Finish(ast.NodeTransformer):
         self.generic_visit(node)
         if (name := ast.unparse(node.func)).startswith("ops."):
             usual = {k: repr(x) for k, x in DEFAULTS.items() if k != "stride" or "conv" in name}
-            node.keywords = [k for k in node.keywords if usual.get(k.arg or "") != ast.unparse(k.value)]
+            node.keywords = [
+                k for k in node.keywords if usual.get(k.arg or "") != ast.unparse(k.value)
+            ]
             while node.args and ast.unparse(node.args[-1]) == "None":
                 node.args.pop()
         return node

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from isolayer import Layer
 from isolayer.backends.codegen.syntax import is_name, literal
 from isolayer.importers import private
 from isolayer.importers.capture import pruned_fields
 from isolayer.importers.problems import Problem
+from isolayer.spec import Layer
 from isolayer.spec.ir.values import join
 
 _TAKEN = {*dir(Layer), "forward", "training"}
@@ -99,7 +99,10 @@ class Tree:
         return self._places.get(id(tensor))
 
     def add_buffer(self, unit: Unit, name: str, tensor: torch.Tensor) -> None:
-        unit.fields[name], self._places[id(tensor)] = Field(name, tensor, is_saved=False), (unit, name)
+        unit.fields[name], self._places[id(tensor)] = (
+            Field(name, tensor, is_saved=False),
+            (unit, name),
+        )
 
     def drop_idle_layers(self) -> None:
         """Those that have no array and are never called, such as an `Identity`."""
@@ -113,11 +116,20 @@ class Tree:
 
     def _member(self, module: nn.Module, path: str) -> Any:
         children = private.children_of(module)
+        for key in children:  # the capture pastes each into Python code, between quotes
+            if not key.isprintable() or {*key} & {*"\\'\""}:
+                self.problems.append(Problem(path, None, f"{key!r} cannot be a key. Rename it."))
         is_list = isinstance(module, nn.ModuleList | nn.Sequential)
         is_container = isinstance(module, nn.ModuleDict) or not all(map(is_name, children))
-        if (is_container or (is_list and not children)) and path not in self._specs and not _own_fields(module):
+        if (
+            (is_container or (is_list and not children))
+            and path not in self._specs
+            and not _own_fields(module)
+        ):
             members = {key: self._member(child, join(path, key)) for key, child in children.items()}
-            return [*members.values()] if [*members] == [*map(str, range(len(members)))] else members
+            return (
+                [*members.values()] if [*members] == [*map(str, range(len(members)))] else members
+            )
         return self._unit(module, path)
 
     def _unit(self, module: nn.Module, path: str) -> Unit:
@@ -137,8 +149,8 @@ class Tree:
         for name, each in fields.items():
             if first := self.place_of(each.tensor):
                 self.notes.append(
-                    f"{join(path, name)} is tied to {join(first[0].path, first[1])}, and only whole "
-                    "layers can be shared. The spec has it once, under the latter path."
+                    f"{join(path, name)} is tied to {join(first[0].path, first[1])}, and only "
+                    "whole layers can be shared. The spec has it once, under the latter path."
                 )
             else:
                 unit.fields[name], self._places[id(each.tensor)] = each, (unit, name)
@@ -147,7 +159,7 @@ class Tree:
             self.notes.append("the top module is a container, so each path starts with `layers.`.")
         else:
             unit.members = {key: self._member(x, join(path, key)) for key, x in children.items()}
-        for name in [*unit.fields, *unit.members]:
+        for name in [*fields, *unit.members]:
             if not is_name(name) or name in _TAKEN or name.startswith("__"):
                 text = f"{name!r} cannot be the name of a layer's field. Rename it."
                 self.problems.append(Problem(path, None, text))

@@ -1,7 +1,6 @@
 """Compares an imported spec with its original: results, gradients and buffers."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,15 +9,21 @@ import sympy
 import torch
 from torch import nn
 
-from isolayer import Layer, cast, lower
+from isolayer.backends import cast, lower
 from isolayer.importers import private
+from isolayer.importers.drafts import Draft
 from isolayer.importers.examples import Example, plain, resized, tensors_in
 from isolayer.importers.rehearsal import in_mode
 from isolayer.spec import SpecError
 
 TOLERANCE = 1e-3  # of an array's largest entry
+_NOTHING = 1e-9  # An array that should be 0 is only rounding, which in float64 is far below this.
 _STEPS = 1, 2, -1, -2, 4, 8, 16, 32, -32, 64
 _aten = torch.ops.aten
+
+
+class UnrunnableError(Exception):
+    """The spec refuses to be built, or refuses a call."""
 
 
 class Difference(NamedTuple):
@@ -31,7 +36,7 @@ class Difference(NamedTuple):
 
 
 class _WithoutChance(private.DispatchMode):
-    """Each draw has one outcome, with which dropout keeps every entry, so the two can be compared."""
+    """Gives each draw one outcome, with which dropout keeps every entry."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, kind = op(*args, **kwargs or {}), op.overloadpacket
@@ -45,7 +50,12 @@ class _WithoutChance(private.DispatchMode):
 
 
 def _observed(
-    module: nn.Module, args: Any, kwargs: Any, inputs: Sequence[torch.Tensor], dtype: torch.dtype, is_original: bool = False
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    inputs: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+    is_original: bool = False,
 ) -> dict[str, torch.Tensor | None]:
     """Of a call that leaves the module as it is."""
 
@@ -55,14 +65,20 @@ def _observed(
     weights = {k: own(x).requires_grad_(x.requires_grad) for k, x in module.named_parameters()}
     buffers = {k: own(x).clone() for k, x in module.named_buffers()}
     with _WithoutChance() if module.training else contextlib.nullcontext():
-        results = tensors_in(plain(torch.func.functional_call(module, (weights, buffers), args, kwargs)))
+        results = tensors_in(
+            plain(torch.func.functional_call(module, (weights, buffers), args, kwargs))
+        )
     found: dict[str, Any] = {f"result {at}": y.detach() for at, y in enumerate(results)}
     wanted = {f"the gradient of {path}": x for path, x in weights.items() if x.requires_grad}
     wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
     ends, generator = [y for y in results if y.requires_grad], torch.Generator().manual_seed(0)
     upstream = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in ends]
     with contextlib.suppress(*(RuntimeError,) * is_original):  # then it has no gradient to compare
-        slopes = torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True) if ends and wanted else ()
+        slopes = (
+            torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True)
+            if ends and wanted
+            else ()
+        )
         found |= dict.fromkeys(wanted) | dict(zip(wanted, slopes, strict=False))
     return found | {f"the buffer {path}": x for path, x in buffers.items()}
 
@@ -80,7 +96,7 @@ def _gaps(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[
     floor = 1e-3 * max((x for k, x in scales.items() if "gradient" in k), default=0)
     for subject in ours.keys() & theirs.keys():
         a, b = ours[subject], theirs[subject]
-        scale = max(scales[subject], floor if "gradient" in subject else 0) or 1
+        scale = max(scales[subject], floor if "gradient" in subject else 0, _NOTHING)
         if a is None or b is None:
             yield max(_largest(a), _largest(b)) / scale, subject
         elif a.shape != b.shape:
@@ -95,36 +111,35 @@ def _gaps(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[
 
 
 class Verifier:
-    def __init__(self, module: nn.Module, spec: Layer, example: Example) -> None:
-        self._module, self._example = module, example
-        with warnings.catch_warnings():
+    def __init__(self, module: nn.Module, example: Example, draft: Draft) -> None:
+        self._module, self._example, self._draft = module, example, draft
+        sizes = (size for shape in draft.shapes for size in shape)
+        self._sizes = {x: draft.limits.example[x] for x in sizes if x in draft.limits.example}
+        with _running_ours(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user's own `lower` will give them
-            self.model = lower(spec, "torch", kernels="off")
+            self.spec = draft.spec()
+            self.model = lower(self.spec, "torch", kernels="off")
+        self._varies = True  # whether the arguments get gradients, which PyTorch may refuse
 
-    def _compared(self, arguments: dict[str, Any], training: bool, dtype: torch.dtype) -> tuple[float, str] | None:
+    def _compared(
+        self, arguments: dict[str, Any], training: bool, dtype: torch.dtype
+    ) -> tuple[float, str] | None:
         """None if the original refuses the call."""
-
-        def given() -> tuple[dict[str, Any], list[torch.Tensor]]:
-            def varied(x: Any) -> Any:
-                return x.to(dtype, copy=True).requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
-
-            leaves = private.tree_map(varied, arguments)
-            return private.tree_map(lambda x: x if x is None else x.clone(), leaves), tensors_in(leaves)
-
-        copies, inputs = given()
         with in_mode(self._module, training), torch.enable_grad():
+            copies, inputs = _varied(arguments, dtype, self._varies)
             try:
-                theirs = _observed(self._module, *self._example.in_call(copies), inputs, dtype, True)
+                theirs = _observed(
+                    self._module, *self._example.in_call(copies), inputs, dtype, True
+                )
             except Exception:
-                if arguments is self._example.arguments and dtype == torch.float32:
-                    raise
                 return None
-            copies, inputs = given()
-            ours = _observed(self.model.train(training), (), copies, inputs, dtype)
+            copies, inputs = _varied(arguments, dtype, self._varies)
+            with _running_ours():
+                ours = _observed(self.model.train(training), (), copies, inputs, dtype)
         return max(_gaps(ours, theirs), default=(0, "no result"))
 
-    def difference(self, arguments: dict[str, Any], training: bool) -> Difference | None:
-        """In a deep network rounding alone can flip a ReLU. So float64 decides where float32 differs."""
+    def _difference(self, arguments: dict[str, Any], training: bool) -> Difference | None:
+        """Rounding alone can flip a ReLU, so float64 decides where float32 differs."""
         found = self._compared(arguments, training, torch.float32)
         if found and found[0] > TOLERANCE:
             cast(self.model, "float64")
@@ -133,25 +148,68 @@ class Verifier:
             finally:
                 cast(self.model, "float32")
         shapes = ", ".join(str([*x.shape]) for x in tensors_in(arguments))
-        return found and Difference(*found, f"for {shapes} in {'training' if training else 'evaluation'}")
+        return found and Difference(
+            *found, f"for {shapes} in {'training' if training else 'evaluation'}"
+        )
 
-    def at_other_sizes(self, shapes: Sequence[tuple[Any, ...]], example: Mapping[Any, int], conditions: Sequence[Any]) -> Iterator[Difference]:
-        """Once with each open size changed, and once with each at its least."""
-        example = {size: example[size] for shape in shapes for size in shape if size in example}
+    def at_the_example(self) -> Difference:
+        if not (found := self._difference(self._example.arguments, False)):
+            self._varies = False
+            found = self._difference(self._example.arguments, False)
+        if not found:
+            raise UnrunnableError("the module itself runs only under torch.no_grad().")
+        return found
 
-        def fits(sizes: Mapping[Any, int]) -> bool:
-            return min(sizes.values()) > 0 and all(x.subs(sizes) for x in conditions)
+    def in_training(self, arguments: dict[str, Any]) -> Iterator[Difference]:
+        return filter(None, [self._difference(arguments, True)])
 
-        changed, least = dict(example), dict(example)
-        for symbol, size in example.items():
-            changed[symbol] = next((size + n for n in _STEPS if fits(changed | {symbol: size + n})), size)
-            least[symbol] = 1 if fits(least | {symbol: 1}) else size
-        first = {symbol: 1 for symbol in itertools.islice(example, 1)}
-        doubled = {symbol: 2 * size for symbol, size in example.items()}
-        for options in (changed, doubled), (least, {**example, **first}):
-            for sizes in (x for x in options if x != example and fits(x)):
-                given = [[int(sympy.sympify(n).subs(sizes)) for n in shape] for shape in shapes]
-                with contextlib.suppress(SpecError):  # it has refused the call, and that is no wrong result
-                    if found := self.difference(resized(self._example.arguments, given), False):
-                        yield found
-                        break
+    def _fits(self, sizes: Mapping[Any, int]) -> bool:
+        return min(sizes.values()) > 0 and all(x.subs(sizes) for x in self._draft.limits.conditions)
+
+    def _at(self, sizes: Mapping[Any, int]) -> Difference | None:
+        """None too if the spec refuses the call, which is no wrong result."""
+        if sizes == self._sizes or not self._fits(sizes):
+            return None
+        shapes = [[int(sympy.sympify(n).subs(sizes)) for n in x] for x in self._draft.shapes]
+        with contextlib.suppress(UnrunnableError):
+            return self._difference(resized(self._example.arguments, shapes), False)
+        return None
+
+    def at_other_sizes(self) -> Iterator[Difference]:
+        changed = dict(self._sizes)
+        for symbol, size in self._sizes.items():
+            others = (size + n for n in _STEPS if size + n > 1)
+            changed[symbol] = next((n for n in others if self._fits(changed | {symbol: n})), size)
+        doubled = {symbol: 2 * size for symbol, size in self._sizes.items()}
+        return filter(None, [self._at(changed) or self._at(doubled)])
+
+    def sizes_that_differ_at_one(self) -> list[Any]:
+        """Each is tried alone only if something is amiss with all of them at 1."""
+        ones = {symbol: 1 for symbol in self._sizes if self._fits(self._sizes | {symbol: 1})}
+        if (found := self._at(self._sizes | ones)) and found.size <= TOLERANCE:
+            return []
+        alone = {symbol: self._at(self._sizes | {symbol: 1}) for symbol in ones}
+        return [x for x, each in alone.items() if each and each.size > TOLERANCE] or [*ones] * bool(
+            found
+        )
+
+
+def _varied(
+    arguments: dict[str, Any], dtype: torch.dtype, varies: bool
+) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """Copies that a call may write to, and the tensors that get their gradients."""
+
+    def leaf(x: Any) -> Any:
+        is_float = x is not None and x.is_floating_point()
+        return x.to(dtype, copy=True).requires_grad_(varies) if is_float else x
+
+    leaves = private.tree_map(leaf, arguments)
+    return private.tree_map(lambda x: x if x is None else x.clone(), leaves), tensors_in(leaves)
+
+
+@contextlib.contextmanager
+def _running_ours() -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise UnrunnableError(str(error)) from error

@@ -35,6 +35,8 @@ def fits(values: Values | Transposed, place: Place, label: str, problems: Proble
             problems.hints.append(_TRANSPOSED)
         problems.add("Of the wrong shape", line)
     has_floats = dtypes.kind_of(values.dtype) == dtypes.FLOAT and 0 not in values.shape
+    if has_floats and wanted == dtypes.BOOL:  # PyTorch's pruning stores its masks as floats
+        has_floats = any(np.any((block != 0) & (block != 1)) for _, block in _blocks_of(values))
     if has_floats and not dtypes.is_float(wanted):
         problems.add(WRONG_KIND, f"{label} holds {values.dtype}, but the field holds {wanted}")
         return False

@@ -1,6 +1,6 @@
 """The table of operators, on PyTorch's own samples: each call is imported, and so verified.
 
-    python -m benchmarks.importing.samples [--samples N] [NAME ...]
+python -m benchmarks.importing.samples [--samples N] [NAME ...]
 """
 
 import argparse
@@ -23,7 +23,7 @@ UNDEFINED = ("empty", "rand", "dropout", "bernoulli", "normal", "multinomial")
 # How the samples name the operators of core ATen, where that is another name.
 ALIASES = """
     addmm amax amin as_strided cdist diagonal expand full_like gather
-    grid_sampler_2d index_put index_select log_softmax masked_scatter max min native_batch_norm
+    grid_sampler_2d index_put index_select log_softmax masked_scatter max min
     native_layer_norm nn.functional.adaptive_avg_pool1d nn.functional.adaptive_avg_pool2d
     nn.functional.adaptive_avg_pool3d nn.functional.avg_pool1d nn.functional.avg_pool2d
     nn.functional.avg_pool3d nn.functional.batch_norm nn.functional.conv1d nn.functional.conv2d
@@ -84,6 +84,7 @@ def main() -> None:
     options, totals = parser.parse_args(), collections.Counter[str]()
     warnings.simplefilter("ignore")
     infos = [x for x in op_db if (x.name in options.names if options.names else is_core(x))]
+    infos = [x for x in infos if x.supported_dtypes("cpu")]
     for info in infos:
         for outcome, text in outcomes(info, options.samples):
             totals[outcome] += 1

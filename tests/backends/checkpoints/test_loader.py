@@ -111,7 +111,7 @@ def test_one_error_lists_every_problem_and_nothing_changes(backend):
     before, source = state(model), state(lower(SPEC, "numpy", seed=1))
     del source["layers.1.offset"]
     source["layers.0.layers.0.weight"] = np.ones((6, 4))
-    source["layers.0.layers.0.mask"] = np.ones((4, 6))
+    source["layers.0.layers.0.mask"] = np.full((4, 6), 0.5)
     source["layers.0.layers.2.mask"] = np.full((6, 3), 2)
     source["layers.0.layers.2.bias"] = [np.inf, 7e4, 0]
     source["layers.1.order"] = [0.0, 1.0, 2.0]

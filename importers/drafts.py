@@ -1,0 +1,108 @@
+"""A spec that has been written from the captured graphs, and is still to be verified."""
+
+import hashlib
+import linecache
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from isolayer.backends.codegen.syntax import is_name
+from isolayer.importers import roots, source
+from isolayer.importers.bodies import Context, shape_of
+from isolayer.importers.calls import Graph, rates_in
+from isolayer.importers.examples import tensors_in
+from isolayer.importers.families import Families
+from isolayer.importers.problems import Problem, refusal
+from isolayer.importers.rehearsal import Parameters
+from isolayer.importers.tree import Tree
+from isolayer.spec import Layer
+from isolayer.spec.editing import replace_all
+from isolayer.spec.ir.values import join
+from isolayer.spec.structure import array_fields
+
+
+@dataclass
+class Capture:
+    """All that is known of a module."""
+
+    module: nn.Module
+    arguments: dict[str, Any]
+    programs: Sequence[tuple[Any, Any]]  # for evaluation and for training, each with its outline
+    parameters: Parameters
+    problems: Sequence[Problem]
+    translations: Mapping[Any, Callable[..., Any]]
+    specs: Mapping[str, Layer]
+
+
+class Draft:
+    """`conditions` are limits on sizes beside those that the capture has found."""
+
+    def __init__(self, capture: Capture, conditions: Sequence[Any] = ()) -> None:
+        self.tree = tree = Tree(capture.module, capture.specs)
+        graphs = [Graph(program, outline, tree) for program, outline in capture.programs]
+        given, arguments = graphs[0].arguments, capture.arguments
+        self.limits = limits = roots.limits_of([x.arguments for x in graphs], tensors_in(arguments))
+        limits.conditions |= dict.fromkeys(conditions)
+        self.shapes = [tuple(map(limits.settled, shape_of(node))) for node in given]
+        names = roots.names_of_sizes(self.shapes, {*tree.root.fields, *tree.root.members})
+        self._functions = {each.__name__: each for each in capture.translations.values()}
+        taken = {*source.GLOBALS, *self._functions}
+        nests, rates = roots.Nests(taken), rates_in(*graphs)
+        shared = limits, capture.parameters, capture.translations, frozenset(taken), rates
+        contexts = [Context(graph, bool(mode), *shared) for mode, graph in enumerate(graphs)]
+        roots.write_root(contexts, arguments, names, nests)
+        self.shapes = [tuple(map(limits.settled, shape)) for shape in self.shapes]
+        problems = [*capture.problems]
+        problems += (x for each in contexts for x in (*each.graph.problems, *each.problems))
+        if problems:
+            raise refusal(capture.module, problems)
+        tree.drop_idle_layers()
+        fields = source.Fields()
+        decorator = roots.declaration(arguments, given, self.shapes, names, nests)
+        families = Families(tree.root, taken, fields.declare, decorator, {*names.values()})
+        top, self.constants = families.write(), fields.constants
+        self._definitions = [*nests.definitions(), *map("\n".join, families.classes)]
+        self._assignments = {**dict(families.shared.values()), "model": top}
+        self._own_specs = {name: unit.spec for unit, name in families.own_specs.items()}
+        name = type(capture.module).__name__
+        self._title = f"{name if is_name(name) else 'A module'}, imported from PyTorch."
+
+    def text(self, constants_file: str) -> str:
+        """Its source, which reads `constants` from that file if there are any."""
+        copied = dict(self._functions)
+        made = {name: source.constructor_of(x, copied) for name, x in self._own_specs.items()}
+        assignments = made | self._assignments
+        return source.file_text(self._title, self._definitions, assignments, copied, constants_file)
+
+    def spec(self) -> Layer:
+        """With the module's weights. The user's own code is used as it is, and needs no source."""
+        text = source.file_text(self._title, self._definitions, self._assignments, {}, None)
+        spec = _executed(text, {**self._own_specs, **self._functions, "CONSTANTS": self.constants})
+        arrays = {}
+        for unit in self.tree.units.values():
+            own = {name: each.tensor for name, each in unit.fields.items() if each.is_saved}
+            if unit.spec:
+                own = {
+                    k: x
+                    for k, x in unit.module.state_dict().items()
+                    if k in array_fields(unit.spec)
+                }
+            arrays |= {join(unit.path, path): x.detach().numpy() for path, x in own.items()}
+        return replace_all(spec, arrays)
+
+
+def _executed(text: str, given: Mapping[str, Any]) -> Layer:
+    name = f"isolayer_imported_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    file = f"{name}.py"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    members: dict[str, Any] = {"__name__": name, **given}
+    sys.modules[name] = ModuleType(name)  # dataclasses looks it up
+    try:
+        exec(compile(text, file, "exec", dont_inherit=True), members)
+    finally:
+        del sys.modules[name]
+    return members["model"]
