@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import operator
 import re
@@ -86,7 +87,7 @@ class Body:
         for dim, size in enumerate(shape):
             axis = last_axis(dim, len(shape)) if is_last else dim
             if not isinstance(known := self._context.limits.settled(size), int):
-                self._sizes.setdefault(known, lambda at=axis: fill(f"x.shape[{at}]", {"x": code}))
+                self._sizes.setdefault(known, functools.partial(fill, f"x.shape[{axis}]", {"x": code}))
 
     def run(self) -> None:
         for step in self._call.steps:
@@ -177,14 +178,9 @@ class Body:
             body.variables.append(Variable(name))
             body.take(node, body.variables[-1], is_last)
         body.run()
-        results = [body.held[node].code() for node in gives]
-        lines = body.lines(
-            results[0]
-            if len(results) == 1
-            else ast.Tuple(results)
-            if results
-            else arguments and body.variables[0]()
-        )
+        # A call that only assigns gives its input back, since each method needs a result.
+        results = [body.held[node].code() for node in gives] or [body.variables[0]()]
+        lines = body.lines(results[0] if len(results) == 1 else ast.Tuple(results))
         sizes = body._given_sizes
         signature = tuple(x.name + ": int" * (x in sizes.values()) for x in body.variables)
         method = add_method(call.unit, call.module, signature, lines, self._context.training)
@@ -230,7 +226,7 @@ class Body:
         return names
 
     def _operator(self, node: Node, names: Sequence[str]) -> None:
-        parts = {
+        parts: dict[Any, Node] = {
             x.args[1]: x
             for x in node.users
             if x.target is operator.getitem and x in self._graph.live
@@ -244,8 +240,8 @@ class Body:
         except (UntranslatableError, UnknownSizeError) as error:
             text = str(error) if str(error) == ON_VALUES else untranslated(node.target, str(error))
             self._context.problems.append(problem_at(node, text))
-            for each in parts.values() if is_several else [node]:
-                self.held[each] = Held(Variable("unknown"))
+            for result in parts.values() if is_several else [node]:
+                self.held[result] = Held(Variable("unknown"))
             return
         indices = use.gives or range(len(use.results))
         nodes = [parts.get(at) for at in indices] if is_several else [node]
@@ -259,7 +255,7 @@ class Body:
             else node.name.partition("_")[0] or "x"
         )
         if isinstance(code, ast.Name) and hasattr(code, "variable") and nodes[0]:
-            targets = (code.variable,)
+            targets: tuple[Variable, ...] = (code.variable,)
             if targets[0] not in {*self._named, *self.variables}:
                 targets[0].name = self._targets([targets[0].name], names)[0].name
         else:
@@ -306,7 +302,7 @@ class Body:
         values = node.meta["val"]
         values = [values] if isinstance(values, torch.Tensor) else values
         use = Use(arguments, [self._array(node, y) for y in values], {*parts})
-        use.name, use.arguments = node.target.__name__.partition(".")[0], [*arguments]
+        use.name, use.arguments = str(node.target).split(".")[1], [*arguments]
         use.wants_last = node in self._graph.wants_last
         use.training_rate = self._context.rates.get(node)
         use.keywords = [x.name for x in declared if x.kwarg_only]
@@ -315,7 +311,7 @@ class Body:
     def _translated(self, node: Node, use: Use) -> ast.expr:
         own = self._context.translations
         name = operators.name_in_table(node.target)
-        if function := own.get(node.target) or own.get(node.target.overloadpacket):
+        if function := own.get(node.target) or own.get(getattr(node.target, "overloadpacket", None)):
             items = (f"{x}={x}" if x in use.keywords else x for x in use.arguments)
             template = f"{function.__name__}({', '.join(items)})"
         elif node.target is torch.ops.isolayer.stand_in.default:

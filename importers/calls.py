@@ -95,12 +95,12 @@ class Graph:
     def _place(self, node: Node) -> None:
         call, stack = self.root, node.meta.get("nn_module_stack", {})
         if node.target is operator.getitem:
-            call, stack = self._calls[node.args[0]], {}
+            call, stack = self._calls[node.all_input_nodes[0]], {}
         for key, (path, _) in stack.items():
-            module = self._module(path) if path.startswith(f"{PREFIX}.") else None
+            module = self._module(path if path.startswith(f"{PREFIX}.") else "")
             unit = self._tree.units.get(module)
             # A container, and a module that is not a descendant, is written out in its caller.
-            if unit is call.unit or unit not in call.reach or unit.spec:
+            if not unit or unit is call.unit or unit not in call.reach or unit.spec:
                 continue
             last = call.steps[-1] if call.steps else None
             if not (isinstance(last, Call) and last.key == key):
@@ -116,7 +116,7 @@ class Graph:
         if not isinstance(tensor, torch.Tensor):
             self._add_constant(node, program.constants[target])
             return
-        if not self._tree.place_of(tensor):
+        if id(tensor) not in self._tree.places:
             unit = self._tree.units.get(module, self._tree.root)
             name = free_name(name if is_name(name) else "constant", {*unit.fields, *unit.members})
             self._tree.add_buffer(unit, name, tensor)
@@ -124,7 +124,7 @@ class Graph:
                 f"{join(unit.path, name)} is only an attribute. It has become a buffer, which "
                 "moves with the model, and is not saved."
             )
-        self.fields[node] = self._tree.place_of(tensor)
+        self.fields[node] = self._tree.places[id(tensor)]
 
     def _add_constant(self, node: Node, tensor: torch.Tensor) -> None:
         if tensor.numel() <= MOST_LITERALS:
@@ -142,7 +142,7 @@ class Graph:
         self.fields[node] = unit, name
 
     def _assign(self, target: str, node: Node) -> None:
-        unit, name = self._tree.place_of(self._module(target))
+        unit, name = self._tree.places[id(self._module(target))]
         own = [call for call in self.root.calls() if call.unit is unit]
         order = {each: at for at, each in enumerate(self.root.nodes())}
         if own and order.get(node, -1) <= max(map(order.__getitem__, own[-1].nodes()), default=-1):
@@ -177,7 +177,7 @@ class Graph:
 def rates_in(evaluating: Graph, training: Graph) -> dict[Node, float]:
     """The dropout of attention and of recurrent layers, so that one line serves both modes."""
 
-    def found(graph: Graph) -> list[tuple[Node, float]]:
+    def found(graph: Graph) -> list[tuple[Node, Any]]:
         places = {"scaled_dot_product_attention": 4, "recurrent": 6}
         nodes = ((x, places.get(name_in_table(x.target) or "")) for x in graph.root.nodes())
         return [(node, [*node.args[at:], 0.0][0]) for node, at in nodes if at]
@@ -197,6 +197,6 @@ def _needed(ends: list[Node]) -> set[Node]:
 
 
 def _is_batch_of_images(node: Node) -> bool:
-    name = node.target.__name__.partition(".")[0]
+    name = name_in_table(node.target) or ""
     count = next((int(digit) for digit in name if digit.isdigit()), 1)
-    return node.args[0].meta["val"].ndim >= count + 2
+    return node.all_input_nodes[0].meta["val"].ndim >= count + 2

@@ -82,7 +82,7 @@ class Draft:
         """With the module's weights. The user's own code is used as it is, and needs no source."""
         text = source.file_text(self._title, self._definitions, self._assignments, {}, None)
         spec = _executed(text, {**self._own_specs, **self._functions, "CONSTANTS": self.constants})
-        arrays = {}
+        arrays: dict[str, object] = {}
         for unit in self.tree.units.values():
             own = {name: each.tensor for name, each in unit.fields.items() if each.is_saved}
             if unit.spec:

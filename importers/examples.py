@@ -27,9 +27,8 @@ def plain(result: Any, dropped: Callable[[object], None] = lambda _: None) -> An
         members = {key: plain(value, dropped) for key, value in result.items()}
         return {key: x for key, x in members.items() if x is not None or result[key] is None}
     if isinstance(result, list | tuple):
-        members = [plain(value, dropped) for value in result]
         kind = list if isinstance(result, list) else tuple
-        return getattr(result, "_make", kind)(members)
+        return getattr(result, "_make", kind)([plain(value, dropped) for value in result])
     dropped(result)
     return None
 
@@ -43,7 +42,7 @@ class Example:
         parameters = inspect.signature(module.forward).parameters
         positional = [k for k, p in parameters.items() if p.kind < p.VAR_POSITIONAL]
         self._places: dict[str, int | str] = {}
-        self._given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        self._given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         order = {name: at for at, name in enumerate(parameters)}
         for place in [*range(len(args)), *sorted(kwargs, key=lambda k: order.get(k, len(order)))]:
             wish = place if isinstance(place, str) else [*positional[place:], "x"][0]

@@ -81,7 +81,7 @@ class Family:
 
     def _attribute(self, values: Sequence[Any], hint: str, is_own: bool = False) -> str | None:
         """What the modules call these numbers."""
-        holders = [[unit.module for unit in self.units]]
+        holders: list[list[Any]] = [[unit.module for unit in self.units]]
         if not is_own or max(values) >= _SMALL:
             holders.append([getattr(unit.module, "config", self.config) for unit in self.units])
         for own in holders:
@@ -136,9 +136,9 @@ class Family:
             is_own
             and DEFAULTS.get(hint) != values[0]
             and type(values[0]) is float
-            and (name := self._attribute(values, hint))
+            and (wish := self._attribute(values, hint))
         ):
-            self.defaults[name := self._add(name, values)] = values[0]
+            self.defaults[name := self._add(wish, values)] = values[0]
             return name
         return None
 
@@ -163,10 +163,10 @@ class Family:
         """As PyTorch's layers have them: the inputs' size first, and what has a default last."""
         names = sorted(self.statics, key=lambda name: not name.startswith("in_"))
         own = {name: self.statics[name] for name in names}
-        return {k: x for k, x in own.items() if k not in self.defaults} | self.given | own
+        return {**{k: x for k, x in own.items() if k not in self.defaults}, **self.given, **own}
 
 
-def _one(value: object) -> object:
+def _one(value: Any) -> object:
     """A size that is the same on each axis."""
     is_ints = type(value) in (tuple, list) and all(type(x) is int for x in value)
     return value[0] if is_ints and len({*value}) == 1 else value
@@ -174,10 +174,7 @@ def _one(value: object) -> object:
 
 def in_both_modes(method: Method) -> list[str]:
     """It branches on the mode around each run of statements that differ."""
-    usual, special = (
-        method.bodies.get(mode, method.bodies.get(not mode)) for mode in (False, True)
-    )
-    old, new = _statements(usual), _statements(special)
+    old, new = (_statements(method.bodies.get(x) or method.bodies[not x]) for x in (False, True))
     lines = []
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         evaluating, training = ([line for x in part for line in x] for part in (old[a:b], new[c:d]))
@@ -398,6 +395,7 @@ def _is_alike(made: Sequence[Any]) -> bool:
         return True
     if isinstance(first, Named) or any(type(each) is not type(first) for each in made):
         return False
+    labels: list[Any]
     if isinstance(first, Runs):
         labels, parts = [len(x.runs) for x in made], [[y for y, _ in x.runs] for x in made]
     else:

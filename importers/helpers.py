@@ -1,7 +1,9 @@
 """Functions that an imported spec may need. Each that it does is copied into its file."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from isolayer.spec import Tensor, ops
 
@@ -83,7 +85,7 @@ def interpolated(
             places = (cells + 0.5) / factors[axis - 1] - 0.5
         else:
             places = cells * last / ops.maximum(ops.astype(size - 1, float), 1)
-        total = 0
+        total = ops.asarray(0)
         for step in (-1, 0, 1, 2) if cubic else (0, 1):
             source = ops.floor(places) + step
             gap = ops.abs(places - source)
@@ -119,7 +121,7 @@ def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
 
 
 def recurrent_step(
-    kind: str, weights: Sequence[Tensor | None], state: list[Tensor], given: Tensor
+    kind: str, weights: Sequence[Any], state: list[Tensor], given: Tensor
 ) -> tuple[list[Tensor], Tensor]:
     """One time of PyTorch's recurrent layers. `given` is what the input adds to the gates."""
     weight, bias, projection = weights
@@ -131,9 +133,9 @@ def recurrent_step(
         hidden = hidden if projection is None else hidden @ projection.T
         return [hidden, cell], hidden
     if kind == "gru":
-        given, own = ops.split(given, 3, -1), ops.split(own, 3, -1)
-        reset, keep = ops.sigmoid(given[0] + own[0]), ops.sigmoid(given[1] + own[1])
-        hidden = (1 - keep) * ops.tanh(given[2] + reset * own[2]) + keep * state[0]
+        outer, inner = ops.split(given, 3, -1), ops.split(own, 3, -1)
+        reset, keep = ops.sigmoid(outer[0] + inner[0]), ops.sigmoid(outer[1] + inner[1])
+        hidden = (1 - keep) * ops.tanh(outer[2] + reset * inner[2]) + keep * state[0]
     else:
         hidden = (ops.relu if kind == "rnn_relu" else ops.tanh)(given + own)
     return [hidden], hidden
@@ -158,7 +160,7 @@ def recurrent(
             biases = own[2:4] if each > 3 else [None, None]
             inner = own[1], biases[1], own[-1] if each % 2 else None
             final, y = ops.scan(
-                lambda state, given, inner=inner: recurrent_step(kind, inner, state, given),
+                functools.partial(recurrent_step, kind, inner),
                 [state[at] for state in states],
                 ops.linear(x, own[0].T, biases[0]),
                 axis=time_axis,

@@ -93,9 +93,8 @@ class Importer:
                 return capture.captured(module, example, arguments, self._kept())
         except Exception as error:
             known = self._kept() | {*capture.decompositions(())}
-            places = rehearsal.survey(
-                module, *call(), lambda x: x in known or bool(name_in_table(x))
-            )
+            args, kwargs = call()
+            places = rehearsal.survey(module, args, kwargs, lambda x: x in known or bool(name_in_table(x)))
             replaced = tuple(f"{path}." for path in self.specs)
             problems = [x for x in places if not f"{x.path}.".startswith(replaced)]
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

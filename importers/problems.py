@@ -40,7 +40,7 @@ def frames_of(node: torch.fx.Node) -> list[Frame]:
 
 def authors_frame(frames: list[Frame]) -> Frame | None:
     own = [x for x in frames if not any(map(Path(x.file).is_relative_to, _LIBRARIES))]
-    return (own or frames or [None])[-1]
+    return (own or frames)[-1] if frames else None
 
 
 def untranslated(operator: object, reason: str = "") -> str:

@@ -83,7 +83,8 @@ class _Survey(private.DispatchMode):
         self.paths, self.problems = [""], list[Problem]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        by_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+        tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+        by_values = any(tag in op.tags for tag in tags)
         if op is torch.ops.aten.index.Tensor:
             by_values = any(x is not None and x.dtype == torch.bool for x in args[1])
         if by_values or not self._is_known(op):

@@ -63,7 +63,7 @@ class Nests:
     """Writes containers, and keeps the named tuples that the file must define for them."""
 
     def __init__(self, taken: set[str]) -> None:
-        self.named: dict[type, str] = {}
+        self.named: dict[Any, str] = {}
         self._taken = taken
 
     def definitions(self) -> Iterator[str]:

@@ -44,6 +44,7 @@ _OURS = [
 ]
 _IMPORTS = [
     {
+        "functools": "import functools",
         "math": "import math",
         "Path": "from pathlib import Path",
         "NamedTuple": "from typing import NamedTuple",
@@ -133,15 +134,15 @@ def constructor_of(value: Any, copied: dict[str, Any]) -> str:
         pairs = (f"{literal(key)}: {constructor_of(each, copied)}" for key, each in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, Layer):
-        structure = structure_of(value)
-        given = (x for x in dataclasses.fields(value) if x.name not in structure.arrays)
+        structure, fields = structure_of(value), dataclasses.fields(value)  # type: ignore[arg-type]
+        given = (x for x in fields if x.name not in structure.arrays)
         own = {x.name: vars(value)[x.name] for x in given if vars(value)[x.name] is not x.default}
         items = (f"{name}={constructor_of(each, copied)}" for name, each in own.items())
         return f"{constructor_of(type(value), copied)}({', '.join(items)})"
     if not callable(value):
         return literal(value)
     for name, module in ("layers", layers), ("ops", ops):
-        if getattr(module, value.__name__, None) is value:
+        if value in [getattr(module, each) for each in module.__all__]:
             return f"{name}.{value.__name__}"
     copied[value.__name__] = value
     return value.__name__

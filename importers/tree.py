@@ -90,16 +90,13 @@ class Tree:
         self.units: dict[nn.Module, Unit] = {}
         self.notes: list[str] = []
         self.problems: list[Problem] = []
-        self._places: dict[int, tuple[Unit, str]] = {}  # by a tensor's id
+        self.places: dict[int, tuple[Unit, str]] = {}  # by a tensor's id
         self._ties: dict[frozenset[tuple[str, int]], Unit] = {}
         self._specs = specs
         self.root = self._unit(module, "")
 
-    def place_of(self, tensor: torch.Tensor) -> tuple[Unit, str] | None:
-        return self._places.get(id(tensor))
-
     def add_buffer(self, unit: Unit, name: str, tensor: torch.Tensor) -> None:
-        unit.fields[name], self._places[id(tensor)] = (
+        unit.fields[name], self.places[id(tensor)] = (
             Field(name, tensor, is_saved=False),
             (unit, name),
         )
@@ -138,7 +135,7 @@ class Tree:
         if known := self.units.get(module) or (not children and self._ties.get(ties)):
             self.units[module], known.is_shared = known, True
             for name, each in fields.items():
-                if not self.place_of(each.tensor) and name not in known.fields:
+                if id(each.tensor) not in self.places and name not in known.fields:
                     self.add_buffer(known, name, each.tensor)
             return known
         unit = self.units[module] = Unit(module, path, spec=self._specs.get(path))
@@ -147,13 +144,13 @@ class Tree:
         if ties and not children:
             self._ties[ties] = unit
         for name, each in fields.items():
-            if first := self.place_of(each.tensor):
+            if first := self.places.get(id(each.tensor)):
                 self.notes.append(
                     f"{join(path, name)} is tied to {join(first[0].path, first[1])}, and only "
                     "whole layers can be shared. The spec has it once, under the latter path."
                 )
             else:
-                unit.fields[name], self._places[id(each.tensor)] = each, (unit, name)
+                unit.fields[name], self.places[id(each.tensor)] = each, (unit, name)
         if not path and not all(map(is_name, children)) and not fields:
             unit.members = {"layers": self._member(module, "layers")}
             self.notes.append("the top module is a container, so each path starts with `layers.`.")
