@@ -42,12 +42,15 @@ class KeyValueCache(Layer):
         ops.require(
             spare >= 0, "the input is longer than the cache. Shorten it, or give more cache_slots."
         )
-        keys = ops.dynamic_update_slice(self.key, key, offset, axis=2)
-        values = ops.dynamic_update_slice(self.value, value, offset, axis=2)
+        fits = (offset >= 0) & (offset <= spare)
+        # Or the next layer would store this one's NaN, and 0 times that would spoil later calls.
+        start = ops.where(fits, offset, self.slots)
+        keys = ops.dynamic_update_slice(self.key, key, start, axis=2)
+        values = ops.dynamic_update_slice(self.value, value, start, axis=2)
         self.key.assign(keys)
         self.value.assign(values)
         heads = ops.attention(query, keys, values, mask, causal=True, offset=offset)
-        return ops.where((offset >= 0) & (offset <= spare), heads, math.nan)
+        return ops.where(fits, heads, math.nan)
 
 
 class MultiHeadAttention(Layer):
@@ -153,7 +156,8 @@ class MultiHeadAttention(Layer):
     def decode(self, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         """Self-attention for the positions from `offset` on, with the earlier ones in the cache.
 
-        Offset 0 starts a new sequence. Positions past the cache give NaN. There is no dropout.
+        Offset 0 starts a new sequence. A call that would pass the end of the cache gives NaN, and
+        stores nothing. There is no dropout.
         """
         if self.cache is None:
             raise SpecError("it has no cache to decode with. Give it cache_slots.")

@@ -61,6 +61,14 @@ def test_positions_past_the_cache_give_no_number(backend):
         decoded(model, np.zeros((2, 7, 16), np.float32), 0)
 
 
+@each_backend
+def test_a_call_past_the_cache_does_not_spoil_the_next_sequence(backend):
+    model = lower(CACHED, backend)
+    _, model = decoded(model, X[:, :3] * np.nan, 4)  # as a layer gets it from the one before
+    y, _ = decoded(model, X[:, :3], 0)
+    np.testing.assert_allclose(y, lower(PLAIN, "numpy")(X[:, :3]), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
