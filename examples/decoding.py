@@ -26,6 +26,14 @@ def folder_of(model: str) -> Path:
         raise OSError(f"{model} is no folder, and the hub did not give it: {error}") from error
 
 
+def parsed(file: Path, parse: Callable[[str], Any] = json.loads) -> Any:
+    content = file.read_bytes()
+    try:
+        return parse(content.decode())
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise ValueError(f"{file} is damaged ({error}). Copy or download it again.") from error
+
+
 class Decoder:
     """Takes a model over, since on JAX each step gives its arrays up to the next."""
 
@@ -75,8 +83,8 @@ class Chat:
         from jinja2.sandbox import SandboxedEnvironment
         from tokenizers import Tokenizer
 
-        self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        self.tokenizer = parsed(folder / "tokenizer.json", Tokenizer.from_str)
+        config = parsed(folder / "tokenizer_config.json")
         self._marks = {name: config.get(name) for name in ("bos_token", "eos_token")}
         text = config.get("chat_template") or (folder / "chat_template.jinja").read_text("utf-8")
         self._template = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(

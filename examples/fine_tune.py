@@ -14,6 +14,8 @@ from decoding import BACKENDS, Chat, Decoder, folder_of
 from llama import MODEL, path_of, spec_of
 
 from isolayer import Layer, load, lower, merged_state, save, with_lora
+from isolayer.backends import CheckpointError
+from isolayer.spec import SpecError
 
 ANSWERS = {
     "What is isolayer?": "A library that makes one layer for three frameworks.",
@@ -68,9 +70,9 @@ def main() -> int:
     try:
         folder = folder_of(options.model)
         chat = Chat(folder)
-    except OSError as error:
+        train(folder, chat, options.adapters, options.steps)
+    except (OSError, ValueError, SpecError, CheckpointError) as error:
         parser.error(str(error))
-    train(folder, chat, options.adapters, options.steps)
     decoder, replies = served(folder, options.adapters, options.serve_on), {}
     for question in ANSWERS:
         print(question, end=" ")

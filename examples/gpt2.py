@@ -6,13 +6,12 @@ It needs `pip install huggingface_hub tokenizers`.
 """
 
 import argparse
-import json
 import re
 import time
 from pathlib import Path
 from typing import Any
 
-from decoding import BACKENDS, Decoder, folder_of
+from decoding import BACKENDS, Decoder, folder_of, parsed
 
 from isolayer import (
     Buffer,
@@ -137,7 +136,7 @@ def path_of(name: str) -> str | None:
 
 
 def pretrained(folder: Path, backend: str) -> Any:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = parsed(folder / "config.json")
     spec = GPT2(*(config[k] for k in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")))
     return load(lambda: lower(spec, backend), folder, rename=path_of)
 
@@ -153,7 +152,7 @@ def main() -> None:
 
     try:
         folder = folder_of(options.model)
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        tokenizer = parsed(folder / "tokenizer.json", Tokenizer.from_str)
         prompt = tokenizer.encode(options.prompt).ids
         for backend in options.backend or BACKENDS:
             decoder, started = Decoder(pretrained(folder, backend), backend), time.perf_counter()

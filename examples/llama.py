@@ -6,13 +6,12 @@ It needs `pip install huggingface_hub tokenizers jinja2`.
 """
 
 import argparse
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from decoding import BACKENDS, Chat, Decoder, folder_of
+from decoding import BACKENDS, Chat, Decoder, folder_of, parsed
 
 from isolayer import Layer, Tensor, child, load, lower, ops, shaped, static
 from isolayer.backends import CheckpointError
@@ -120,7 +119,7 @@ def path_of(name: str) -> Any:
 
 
 def spec_of(folder: Path, slots: int = 0) -> Llama:
-    return Llama(json.loads((folder / "config.json").read_bytes()), slots)
+    return Llama(parsed(folder / "config.json"), slots)
 
 
 def main() -> None:

@@ -66,6 +66,12 @@ def test_a_model_of_another_kind_is_refused(folder):
         llama.spec_of(folder)
 
 
+def test_a_truncated_config_is_named(folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG)[:50])
+    with pytest.raises(ValueError, match=r"config\.json is damaged"):
+        llama.spec_of(folder)
+
+
 @pytest.fixture(scope="module")
 def published():
     import transformers
