@@ -27,6 +27,8 @@ def aliases_in(node: Node, sources: Set[Value], view_ops: Set[str]) -> set[Value
     if isinstance(node, Updated):
         return set(node.outputs) if node.is_done and given[0] else set()
     if isinstance(node, Fused):
+        if node.op.name in view_ops:  # as it is spelt, whatever its body does
+            return set(node.outputs)
         return set(node.outputs) & _followed(node.body, sources, view_ops)
     if isinstance(node, Call):
         pairs = zip(node.passed, given, strict=True)

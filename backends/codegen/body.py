@@ -362,7 +362,7 @@ class Body(Buffers):
         )
         self._bindings.update(zip(node.outputs, targets, strict=True))
         self._statements.append(
-            Statement(value, targets, unpacks, node.has_effect, functions=functions)
+            Statement(value, targets, unpacks, node.may_have_effect, functions=functions)
         )
 
     def _read(self, value: Value, code: str, is_buffer: bool, is_frozen: bool = False) -> None:

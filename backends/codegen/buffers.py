@@ -21,18 +21,7 @@ from isolayer.spec.passes.in_place import StoreAt, Updated, touches
 from isolayer.spec.passes.recomputation import unrepeatable
 
 # Inductor drops a clone, and these where they change nothing. A result could then be the buffer.
-_MAY_DO_NOTHING = {
-    "add",
-    "ceil",
-    "concat",
-    "divide",
-    "floor",
-    "multiply",
-    "pow",
-    "round",
-    "subtract",
-    "trunc",
-}
+_MAY_DO_NOTHING = {"add", "concat", "divide", "multiply", "pow", "subtract"}
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.expr:
@@ -85,7 +74,7 @@ class Buffers(Calls):
         """Comes before a node of the method, and copies what that would spoil or keep."""
         if not self._borrowed:
             return
-        if node.has_effect:
+        if node.may_have_effect:
             live = {x for each in nodes[at:] for x in each.inputs if isinstance(x, Value)}
             live.update(self._graph.results)
             for value, field in list(self._borrowed.items()):

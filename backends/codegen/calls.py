@@ -76,11 +76,11 @@ class Calls(Expressions):
             )
             self._bindings.update(zip(node.outputs, targets, strict=True))
             self._statements.append(
-                Statement(call, targets, not nest.is_leaf, node.has_effect, layout=layout)
+                Statement(call, targets, not nest.is_leaf, node.may_have_effect, layout=layout)
             )
             return
         holder = Variable("outputs")
-        self._statements.append(Statement(call, (holder,), has_effect=node.has_effect))
+        self._statements.append(Statement(call, (holder,), has_effect=node.may_have_effect))
         if _depends_on_mode(node):
             arguments = [expression(self._scope.access(node.layer)), holder()]
             outline = expression(nests.outline(nest, self._file))

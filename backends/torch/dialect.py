@@ -14,7 +14,11 @@ _MODULE_ATTRIBUTES = """
     zero_grad _apply _buffers _load_from_state_dict _modules _parameters _placement _version
 """
 _RESERVED = frozenset(_MODULE_ATTRIBUTES.split())
-_VIEW_OPS = "astype broadcast_to einsum index moveaxis permute_dims reshape stop_gradient"
+# To round integers is to hand them on.
+_VIEW_OPS = """
+    astype broadcast_to diagonal einsum index moveaxis permute_dims reshape stop_gradient
+    ceil floor round trunc
+"""
 _AUTOCAST_OPS = """
     attention conv conv_transpose conv_with_bias einsum linear masked_product matmul top_k_product
 """

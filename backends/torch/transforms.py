@@ -21,7 +21,7 @@ from isolayer.backends.runtime.replays import current_replay, skips_write
 from isolayer.backends.runtime.setup import Model
 from isolayer.backends.torch.arrays import is_autocast, mapped_first
 from isolayer.backends.torch.private import is_in_backward, is_transforming
-from isolayer.spec.errors import SpecError
+from isolayer.spec.errors import SpecError, warn_of_model
 
 OP_LIBRARY = "isolayer"
 
@@ -206,10 +206,21 @@ def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
         buffer.copy_(value.detach())
 
 
+def warn_if_onnx(layer: Model) -> None:
+    """For an assignment that a result depends on, which the exporter drops without a word."""
+    if is_exporting() and torch.onnx.is_in_onnx_export():
+        warn_of_model(
+            f"{subject(layer)} assigns a buffer that a result depends on, but an ONNX model keeps "
+            "no state: each run starts from the values at export. To keep the state, export a "
+            "method that takes it as an argument and returns it."
+        )
+
+
 def assign_once(
     layer: Model, buffer: torch.Tensor, value: torch.Tensor, problem: str = WOULD_DIFFER
 ) -> None:
     if torch.compiler.is_compiling():
+        warn_if_onnx(layer)
         _assign_in_graph(buffer, value, f"{subject(layer)}: {problem}")
     elif skips_write(current_replay(), id(buffer)):
         return

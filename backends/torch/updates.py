@@ -20,6 +20,7 @@ from isolayer.backends.torch.transforms import (
     is_compiling_to_run,
     snapshot,
     snapshot_once,
+    warn_if_onnx,
 )
 from isolayer.spec.errors import SpecError
 
@@ -127,6 +128,8 @@ def assign_at(
         refusal = f"{subject(layer)}: {WOULD_DIFFER}" if layer and is_in_backward() else ""
         _write_once(buffer, corner, values, refusal)
     elif not is_compiling_to_run() or is_transforming():
+        if layer:
+            warn_if_onnx(layer)
         buffer.copy_(updated(buffer, corner, values))
     else:
         fixed, axis = _split(corner)

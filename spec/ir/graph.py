@@ -49,6 +49,11 @@ class Node:
         return False
 
     @property
+    def may_have_effect(self) -> bool:
+        """Also where a child has been set to another mode than its caller."""
+        return self.has_effect
+
+    @property
     def bodies(self) -> tuple[Graph, ...]:
         """Graphs inside this node. The outer values that they use are among its inputs."""
         return ()
@@ -207,6 +212,10 @@ class Call(Node):
     @property
     def has_effect(self) -> bool:
         return self.graph.has_effect
+
+    @property
+    def may_have_effect(self) -> bool:
+        return any(graph.has_effect for graph in self.method.graphs.values())
 
 
 @dataclass(eq=False)

@@ -20,6 +20,10 @@ class Recomputed(Node):
     def has_effect(self) -> bool:
         return any(node.has_effect for node in self.body.nodes)
 
+    @property
+    def may_have_effect(self) -> bool:
+        return any(node.may_have_effect for node in self.body.nodes)
+
 
 def with_checkpoints(
     nodes: Sequence[Node], results: Iterable[Value], is_free: Callable[[Node], bool]

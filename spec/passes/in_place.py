@@ -45,12 +45,15 @@ class Reload(Node):
 
 
 def touches(node: Node, field: str, kinds: Any = Load | Store) -> bool:
-    """Whether it may read or assign a buffer of that name. A call may run a twin's graph."""
+    """Whether it may read or assign a buffer of that name.
+
+    A call may run a twin's graph, or that of the other mode.
+    """
     if isinstance(node, StoreAt):
         return node.store.field == field
     if isinstance(node, Load | Store):
         return isinstance(node, kinds) and node.field == field
-    inner = [node.graph] if isinstance(node, Call) else node.bodies
+    inner = {*node.method.graphs.values()} if isinstance(node, Call) else node.bodies
     return any(touches(each, field, kinds) for graph in inner for each in graph.nodes)
 
 

@@ -29,7 +29,7 @@ def live_nodes(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
     needed = set(results)
     kept = []
     for node in reversed(nodes):
-        if node.has_effect or needed.intersection(node.outputs):
+        if node.may_have_effect or needed.intersection(node.outputs):
             kept.append(node)
             needed.update(x for x in node.inputs if isinstance(x, Value))
     return kept[::-1]

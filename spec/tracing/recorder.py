@@ -127,6 +127,7 @@ class Recorder(Run):
                     "gradient, cannot assign a buffer. Return the new value, and assign it outside."
                 )
             self.graph.has_effect = True
+        if node.may_have_effect:
             self._fields.clear()
         self._target.nodes.append(node)
         self._own_ops += 1

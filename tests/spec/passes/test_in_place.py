@@ -6,7 +6,8 @@ from caches import METHODS, Holder, Store
 from frameworks import each_framework, run_training, tensor
 from installed import jax, tf, torch
 
-from isolayer import Buffer, Layer, buffer, check, init, lower, ops, shaped, state
+from isolayer import Buffer, Layer, buffer, check, init, lower, ops, shaped, state, static
+from isolayer.backends import ModelWarning
 from isolayer.spec import SpecError
 from isolayer.spec.passes import in_place
 
@@ -159,6 +160,64 @@ def test_a_saved_model_writes_under_xla_too(tmp_path):
 @pytest.mark.slow
 def test_every_check_passes():
     assert check(Store()).ok
+
+
+class Viewer(Layer):
+    view: object = static()
+    counts: Buffer = buffer("2 2", dtype=int, default=[[1, 2], [3, 4]])
+
+    @shaped("int[1 2]")
+    def forward(self, row):
+        old = self.view(self.counts)
+        self.counts.assign(ops.dynamic_update_slice(self.counts, row, 0))
+        return old
+
+
+@pytest.mark.parametrize("name", ["diag", "ceil", "floor", "round", "trunc"])
+def test_a_write_does_not_reach_what_pytorch_gives_as_a_view(name):
+    model = lower(Viewer(getattr(ops, name)), "torch")
+    found = model([[7, 8]])
+    assert found.tolist() == getattr(np, name)([[1, 2], [3, 4]]).tolist()
+    assert state(model)["counts"].tolist() == [[7, 8], [3, 4]]
+
+
+class Recorder(Layer):
+    in_place: bool = static()
+    last: Buffer = buffer("2", default=init.ones)
+
+    @shaped("1")
+    def forward(self, x):
+        if self.training:
+            old = self.last if self.in_place else ops.ones(2)
+            self.last.assign(ops.dynamic_update_slice(old, x, 0))
+        return x
+
+
+class Watcher(Layer):
+    recorder: Recorder
+
+    @shaped("1")
+    def forward(self, x):
+        old, doubled = self.recorder.last, 2 * self.recorder.last
+        self.recorder(x)
+        return old, doubled, self.recorder.last
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_child_that_trains_alone_writes_between_its_parents_reads(in_place):
+    model = lower(Watcher(Recorder(in_place)), "torch").eval()
+    model.recorder.train()
+    assert [y.tolist() for y in model([5.0])] == [[1, 1], [2, 2], [5, 1]]
+
+
+@pytest.mark.promises
+@pytest.mark.parametrize("in_place", [True, False])
+def test_an_export_to_onnx_warns_that_it_keeps_no_state(in_place):
+    pytest.importorskip("onnxscript")
+    model = lower(Watcher(Recorder(in_place)), "torch").eval()
+    model.recorder.train()
+    with pytest.warns(ModelWarning, match="ONNX model keeps no state"):
+        torch.onnx.export(model, (torch.ones(1),), verbose=False)
 
 
 class Totals(Layer):
