@@ -18,7 +18,7 @@ LENGTHS, ROUNDS = (16, 128, 1024), 7
 
 
 def step(call: Callable[[torch.Tensor], torch.Tensor], length: int) -> None:
-    call(torch.ones(16, length, 32)).square().sum().backward()
+    call(torch.ones(24, length, 32)).square().sum().backward()
 
 
 def seconds(run: Callable[[], None]) -> float:
