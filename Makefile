@@ -88,10 +88,10 @@ published gpt2: $(INSTALLED)
 	$(BIN)/python examples/llama.py
 	$(BIN)/pytest -q -s -m download tests/examples
 
-# Each part prints what disagrees, and the last two exit 1 if they miss their targets.
+# Each part prints what disagrees, and the last three exit 1 if they miss their targets.
 imports: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet transformers timm expecttest
-	for name in samples sweep published; do $(BIN)/python -m benchmarks.importing.$$name || exit; done
+	for name in samples sweep published speed; do $(BIN)/python -m benchmarks.importing.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

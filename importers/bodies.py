@@ -87,7 +87,9 @@ class Body:
         for dim, size in enumerate(shape):
             axis = last_axis(dim, len(shape)) if is_last else dim
             if not isinstance(known := self._context.limits.settled(size), int):
-                self._sizes.setdefault(known, functools.partial(fill, f"x.shape[{axis}]", {"x": code}))
+                self._sizes.setdefault(
+                    known, functools.partial(fill, f"x.shape[{axis}]", {"x": code})
+                )
 
     def run(self) -> None:
         for step in self._call.steps:
@@ -191,7 +193,10 @@ class Body:
         wishes = [getattr(body.held[node].code, "name", "x") for node in gives]
         if gives and (is_listed or len(gives) == 1):
             wishes[-1] = getattr(arguments[0], "name", "x") if arguments else wishes[-1]
-        targets = self._targets(wishes, names, is_listed)
+        is_handed_on = (
+            is_listed and takes and len(gives) == 1 and takes[0].users.keys() <= {*call.nodes()}
+        )
+        targets = self._targets(wishes, [] if is_handed_on else names, is_listed)
         self.statements.append(Statement(code, targets, has_effect=not gives))
         self._assigning.update(targets if any(x.assigns for x in call.calls()) else ())
         for node, target in zip(gives, targets, strict=True):
@@ -311,7 +316,9 @@ class Body:
     def _translated(self, node: Node, use: Use) -> ast.expr:
         own = self._context.translations
         name = operators.name_in_table(node.target)
-        if function := own.get(node.target) or own.get(getattr(node.target, "overloadpacket", None)):
+        if function := own.get(node.target) or own.get(
+            getattr(node.target, "overloadpacket", None)
+        ):
             items = (f"{x}={x}" if x in use.keywords else x for x in use.arguments)
             template = f"{function.__name__}({', '.join(items)})"
         elif node.target is torch.ops.isolayer.stand_in.default:

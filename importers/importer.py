@@ -94,7 +94,9 @@ class Importer:
         except Exception as error:
             known = self._kept() | {*capture.decompositions(())}
             args, kwargs = call()
-            places = rehearsal.survey(module, args, kwargs, lambda x: x in known or bool(name_in_table(x)))
+            places = rehearsal.survey(
+                module, args, kwargs, lambda x: x in known or bool(name_in_table(x))
+            )
             replaced = tuple(f"{path}." for path in self.specs)
             problems = [x for x in places if not f"{x.path}.".startswith(replaced)]
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -120,19 +122,19 @@ class Importer:
         )
         if example.fixed:
             notes.append(f"these arguments stay as in the example: {', '.join(example.fixed)}.")
-        programs = []
-        for training in False, True:
-            with rehearsal.in_mode(module, training):
-                programs.append(self._captured(module, example, arguments, problems))
-        found = Capture(
-            module, arguments, programs, parameters, problems, self.translations, self.specs
-        )
-        try:
-            return _verified(found, example, notes)
-        except UnrunnableError as error:
-            raise refusal(
-                module, [Problem("", None, f"its translation is refused: {error}")]
-            ) from error
+        for given in [arguments, example.arguments][arguments is example.arguments :]:
+            programs = []
+            for training in False, True:
+                with rehearsal.in_mode(module, training):
+                    programs.append(self._captured(module, example, given, problems))
+            own = self.translations, self.specs
+            try:
+                return _verified(
+                    Capture(module, given, programs, parameters, problems, *own), example, notes
+                )
+            except UnrunnableError as error:  # perhaps because what was doubled is no batch
+                failure = Problem("", None, f"its translation is refused: {error}")
+        raise refusal(module, [failure])
 
 
 def _verified(found: Capture, example: Example, notes: list[str]) -> Import:

@@ -52,7 +52,17 @@ _IMPORTS = [
     {"np": "import numpy as np", "load_file": "from safetensors.numpy import load_file"},
     {"isolayer": "import isolayer"},
 ]
-_BUILT_IN = ["CONSTANTS", "bool", "complex", "dict", "float", "int", "list", "model", "self"]
+_BUILT_IN = [
+    "CONSTANTS",
+    "bool",
+    "complex",
+    "dict",
+    "float",
+    "int",
+    "list",
+    "model",
+    "self",
+]
 GLOBALS = frozenset([*_OURS, *HELPERS, *_BUILT_IN, *(name for group in _IMPORTS for name in group)])
 
 
@@ -95,8 +105,11 @@ class Fields:
         for name, value in ("zeros", 0), ("ones", 1):
             if (entries == value).all():
                 return f"init.{name}"
-        if tensor.ndim and (entries == torch.arange(len(entries))).all():
-            return "lambda shape: np.arange(math.prod(shape)).reshape(shape)"
+        is_row = tensor.ndim and tensor.shape[-1] == len(entries)
+        if is_row and (entries == torch.arange(len(entries))).all():
+            return (
+                f"lambda shape: {'[' * (tensor.ndim - 1)}range(shape[-1]){']' * (tensor.ndim - 1)}"
+            )
         if len(entries) <= MOST_LITERALS:
             return array_code(tensor)
         key = fingerprint(tensor)[:12]

@@ -4,7 +4,14 @@ import ast
 from typing import Any
 
 # Of each op that takes such a keyword, but for the stride of a pool.
-DEFAULTS: dict[str, float] = {"stride": 1, "dilation": 1, "groups": 1, "padding": 0, "output_padding": 0, "offset": 0}
+DEFAULTS: dict[str, float] = {
+    "stride": 1,
+    "dilation": 1,
+    "groups": 1,
+    "padding": 0,
+    "output_padding": 0,
+    "offset": 0,
+}
 DEFAULTS |= {"eps": 1e-5, "momentum": 0.1, "dropout": 0.0}
 
 

@@ -79,7 +79,9 @@ def _observed(
             if ends and wanted
             else ()
         )
-        found |= dict.fromkeys(wanted) | {k: x if x is None else x.to_dense() for k, x in zip(wanted, slopes, strict=False)}
+        found |= dict.fromkeys(wanted) | {
+            k: x if x is None else x.to_dense() for k, x in zip(wanted, slopes, strict=False)
+        }
     return found | {f"the buffer {path}": x for path, x in buffers.items()}
 
 

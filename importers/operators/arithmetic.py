@@ -1,14 +1,9 @@
 """Elementwise operators, products, and those that make a tensor."""
 
-import math
-from typing import Any
-
-import sympy
 import torch
 
-from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
-from isolayer.importers.operators.table import ELEMENTWISE, WANTS_CHANNELS_LAST, Entry, scaled, translates
-
+from isolayer.importers.operands import Use
+from isolayer.importers.operators.table import ELEMENTWISE, Entry, scaled, translates
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor hardsigmoid hardswish

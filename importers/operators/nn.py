@@ -1,13 +1,15 @@
 """Norms, convolutions, pools, resizing and attention."""
 
 import math
-from typing import Any
 
-import sympy
 import torch
 
-from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
-from isolayer.importers.operators.table import ELEMENTWISE, WANTS_CHANNELS_LAST, Entry, scaled, translates
+from isolayer.importers.operands import UntranslatableError, Use
+from isolayer.importers.operators.table import (
+    ELEMENTWISE,
+    WANTS_CHANNELS_LAST,
+    translates,
+)
 
 
 @translates("layer_norm rms_norm")

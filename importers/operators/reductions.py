@@ -1,13 +1,13 @@
 """Operators along an axis: sums, extremes, sorts and scans."""
 
 import math
-from typing import Any
 
-import sympy
 import torch
 
-from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
-from isolayer.importers.operators.table import ELEMENTWISE, WANTS_CHANNELS_LAST, Entry, scaled, translates
+from isolayer.importers.operands import UntranslatableError, Use, last_axis
+from isolayer.importers.operators.table import (
+    translates,
+)
 
 
 def _axes(op: Use) -> str:

@@ -7,7 +7,10 @@ import sympy
 import torch
 
 from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
-from isolayer.importers.operators.table import ELEMENTWISE, WANTS_CHANNELS_LAST, Entry, scaled, translates
+from isolayer.importers.operators.table import (
+    scaled,
+    translates,
+)
 
 _END = 2**63 - 1  # of a slice that has none
 
@@ -191,9 +194,7 @@ def _scatter_reduce(op: Use) -> str:
 def _index_add(op: Use) -> str:
     if not op.x.ndim:
         return f"x + {scaled(op, 'source')}.sum()"
-    return (
-        f"ops.scatter_add(x, index{'[None]' * (not op.index.ndim)}, {scaled(op, 'source')}, dim)"
-    )
+    return f"ops.scatter_add(x, index{'[None]' * (not op.index.ndim)}, {scaled(op, 'source')}, dim)"
 
 
 @translates("as_strided")

@@ -4,14 +4,10 @@ An entry is a Python expression over the operator's arguments, or a function of 
 one. `DTYPE` and `SHAPE` are the result's. PyTorch decomposes whatever the table lacks.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import sympy
-import torch
-
-from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
+from isolayer.importers.operands import Use
 
 Entry: TypeAlias = str | Callable[[Use], str]
 TABLE: dict[str, Entry] = {}

@@ -1,0 +1,84 @@
+"""An imported model's training: its step on PyTorch, and its losses on JAX, beside the original's."""
+
+import copy
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from isolayer import Layer, lower
+from isolayer.cli.bench.timing import milliseconds, with_spread
+from isolayer.importers import Importer
+
+RATE, STEPS, ROUNDS, MOST, LIMIT = 1e-3, 10, 5, 1.1, 1e-3
+CASES: dict[str, tuple[str, str, Callable[[], torch.Tensor]]] = {
+    "microsoft/resnet-50": (
+        "ResNetForImageClassification",
+        "logits",
+        lambda: torch.randn(4, 3, 96, 96),
+    ),
+    "google-bert/bert-base-uncased": (
+        "BertModel",
+        "last_hidden_state",
+        lambda: torch.randint(999, (4, 64)),
+    ),
+}
+
+
+def step_of(model: torch.nn.Module, x: torch.Tensor, result: str) -> Callable[[], float]:
+    optimizer = torch.optim.SGD(model.train().parameters(), RATE)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := model(x)[result].square().mean()).backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def losses_on_jax(spec: Layer, x: np.ndarray, result: str) -> list[float]:
+    def loss(params: Any, model: Any) -> Any:
+        outputs, model = model.bind(params).apply(x, training=True)
+        return (outputs[result] ** 2).mean(), model
+
+    @jax.jit
+    def step(model: Any) -> Any:
+        params = model.params()
+        (value, model), slopes = jax.value_and_grad(loss, has_aux=True)(params, model)
+        return value, model.bind({path: x - RATE * slopes[path] for path, x in params.items()})
+
+    model, losses = lower(spec, "jax", dtype="float64"), []
+    for _ in range(STEPS):
+        value, model = step(model)
+        losses.append(float(value))
+    return losses
+
+
+def meets_targets(name: str) -> bool:
+    torch.manual_seed(0)
+    kind, result, make_input = CASES[name]
+    module, x, gap = getattr(transformers, kind).from_pretrained(name), make_input(), 0.0
+    spec = Importer().run(module, (x[:2, ..., :64],), {}).spec
+    if kind.startswith("ResNet"):  # which draws nothing
+        # In float32, rounding alone takes the original off its own course within three steps.
+        step = step_of(copy.deepcopy(module).double(), x.double(), result)
+        theirs = [step() for _ in range(STEPS)]
+        with jax.enable_x64():
+            ours = losses_on_jax(spec, x.double().numpy(), result)
+        gap = np.abs(np.divide(ours, theirs) - 1).max()
+        print(f"{name}: from {theirs[0]:.3f} to {theirs[-1]:.3f}, JAX's losses differ by {gap:.0e}")
+    models = {"ours": lower(spec, "torch"), "theirs": module}
+    times = milliseconds({key: step_of(each, x, result) for key, each in models.items()}, ROUNDS)
+    ratios = [*np.divide(times["ours"], times["theirs"])]
+    print(f"{name}: {with_spread(ratios, 2)} of {statistics.median(times['theirs']):.0f} ms")
+    return statistics.median(ratios) <= MOST and gap <= LIMIT
+
+
+if __name__ == "__main__":
+    sys.exit(not all([*map(meets_targets, CASES)]))
