@@ -15,12 +15,12 @@ from isolayer import Layer, lower
 from isolayer.cli.bench.timing import milliseconds, with_spread
 from isolayer.importers import Importer
 
-RATE, STEPS, ROUNDS, MOST, LIMIT = 1e-3, 10, 5, 1.1, 1e-3
+RATE, STEPS, ROUNDS, MOST, LIMIT = 1e-5, 10, 11, 1.1, 1e-3
 CASES: dict[str, tuple[str, str, Callable[[], torch.Tensor]]] = {
     "microsoft/resnet-50": (
         "ResNetForImageClassification",
         "logits",
-        lambda: torch.randn(4, 3, 96, 96),
+        lambda: torch.randn(4, 3, 128, 128),
     ),
     "google-bert/bert-base-uncased": (
         "BertModel",
@@ -66,7 +66,7 @@ def meets_targets(name: str) -> bool:
     module, x, gap = getattr(transformers, kind).from_pretrained(name), make_input(), 0.0
     spec = Importer().run(module, (x[:2, ..., :64],), {}).spec
     if kind.startswith("ResNet"):  # which draws nothing
-        # In float32, rounding alone takes the original off its own course within three steps.
+        # In float32, or at a higher rate, rounding alone takes the original off its own course.
         step = step_of(copy.deepcopy(module).double(), x.double(), result)
         theirs = [step() for _ in range(STEPS)]
         with jax.enable_x64():
