@@ -1,0 +1,217 @@
+"""Compares an imported spec with its original: results, gradients and buffers."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import nn
+
+from isolayer.backends import cast, lower
+from isolayer.importers import private
+from isolayer.importers.drafts import Draft
+from isolayer.importers.examples import Example, plain, resized, tensors_in
+from isolayer.importers.rehearsal import in_mode
+from isolayer.spec import SpecError
+
+TOLERANCE = 1e-3  # of an array's largest entry
+_NOTHING = 1e-9  # An array that should be 0 is only rounding, which in float64 is far below this.
+_STEPS = 1, 2, -1, -2, 4, 8, 16, 32, -32, 64
+_aten = torch.ops.aten
+
+
+class UnrunnableError(Exception):
+    """The spec refuses to be built, or refuses a call."""
+
+
+class Difference(NamedTuple):
+    size: float
+    subject: str
+    call: str
+
+    def __str__(self) -> str:
+        return f"{self.size:.1e}, in {self.subject} {self.call}"
+
+
+class _WithoutChance(private.DispatchMode):
+    """Gives each draw one outcome, with which dropout keeps every entry."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, kind = op(*args, **kwargs or {}), op.overloadpacket
+        if kind is _aten.native_dropout and args[2] and args[1] < 1:
+            return args[0] / (1 - args[1]), result[1].fill_(True)
+        if kind in (_aten.bernoulli, _aten.bernoulli_):
+            return result.fill_(1)
+        if kind in (_aten.rand, _aten.rand_like, _aten.randn, _aten.randn_like):
+            return result.fill_(2**-10)
+        return result
+
+
+def _observed(
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    inputs: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+    is_original: bool = False,
+) -> dict[str, torch.Tensor | None]:
+    """Of a call that leaves the module as it is."""
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        return x.detach().to(dtype if x.is_floating_point() else x.dtype)
+
+    weights = {k: own(x).requires_grad_(x.requires_grad) for k, x in module.named_parameters()}
+    buffers = {k: own(x).clone() for k, x in module.named_buffers()}
+    with _WithoutChance() if module.training else contextlib.nullcontext():
+        results = tensors_in(
+            plain(torch.func.functional_call(module, (weights, buffers), args, kwargs))
+        )
+    found: dict[str, Any] = {f"result {at}": y.detach() for at, y in enumerate(results)}
+    wanted = {f"the gradient of {path}": x for path, x in weights.items() if x.requires_grad}
+    wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
+    ends, generator = [y for y in results if y.requires_grad], torch.Generator().manual_seed(0)
+    upstream = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in ends]
+    with contextlib.suppress(*(RuntimeError,) * is_original):  # then it has no gradient to compare
+        slopes = (
+            torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True)
+            if ends and wanted
+            else ()
+        )
+        found |= dict.fromkeys(wanted) | {
+            k: x if x is None else x.to_dense() for k, x in zip(wanted, slopes, strict=False)
+        }
+    return found | {f"the buffer {path}": x for path, x in buffers.items()}
+
+
+def _largest(x: torch.Tensor | None) -> float:
+    if x is None or not x.numel():
+        return 0
+    largest = float(max(map(abs, x.aminmax()))) if x.is_floating_point() else 0.0
+    return largest if largest < float("inf") else float(x.nan_to_num(0, 0, 0).abs().max())
+
+
+def _gaps(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[float, str]]:
+    """A gradient that should be 0, such as that of a key's bias, is only the others' rounding."""
+    scales = {subject: _largest(x) for subject, x in theirs.items()}
+    floor = 1e-3 * max((x for k, x in scales.items() if "gradient" in k), default=0)
+    for subject in ours.keys() & theirs.keys():
+        a, b = ours[subject], theirs[subject]
+        scale = max(scales[subject], floor if "gradient" in subject else 0, _NOTHING)
+        if a is None or b is None:
+            yield max(_largest(a), _largest(b)) / scale, subject
+        elif a.shape != b.shape:
+            yield float("inf"), f"the shape of {subject}"
+        elif a.numel():
+            a, b = (x if x.is_floating_point() else x.float() for x in (a, b))
+            gap = float((a - b).abs_().max())
+            if not gap < float("inf"):
+                is_same = (a == b) | (a.isnan() & b.isnan())
+                gap = float((a - b).abs().nan_to_num(torch.inf).masked_fill(is_same, 0).max())
+            yield gap / scale, subject
+
+
+class Verifier:
+    def __init__(self, module: nn.Module, example: Example, draft: Draft) -> None:
+        self._module, self._example, self._draft = module, example, draft
+        sizes = (size for shape in draft.shapes for size in shape)
+        self._sizes = {x: draft.limits.example[x] for x in sizes if x in draft.limits.example}
+        with _running_ours(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the user's own `lower` will give them
+            self.spec = draft.spec()
+            self.model = lower(self.spec, "torch", kernels="off")
+        self._varies = True  # whether the arguments get gradients, which PyTorch may refuse
+
+    def _compared(
+        self, arguments: dict[str, Any], training: bool, dtype: torch.dtype
+    ) -> tuple[float, str] | None:
+        """None if the original refuses the call."""
+        with in_mode(self._module, training), torch.enable_grad():
+            copies, inputs = _varied(arguments, dtype, self._varies)
+            try:
+                theirs = _observed(
+                    self._module, *self._example.in_call(copies), inputs, dtype, True
+                )
+            except Exception:
+                return None
+            copies, inputs = _varied(arguments, dtype, self._varies)
+            with _running_ours():
+                ours = _observed(self.model.train(training), (), copies, inputs, dtype)
+        return max(_gaps(ours, theirs), default=(0, "no result"))
+
+    def _difference(self, arguments: dict[str, Any], training: bool) -> Difference | None:
+        """Rounding alone can flip a ReLU, so float64 decides where float32 differs."""
+        found = self._compared(arguments, training, torch.float32)
+        if found and found[0] > TOLERANCE:
+            cast(self.model, "float64")
+            try:
+                found = self._compared(arguments, training, torch.float64) or found
+            finally:
+                cast(self.model, "float32")
+        shapes = ", ".join(str([*x.shape]) for x in tensors_in(arguments))
+        return found and Difference(
+            *found, f"for {shapes} in {'training' if training else 'evaluation'}"
+        )
+
+    def at_the_example(self) -> Difference:
+        if not (found := self._difference(self._example.arguments, False)):
+            self._varies = False
+            found = self._difference(self._example.arguments, False)
+        if not found:
+            raise UnrunnableError("the module itself runs only under torch.no_grad().")
+        return found
+
+    def in_training(self, arguments: dict[str, Any]) -> Iterator[Difference]:
+        return filter(None, [self._difference(arguments, True)])
+
+    def _fits(self, sizes: Mapping[Any, int]) -> bool:
+        return min(sizes.values()) > 0 and all(x.subs(sizes) for x in self._draft.limits.conditions)
+
+    def _at(self, sizes: Mapping[Any, int]) -> Difference | None:
+        """None too if the spec refuses the call, which is no wrong result."""
+        if sizes == self._sizes or not self._fits(sizes):
+            return None
+        shapes = [[int(sympy.sympify(n).subs(sizes)) for n in x] for x in self._draft.shapes]
+        with contextlib.suppress(UnrunnableError):
+            return self._difference(resized(self._example.arguments, shapes), False)
+        return None
+
+    def at_other_sizes(self) -> Iterator[Difference]:
+        changed = dict(self._sizes)
+        for symbol, size in self._sizes.items():
+            others = (size + n for n in _STEPS if size + n > 1)
+            changed[symbol] = next((n for n in others if self._fits(changed | {symbol: n})), size)
+        doubled = {symbol: 2 * size for symbol, size in self._sizes.items()}
+        return filter(None, [self._at(changed) or self._at(doubled)])
+
+    def sizes_that_differ_at_one(self) -> list[Any]:
+        """Each is tried alone only if something is amiss with all of them at 1."""
+        ones = {symbol: 1 for symbol in self._sizes if self._fits(self._sizes | {symbol: 1})}
+        if (found := self._at(self._sizes | ones)) and found.size <= TOLERANCE:
+            return []
+        alone = {symbol: self._at(self._sizes | {symbol: 1}) for symbol in ones}
+        return [x for x, each in alone.items() if each and each.size > TOLERANCE] or [*ones] * bool(
+            found
+        )
+
+
+def _varied(
+    arguments: dict[str, Any], dtype: torch.dtype, varies: bool
+) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """Copies that a call may write to, and the tensors that get their gradients."""
+
+    def leaf(x: Any) -> Any:
+        is_float = x is not None and x.is_floating_point()
+        return x.to(dtype, copy=True).requires_grad_(varies) if is_float else x
+
+    leaves = private.tree_map(leaf, arguments)
+    return private.tree_map(lambda x: x if x is None else x.clone(), leaves), tensors_in(leaves)
+
+
+@contextlib.contextmanager
+def _running_ours() -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise UnrunnableError(str(error)) from error
