@@ -71,6 +71,7 @@ def test_the_op_in_contributing():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda p: p.name
 )
+@pytest.mark.promises
 def test_a_pages_examples_and_their_assertions(page):
     for example in examples(page):
         exec(compile(example, page.name, "exec"), {"__name__": "example"})

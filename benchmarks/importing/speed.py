@@ -1,4 +1,4 @@
-"""An imported model's training: its step on PyTorch, and its losses on JAX, beside the original's."""
+"""An imported model beside its original: a training step on PyTorch, and the losses on JAX."""
 
 import copy
 import statistics

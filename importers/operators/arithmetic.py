@@ -143,6 +143,8 @@ def _copy(op: Use) -> str:
 
 @translates("arange")
 def _arange(op: Use) -> str:
+    if not isinstance(op.step, int | float | None):  # a run-time size
+        return "start + ops.arange((end - start + step - 1) // step) * step"
     bounds = "end" if not op.start and op.step in (1, None) else "start, end"
     dtype = ", dtype=DTYPE" * op.result.dtype.is_floating_point
     return f"ops.arange({bounds}{', step' * (op.step not in (1, None))}{dtype})"

@@ -26,6 +26,7 @@ print(*(name for name in sys.modules if name.partition(".")[0] == "isolayer"))
 
 
 @each_framework
+@pytest.mark.promises
 def test_generated_files_load_few_modules_and_no_tracer_or_printer(backend, tmp_path, monkeypatch):
     readme = (ROOT / "README.md").read_text("utf-8")
     (tmp_path / "readme.py").write_text(readme.split("```python\n# models.py")[1].split("```")[0])

@@ -89,6 +89,7 @@ def test_each_file_imports_its_own_neighbours(neighbour, tmp_path):
         assert runpy.run_path(str(file.with_name("specs_torch.py")))["M"].n_in == n
 
 
+@pytest.mark.promises
 def test_a_layer_from_a_notebooks_cell(checked, tmp_path, capsys):
     exec(compile(SCALING, "<cell 3>", "exec"), cell := {"__name__": "__main__"})
     assert run(lower(cell["modèle"], "jax"), [1, 2]).tolist() == [3, 5]

@@ -30,6 +30,7 @@ for _name, _shape in {
 
 
 @each_framework
+@pytest.mark.promises
 def test_it_reads_published_names_and_the_cache_changes_nothing(backend, tmp_path):
     rng = np.random.default_rng(1)
     arrays = {f"transformer.{k}": rng.standard_normal(s, np.float32) for k, s in SHAPES.items()}

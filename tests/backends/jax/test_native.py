@@ -38,10 +38,11 @@ class Host:
         return Host(params["own"], {k: part.bind(params[k]) for k, part in self.parts.items()})
 
 
-each_subject = pytest.mark.parametrize("name", [HOST, *SPECS])
+IN_HOST = pytest.param(HOST, marks=pytest.mark.promises)
+each_subject = pytest.mark.parametrize("name", [IN_HOST, *SPECS])
 # Compiling takes seconds, and the host holds every layer.
 each_to_compile = pytest.mark.parametrize(
-    "name", [HOST, *(pytest.param(name, marks=pytest.mark.slow) for name in SPECS)]
+    "name", [IN_HOST, *(pytest.param(name, marks=pytest.mark.slow) for name in SPECS)]
 )
 
 

@@ -83,6 +83,7 @@ def test_a_cell_that_runs_again_counts_at_the_next_lower(backend, notebook):
 @pytest.mark.parametrize(
     "backend", ["torch", *(pytest.param(x, marks=pytest.mark.slow) for x in ("jax", "tensorflow"))]
 )
+@pytest.mark.promises
 def test_a_pickle_takes_a_notebooks_kernel_along(backend, notebook, tmp_path):
     models = [lower(notebook("").model, backend, kernels=mode) for mode in ("interpret", "require")]
     (tmp_path / "models.pickle").write_bytes(pickle.dumps(models))

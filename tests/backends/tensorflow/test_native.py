@@ -24,10 +24,11 @@ class Host(tf.Module):
         return tf.concat(outputs, 1)
 
 
-each_subject = pytest.mark.parametrize("name", [HOST, *SPECS])
+IN_HOST = pytest.param(HOST, marks=pytest.mark.promises)
+each_subject = pytest.mark.parametrize("name", [IN_HOST, *SPECS])
 # Tracing takes seconds, and the host holds every layer.
 each_to_compile = pytest.mark.parametrize(
-    "name", [HOST, *(pytest.param(name, marks=pytest.mark.slow) for name in SPECS)]
+    "name", [IN_HOST, *(pytest.param(name, marks=pytest.mark.slow) for name in SPECS)]
 )
 
 

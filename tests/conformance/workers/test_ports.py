@@ -75,6 +75,7 @@ def test_faithful_ports_pass_every_check_that_applies(checked):
     assert others == dict.fromkeys(skipped, "not applicable")
 
 
+@pytest.mark.promises
 def test_the_usual_mistakes_are_caught(checked):
     ports = {
         "torch": Port(lambda: torch_port(is_registered=False), TRANSPOSED),

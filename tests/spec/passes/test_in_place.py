@@ -75,12 +75,12 @@ def way(name, run, *marks, **options):
 slow, promises = pytest.mark.slow, pytest.mark.promises
 WAYS = [
     way("torch", in_torch),
-    way("torch-no_grad", in_torch, records=False),
+    way("torch-no_grad", in_torch, promises, records=False),
     way("torch-aot_eager", in_torch, promises, compiler="aot_eager"),
     way("torch-inductor", in_torch, slow, compiler="inductor"),
     way("torch-inductor-no_grad", in_torch, slow, compiler="inductor", records=False),
     way("jax", in_jax, promises),
-    way("tensorflow", in_tensorflow),
+    way("tensorflow", in_tensorflow, promises),
     way("tensorflow-graph", in_tensorflow, promises, compiler="graph"),
     way("tensorflow-xla", in_tensorflow, slow, compiler="xla"),
 ]
