@@ -16,6 +16,7 @@ QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=fa
 _NEEDED = {name: {backend.package} for name, backend in all_backends().items()}
 _NEEDED["keras"].add("tensorflow")  # which its tests run on
 collect_ignore = [f"backends/{name}" for name, packages in _NEEDED.items() if packages & MISSING]
+collect_ignore += ["importers"] if "torch" in MISSING else []
 
 
 def pytest_addoption(parser):

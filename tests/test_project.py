@@ -12,7 +12,7 @@ from installed import FRAMEWORKS, OPTIONAL, needs
 from isolayer.cli import main
 
 ROOT = Path(__file__).parents[1]
-PARTS = ["api", "spec", "layers", "kernels", "backends", "conformance", "cli"]
+PARTS = ["api", "spec", "layers", "kernels", "backends", "importers", "conformance", "cli"]
 
 
 def test_the_wheel_is_pure_python_and_holds_every_module(tmp_path):

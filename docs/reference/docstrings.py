@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.util
 import inspect
 import itertools
 from types import ModuleType
@@ -10,6 +11,7 @@ PARTS = (
     *("spec", "spec.init", "spec.ops", "spec.ops.fft", "spec.ops.linalg", "spec.ops.random"),
     *("layers", "conversions"),
     *("kernels", "backends", "conformance", "conformance.strategies", "cli"),
+    *(["importers"] if importlib.util.find_spec("torch") else []),
 )
 
 

@@ -111,15 +111,13 @@ def test_jax_writes_into_a_donated_buffer():
     assert step(model).rows.unsafe_buffer_pointer() == address
 
 
-@pytest.mark.parametrize(
-    "compile", [lambda method: method, tf and tf.function], ids=["eager", "graph"]
-)
-def test_tensorflow_neither_writes_nor_reads_a_copy(compile):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_tensorflow_neither_writes_nor_reads_a_copy(is_traced):
     def address():
         return np.from_dlpack(model.rows.read_value()).ctypes.data
 
     model = lower(Store(), "tensorflow")
-    call = compile(model.write_then_read)
+    call = tf.function(model.write_then_read) if is_traced else model.write_then_read
     call(X, np.array(1))
     before, held = address(), tf.zeros_like(model.rows) + 1  # which would take freed memory
     call(X, np.array(2))
