@@ -326,9 +326,12 @@ def _path(name: str, keys: Any) -> str:
     return join(name, jax.tree_util.keystr(keys, simple=True, separator="."))
 
 
+@functools.cache
 def named_tuple(name: str, *fields: str) -> Any:
-    cls = plain_named_tuple(name, *fields)
-    with contextlib.suppress(ValueError):  # another file has registered these names
-        serialized = f"isolayer.{name}({', '.join(fields)})"
-        jax.export.register_namedtuple_serialization(cls, serialized_name=serialized)
+    """A standalone file has a class of its own, which `jax.export` must know by another name."""
+    cls, serialized = plain_named_tuple(name, *fields), f"isolayer.{name}({', '.join(fields)})"
+    for suffix in ["", *(f" {n}" for n in range(2, 100))]:
+        with contextlib.suppress(ValueError):  # the name is taken
+            jax.export.register_namedtuple_serialization(cls, serialized_name=serialized + suffix)
+            break
     return cls

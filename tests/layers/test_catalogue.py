@@ -50,10 +50,9 @@ def test_a_layer_of_images_is_given_images():
 
 test_conformance = pytest.mark.slow(suite(CHECKED))
 # Fewer examples leave out the special values and large sizes, which take most of the time.
-# These two take minutes to compile: one for its gamma draws, and one for its twelve forms.
-USUAL = {
-    name: spec for name, spec in CHECKED.items() if name not in ("FlowEnsemble", "ObservedFlow")
-}
+# These take minutes to compile, so of the whole flows only `SplineFlow` is among them.
+SLOWEST = "Flow", "FlowEnsemble", "ObservedFlow"
+USUAL = {name: spec for name, spec in CHECKED.items() if name not in SLOWEST}
 test_conformance_on_usual_cases = pytest.mark.promises(suite(USUAL, examples=8))
 
 

@@ -7,6 +7,7 @@ from frameworks import gradients
 from specimens import Centre, Counter, Offset, shared_centre, shared_stack, sparse_network
 
 from isolayer.backends import lower, trainable_filter
+from isolayer.backends.jax import module
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import AvgPool, BatchNorm, Dense, MaskedDense, Sequential
 from isolayer.spec import SpecError, init, ops
@@ -139,3 +140,13 @@ def test_as_a_field_of_an_equinox_module():
     assert after.ours.layers[0] is after.ours.layers[2]
     assert not np.array_equal(after.ours.layers[2].bias, ours.layers[2].bias)
     np.testing.assert_array_equal(after.ours.layers[1].var, ours.layers[1].var)
+
+
+def test_two_files_may_each_export_a_named_tuple_of_one_name(monkeypatch):
+    first = module.named_tuple("Pair", "left", "right")
+    # As a standalone file does, which has its own copy of both functions.
+    monkeypatch.setattr(module, "plain_named_tuple", module.plain_named_tuple.__wrapped__)
+    second = module.named_tuple.__wrapped__("Pair", "left", "right")
+    for kind in first, second:
+        exported = jax.export.export(jax.jit(lambda x, kind=kind: kind(x, -x)))(1.0)
+        assert type(jax.export.deserialize(exported.serialize()).call(1.0)) is kind

@@ -225,7 +225,7 @@ def test_compile_with_a_changing_batch(name, compiler):
     assert_compiles_once_for_any_batch(name, compiler)
 
 
-@pytest.mark.promises
+@pytest.mark.slow
 def test_inductor_on_a_model_of_every_layer():
     assert_compiles_once_for_any_batch(HOST, "inductor")
 
