@@ -1,6 +1,5 @@
 """`isolayer build`: prints every file first, so that a failed build changes nothing."""
 
-import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from isolayer.backends.codegen.hierarchy import Arrays
 from isolayer.backends.registry import find_generated_backend, generated_backends
 from isolayer.backends.runtime import array_files
 from isolayer.backends.runtime.setup import compute_name
+from isolayer.cli.drafts import all_or_none
 from isolayer.cli.spec_files import load_specs, module_stem, own_imports
 from isolayer.spec import SpecError
 from isolayer.spec.passes.lost_gradients import warnings_of
@@ -70,8 +70,7 @@ def _is_generated(path: Path) -> bool:
 
 
 def write_all(files: Mapping[Path, bytes]) -> None:
-    drafts = {path: path.with_name(f".{path.name}.draft") for path in files}
-    try:
+    with all_or_none(files) as drafts:
         for path in files:
             if path.exists() and not _is_generated(path):
                 raise SpecError(
@@ -81,13 +80,3 @@ def write_all(files: Mapping[Path, bytes]) -> None:
         for path, draft in drafts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(files[path])
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise SpecError(
-            f"cannot write {error.filename}: {error.strerror}. Choose another folder with -o."
-        ) from None
-    finally:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()

@@ -1,11 +1,11 @@
 """`isolayer import`: it verifies first, so that a failed import writes nothing."""
 
-import contextlib
 from pathlib import Path
 
 from safetensors.numpy import save as encoded
 
 from isolayer.backends import save
+from isolayer.cli.drafts import all_or_none
 from isolayer.cli.spec_files import run_file
 from isolayer.spec import SpecError
 
@@ -35,20 +35,9 @@ def import_module(place: str, output: Path, overwrites: bool) -> None:
     contents = {output: found.draft.text(constants.name).encode()}
     if found.draft.constants:
         contents[constants] = encoded(found.draft.constants, {"isolayer_constants": "1"})
-    drafts = {path: path.with_name(f".{path.name}.draft") for path in [*contents, weights]}
-    try:
+    with all_or_none([*contents, weights]) as drafts:
         output.parent.mkdir(parents=True, exist_ok=True)
         for path, content in contents.items():
             drafts[path].write_bytes(content)
         save(found.model, drafts[weights])
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise SpecError(
-            f"cannot write {error.filename}: {error.strerror}. Choose another -o."
-        ) from None
-    finally:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()
     print(found.report(), *(f"wrote {path}" for path in drafts), sep="\n")
