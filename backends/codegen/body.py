@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from isolayer.backends.codegen import nests
-from isolayer.backends.codegen.buffers import Buffers
+from isolayer.backends.codegen.control_flow import NestedGraphs
 from isolayer.backends.codegen.expressions import Names
 from isolayer.backends.codegen.scope import FileScope, LayerScope
-from isolayer.backends.codegen.statements import Function, Statement, Variable, render
+from isolayer.backends.codegen.statements import Statement, render
 from isolayer.backends.codegen.syntax import Binding, expression, fill, literal, unparse
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir import dtypes
@@ -29,7 +29,6 @@ from isolayer.spec.ir.graph import (
     Fused,
     Graph,
     Load,
-    Loop,
     Node,
     Requirement,
     Scan,
@@ -89,12 +88,12 @@ def _without_autocast(code: Any) -> ast.Call:
     return ast.Call(expression("iso.without_autocast"), [code.func, *code.args], code.keywords)
 
 
-class Body(Buffers):
+class Body(NestedGraphs):
     def __init__(
         self, graph: Graph, arguments: Names, file: FileScope, scope: LayerScope | None
     ) -> None:
         super().__init__(graph, arguments, file, scope)
-        self._wishes: dict[Value, str] = {}  # names for values that the spec gave none
+        self._wishes = {}
         self._attributes: set[Value] = set()  # which are read wherever they are used
         self._rewritten: set[Graph] = set()  # parts of a graph that has had its passes
         # A second pass needs the old values, so such a method neither borrows nor writes in place.
@@ -231,102 +230,6 @@ class Body(Buffers):
             [value] = node.outputs
             self._read(value, f"self.{self._scope.constant_name(node)}", is_buffer=True)
 
-    def _function(
-        self,
-        name: str,
-        graph: Graph,
-        wishes: Sequence[str],
-        passed: Sequence[Value] = (),
-        first_as: str | None = None,
-    ) -> Function:
-        """`passed` are outer values that it takes as further arguments, and does not capture.
-
-        Sizes may refer to its first argument by the name `first_as`.
-        """
-        outer = self._statements, self._bindings, self._atoms
-        values = [*graph.inputs.values(), *passed]
-        wishes = [*wishes, *["constant"] * len(passed)]
-        arguments = [Variable(v.name or wish) for v, wish in zip(values, wishes, strict=True)]
-        function = Function(Variable(name), arguments, [])
-        self._statements, self._atoms = function.statements, dict(self._atoms)
-        self._bindings = self._bindings | dict(zip(values, arguments, strict=True))
-        self._arguments |= {first_as: arguments[0]} if first_as else {}
-        self._run(graph)
-        self._arguments.pop(first_as or "", None)
-        self._statements, self._bindings, self._atoms = outer
-        return function
-
-    def _scan(self, node: Scan) -> None:
-        count = len(node.step.inputs)
-        wishes = ["carry" if index < node.carries else "row" for index in range(count)]
-        self._name_carries(node, "carry")
-        step = self._function("step", node.step, wishes)
-        groups = node.inputs[: node.carries], node.inputs[node.carries : count]
-        lists = [ast.List([*map(self._any, group)]) for group in groups]
-        keywords = [ast.keyword("reverse", ast.Constant(True))] if node.reverse else []
-        call = ast.Call(expression("iso.scan"), [step.variable(), *lists], keywords)
-        self._define(node, call, "outputs", unpacks=True, functions=(step,))
-
-    def _name_carries(self, node: Loop, fallback: str) -> None:
-        for at, carry in enumerate([*node.step.inputs.values()][: node.carries]):
-            self._wishes[node.step.results[at]] = carry.name or fallback
-            self._wishes[node.outputs[at]] = carry.name or fallback
-
-    def _while_loop(self, node: While) -> None:
-        self._name_carries(node, "state")
-        wishes = [x.name or "state" for x in node.step.inputs.values()]
-        functions = (
-            self._function("condition", node.condition, wishes),
-            self._function("step", node.step, wishes),
-        )
-        state = ast.List([*map(self._any, node.inputs[: node.carries])])
-        bound = (
-            [] if node.max_steps is None else [ast.keyword("max_steps", self._any(node.max_steps))]
-        )
-        arguments = [*(function.variable() for function in functions), state]
-        call = ast.Call(expression("iso.while_loop"), arguments, bound + self._uses(node.step))
-        self._define(node, call, "state", unpacks=True, functions=functions)
-
-    def _cond(self, node: Cond) -> None:
-        functions = (
-            self._function("if_true", node.if_true, []),
-            self._function("if_false", node.if_false, []),
-        )
-        arguments = [self._any(node.inputs[0]), *(function.variable() for function in functions)]
-        call = ast.Call(expression("iso.cond"), arguments, self._uses(*node.bodies))
-        self._define(node, call, "chosen", unpacks=True, functions=functions)
-
-    def _uses(self, *bodies: Graph) -> list[ast.keyword]:
-        """The tensors and layers that should get a gradient of 0 if their code does not run."""
-        values = dict.fromkeys(x for body in bodies for x in body.outer_values())
-        calls = (node for body in bodies for node in body.all_nodes() if isinstance(node, Call))
-        used = [self._any(x) for x in values if dtypes.is_float(x.type.dtype)]
-        used += map(expression, dict.fromkeys(self._scope.access(call.layer) for call in calls))
-        is_needed = used and self._dialect.records_only_what_runs
-        return [ast.keyword("uses", ast.List(used))] if is_needed else []
-
-    def _associative_scan(self, node: AssociativeScan) -> None:
-        count = len(node.outputs)
-        wishes = ["earlier"] * count + ["later"] * count
-        combine = self._function("combine", node.combine, wishes, first_as=node.argument)
-        arguments = [combine.variable(), ast.List([*map(self._any, node.inputs[:count])])]
-        axis = [ast.keyword("axis", self._any(node.axis))] if node.axis else []
-        call = ast.Call(expression("iso.associative_scan"), arguments, axis)
-        self._define(node, call, "scanned", unpacks=True, functions=(combine,))
-
-    def _custom_gradient(self, node: CustomGradient) -> None:
-        wishes = ["operand"] * len(node.forward.inputs)
-        passed = node.inputs[len(wishes) :]
-        functions = (
-            self._function(node.name, node.forward, wishes, passed),
-            self._function(
-                f"{node.name}_gradient", node.backward, ["upstream", "result", *wishes], passed
-            ),
-        )
-        arguments = [*(function.variable() for function in functions), *map(self._any, node.inputs)]
-        call = ast.Call(expression("iso.with_gradient"), arguments, [])
-        self._define(node, call, "out", functions=functions)
-
     def _checkpoint(self, node: Recomputed) -> None:
         start, first = expression("iso.checkpoint"), node.body.nodes[0]
         if isinstance(first, Call) and len(node.body.nodes) == 1:
@@ -348,22 +251,6 @@ class Body(Buffers):
         callee = ast.Call(start, [function.variable(), ast.Name("self")], [])
         call = ast.Call(callee, [*(each() for each in captured), *map(self._any, passed)], [])
         self._define(node, call, "hidden", body.returns_tuple, (function,))
-
-    def _define(
-        self,
-        node: Node,
-        value: ast.expr,
-        fallback: str,
-        unpacks: bool = False,
-        functions: tuple[Function, ...] = (),
-    ) -> None:
-        targets = tuple(
-            Variable(v.name or self._wishes.get(v, fallback), bool(v.name)) for v in node.outputs
-        )
-        self._bindings.update(zip(node.outputs, targets, strict=True))
-        self._statements.append(
-            Statement(value, targets, unpacks, node.may_have_effect, functions=functions)
-        )
 
     def _read(self, value: Value, code: str, is_buffer: bool, is_frozen: bool = False) -> None:
         is_guarded = is_buffer and dtypes.is_float(value.type.dtype)
