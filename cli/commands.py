@@ -76,6 +76,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     imports.add_argument("-o", "--output", type=Path, required=True, metavar="SPEC.py")
     imports.add_argument("--force", action="store_true", help="overwrite files that exist")
+    imports.add_argument(
+        "--evaluation-only",
+        action="store_true",
+        help="compute in both modes what the module does in evaluation",
+    )
     doctor = commands.add_parser(
         "doctor",
         help="list frameworks, devices and versions, and try each kernel",
@@ -225,7 +230,7 @@ def _bench(options: argparse.Namespace) -> int:
 def _import(options: argparse.Namespace) -> int:
     from isolayer.cli.importing import import_module
 
-    import_module(options.place, options.output, options.force)
+    import_module(options.place, options.output, options.force, options.evaluation_only)
     return AGREES
 
 

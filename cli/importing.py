@@ -1,5 +1,6 @@
 """`isolayer import`: it verifies first, so that a failed import writes nothing."""
 
+import dataclasses
 from pathlib import Path
 
 from safetensors.numpy import save as encoded
@@ -10,7 +11,7 @@ from isolayer.cli.spec_files import run_file
 from isolayer.spec import SpecError
 
 
-def import_module(place: str, output: Path, overwrites: bool) -> None:
+def import_module(place: str, output: Path, overwrites: bool, evaluation_only: bool) -> None:
     from isolayer.importers import Importer
     from isolayer.importers.examples import unpacked
 
@@ -31,6 +32,8 @@ def import_module(place: str, output: Path, overwrites: bool) -> None:
             f"{file} has no function {name!r}, which should give a module and its example."
         )
     importer = next((x for x in members.values() if isinstance(x, Importer)), Importer())
+    if evaluation_only:
+        importer = dataclasses.replace(importer, evaluation_only=True)
     found = importer.run(*unpacked(members[name]()))
     contents = {output: found.draft.text(constants.name).encode()}
     if found.draft.constants:

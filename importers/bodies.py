@@ -299,8 +299,7 @@ class Body:
         if not hasattr(node.target, "overloadpacket"):
             raise UntranslatableError
         declared = private.schema_of(node.target).arguments
-        given = {x.name: x.default_value for x in declared}
-        given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+        given = private.arguments_of(node.target, node.args, node.kwargs)
         tensors = [name for name, x in given.items() if isinstance(x, Node) and is_tensor(x)]
         first = next((name for name in ("self", "input", *tensors) if name in given), None)
         arguments = {"x" if name == first else name: self._given(x) for name, x in given.items()}
@@ -309,6 +308,7 @@ class Body:
         use = Use(arguments, [self._array(node, y) for y in values], {*parts})
         use.name, use.arguments = str(node.target).split(".")[1], [*arguments]
         use.wants_last = node in self._graph.wants_last
+        use.has_gradient = not self._graph.with_gradient.isdisjoint(node.all_input_nodes)
         use.training_rate = self._context.rates.get(node)
         use.keywords = [x.name for x in declared if x.kwarg_only]
         return use

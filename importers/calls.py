@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from isolayer.backends.codegen.loops import free_name
-from isolayer.backends.codegen.syntax import is_name
 from isolayer.importers.capture import PREFIX
+from isolayer.importers.examples import tensors_in
 from isolayer.importers.operators import WANTS_CHANNELS_LAST, name_in_table
 from isolayer.importers.problems import Problem, authors_frame, frames_of
 from isolayer.importers.tree import Tree, Unit, fingerprint
@@ -76,6 +75,14 @@ class Graph:
         ends = [*zip(nodes[-1].args[0], signature.output_specs, strict=True)]
         self.results = [node for node, spec in ends if spec.kind.name == "USER_OUTPUT"]
         changes = {spec.target: node for node, spec in ends if spec.kind.name == "BUFFER_MUTATION"}
+        for node, spec in ends:
+            if spec.kind.name == "PARAMETER_MUTATION":
+                name = spec.target.removeprefix(f"{PREFIX}.")
+                text = f"it changes the parameter {name}. Move that to the training step."
+                self.problems.append(problem_at(node, text))
+            elif spec.kind.name == "USER_INPUT_MUTATION":
+                tree.notes.append("the module writes to an argument, which the spec leaves alone.")
+        self.with_gradient = _with_gradient(nodes, [x for x, spec in given if _may_train(spec)])
         self.live = _needed([*self.results, *changes.values()])
         self._calls: dict[Node, Call] = {}
         for node in nodes:
@@ -118,8 +125,7 @@ class Graph:
             return
         if id(tensor) not in self._tree.places:
             unit = self._tree.units.get(module, self._tree.root)
-            name = free_name(name if is_name(name) else "constant", {*unit.fields, *unit.members})
-            self._tree.add_buffer(unit, name, tensor)
+            name = self._tree.add_buffer(unit, name, tensor)
             self._tree.notes.append(
                 f"{join(unit.path, name)} is only an attribute. It has become a buffer, which "
                 "moves with the model, and is not saved."
@@ -127,6 +133,11 @@ class Graph:
         self.fields[node] = self._tree.places[id(tensor)]
 
     def _add_constant(self, node: Node, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad:
+            self._tree.notes.append(
+                f"a parameter of shape {[*tensor.shape]} is not in `state_dict`, as one in a plain "
+                "list is not. It has become a constant. Use nn.ModuleList or nn.ParameterList."
+            )
         if tensor.numel() <= MOST_LITERALS:
             self.literals[node] = tensor
             return
@@ -136,9 +147,7 @@ class Graph:
             (x for x in own if fingerprint(unit.fields[x].tensor) == fingerprint(tensor)), None
         )
         if name is None:
-            self._tree.add_buffer(
-                unit, name := free_name("constant", {*unit.fields, *unit.members}), tensor
-            )
+            name = self._tree.add_buffer(unit, "constant", tensor)
         self.fields[node] = unit, name
 
     def _assign(self, target: str, node: Node) -> None:
@@ -148,7 +157,7 @@ class Graph:
         if own and order.get(node, -1) <= max(map(order.__getitem__, own[-1].nodes()), default=-1):
             own[-1].assigns[name] = node
         else:
-            text = f"it changes {join(unit.path, name)}. Move that into its own layer."
+            text = f"it changes {unit.path_of(name)}. Move that into its own layer."
             self.problems.append(problem_at(node, text))
 
     def crossings(self, call: Call) -> tuple[list[Node], list[Node]]:
@@ -185,6 +194,22 @@ def rates_in(evaluating: Graph, training: Graph) -> dict[Node, float]:
     usual, special = found(evaluating), found(training)
     pairs = zip(usual, special, strict=True) if len(usual) == len(special) else ()
     return {node: rate for (a, off), (b, rate) in pairs if rate and not off for node in (a, b)}
+
+
+def _may_train(given: Any) -> bool:
+    return given.kind.name in ("USER_INPUT", "PARAMETER")
+
+
+def _with_gradient(nodes: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
+    """Those in which a gradient could flow, and would need stopping."""
+    found: set[Node] = set()
+    for node in nodes:
+        dtypes = [x.dtype for x in tensors_in(node.meta.get("val"))]
+        is_float = any(x.is_floating_point or x.is_complex for x in dtypes)
+        is_reached = node in sources or not found.isdisjoint(node.all_input_nodes)
+        if is_float and is_reached and name_in_table(node.target) != "detach":
+            found.add(node)
+    return found
 
 
 def _needed(ends: list[Node]) -> set[Node]:

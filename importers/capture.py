@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import io
 import itertools
-import warnings
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _RECURRENT = {
     torch.rnn_tanh: "rnn_tanh",
     torch.rnn_relu: "rnn_relu",
 }
+_WRITES = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"
 # Core ATen has these whole, although PyTorch can decompose them.
 _FURTHER = "grid_sampler_2d col2im im2col logit nan_to_num native_group_norm native_layer_norm"
 
@@ -95,7 +97,9 @@ def with_stand_ins(
         yield
 
 
-class _Rewrites(TorchFunctionMode):
+class WithoutNeedlessBranches(TorchFunctionMode):
+    """Answers those questions about values whose answer is known."""
+
     def __init__(self) -> None:
         super().__init__()
         self._draws: list[torch.Tensor] = []
@@ -103,10 +107,8 @@ class _Rewrites(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
-            x, state, weights, _, _, dropout, train, both, batch_first = args
-            options = 1 + both, int(batch_first), float(dropout * train)
-            return tuple(_recurrent(_RECURRENT[function], x, tensors_in(state), weights, *options))
+        if function in private.VALIDATIONS:
+            return True
         # Layer drop, `if torch.rand([]) < rate`, with the usual rate of 0.
         is_less = function in (torch.Tensor.lt, torch.Tensor.__lt__)
         is_never = is_less and isinstance(args[1], int | float) and args[1] <= 0
@@ -115,6 +117,36 @@ class _Rewrites(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if function is torch.rand and result.ndim == 0:
             self._draws.append(result)
+        return result
+
+
+class _Rewrites(WithoutNeedlessBranches):
+    def __init__(self) -> None:
+        super().__init__()
+        self._without_gradient: dict[int, torch.Tensor] = {}
+
+    def _detached(self, x: Any) -> Any:
+        if not (torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())):
+            return x
+        return x if id(x) in self._without_gradient else x.detach()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # The decomposed graph would forget `torch.no_grad()`.
+        is_stopped = not torch.is_grad_enabled() and not private.is_in_autograd_function()
+        name = getattr(function, "__name__", "")
+        is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        if is_stopped and name not in ("__get__", "__set__"):
+            rest, kwargs = private.tree_map(self._detached, (args[is_write:], kwargs))
+            args = *args[:is_write], *rest
+        if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
+            x, state, weights, _, _, dropout, train, both, batch_first = args
+            options = 1 + both, int(batch_first), float(dropout * train)
+            return tuple(_recurrent(_RECURRENT[function], x, tensors_in(state), weights, *options))
+        result = super().__torch_function__(function, types, args, kwargs)
+        if is_stopped and name != "__get__" and not is_write:
+            self._without_gradient |= {id(y): y for y in tensors_in(result)}
         return result
 
 
@@ -155,6 +187,18 @@ def _without_pruning(module: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A capture that fails prints the graph that it has so far."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
 def decompositions(kept: Collection[Any]) -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     table |= private.decompositions_of(*(getattr(torch.ops.aten, x) for x in _FURTHER.split()))
@@ -171,8 +215,7 @@ def captured(
         lambda x: x if x is None else [Dim.AUTO if n > 1 else Dim.STATIC for n in x.shape],
         dict(arguments),
     )
-    with _without_pruning(module), warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
+    with _without_pruning(module), _quietly(), torch.enable_grad():
         program = torch.export.export(
             call, (dict(arguments),), dynamic_shapes=(sizes,), strict=False
         )

@@ -34,6 +34,7 @@ class Capture:
     programs: Sequence[tuple[Any, Any]]  # for evaluation and for training, each with its outline
     parameters: Parameters
     problems: Sequence[Problem]
+    suspects: Sequence[Problem]
     translations: Mapping[Any, Callable[..., Any]]
     specs: Mapping[str, Layer]
 
@@ -57,13 +58,18 @@ class Draft:
         roots.write_root(contexts, arguments, names, nests)
         self.shapes = [tuple(map(limits.settled, shape)) for shape in self.shapes]
         problems = [*capture.problems]
-        problems += (x for each in contexts for x in (*each.graph.problems, *each.problems))
+        usual = {*contexts[0].graph.problems, *contexts[0].problems}
+        found = (x for each in contexts for x in (*each.graph.problems, *each.problems))
+        problems += (x._replace(in_training=x not in usual) for x in found)
         if problems:
             raise refusal(capture.module, problems)
         tree.drop_idle_layers()
         fields = source.Fields()
-        decorator = roots.declaration(arguments, given, self.shapes, names, nests)
-        families = Families(tree.root, taken, fields.declare, decorator, {*names.values()})
+        patterns = roots.patterns(arguments, given, self.shapes, names, nests)
+        self.signature = ", ".join(f"{name}={code}" for name, code in patterns.items())
+        self.signature += "".join(f", {roots.shown(x, names)}" for x in limits.tests(names))
+        decorator = f"@shaped({', '.join(patterns.values())})"
+        families = Families(tree, taken, fields.declare, decorator, {*names.values()})
         top, self.constants = families.write(), fields.constants
         self._definitions = [*nests.definitions(), *map("\n".join, families.classes)]
         self._assignments = {**dict(families.shared.values()), "model": top}
@@ -84,7 +90,7 @@ class Draft:
         spec = _executed(text, {**self._own_specs, **self._functions, "CONSTANTS": self.constants})
         arrays: dict[str, object] = {}
         for unit in self.tree.units.values():
-            own = {name: each.tensor for name, each in unit.fields.items() if each.is_saved}
+            own = {each.name: each.tensor for each in unit.fields.values() if each.is_saved}
             if unit.spec:
                 own = {
                     k: x

@@ -1,5 +1,6 @@
 """The example call: its tensors by name, and the same call at other sizes."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +65,10 @@ class Example:
         given = self._given | {self._places[name]: x for name, x in arguments.items()}
         args = tuple(x for place, x in given.items() if isinstance(place, int))
         return args, {place: x for place, x in given.items() if isinstance(place, str)}
+
+    def copied_call(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same with copies, which the module may write to."""
+        return self.in_call(copy.deepcopy(arguments))
 
 
 def unpacked(made: object) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:

@@ -6,7 +6,7 @@ import difflib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch import nn
 from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import INDENT, indented, is_name, literal
 from isolayer.importers.tidying import DEFAULTS
-from isolayer.importers.tree import Field, Method, Unit, units_in
+from isolayer.importers.tree import Field, Method, Tree, Unit, units_in
 
 # By the kind of number, what the name of an attribute that holds it would have in it.
 _WORDS = {
@@ -206,13 +206,14 @@ class Families:
 
     def __init__(
         self,
-        root: Unit,
+        tree: Tree,
         taken: set[str],
         declare: Callable[[Field], tuple[str, str, str]],
         decorator: str,
         size_names: set[str],
     ) -> None:
-        self._root, self._taken, self._declare = root, taken, declare
+        self._root, self._taken, self._declare = tree.root, taken, declare
+        self._aliases = tree.aliases
         self._of: dict[Unit, Family] = {}
         self.classes: list[list[str]] = []
         self.shared: dict[Unit, tuple[str, str]] = {}  # its variable, and what makes it
@@ -233,7 +234,8 @@ class Families:
         methods = tuple((name, x.parameters, *in_both_modes(x)) for name, x in unit.methods.items())
         kinds = tuple(type(value) for value in unit.numbers.values())
         is_top = unit is self._root
-        return type(unit.module), _height(unit), fields, methods, kinds, tuple(unit.members), is_top
+        names = *unit.members, *unit.path_names.items()
+        return type(unit.module).__name__, _height(unit), fields, methods, kinds, names, is_top
 
     def _made(self, member: Any) -> Any:
         if isinstance(member, dict):
@@ -290,7 +292,10 @@ class Families:
                 lines.append(f"{each}: {_KINDS.get(type(value), 'Layer')}")
             else:
                 lines.append(f"{each}: {type(value).__name__} = static({default})")
-        lines = [*lines, *fields, *children, *methods] or ["pass"]
+        paths = {"path_names": first.path_names}
+        paths |= {"path_aliases": self._aliases} if first is self._root else {}
+        renamed = [f"{key}: ClassVar = {_dict_code(x)}" for key, x in paths.items() if x]
+        lines = [*lines, *fields, *children, *renamed, *methods] or ["pass"]
         for hidden in {*own, *family.statics} & _DECLARERS:
             lines = [re.sub(rf"(?<=[ @=]){hidden}(?=[(.])", f"isolayer.{hidden}", x) for x in lines]
         self.classes.append([f"class {name}(Layer):", *indented(lines)])
@@ -378,6 +383,10 @@ class Families:
 
 
 _KINDS = {Runs: "list", Keyed: "dict"}
+
+
+def _dict_code(texts: Mapping[str, str]) -> str:
+    return f"{{{', '.join(f'{literal(key)}: {literal(text)}' for key, text in texts.items())}}}"
 
 
 def with_numbers(lines: Sequence[str], codes: Sequence[str]) -> list[str]:

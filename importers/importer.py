@@ -1,23 +1,28 @@
 """From a PyTorch module to a spec: rehearse, capture, write and verify."""
 
-import copy
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from isolayer.backends.codegen.syntax import is_name
-from isolayer.importers import capture, rehearsal
+from isolayer.importers import capture, intake
 from isolayer.importers.drafts import Capture, Draft
 from isolayer.importers.examples import Example, plain, resized, tensors_in
-from isolayer.importers.operators import name_in_table
-from isolayer.importers.problems import Problem, refusal
-from isolayer.importers.tree import Tree
+from isolayer.importers.problems import Frame, Problem, authors_frame, listed, refusal, summary
+from isolayer.importers.rehearsal import Rehearsal, in_mode, without_changes
+from isolayer.importers.survey import survey
 from isolayer.importers.verification import TOLERANCE, Difference, UnrunnableError, Verifier
 from isolayer.spec import Layer, SpecError
+
+_UNSEEN = (
+    "A capture does not see what Python code does beside PyTorch, and integers in a spec do not "
+    "wrap around. Give a spec for such a module with Importer(specs=...)."
+)
 
 
 class Import(NamedTuple):
@@ -29,9 +34,9 @@ class Import(NamedTuple):
 
     def report(self) -> str:
         lines = [f"note: {note}" for note in dict.fromkeys(self.notes)]
-        return "\n".join(
-            [*lines, f"verified: the largest relative difference is {self.difference}"]
-        )
+        lines.append(f"takes: {self.draft.signature}")
+        lines.append(f"verified: the largest relative difference is {self.difference}")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Importer:
 
     `translations` has a function of `ops` for an operator, which gets that operator's arguments.
     `specs` has a spec for a submodule's path, which gets the tensors of each call by position.
+    With `evaluation_only` the spec computes in both modes what the module does in evaluation.
 
     >>> import torch
     >>> from isolayer.importers import Importer
@@ -52,6 +58,7 @@ class Importer:
 
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     specs: Mapping[str, Layer] = field(default_factory=dict)
+    evaluation_only: bool = False
 
     def from_torch(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Layer:
         found = self.run(module, args, kwargs)
@@ -78,84 +85,104 @@ class Importer:
         return {*self.translations, *(getattr(x, name) for x in packets for name in x.overloads())}
 
     def _captured(
-        self, module: nn.Module, example: Example, arguments: dict[str, Any], earlier: list[Problem]
+        self, module: nn.Module, example: Example, arguments: dict[str, Any]
     ) -> tuple[Any, Any]:
         """In the module's present mode."""
 
-        def call() -> Any:
-            return example.in_call(copy.deepcopy(arguments))
-
         def rehearse() -> None:
-            rehearsal.without_changes(module, *call())
+            without_changes(module, *example.copied_call(arguments))
 
-        try:
-            with capture.with_stand_ins(module, self.specs, rehearse):
-                return capture.captured(module, example, arguments, self._kept())
-        except Exception as error:
-            known = self._kept() | {*capture.decompositions(())}
-            args, kwargs = call()
-            places = rehearsal.survey(
-                module, args, kwargs, lambda x: x in known or bool(name_in_table(x))
-            )
-            replaced = tuple(f"{path}." for path in self.specs)
-            problems = [x for x in places if not f"{x.path}.".startswith(replaced)]
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            problems = problems or [Problem("", None, f"torch.export cannot capture it. {cause}")]
-            raise refusal(module, [*earlier, *problems]) from error
+        with capture.with_stand_ins(module, self.specs, rehearse):
+            return capture.captured(module, example, arguments, self._kept())
+
+    def _outside_specs(self, problems: Iterable[Problem]) -> list[Problem]:
+        replaced = tuple(f"{path}." for path in self.specs)
+        return [x for x in problems if not f"{x.path}.".startswith(replaced)]
+
+    def _capture(self, module: nn.Module, example: Example, arguments: dict[str, Any]) -> Capture:
+        modes, seen = [False] if self.evaluation_only else [False, True], Rehearsal()
+        for training in modes:
+            with in_mode(module, training), _running_theirs(module, training):
+                seen.watch(module, *example.copied_call(arguments))
+        programs, problems = [], self._outside_specs(seen.problems)
+        for training in modes:
+            with in_mode(module, training):
+                try:
+                    programs.append(self._captured(module, example, arguments))
+                except Exception as error:
+                    places = survey(module, *example.copied_call(arguments), self._kept())
+                    whole = Problem("", None, f"torch.export cannot capture it. {summary(error)}")
+                    found = self._outside_specs(places) or [whole]
+                    problems += [x._replace(in_training=training) for x in found]
+                    raise refusal(module, problems) from error
+        found_so_far = seen.parameters, problems, self._outside_specs(seen.suspects)
+        return Capture(module, arguments, programs, *found_so_far, self.translations, self.specs)
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Import:
-        module = _in_float32(module)
+        """As `from_torch`, but it prints nothing, and also gives the source and the evidence."""
+        module = intake.in_float32(module)
         self._check(module)
-        example, notes = Example(module, args, kwargs), list[str]()
-        if not example.arguments:
-            raise SpecError("the example call has no tensor. Give the module's arguments after it.")
-        if problems := Tree(module, self.specs).problems:
-            raise refusal(module, problems)
-        with rehearsal.in_mode(module, False):
-            result, parameters, problems = rehearsal.rehearse(
-                module, *example.in_call(copy.deepcopy(example.arguments))
-            )
-            arguments = _with_batch_of_two(module, example)
-        plain(
-            result,
-            lambda x: notes.append(f"its result holds a {type(x).__name__}, which is left out."),
-        )
-        if example.fixed:
-            notes.append(f"these arguments stay as in the example: {', '.join(example.fixed)}.")
-        for given in [arguments, example.arguments][arguments is example.arguments :]:
-            programs = []
-            for training in False, True:
-                with rehearsal.in_mode(module, training):
-                    programs.append(self._captured(module, example, given, problems))
-            own = self.translations, self.specs
-            try:
-                return _verified(
-                    Capture(module, given, programs, parameters, problems, *own), example, notes
-                )
-            except UnrunnableError as error:  # perhaps because what was doubled is no batch
-                failure = Problem("", None, f"its translation is refused: {error}")
+        with intake.plainly(module):
+            example = Example(module, args, kwargs)
+            notes = [*self._notes(module, example)]
+            doubled = _with_batch_of_two(module, example)
+            for arguments in [doubled, example.arguments][doubled is example.arguments :]:
+                try:
+                    return _verified(self._capture(module, example, arguments), example, notes)
+                except UnrunnableError as error:  # perhaps because what was doubled is no batch
+                    failure = Problem("", None, f"its translation is refused: {error}")
         raise refusal(module, [failure])
+
+    def _notes(self, module: nn.Module, example: Example) -> Iterator[str]:
+        """From the first call, which also shows whether the example is one."""
+        if not example.arguments:
+            raise SpecError(
+                "the example call has no torch.Tensor. Give the module's arguments after it."
+            )
+        dropped: list[object] = []
+        with in_mode(module, False), _running_theirs(module, False):
+            result = without_changes(module, *example.copied_call(example.arguments))
+        if not tensors_in(plain(result, dropped.append)):
+            raise SpecError(
+                f"{type(module).__name__} gives a {type(result).__name__}. Have it return tensors, "
+                "alone or in tuples, lists, dicts or dataclasses."
+            )
+        for kind in (type(x).__name__ for x in dropped):
+            yield f"its result holds an object of type {kind}, which is left out."
+        if example.fixed:
+            yield f"these arguments stay as in the example: {', '.join(example.fixed)}."
+        if self.evaluation_only:
+            yield "in both modes the spec computes what the module does in evaluation."
+        elif module.training and (own := [k for k, x in module.named_modules() if not x.training]):
+            yield f"{own[0]} was set to evaluation by itself. In the spec it follows the model."
+
+
+@contextlib.contextmanager
+def _running_theirs(module: nn.Module, training: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = [Frame(x.f_code.co_filename, n) for x, n in traceback.walk_tb(error.__traceback__)]
+        mode = "training" if training else "evaluation"
+        text = f"the example call fails in {mode}. Give one that it accepts. {summary(error)}"
+        raise refusal(module, [Problem("", authors_frame(frames), text, training)]) from error
 
 
 def _verified(found: Capture, example: Example, notes: list[str]) -> Import:
     """A capture takes each open size to be above 1, and so misses a branch on that."""
     draft = Draft(found)
     verifier = Verifier(found.module, example, draft)
-    differences = [
-        verifier.at_the_example(),
-        *verifier.in_training(found.arguments),
-        *verifier.at_other_sizes(),
-    ]
+    differences = [verifier.at_the_example(), *verifier.at_other_sizes()]
+    differences += verifier.in_training(found.arguments) if len(found.programs) > 1 else ()
     if (largest := max(differences)).size > TOLERANCE:
-        raise SpecError(
-            f"the import of {type(found.module).__name__} disagrees with it by {largest}. A graph "
-            "lacks the backward pass of a torch.autograd.Function, and whatever Python code does "
-            "beside PyTorch. Give a spec for such a module with Importer(specs=...)."
-        )
+        causes = [f"- {x}" for x in listed(found.suspects)] or [_UNSEEN]
+        heading = f"the import of {type(found.module).__name__} disagrees with it by {largest}."
+        raise SpecError("\n".join([heading, *causes]))
     if special := verifier.sizes_that_differ_at_one():
         draft = Draft(found, [size >= 2 for size in special])
         verifier = Verifier(found.module, example, draft)
-    return Import(verifier.spec, verifier.model, draft, [*notes, *draft.tree.notes], largest)
+    notes = [*notes, *listed(found.suspects), *draft.tree.notes, *verifier.notes()]
+    return Import(verifier.spec, verifier.model, draft, notes, largest)
 
 
 def from_torch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Layer:
@@ -170,15 +197,6 @@ def from_torch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Layer:
     return Importer().from_torch(module, *args, **kwargs)
 
 
-def _in_float32(module: nn.Module) -> nn.Module:
-    if not isinstance(module, nn.Module):
-        raise SpecError(f"from_torch takes a torch.nn.Module, and not a {type(module).__name__}.")
-    arrays = [*module.parameters(), *module.buffers()]
-    if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in arrays):
-        return module
-    return copy.deepcopy(module).cpu().float()
-
-
 def _with_batch_of_two(module: nn.Module, example: Example) -> dict[str, Any]:
     """PyTorch would capture a size of 1 as fixed."""
     shapes = [[*x.shape] for x in tensors_in(example.arguments)]
@@ -186,7 +204,8 @@ def _with_batch_of_two(module: nn.Module, example: Example) -> dict[str, Any]:
     if doubled == shapes or shapes[0][:1] != [1]:
         return example.arguments
     try:
-        rehearsal.without_changes(module, *example.in_call(resized(example.arguments, doubled)))
+        with in_mode(module, False):
+            without_changes(module, *example.in_call(resized(example.arguments, doubled)))
     except Exception:  # then it is no batch
         return example.arguments
     return resized(example.arguments, doubled)

@@ -11,11 +11,18 @@ from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 tree_map, tree_leaves = _pytree.tree_map, _pytree.tree_leaves
+VALIDATIONS = torch._is_all_true, torch.Tensor._is_all_true  # of `torch.distributions`
 _TORCH = Path(torch.__file__).parent
 
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def arguments_of(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name, and with the defaults."""
+    given = {x.name: x.default_value for x in operator._schema.arguments}
+    return given | dict(zip(given, args, strict=False)) | kwargs
 
 
 def decompositions_of(*operators: Any) -> dict[Any, Callable[..., Any]]:
@@ -47,6 +54,16 @@ def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
 
 def backward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    kinds = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for hooks in kinds for hook in (hooks or {}).values()]
+
+
+def is_in_autograd_function() -> bool:
+    """In the `forward` of a `torch.autograd.Function`, which alone turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:

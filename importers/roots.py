@@ -91,20 +91,22 @@ class Nests:
         return ast.Call(ast.Name(self.named[kind]), members, [])
 
 
-def declaration(
+def patterns(
     arguments: Mapping[str, Any],
     nodes: Sequence[Node],
     shapes: Sequence[Any],
     names: Mapping[Any, str],
     nests: Nests,
-) -> str:
+) -> dict[str, str]:
+    """What `@shaped` says of each argument."""
+
     def pattern(node: Node, shape: Any) -> ast.expr:
         text = " ".join(str(names.get(size, size)) for size in shape)
         dtype = dtype_code(node.meta["val"].dtype)
         return ast.Constant(text if dtype == "float" else f"{dtype}[{text}]")
 
-    patterns = map(pattern, nodes, shapes)
-    return f"@shaped({', '.join(unparse(nests.code(x, patterns)) for x in arguments.values())})"
+    leaves = map(pattern, nodes, shapes)
+    return {name: unparse(nests.code(x, leaves)) for name, x in arguments.items()}
 
 
 def write_root(
@@ -133,11 +135,15 @@ def write_root(
         )
 
 
+def shown(condition: Any, names: Mapping[Any, str]) -> str:
+    sides = (unparse(expression(code_of(side, names))) for side in condition.args)
+    return f" {condition.rel_op} ".join(sides)
+
+
 def _required(condition: Any, body: Body, names: Mapping[Any, str]) -> Statement:
     left, right = (body.size(side, of_arguments=True) for side in condition.args)
     test = ast.Compare(left, [_RELATIONS[condition.rel_op]], [right])
-    sides = (unparse(expression(code_of(side, names))) for side in condition.args)
-    message = f"the module was captured where {f' {condition.rel_op} '.join(sides)}."
+    message = f"the module was captured where {shown(condition, names)}."
     return Statement(ast.Call(expression("ops.require"), [test, ast.Constant(message)], []))
 
 

@@ -47,6 +47,7 @@ _IMPORTS = [
         "functools": "import functools",
         "math": "import math",
         "Path": "from pathlib import Path",
+        "ClassVar": "from typing import ClassVar",
         "NamedTuple": "from typing import NamedTuple",
     },
     {"np": "import numpy as np", "load_file": "from safetensors.numpy import load_file"},
@@ -208,6 +209,8 @@ def file_text(
         )
     used = _names_in(blocks)
     groups = [[line for name, line in group.items() if name in used] for group in _IMPORTS]
+    if {"ClassVar", "NamedTuple"} <= used:
+        groups[0][-2:] = ["from typing import ClassVar, NamedTuple"]
     ours = f"from isolayer import {', '.join(name for name in _OURS if name in used)}"
     if len(ours) > 100:
         ours = "from isolayer import (\n" + "".join(f"    {x},\n" for x in _OURS if x in used) + ")"

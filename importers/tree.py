@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,14 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from isolayer.backends.codegen.classes import OUR_ATTRIBUTES
+from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import is_name, literal
+from isolayer.backends.registry import generated_backends
 from isolayer.importers import private
 from isolayer.importers.capture import pruned_fields
-from isolayer.importers.problems import Problem
 from isolayer.spec import Layer
 from isolayer.spec.ir.values import join
 
-_TAKEN = {*dir(Layer), "forward", "training"}
+_TAKEN = {*dir(Layer), "forward", *OUR_ATTRIBUTES}
+_TAKEN.update(*(backend.dialect.reserved for backend in generated_backends()))
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 class Field(NamedTuple):
@@ -44,6 +49,7 @@ class Unit:
     members: dict[str, Any] = field(default_factory=dict)  # units, and lists and dicts of members
     methods: dict[str, Method] = field(default_factory=dict)
     numbers: dict[tuple[str, str], Any] = field(default_factory=dict)  # that its methods hold
+    path_names: dict[str, str] = field(default_factory=dict)  # of the attributes that differ
     is_shared: bool = False
     spec: Layer | None = None  # the user's, which stands in for it
 
@@ -51,6 +57,19 @@ class Unit:
         """What stands for it in code, until it is known whether equal layers differ in it."""
         self.numbers.setdefault((hint, repr(value)), value)
         return f"_{[*self.numbers].index((hint, repr(value))):014}_"  # about as long as a static
+
+    def attribute(self, name: str) -> str:
+        """For a part of a path, which may be no identifier, or one that a framework uses."""
+        if is_name(name) and name not in _TAKEN and not name.startswith(("__", "_constant_")):
+            return name
+        stem = re.sub(r"[^a-zA-Z0-9]+", "_", name).strip("_") or "entry"
+        wish = f"_{stem}" if stem[0].isdigit() else f"{stem}_"
+        own = free_name(wish, {*_TAKEN, *dir(self.module), *self.path_names})
+        self.path_names[own] = name
+        return own
+
+    def path_of(self, attribute: str) -> str:
+        return join(self.path, self.path_names.get(attribute, attribute))
 
     def descendants(self, code: str = "self") -> Iterator[tuple[Unit, str]]:
         """Itself too. Each comes with the expression that reaches it."""
@@ -89,17 +108,19 @@ class Tree:
     def __init__(self, module: nn.Module, specs: Mapping[str, Layer]) -> None:
         self.units: dict[nn.Module, Unit] = {}
         self.notes: list[str] = []
-        self.problems: list[Problem] = []
+        self.aliases: dict[str, str] = {}  # the first path of each array that has a further one
         self.places: dict[int, tuple[Unit, str]] = {}  # by a tensor's id
         self._ties: dict[frozenset[tuple[str, int]], Unit] = {}
         self._specs = specs
         self.root = self._unit(module, "")
 
-    def add_buffer(self, unit: Unit, name: str, tensor: torch.Tensor) -> None:
-        unit.fields[name], self.places[id(tensor)] = (
-            Field(name, tensor, is_saved=False),
-            (unit, name),
-        )
+    def add_buffer(self, unit: Unit, wish: str, tensor: torch.Tensor) -> str:
+        """One that is not saved. It gives the attribute."""
+        is_free = is_name(wish) and wish not in _TAKEN and not wish.startswith("__")
+        name = free_name(wish if is_free else "constant", {*unit.fields, *unit.members})
+        unit.fields[name] = Field(name, tensor, is_saved=False)
+        self.places[id(tensor)] = unit, name
+        return name
 
     def drop_idle_layers(self) -> None:
         """Those that have no array and are never called, such as an `Identity`."""
@@ -110,24 +131,22 @@ class Tree:
 
         for unit in self.units.values():
             unit.members = {name: x for name, x in unit.members.items() if not is_idle(x)}
+            kept = {*unit.members, *unit.fields}
+            unit.path_names = {name: x for name, x in unit.path_names.items() if name in kept}
 
     def _member(self, module: nn.Module, path: str) -> Any:
         children = private.children_of(module)
-        for key in children:  # the capture pastes each into Python code, between quotes
-            if not key.isprintable() or {*key} & {*"\\'\""}:
-                self.problems.append(Problem(path, None, f"{key!r} cannot be a key. Rename it."))
-        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-        is_container = isinstance(module, nn.ModuleDict) or not all(map(is_name, children))
-        if (
-            (is_container or (is_list and not children))
-            and path not in self._specs
-            and not _own_fields(module)
-        ):
-            members = {key: self._member(child, join(path, key)) for key, child in children.items()}
-            return (
-                [*members.values()] if [*members] == [*map(str, range(len(members)))] else members
-            )
-        return self._unit(module, path)
+        has_code = type(module).forward not in [kind.forward for kind in _CONTAINERS]
+        is_named = type(module) not in _CONTAINERS and isinstance(module, nn.Sequential)
+        is_keyed = isinstance(module, nn.Sequential) and children and all(map(is_name, children))
+        is_container = isinstance(module, _CONTAINERS) and not (has_code or is_named or is_keyed)
+        if not is_container or path in self._specs or _own_fields(module):
+            return self._unit(module, path)
+        return self._entries(children, path)
+
+    def _entries(self, children: Mapping[str, nn.Module], path: str) -> Any:
+        members = {key: self._member(child, join(path, key)) for key, child in children.items()}
+        return [*members.values()] if [*members] == [*map(str, range(len(members)))] else members
 
     def _unit(self, module: nn.Module, path: str) -> Unit:
         fields, children = _own_fields(module), private.children_of(module)
@@ -141,23 +160,19 @@ class Tree:
         unit = self.units[module] = Unit(module, path, spec=self._specs.get(path))
         if unit.spec:
             return unit
-        if ties and not children:
-            self._ties[ties] = unit
         for name, each in fields.items():
-            if first := self.places.get(id(each.tensor)):
-                self.notes.append(
-                    f"{join(path, name)} is tied to {join(first[0].path, first[1])}, and only "
-                    "whole layers can be shared. The spec has it once, under the latter path."
-                )
-            else:
-                unit.fields[name], self.places[id(each.tensor)] = each, (unit, name)
-        if not path and not all(map(is_name, children)) and not fields:
-            unit.members = {"layers": self._member(module, "layers")}
-            self.notes.append("the top module is a container, so each path starts with `layers.`.")
+            if id(each.tensor) not in self.places:
+                own = unit.attribute(name)
+                unit.fields[own], self.places[id(each.tensor)] = each, (unit, own)
+            elif each.is_saved:
+                owner, own = self.places[id(each.tensor)]
+                self.aliases[join(path, name)] = owner.path_of(own)
+        if ties and not children and len(unit.fields) == len(fields):
+            self._ties[ties] = unit
+        if children and all(key.isdigit() for key in children):
+            unit.members = {free_name("layers", {*fields}): self._entries(children, path)}
+            unit.path_names |= dict.fromkeys(unit.members, "")
         else:
-            unit.members = {key: self._member(x, join(path, key)) for key, x in children.items()}
-        for name in [*fields, *unit.members]:
-            if not is_name(name) or name in _TAKEN or name.startswith("__"):
-                text = f"{name!r} cannot be the name of a layer's field. Rename it."
-                self.problems.append(Problem(path, None, text))
+            for key, child in children.items():
+                unit.members[unit.attribute(key)] = self._member(child, join(path, key))
         return unit

@@ -1,7 +1,6 @@
 """Compares an imported spec with its original: results, gradients and buffers."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,14 @@ from isolayer.backends import cast, lower
 from isolayer.importers import private
 from isolayer.importers.drafts import Draft
 from isolayer.importers.examples import Example, plain, resized, tensors_in
+from isolayer.importers.operators.draws import WithoutChance
 from isolayer.importers.rehearsal import in_mode
 from isolayer.spec import SpecError
 
 TOLERANCE = 1e-3  # of an array's largest entry
 _NOTHING = 1e-9  # An array that should be 0 is only rounding, which in float64 is far below this.
 _STEPS = 1, 2, -1, -2, 4, 8, 16, 32, -32, 64
-_aten = torch.ops.aten
+_LOUD = 2.0**16  # A gradient of this size shows whether a backward pass clips it.
 
 
 class UnrunnableError(Exception):
@@ -33,20 +33,6 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.size:.1e}, in {self.subject} {self.call}"
-
-
-class _WithoutChance(private.DispatchMode):
-    """Gives each draw one outcome, with which dropout keeps every entry."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, kind = op(*args, **kwargs or {}), op.overloadpacket
-        if kind is _aten.native_dropout and args[2] and args[1] < 1:
-            return args[0] / (1 - args[1]), result[1].fill_(True)
-        if kind in (_aten.bernoulli, _aten.bernoulli_):
-            return result.fill_(1)
-        if kind in (_aten.rand, _aten.rand_like, _aten.randn, _aten.randn_like):
-            return result.fill_(2**-10)
-        return result
 
 
 def _observed(
@@ -64,7 +50,7 @@ def _observed(
 
     weights = {k: own(x).requires_grad_(x.requires_grad) for k, x in module.named_parameters()}
     buffers = {k: own(x).clone() for k, x in module.named_buffers()}
-    with _WithoutChance() if module.training else contextlib.nullcontext():
+    with WithoutChance():
         results = tensors_in(
             plain(torch.func.functional_call(module, (weights, buffers), args, kwargs))
         )
@@ -72,7 +58,7 @@ def _observed(
     wanted = {f"the gradient of {path}": x for path, x in weights.items() if x.requires_grad}
     wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
     ends, generator = [y for y in results if y.requires_grad], torch.Generator().manual_seed(0)
-    upstream = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in ends]
+    upstream = [torch.randn(y.shape, generator=generator).to(y.dtype) * _LOUD for y in ends]
     with contextlib.suppress(*(RuntimeError,) * is_original):  # then it has no gradient to compare
         slopes = (
             torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True)
@@ -80,7 +66,8 @@ def _observed(
             else ()
         )
         found |= dict.fromkeys(wanted) | {
-            k: x if x is None else x.to_dense() for k, x in zip(wanted, slopes, strict=False)
+            k: x if x is None else x.to_dense() / _LOUD
+            for k, x in zip(wanted, slopes, strict=False)
         }
     return found | {f"the buffer {path}": x for path, x in buffers.items()}
 
@@ -117,11 +104,19 @@ class Verifier:
         self._module, self._example, self._draft = module, example, draft
         sizes = (size for shape in draft.shapes for size in shape)
         self._sizes = {x: draft.limits.example[x] for x in sizes if x in draft.limits.example}
-        with _running_ours(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user's own `lower` will give them
+        with _running_ours():
             self.spec = draft.spec()
             self.model = lower(self.spec, "torch", kernels="off")
         self._varies = True  # whether the arguments get gradients, which PyTorch may refuse
+        self._is_differentiable = True
+
+    def notes(self) -> Iterator[str]:
+        if not self._is_differentiable:
+            yield "the module's own backward pass fails, so gradients were not compared."
+        ours, theirs = self.model.state_dict().keys(), self._module.state_dict().keys()
+        for side, paths in ("spec", ours - theirs), ("module", theirs - ours):
+            if paths:
+                yield f"only the {side}'s `state_dict` has {', '.join(sorted(paths))}."
 
     def _compared(
         self, arguments: dict[str, Any], training: bool, dtype: torch.dtype
@@ -138,6 +133,8 @@ class Verifier:
             copies, inputs = _varied(arguments, dtype, self._varies)
             with _running_ours():
                 ours = _observed(self.model.train(training), (), copies, inputs, dtype)
+        if any("gradient" in x for x in ours) and not any("gradient" in x for x in theirs):
+            self._is_differentiable = False
         return max(_gaps(ours, theirs), default=(0, "no result"))
 
     def _difference(self, arguments: dict[str, Any], training: bool) -> Difference | None:

@@ -15,7 +15,7 @@ for _names, _entry in {
     **{name: f"ops.{name}(x)" for name in _SAME_NAME.split()},
     **{name: f"ops.{name}(x, other)" for name in _SAME_NAME_OF_TWO.split()},
     "alias clone contiguous lift_fresh_copy": "x",
-    "detach": "ops.stop_gradient(x)",
+    "detach": lambda op: "ops.stop_gradient(x)" if op.has_gradient else "x",
     "neg": "-x",
     "round.default": "ops.round(x)",
     "round.decimals": "ops.round(x * 10.0**decimals) / 10.0**decimals",
@@ -54,19 +54,16 @@ _OTHERS: dict[str, Entry] = {
     "full full_like new_full": "ops.full(SHAPE, fill_value, DTYPE)",
     "fill.Scalar": "ops.full(SHAPE, value, DTYPE)",
     "scalar_tensor": "ops.asarray(s, DTYPE)",
-    "rand rand_like": "ops.random.uniform(SHAPE)",
-    "randn randn_like": "ops.random.normal(SHAPE)",
-    "bernoulli.p": "ops.random.bernoulli(SHAPE, p).astype(DTYPE)",
-    "bernoulli.default": "(ops.random.uniform(SHAPE) < x).astype(DTYPE)",
-    "randperm": "ops.argsort(ops.random.uniform(SHAPE))",
     "tril": "ops.tril(x, diagonal)",
     "triu": "ops.triu(x, diagonal)",
     "repeat": "ops.tile(x, repeats)",
     "stack": "ops.stack(tensors, dim)",
     "masked_scatter": "masked_scatter(x, mask, source)",
     "_cdist_forward": "distances(x, x2, p)",
-    "linalg_inv": "ops.linalg.inv(x)",
-    "linalg_det": "ops.linalg.det(x)",
+    "bilinear": lambda op: (
+        f"ops.einsum('...i,oij,...j->...o', x, weight, input2){' + bias' * bool(op.bias)}"
+    ),
+    "polar": "ops.complex(x * ops.cos(angle), x * ops.sin(angle))",
 }
 for _names, _other in _OTHERS.items():
     translates(_names)(_other)
@@ -126,13 +123,6 @@ def _softplus(op: Use) -> str:
 @translates("_to_copy", ELEMENTWISE)
 def _convert(op: Use) -> str:
     return "x" if op.x.dtype == op.result.dtype else "x.astype(DTYPE)"
-
-
-@translates("native_dropout")
-def _dropout(op: Use) -> str:
-    op.only(0)
-    op.as_it_is()
-    return "x" if op.train is False else "ops.dropout(x, p)"
 
 
 @translates("copy")
