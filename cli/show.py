@@ -23,7 +23,7 @@ from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.shapes import show
 from isolayer.spec.ir.values import join
-from isolayer.spec.structure import array_fields, describe, structure_of
+from isolayer.spec.structure import array_fields, describe, path_to, structure_of
 from isolayer.spec.tracing.kernel_forms import KernelForm, kernel_choices
 from isolayer.spec.tracing.tracer import trace
 
@@ -98,13 +98,15 @@ def _lines(
         return
     structure = structure_of(layer)
     for field in structure.arrays.values():
-        count, absent = math.prod(field.shape), masked_out.get(join(path, field.name))
+        name = path_to(layer, "", field.name)
+        count, absent = math.prod(field.shape), masked_out.get(join(path, name))
         sparsity = "" if absent is None else _share(absent, count)
-        label = _INDENT * (depth + 1) + field.name
+        label = _INDENT * (depth + 1) + _printable(name)
         yield _Row(label, field.role, field.dtype, show(field.shape), f"{count:,}", sparsity)
     for note in dict.fromkeys(_kernel_note(*choice) for choice in kernel_choices(program, layer)):
         yield Text(_INDENT * (depth + 1) + note, "dim")
-    for key, child in structure.children.items():
+    for member, child in structure.children.items():
+        key = path_to(layer, "", member)
         yield from _lines(child, key, join(path, key), depth + 1, program, masked_out)
 
 

@@ -8,26 +8,26 @@ import numpy as np
 
 from isolayer.spec import init
 from isolayer.spec.edits import (
-    MASK_SUFFIX,
     AddedArray,
     AddedMask,
     Changes,
     Editor,
     is_within,
-    items_of,
 )
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.context import entered
 from isolayer.spec.ir.globs import Only, chosen, listed
-from isolayer.spec.ir.values import as_numpy, is_array, join
+from isolayer.spec.ir.values import MASK_SUFFIX, as_numpy, is_array, join
 from isolayer.spec.layer import Layer
+from isolayer.spec.path_aliases import follow
 from isolayer.spec.structure import (
     declared_tags,
-    derived_names,
     describe,
+    first_attributes,
     first_paths,
     label,
     own_static,
+    path_to,
     refuse_shared_defaults,
     structure_of,
     tags_of,
@@ -63,11 +63,8 @@ def with_masks(spec: _Spec, only: Only = None) -> _Spec:
     ((3, 3, 2, 4), 18)
     """
     paths = layers_of(spec, "with_masks")
-    matrices = matrices_in(paths)
-    names, aliases = {key: [key] for key in matrices}, aliases_in(paths)
     changes: dict[str, object] = {}
-    for key in chosen(only, names, "with_masks", "trainable of two or more axes", aliases):
-        layer, name = matrices[key]
+    for key, (layer, name) in chosen_matrices(spec, paths, only, "with_masks").items():
         tag = tags_of(layer)[name]
         if not (tag and tag.mask):
             changes[key + MASK_SUFFIX] = _ALL_TRUE
@@ -84,6 +81,7 @@ def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
     asked: dict[str, str] = {}
     swaps: dict[str, object] = {}
     reconfigured: set[str] = set()
+    implied: set[str] = set()  # each place of a layer that is replaced
     for path, value in values.items():
         owner, name, held = _find(spec, path)
         places = uses[held] if isinstance(held, Layer) else [join(paths[owner], name)]
@@ -91,6 +89,7 @@ def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
             raise SpecError(f"{other} and {path} are shared, so give them one value.")
         if isinstance(held, Layer):
             _check_child(path, value)
+            implied.update(places)
         change = _as_change(owner, name, value)
         changes |= dict.fromkeys(places, change)
         if not tags_of(owner).get(name):
@@ -99,24 +98,34 @@ def replace_all(spec: _Spec, values: Mapping[str, object]) -> _Spec:
                 reconfigured.add(paths[owner])
     for place in [*changes]:
         if is_within(place.rpartition(".")[0], changes):
-            if place in values or not isinstance(_find(spec, place)[2], Layer):
-                raise SpecError(f"{place} lies in something that is replaced too. Take two steps.")
+            if (path := path_from(spec, place)) in values or place not in implied:
+                raise SpecError(f"{path} lies in something that is replaced too. Take two steps.")
             del changes[place]
     return edited(spec, changes, swaps, reconfigured)
 
 
+def path_from(layer: Layer, attributes: str) -> str:
+    """The path of what these attributes lead to."""
+    for name, member in structure_of(layer).children.items():
+        if attributes.startswith(f"{name}."):
+            inner = path_from(member, attributes.removeprefix(f"{name}."))
+            return join(path_to(layer, "", name), inner)
+    return path_to(layer, "", attributes)
+
+
 def layers_of(spec: object, function: str) -> dict[Layer, str]:
+    """Each with the attributes that first lead to it, by which changes go."""
     if not isinstance(spec, Layer):
         raise SpecError(
             f"{function} takes a spec, not {kind_of(spec)}. Give an instance of a subclass of "
             "Layer, and lower the result."
         )
     refuse_shared_defaults(spec)  # which would no longer show in a copy
-    return first_paths(spec)
+    return first_attributes(spec)
 
 
 def matrices_in(paths: Mapping[Layer, str]) -> dict[str, tuple[Layer, str]]:
-    """By path, what classes declare as trainables of two or more axes. They may be frozen now."""
+    """What classes declare as trainables of two or more axes. They may be frozen now."""
     return {
         join(path, name): (layer, name)
         for layer, path in paths.items()
@@ -136,13 +145,27 @@ def _uses(paths: Mapping[Layer, str]) -> dict[Layer, list[str]]:
 
 
 def aliases_in(paths: Mapping[Layer, str]) -> dict[str, str]:
-    """For each other place of a shared layer, its first path."""
-    return {
-        place: paths[member]
-        for member, places in _uses(paths).items()
-        for place in places
-        if place != paths[member]
-    }
+    """For each other place of a shared layer or of an array, its first path."""
+    aliases = {}
+    for layer, path in paths.items():
+        structure = structure_of(layer)
+        for name, member in structure.children.items():
+            if (place := path_to(layer, path, name)) != paths[member]:
+                aliases[place] = paths[member]
+        for alias, target in structure.path_aliases:
+            owner, name, _ = _find(layer, target)
+            aliases[join(path, alias)] = path_to(owner, paths[owner], name)
+    return aliases
+
+
+def chosen_matrices(
+    spec: Layer, attributes: Mapping[Layer, str], only: Only, function: str
+) -> dict[str, tuple[Layer, str]]:
+    """Those of `matrices_in` that `only` stands for."""
+    paths, matrices = first_paths(spec), matrices_in(attributes)
+    names = {key: [path_to(x, paths[x], name)] for key, (x, name) in matrices.items()}
+    keys = chosen(only, names, function, "trainable of two or more axes", aliases_in(paths))
+    return {key: matrices[key] for key in keys}
 
 
 def kind_of(value: object) -> str:
@@ -159,25 +182,11 @@ def _is_model(value: object) -> bool:
 
 def _find(spec: Layer, path: str) -> tuple[Layer, str, Any]:
     """The last layer on the way, the path from there, and what stands at its end."""
-    owner, name, walked = spec, "", ""
-    held: Any = spec
-    members: Mapping[str, Any]
-    for part in path.split("."):
-        if isinstance(held, Layer):
-            owner, name = held, ""
-            names = [*tags_of(held), *derived_names(held), *structure_of(held).holders]
-            members = {each: vars(held).get(each) for each in names}
-        elif tags_of(owner).get(name):
-            members = {}
-        elif isinstance(held, list | tuple) and part.isdecimal() and int(part) < len(held):
-            members = {str(int(part)): held[int(part)]}  # without a pass over a long list
-        else:
-            members = held if isinstance(held, Mapping) and part in held else items_of(held)
-        if part not in members:
-            known = listed(join(walked, key) for key in members)
-            fix = known if members else f"Replace {walked or 'it'} as a whole."
-            raise SpecError(f"replace found nothing at {path!r} in {type(spec).__name__}. {fix}")
-        held, name, walked = members[part], join(name, part), join(walked, part)
+    owner, name, held, walked, options = follow(spec, path)
+    if options is not None:
+        known = listed(join(walked, key) for key in options)
+        fix = known if options else f"Replace {walked or 'it'} as a whole."
+        raise SpecError(f"replace found nothing at {path!r} in {type(spec).__name__}. {fix}")
     return owner, name, held
 
 

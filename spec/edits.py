@@ -20,7 +20,7 @@ from isolayer.spec.errors import SpecError, located
 from isolayer.spec.fields import EDITS, Tag
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.patterns import field_shape
-from isolayer.spec.ir.values import factors_of, is_literal, join
+from isolayer.spec.ir.values import MASK_SUFFIX, factors_of, is_literal, items_of, join
 from isolayer.spec.layer import Layer
 from isolayer.spec.structure import (
     STRUCTURE,
@@ -34,8 +34,9 @@ from isolayer.spec.structure import (
     tags_of,
 )
 
-Changes: TypeAlias = Mapping[str, Any]  # by path; "" is the thing itself
-MASK_SUFFIX = "_mask"
+Changes: TypeAlias = Mapping[
+    str, Any
+]  # by attributes, as in "layers.0.bias"; "" is the thing itself
 FROZEN, ADAPTER = ":frozen", ":adapter"  # no field's name ends so
 
 
@@ -189,13 +190,6 @@ class Editor:
         _refuse_unrepeatable(layer, given, earlier, path)
         kept = {key: x for key, x in earlier.items() if not is_within(key, recorded)}
         return _made(layer, given | new, kept | recorded)
-
-
-def items_of(held: object) -> dict[str, Any]:
-    """What a list or dict holds, by the part of a path that leads there."""
-    if isinstance(held, Mapping):
-        return {str(key): item for key, item in held.items()}
-    return {str(at): x for at, x in enumerate(held)} if isinstance(held, list | tuple) else {}
 
 
 def is_within(path: str, places: Mapping[str, object]) -> bool:

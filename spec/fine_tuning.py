@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import TypeAlias, TypeVar
 
-from isolayer.spec.editing import aliases_in, edited, layers_of, matrices_in
+from isolayer.spec.editing import chosen_matrices, edited, layers_of, path_from
 from isolayer.spec.edits import ADAPTER, FROZEN, Adapter, Frozen
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.globs import Only, chosen
 from isolayer.spec.ir.values import factors_of, join
 from isolayer.spec.layer import Layer
-from isolayer.spec.structure import structure_of
+from isolayer.spec.path_aliases import follow
+from isolayer.spec.structure import path_to, structure_of
 
 _Spec = TypeVar("_Spec", bound=Layer)
 # What can be frozen by itself: a weight by its name, or as "" a layer with no weight and no child.
@@ -34,7 +35,12 @@ def freeze(spec: _Spec, only: Only = None) -> _Spec:
     # By every place, so that nothing in a chosen layer goes on training because it is shared.
     places = _places(spec)
     units = {join(paths[x], name): (x, name) for x in paths for name in _own_units(x)}
-    names = {key: [join(place, name) for place in places[x]] for key, (x, name) in units.items()}
+    names = {key: [path_to(x, at, name) for at in places[x]] for key, (x, name) in units.items()}
+    for layer in paths:
+        for alias, target in structure_of(layer).path_aliases:
+            found = follow(layer, target)
+            if (key := join(paths[found.owner], found.member)) in names:
+                names[key] += [join(place, alias) for place in places[layer]]
     picked = chosen(only, names, "freeze", "trainable or layer")
     return edited(spec, _freezing(paths, map(units.__getitem__, picked)), {}, set())
 
@@ -51,16 +57,16 @@ def with_lora(spec: _Spec, rank: int, only: Only = None, alpha: float | None = N
     {'weight_a': (64, 4), 'weight_b': (4, 32)}
     """
     paths, adapter = layers_of(spec, "with_lora"), _adapter(rank, alpha)
-    matrices, what = matrices_in(paths), "trainable of two or more axes"
-    picked = chosen(only, {key: [key] for key in matrices}, "with_lora", what, aliases_in(paths))
+    picked = chosen_matrices(spec, paths, only, "with_lora")
     if not picked:
-        raise SpecError(f"with_lora has no {what} to adapt in {type(spec).__name__}.")
-    for key in picked:
-        layer, name = matrices[key]
+        raise SpecError(
+            f"with_lora has no trainable of two or more axes to adapt in {type(spec).__name__}."
+        )
+    for key, (layer, name) in picked.items():
         if name in structure_of(layer).tuning.scales:
             raise SpecError(
-                f"{key} already has an adapter. Leave it out with only=, or merge that adapter "
-                "with merged_state and start from the original spec."
+                f"{path_from(spec, key)} already has an adapter. Leave it out with only=, or merge "
+                "that adapter with merged_state and start from the original spec."
             )
     units = [(layer, name) for layer in paths for name in _own_units(layer)]
     earlier = {(x, f) for x in paths for n in structure_of(x).tuning.scales for f in factors_of(n)}
@@ -88,7 +94,8 @@ def _places(root: Layer) -> dict[Layer, list[str]]:
     places, pending = defaultdict(list), [("", root)]
     for path, layer in pending:  # it grows
         places[layer].append(path)
-        pending += [(join(path, name), x) for name, x in structure_of(layer).children.items()]
+        children = structure_of(layer).children.items()
+        pending += [(path_to(layer, path, name), x) for name, x in children]
     return places
 
 

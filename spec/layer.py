@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, dataclass_transform
 
@@ -14,6 +14,7 @@ from isolayer.spec.errors import ConstructorError, Line, SpecError, current_line
 from isolayer.spec.fields import EDITS, ArrayAttribute, buffer, static, tag_of, trainable
 from isolayer.spec.ir.context import active_run, entered
 from isolayer.spec.methods import Method
+from isolayer.spec.path_aliases import checked_aliases
 from isolayer.spec.structure import (
     STRUCTURE,
     describe,
@@ -40,7 +41,9 @@ class _LayerType(type):
                     layer = object.__new__(cls)  # type: ignore[arg-type]
                     vars(layer)[EDITS] = edits
                     layer.__init__(*args, **kwargs)
-                vars(layer)[STRUCTURE] = inspect_layer(layer, Layer, origin)
+                structure = vars(layer)[STRUCTURE] = inspect_layer(layer, Layer, origin)
+                if aliases := checked_aliases(layer):
+                    vars(layer)[STRUCTURE] = dataclasses.replace(structure, path_aliases=aliases)
         except SpecError as error:
             if error.located:
                 raise
@@ -98,6 +101,12 @@ class Layer(metaclass=_LayerType):
 
     # The paths of trainables and children that are meant to get no gradient.
     without_gradient: ClassVar[tuple[str, ...]] = ()
+    # These two have no value here, which a field of the same name would take for its default.
+    # By attribute, a member's name in paths. With "", a list's or dict's entries stand directly
+    # under this layer.
+    path_names: ClassVar[Mapping[str, str]]
+    # By a further path of an array, its own. Both start at this layer.
+    path_aliases: ClassVar[Mapping[str, str]]
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from types import SimpleNamespace
@@ -23,10 +23,12 @@ from isolayer.spec.fields import EDITS, ArrayField, Tag, checked_initial, child,
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
+from isolayer.spec.ir.paths import Pairs, renamed
 from isolayer.spec.ir.patterns import Statics, field_shape
 from isolayer.spec.ir.shapes import show
 from isolayer.spec.ir.values import factors_of, is_array, join
 from isolayer.spec.methods import Method
+from isolayer.spec.path_names import checked_names
 
 if TYPE_CHECKING:
     from isolayer.spec.layer import Layer
@@ -45,30 +47,48 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Structure:
+    """Members go by their attributes. `path_to` gives their paths."""
+
     arrays: dict[str, ArrayField]  # masks come before the weights that they mask
     absent: tuple[str, ...]  # optional arrays that are None
     statics: dict[str, Any]
     holders: dict[str, Any]  # attributes that hold a layer, or a container with layers in it
-    children: dict[str, Layer]  # by path from this layer
+    children: dict[str, Layer]  # as "layers.0"
     origin: Line | None
     without_gradient: tuple[str, ...]
     depth: int  # 1 for a layer with no children
     tuning: Tuning = Tuning()
+    path_names: Pairs = ()
+    path_aliases: Pairs = ()
 
 
 def structure_of(layer: Layer) -> Structure:
     return vars(layer)[STRUCTURE]
 
 
+def path_to(layer: Layer, path: str, member: str) -> str:
+    """The path of an array or a child of the layer that stands at `path`."""
+    return join(path, renamed(structure_of(layer).path_names, member))
+
+
 def first_paths(root: Layer) -> dict[Layer, str]:
     """Each layer of a tree, parents first, with the first path that leads to it."""
+    return _first_ways(root, path_to)
+
+
+def first_attributes(root: Layer) -> dict[Layer, str]:
+    """The same by attributes, as code and edits reach a layer, whatever `path_names` says."""
+    return _first_ways(root, lambda layer, way, member: join(way, member))
+
+
+def _first_ways(root: Layer, step: Callable[[Layer, str, str], str]) -> dict[Layer, str]:
     paths: dict[Layer, str] = {}
 
     def visit(layer: Layer, path: str) -> None:
         if layer not in paths:
             paths[layer] = path
             for name, member in structure_of(layer).children.items():
-                visit(member, join(path, name))
+                visit(member, step(layer, path, name))
 
     visit(root, "")
     return paths
@@ -80,8 +100,8 @@ def array_fields(root: Layer) -> dict[str, ArrayField]:
     for layer, path in first_paths(root).items():
         for name, field in structure_of(layer).arrays.items():
             if field.mask:
-                field = dataclasses.replace(field, mask=join(path, field.mask))
-            fields[join(path, name)] = field
+                field = dataclasses.replace(field, mask=path_to(layer, path, field.mask))
+            fields[path_to(layer, path, name)] = field
     return fields
 
 
@@ -286,10 +306,11 @@ def inspect_layer(layer: Layer, base: type[Layer], origin: Line | None) -> Struc
             statics[name] = vars(layer)[name] = own_static(value, {})
     arrays = _arrays(layer, {name: tag for name, tag in tags.items() if tag})
     absent = tuple(name for name, tag in tags.items() if tag and name not in arrays)
-    excused = _without_gradient(layer, [*tags, *holders, *children])
+    names = checked_names(layer, declared_tags(layer), tags, [*derived_names(layer), *holders])
+    excused = _without_gradient(layer, [*tags, *holders, *children], names)
     excused += tuple(x for name in excused if name in tuning.scales for x in factors_of(name))
     return Structure(
-        arrays, absent, statics, holders, children, origin, excused, _depth(children), tuning
+        arrays, absent, statics, holders, children, origin, excused, _depth(children), tuning, names
     )
 
 
@@ -303,9 +324,13 @@ def _depth(children: Mapping[str, Layer]) -> int:
     return depth
 
 
-def _without_gradient(layer: Layer, known: list[str]) -> tuple[str, ...]:
+def _without_gradient(layer: Layer, known: list[str], path_names: Pairs) -> tuple[str, ...]:
+    """It may list a member by its attribute or by its path."""
     given = layer.without_gradient
     names = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if names and path_names:
+        members = {renamed(path_names, name): name for name in known}
+        names = tuple(members.get(name, name) if isinstance(name, str) else name for name in names)
     for name in names:
         if name not in known:
             raise SpecError(

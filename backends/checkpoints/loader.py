@@ -27,6 +27,7 @@ from isolayer.backends.runtime.models import (
     is_blank,
     is_saved,
     manifest_of,
+    mask_path,
     runtime_of,
 )
 from isolayer.backends.runtime.parts import Part, part_of
@@ -149,7 +150,7 @@ class _Planner:
         plan = {}
         for path, place in self._places.items():
             if place.slot.mask:  # even a weight that is kept must obey its mask
-                mask = given.get(join(path.rpartition(".")[0], place.slot.mask))
+                mask = given.get(mask_path(path, place))
                 assert not isinstance(mask, Transposed)
                 plan[path] = Transfer(place, given.get(path), mask)
             elif path in given:

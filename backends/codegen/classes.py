@@ -24,11 +24,11 @@ from isolayer.spec.fields import ArrayField
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.streams import STREAM
-from isolayer.spec.ir.values import is_literal, join
+from isolayer.spec.ir.values import is_literal
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.passes.frozen_fields import slot_options
-from isolayer.spec.structure import structure_of
+from isolayer.spec.structure import path_to, structure_of
 
 _LONGEST_INLINE_CONSTANT = 60
 OUR_ATTRIBUTES = ("_manifest", "_recipe", "_public", "_other_statics", STREAM)
@@ -44,6 +44,7 @@ class Draft(NamedTuple):
     statics: tuple[tuple[str, str], ...]  # those that are literals, as code
     other_statics: tuple[str, ...]
     functions: str  # the constructor's body is the first
+    paths: tuple[str, ...] = ()  # the lines for its path names and aliases
 
 
 class ClassPrinter:
@@ -63,8 +64,21 @@ class ClassPrinter:
             lines += print_method(method, self._file, self._scope)
         name = type(self._layer).__name__
         return Draft(
-            name if is_name(name) else "Layer", summary, *self._statics(), "\n".join(lines)
+            name if is_name(name) else "Layer",
+            summary,
+            *self._statics(),
+            "\n".join(lines),
+            self._paths(),
         )
+
+    def _paths(self) -> tuple[str, ...]:
+        structure = self._structure
+        members = {*structure.arrays, *structure.holders}
+        tables = {
+            "__path_names__": [pair for pair in structure.path_names if pair[0] in members],
+            "__path_aliases__": structure.path_aliases,
+        }
+        return tuple(f"{name} = {dict(pairs)!r}" for name, pairs in tables.items() if pairs)
 
     def _is_free(self, name: str) -> bool:
         is_ours = name.startswith(("__", "_constant_")) or name in OUR_ATTRIBUTES
@@ -131,24 +145,28 @@ class ClassPrinter:
         """`written` has the parts of the path, with a loop's counter in place of an index."""
         if isinstance(holder, Layer):
             first = self._program.paths[holder]
-            if first != join(self._path, path):
+            if first != path_to(self._layer, self._path, path):
                 return f"setup.shared({f_string(written)}, first={literal(first)})"
             return f"{self._scope.class_of(holder)}(setup.at({f_string(written)}))"
         if not _holds_a_layer(holder):
             return "None"  # it is part of the code
+        # Entries that stand directly under the layer get no container of the framework's.
+        is_bare = (path, "") in self._structure.path_names
         if isinstance(holder, list | tuple):
-            return self._dialect.sequence.format(self._list(holder, path, written))
+            code = self._list(holder, path, written)
+            return code if is_bare else self._dialect.sequence.format(code)
         assert isinstance(holder, dict)
         items = []
         for key, item in holder.items():
-            if key in self._dialect.reserved_keys:
+            if key in self._dialect.reserved_keys and not is_bare:
                 raise SpecError(
                     f"{key!r} cannot be a key of {path} on {self._dialect.framework}, "
                     "whose containers have their own use for that name. Rename it."
                 )
             code = self._holder(item, f"{path}.{key}", [*written, f".{key}"])
             items.append(f"{literal(key)}: {code}")
-        return self._dialect.mapping.format(f"{{{', '.join(items)}}}")
+        code = f"{{{', '.join(items)}}}"
+        return code if is_bare else self._dialect.mapping.format(code)
 
     def _list(self, holder: Sequence[object], path: str, written: Sequence[object]) -> str:
         outer = {getattr(getattr(part, "left", part), "id", "") for part in written}

@@ -164,6 +164,7 @@ class Family:
         lines = [f"{name} = {code}" for name, code in self._attributes()]
         if self.first.draft.other_statics:
             lines.append(f"_other_statics = {literal(self.first.draft.other_statics)}")
+        lines += self.first.draft.paths
         filler = _Filler(self._replacements, self.arguments)
         constructor, *methods = self.first.functions
         for function in self.first.functions:

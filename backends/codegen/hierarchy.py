@@ -19,11 +19,10 @@ from isolayer.backends.keras_names import numbered
 from isolayer.spec.errors import SpecError, located
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir.graph import Program
-from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
 from isolayer.spec.passes.queries import stores_of
-from isolayer.spec.structure import label, structure_of
+from isolayer.spec.structure import label, path_to, structure_of
 
 _Given: TypeAlias = dict[str, NDArray[np.generic]]
 Arrays: TypeAlias = dict[str, _Given]  # by class, then by path
@@ -57,7 +56,9 @@ class Hierarchy:
         def draft_of(layer: Layer) -> Draft:
             structure, path = structure_of(layer), program.paths[layer]
             own = (
-                c for key, c in structure.children.items() if program.paths[c] == join(path, key)
+                c
+                for key, c in structure.children.items()
+                if program.paths[c] == path_to(layer, path, key)
             )
             key = (
                 program.twins.get(layer, layer),
@@ -78,7 +79,7 @@ class Hierarchy:
                     ) from None
             draft, constants = printed[key]
             for field, array in {**_given_fields(layer), **constants}.items():
-                arrays[join(path, field)] = array
+                arrays[path_to(layer, path, field)] = array
             return draft
 
         def class_of(layer: Layer) -> str:

@@ -19,7 +19,7 @@ from isolayer.spec.ir.graph import Constant, Program
 from isolayer.spec.kernel import Kernel
 from isolayer.spec.layer import Layer
 from isolayer.spec.passes.accumulators import stored_dtype
-from isolayer.spec.structure import first_paths, structure_of
+from isolayer.spec.structure import first_attributes, structure_of
 from isolayer.spec.tracing.kernel_forms import KernelForm
 
 _USED_BY_CLASSES = ("arrays", "setup", "seed", "dtype", "kernels", "random", *dir(builtins))
@@ -87,11 +87,11 @@ class LayerScope:
         self.layer, self.program, self._class_of = layer, program, class_of
         self.assigned = assigned  # the buffers that some method in the program assigns
         self.has_overloads = any(each.is_overload for each in program.methods[layer].values())
-        self._paths = first_paths(layer)
+        self._paths = first_attributes(layer)
         # A method that was traced on a twin names the twin's descendants.
         self._own: dict[Layer, Layer] = {}
         for twin in {method.layer for method in program.methods[layer].values()} - {layer}:
-            self._own.update(zip(first_paths(twin or layer), self._paths, strict=True))
+            self._own.update(zip(first_attributes(twin or layer), self._paths, strict=True))
         self.lengths = {
             f"self.{name}": len(holder)
             for name, holder in structure_of(layer).holders.items()

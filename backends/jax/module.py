@@ -27,7 +27,7 @@ from isolayer.backends.runtime.models import (
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
-from isolayer.backends.runtime.setup import BaseSetup, Model, untouched_zeros
+from isolayer.backends.runtime.setup import BaseSetup, Model, path_in, untouched_zeros
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
@@ -118,7 +118,7 @@ class Module(PicklesByRecipe):
             places = held.places.items()
             return {path: place.array for path, place in places if place.slot.role == "trainable"}
         return {
-            f"{path}.{name}" if path else name: getattr(module, name)
+            (f"{path}." if path else "") + path_in(module._manifest, name): getattr(module, name)
             for path, module in own
             for name, slot in module._manifest.slots.items()
             if slot.role == "trainable"
@@ -133,7 +133,7 @@ class Module(PicklesByRecipe):
             owner, _, name = str(path).rpartition(".")
             module = owners.get(owner)
             slot = None if module is None else module._manifest.slots.get(name)
-            if slot is None:
+            if slot is None or getattr(module._manifest, "path_names", ()):  # type: ignore[union-attr]
                 places = places or inventory_by(additions_to_children, model).places
                 module, name, slot = places.get(path, (None, name, None))
             if slot is None or slot.role != "trainable":
@@ -192,7 +192,8 @@ def _flatten(module: Module) -> tuple[Iterable[Any], Any]:
     manifest = module._manifest
     aliases: tuple[tuple[str, str], ...] = ()
     if manifest.shares_layers:
-        aliases = tuple([(path, first) for path, _, first in walk(module) if path != first])
+        found = walk(module, by_attribute=True)
+        aliases = tuple([(path, first) for path, _, first in found if path != first])
         for path, _ in aliases:
             module = _replaced(module, path.split("."), None)
     members = module.__dict__

@@ -3,9 +3,9 @@
 import numpy as np
 
 from isolayer.backends.checkpoints.writer import state
-from isolayer.backends.runtime.models import inventory
+from isolayer.backends.runtime.models import inventory, mask_path
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ir.values import Array, factors_of, join
+from isolayer.spec.ir.values import Array, factors_of
 
 
 def merged_state(model: object) -> dict[str, Array]:
@@ -19,7 +19,8 @@ def merged_state(model: object) -> dict[str, Array]:
     >>> load(lower(spec, "numpy"), merged_state(tuned)).weight
     array([[ 4.], [16.]])
     """
-    slots = {path: place.slot for path, place in inventory(model).places.items()}
+    places = inventory(model).places
+    slots = {path: place.slot for path, place in places.items()}
     scales = {path: slot.adapter_scale for path, slot in slots.items() if slot.adapter_scale}
     if not scales:
         raise SpecError(
@@ -33,7 +34,7 @@ def merged_state(model: object) -> dict[str, Array]:
         if b.ndim != 2:
             raise SpecError(f"{path} has a stack of adapters. Merge each model of it by itself.")
         merged = arrays[path].astype(dtype, copy=False) + a @ (b * scale)
-        if mask := slots[path].mask:
-            merged = np.where(arrays[join(path.rpartition(".")[0], mask)], merged, 0)
+        if slots[path].mask:
+            merged = np.where(arrays[mask_path(path, places[path])], merged, 0)
         arrays[path] = merged
     return arrays

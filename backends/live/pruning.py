@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from isolayer.backends.checkpoints.loader import load
-from isolayer.backends.runtime.models import Inventory, inventory, read
+from isolayer.backends.runtime.models import Inventory, inventory, mask_path, read
 from isolayer.backends.runtime.storage import storage_of
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import show
 from isolayer.spec.ir.globs import Only, chosen, listed
-from isolayer.spec.ir.values import Array, as_numpy, join
+from isolayer.spec.ir.values import Array, as_numpy
 
 _Model = TypeVar("_Model")
 Scope: TypeAlias = Literal["layer", "global"]
@@ -188,7 +188,7 @@ def _weights_by_mask(found: Inventory) -> dict[str, list[str]]:
     sharing = defaultdict(list)
     for path, place in found.places.items():
         if place.slot.mask:
-            sharing[join(path.rpartition(".")[0], place.slot.mask)].append(path)
+            sharing[mask_path(path, place)].append(path)
     return dict(sharing)
 
 

@@ -19,10 +19,10 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.graph import Program
 from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.signatures import flattened, in_checking_order, nested
-from isolayer.spec.ir.values import Array, join
+from isolayer.spec.ir.values import Array
 from isolayer.spec.methods import Parameter
 from isolayer.spec.passes.frozen_fields import slot_options
-from isolayer.spec.structure import array_fields, structure_of
+from isolayer.spec.structure import array_fields, path_to, structure_of
 from isolayer.spec.tracing.reference import Reference, in_reference_dtype
 from isolayer.spec.tracing.tracer import trace
 
@@ -48,6 +48,8 @@ class Module(PicklesByRecipe):
         traced = program.methods[layer].items()
         self._methods = {name: dataclasses.replace(method, graphs={}) for name, method in traced}
         structure = structure_of(layer)
+        self._manifest.path_names = structure.path_names
+        self._manifest.path_aliases = structure.path_aliases
         vars(self).update(structure.statics, **dict.fromkeys(structure.absent))
         for name, field in structure.arrays.items():
             initial = field.initial if isinstance(field.initial, Initializer) else GIVEN
@@ -67,7 +69,7 @@ class Module(PicklesByRecipe):
                 return [built(item, f"{path}.{index}") for index, item in enumerate(holder)]
             if not isinstance(holder, Layer):
                 return None
-            if program.paths[holder] != join(program.paths[layer], path):
+            if program.paths[holder] != path_to(layer, program.paths[layer], path):
                 return setup.shared(path, program.paths[holder])
             return Module()._build(holder, program, setup.at(path))
 

@@ -31,7 +31,12 @@ def _generated_class(cls: type) -> type | None:
 
 def _statics(generated: type | None, given: Iterable[tuple[str, object]] = ()) -> dict[str, Any]:
     members = {**vars(generated), **dict(given)}.items() if generated else ()
-    return {name: x for name, x in members if name[0] != "_" and not inspect.isfunction(x)}
+    others = getattr(generated, "__path_names__", ())  # on PyTorch the class leads to those
+    return {
+        name: x
+        for name, x in members
+        if name[0] != "_" and not inspect.isfunction(x) and name not in others
+    }
 
 
 def _has_users_code(module: Model) -> bool:

@@ -1,7 +1,7 @@
 """Walks a native model of any backend: its modules, its arrays, and what users have added to it.
 
-A backend's `runtime.additions(module)` yields, by path from that module, each isolayer module and
-each undeclared array that it holds. It does not look inside the former.
+A backend's `runtime.additions(module)` yields, by attributes from that module, each isolayer module
+and each undeclared array that it holds. It does not look inside the former.
 """
 
 import functools
@@ -14,9 +14,10 @@ import numpy as np
 
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Model, Slot, Start, dtype_name
+from isolayer.backends.runtime.setup import Manifest, Model, Slot, Start, dtype_name, path_in
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
+from isolayer.spec.ir.paths import member_named
 from isolayer.spec.ir.values import Array, join
 
 Additions: TypeAlias = Iterator[tuple[str, Any]]  # modules, and `Added` arrays
@@ -111,6 +112,11 @@ def is_saved(slot: Slot) -> bool:
     return slot.is_field and getattr(slot, "saved", True)
 
 
+def mask_path(path: str, place: Place) -> str:
+    """That of the mask of the weight at this path."""
+    return join(path.rpartition(".")[0], path_in(place.module._manifest, place.slot.mask or ""))
+
+
 def start_of(place: Place) -> Start | None:
     starts = () if place.is_added else getattr(place.module._manifest, "starts", ())
     return next((start for start in starts if start.name == place.name), None)
@@ -143,6 +149,13 @@ def member(holder: Any, key: str) -> Any:
     return holder[key] if hasattr(holder, "keys") else holder[int(key)]
 
 
+def member_for(module: object, part: str) -> str:
+    """The attribute that one part of a path stands for, with the key if it is in a container."""
+    manifest: Any = getattr(module, "_manifest", None)
+    names = getattr(manifest, "path_names", ())
+    return member_named(names, manifest.children, part) if names else part
+
+
 @functools.cache
 def _keys(path: str) -> tuple[str, ...]:
     return tuple(path.split("."))
@@ -154,19 +167,31 @@ def reach(model: Any, path: str) -> Any:
     return model
 
 
-def walk(model: Any) -> list[tuple[str, Model, str]]:
-    """Each path to a module, with the module and its first path. A shared one is entered once."""
+def walk(model: Any, by_attribute: bool = False) -> list[tuple[str, Model, str]]:
+    """Each path to a module, with the module and its first path. A shared one is entered once.
+
+    `by_attribute` gives what `reach` takes in place of each path.
+    """
     found = [("", model, "")]
-    _visit(model, manifest_of(model), "", {id(model): ""}, found)
+    _visit(model, manifest_of(model), "", {id(model): ""}, found, by_attribute)
     return found
 
 
 def _visit(
-    module: Model, manifest: Manifest, prefix: str, firsts: dict[int, str], found: list[Any]
+    module: Model,
+    manifest: Manifest,
+    prefix: str,
+    firsts: dict[int, str],
+    found: list[Any],
+    by_attribute: bool,
 ) -> None:
+    is_renamed = not by_attribute and getattr(manifest, "path_names", ())
     for name in manifest.children:
         try:
-            child, path = reach(module, name), prefix + name
+            child, path = (
+                reach(module, name),
+                prefix + (path_in(manifest, name) if is_renamed else name),
+            )
         except LookupError:  # a user has removed it, which a call will point out
             continue
         # A user may have swapped a child for a module of their own.
@@ -174,7 +199,7 @@ def _visit(
             first = firsts.setdefault(id(child), path)
             found.append((path, child, first))
             if inner.children and first == path:
-                _visit(child, inner, f"{path}.", firsts, found)
+                _visit(child, inner, f"{path}.", firsts, found, by_attribute)
 
 
 def modules(model: object) -> dict[str, Any]:
@@ -184,7 +209,7 @@ def modules(model: object) -> dict[str, Any]:
 def places(model: object) -> dict[str, Place]:
     """Every array that the spec declares, by path, constants and random streams included."""
     return {
-        join(path, name): Place(module, name, slot)
+        join(path, path_in(module._manifest, name)): Place(module, name, slot)
         for path, module in modules(model).items()
         for name, slot in manifest_of(module).slots.items()
     }
@@ -200,7 +225,7 @@ class Inventory(NamedTuple):
 
     def first_path(self, path: str) -> str:
         keys = path.split(".")
-        for count in range(1, len(keys) + 1):
+        for count in range(len(keys), 0, -1):
             if (first := self.aliases.get(".".join(keys[:count]))) is not None:
                 return self.first_path(join(first, *keys[count:]))
         return path
@@ -228,10 +253,12 @@ def inventory_by(additions: Callable[[Any], Additions], model: object) -> Invent
         found.modules.update(new)
         for path, module in new.items():
             for name, slot in module._manifest.slots.items():
-                found.places[join(path, name)] = Place(module, name, slot)
+                found.places[join(path, path_in(module._manifest, name))] = Place(
+                    module, name, slot
+                )
         for path, module in new.items():
             for name, item in additions(module):
-                add(join(path, name), item)
+                add(join(path, path_in(module._manifest, name)), item)
 
     def add(path: str, item: Any) -> None:
         if not isinstance(item, Added):
@@ -243,6 +270,11 @@ def inventory_by(additions: Callable[[Any], Additions], model: object) -> Invent
             found.places[path] = Place(item, "array", item.slot)
 
     enter("", model)
+    for path, module in found.modules.items():
+        for alias, target in getattr(module._manifest, "path_aliases", ()):
+            # A user may have put a child there that has such an array of its own.
+            if found.first_path(join(path, alias)) not in found.places:
+                found.aliases[join(path, alias)] = found.first_path(join(path, target))
     return found
 
 
@@ -262,7 +294,7 @@ def _functions_with_layers(found: Inventory) -> list[str]:
         return is_layer and id(value) not in known
 
     return [
-        join(path, name)
+        join(path, path_in(module._manifest, name))
         for path, module in found.modules.items()
         for name in module._manifest.children
         if any(map(is_outside, captured(find(module, name))))

@@ -8,7 +8,7 @@ import numpy as np
 
 from isolayer.backends.runtime.models import reach, walk
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import Model, dtype_name
+from isolayer.backends.runtime.setup import Model, dtype_name, path_in
 from isolayer.spec.ir.entries import show
 from isolayer.spec.ir.values import is_literal, join
 
@@ -24,7 +24,10 @@ def generated_members(cls: type) -> dict[str, Any]:
     classes = cls.__mro__[::-1]
     base = next(each for each in classes if PicklesByRecipe in each.__bases__)
     members = {name: value for each in classes for name, value in vars(each).items()}
-    return {k: value for k, value in members.items() if not (hasattr(base, k) or k[0] == "_")}
+    others = members.get("__path_names__", ())  # on PyTorch the class leads to those
+    return {
+        k: x for k, x in members.items() if not (hasattr(base, k) or k[0] == "_" or k in others)
+    }
 
 
 def _class_heading(module: Model) -> Heading:
@@ -39,11 +42,13 @@ def own_lines(module: Model, heading: Callable[[Any], Heading] = _class_heading)
         for name, value in plain.items()
         if is_literal(value) and not name.startswith("_")
     ]
+    manifest = module._manifest
     fields = [
-        f"{name}: {'frozen' if slot.is_frozen else slot.role} {_leaf(getattr(module, name, None))}"
-        + (f", masked by {slot.mask}" if slot.mask else "")
+        f"{path_in(manifest, name)}: {'frozen' if slot.is_frozen else slot.role} "
+        + _leaf(getattr(module, name, None))
+        + (f", masked by {path_in(manifest, slot.mask)}" if slot.mask else "")
         + ("" if slot.saved else ", not saved")
-        for name, slot in module._manifest.slots.items()
+        for name, slot in manifest.slots.items()
         if slot.is_field
     ]
     return [", ".join(statics), *fields] if statics else fields
@@ -70,7 +75,7 @@ def sharing_lines(module: Model) -> list[str]:
         if path != first
         and not any(
             path.startswith(f"{child}.") and first.startswith(f"{child}.")
-            for child in manifest.children
+            for child in (path_in(manifest, name) for name in manifest.children)
         )
     ]
 
@@ -84,9 +89,10 @@ def tree(model: Model, heading: Callable[[Any], Heading] = _class_heading) -> st
         if (first := first_paths.setdefault(id(module), path)) != path:
             return f"shared with {first}"
         title, lines = heading(module)[0], own_lines(module, heading)
+        names = {member: path_in(module._manifest, member) for member in module._manifest.children}
         children = [
-            f"({name}): {described(_child(module, name), join(path, name))}"
-            for name in module._manifest.children
+            f"({name}): {described(_child(module, member), join(path, name))}"
+            for member, name in names.items()
         ]
         if len(lines) <= 1 and not children:
             return f"{title}({''.join(lines)})"

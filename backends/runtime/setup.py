@@ -19,6 +19,7 @@ import numpy as np
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes, streams
+from isolayer.spec.ir.paths import Pairs, renamed
 from isolayer.spec.ir.values import Array, join
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
@@ -156,9 +157,17 @@ class Manifest:
     # Of each buffer that is not saved, and of each other field for as long as it is blank.
     starts: tuple[Start, ...] = field(default=(), compare=False, repr=False)
     compute: str | None = None  # the dtype that its code has for products, if not the model's
+    # Slots and children go by their attributes. `path_in` gives their paths.
+    path_names: Pairs = ()
+    path_aliases: Pairs = ()
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
+
+
+def path_in(manifest: Manifest, member: str) -> str:
+    """The path from a module to an array or a child. An older standalone file has no names."""
+    return renamed(getattr(manifest, "path_names", ()), member)
 
 
 class Model(Protocol):
@@ -231,6 +240,8 @@ class BaseSetup(ABC):
     def adopt(self, module: object, statics: Iterable[tuple[str, object]] = ()) -> Manifest:
         self.manifest.statics = tuple(statics)
         cls, outline = module.__class__, self._outline
+        self.manifest.path_names = tuple(getattr(cls, "__path_names__", {}).items())
+        self.manifest.path_aliases = tuple(getattr(cls, "__path_aliases__", {}).items())
         outline.spec, outline.cls = getattr(cls, "_spec", cls.__name__), cls.__name__
         outline.arguments = repr(self.manifest.statics)
         outline.keras_numbers = getattr(cls, "_keras_numbers", "")
@@ -243,7 +254,7 @@ class BaseSetup(ABC):
         parent, child = self.manifest, copy.copy(self)
         parent.children.append(path)
         child.manifest = Manifest(
-            parent.backend, parent.dtype, parent.kernels, parent.random, join(parent.path, path)
+            parent.backend, parent.dtype, parent.kernels, parent.random, self._path_to(path)
         )
         child.manifest.compute = parent.compute
         child.manifest.outline = child._outline = Outline(self._outline)
@@ -307,7 +318,7 @@ class BaseSetup(ABC):
     ) -> Any:
         self._outline.arguments += repr(initial)
         source = self._read_given(name) if isinstance(initial, Given) else initial
-        start = Start(name, source, self._seed, join(self.manifest.path, name), shape)
+        start = Start(name, source, self._seed, self._path_to(name), shape)
         if self._is_blank or not slot.saved:
             self.manifest.starts += (start,)
         if self._is_blank and slot.saved:
@@ -320,8 +331,11 @@ class BaseSetup(ABC):
             self._flags[name] = array
         return self._add(name, array, slot)
 
+    def _path_to(self, member: str) -> str:
+        return join(self.manifest.path, path_in(self.manifest, member))
+
     def _read_given(self, name: str) -> Array:
-        path = join(self.manifest.path, name)
+        path = self._path_to(name)
         if path not in self._given:
             raise SpecError(
                 f"{path} starts from an array that the spec was given, which this class does not "

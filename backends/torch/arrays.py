@@ -68,7 +68,7 @@ def is_autocast(device: str) -> bool:
 
 
 def _find(layer: Model, path: str) -> Any:
-    found = private.submodule(layer, path)
+    found = None if layer._manifest.path_names else private.submodule(layer, path)
     return find(layer, path) if found is None else found  # a functional call gives it plain lists
 
 

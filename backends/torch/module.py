@@ -15,14 +15,16 @@ from isolayer.backends.runtime.models import (
     Additions,
     find_additions,
     is_saved,
+    member_for,
     modules,
     places,
     walk,
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
-from isolayer.backends.runtime.setup import BaseSetup, Model, dtype_name, untouched_zeros
+from isolayer.backends.runtime.setup import BaseSetup, Model, dtype_name, path_in, untouched_zeros
 from isolayer.backends.torch import private
 from isolayer.backends.torch.arrays import at_least_float32, converted, sharded_like, to_numpy
+from isolayer.backends.torch.path_names import Renamed, add_aliases, assign_member, resolve_aliases
 from isolayer.spec.errors import warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.values import Array
@@ -51,12 +53,23 @@ class Module(PicklesByRecipe, torch.nn.Module):
         self.__dict__.update(statics)  # which is quicker to read
         # Follows `.to()`, so that even a layer with no arrays knows its device and dtype.
         self._placement = torch.empty(0, dtype=getattr(torch, self._manifest.dtype))
+        if self._manifest.path_aliases:
+            self.register_state_dict_post_hook(add_aliases)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for attribute, name in vars(cls).get("__path_names__", {}).items():
+            setattr(cls, attribute, Renamed(attribute, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_flag = name == "trainable" and value is False and not hasattr(type(self), name)
         if not (is_flag and {x.requires_grad for x in self.parameters()} == {False}):
-            edits.check_assignment(self, name, value, own=("training",))
-        super().__setattr__(name, value)
+            member = member_for(self, name) if value is None else name
+            edits.check_assignment(self, member, value, own=("training",))
+        if hasattr(type(self), "__path_names__") and "_manifest" in vars(self):
+            assign_member(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def add_module(self, name: str, module: torch.nn.Module | None) -> None:
         if not hasattr(self, name):
@@ -96,7 +109,8 @@ class Module(PicklesByRecipe, torch.nn.Module):
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
         """`load_state_dict` calls this on each module, parents first, whatever the root is."""
-        if self._manifest.shares_layers:
+        if self._manifest.shares_layers or self._manifest.path_aliases:
+            resolve_aliases(self, state_dict, prefix)
             name_shared_twice(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
         is_assigning = private.is_assigning(local_metadata)
@@ -188,7 +202,8 @@ def hide_masked(module: Model, state_dict: dict[str, Any], prefix: str) -> None:
     Only such an entry is a copy: the others stay the model's own memory, as PyTorch's are.
     """
     for name, slot in module._manifest.slots.items():
-        if not slot.mask or (weight := state_dict.get(prefix + name)) is None:
+        key = prefix + path_in(module._manifest, name)
+        if not slot.mask or (weight := state_dict.get(key)) is None:
             continue
         mask = getattr(module, slot.mask)
         if weight.is_meta or mask.is_meta or weight.shape != mask.shape:
@@ -196,19 +211,21 @@ def hide_masked(module: Model, state_dict: dict[str, Any], prefix: str) -> None:
         absent = _absent(weight, mask)
         # Looking into a sharded or traced tensor would wait for other processes, or fail.
         if type(weight) is not torch.Tensor or weight.ne(0).logical_and(absent).any():
-            state_dict[prefix + name] = weight.masked_fill(absent, 0)
+            state_dict[key] = weight.masked_fill(absent, 0)
 
 
 def settle(module: Model, state_dict: Mapping[str, Any], prefix: str, is_assigning: bool) -> None:
     """Brings what has just been loaded in line with the fields' masks and dtypes."""
     for name, slot in module._manifest.slots.items():
-        given = state_dict.get(prefix + name)
+        key = prefix + path_in(module._manifest, name)
+        given = state_dict.get(key)
         if slot.is_weight and isinstance(given, torch.Tensor):
-            warn_of_codes(prefix + name, dtype_name(given.dtype))
+            warn_of_codes(key, dtype_name(given.dtype))
         if slot.mask:
-            lacks_mask = given is not None and prefix + slot.mask not in state_dict
+            mask_key = prefix + path_in(module._manifest, slot.mask)
+            lacks_mask = given is not None and mask_key not in state_dict
             if _zero_masked(module, name, getattr(module, slot.mask), is_assigning) and lacks_mask:
-                warn_of_missing_mask(prefix + name)
+                warn_of_missing_mask(key)
         if is_assigning and slot.dtype == dtypes.WIDE and slot.role == "buffer":
             assigned = getattr(module, name)
             setattr(module, name, assigned.to(at_least_float32(assigned.dtype)))
@@ -253,16 +270,17 @@ def additions(module: Any) -> Additions:
         return additions(next(inner))
     # PyTorch's pruning and weight norms compute a field from others, and that field is what counts.
     stored = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-    slots = module._manifest.slots.items()
+    slots = [(path_in(module._manifest, name), x) for name, x in module._manifest.slots.items()]
     computed = [name for name, slot in slots if slot.role == "trainable" and name not in stored]
     sources = (*(f"{name}_" for name in computed), "parametrizations")
 
     def members(node: Any) -> Iterator[tuple[str, Any]]:
         for name, entry in private.own_state(node).items():
             if not (node is module and name.startswith(sources)):
-                yield name, Added(module._manifest, entry, isinstance(entry, torch.nn.Parameter))
+                is_trainable = isinstance(entry, torch.nn.Parameter)
+                yield member_for(node, name), Added(module._manifest, entry, is_trainable)
         for name, child in private.children(node).items():
             if child is not None and not (node is module and name in sources):
-                yield name, child
+                yield member_for(node, name), child
 
     return find_additions(module, members)

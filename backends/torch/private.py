@@ -89,6 +89,31 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     return module._modules
 
 
+def is_registered(module: torch.nn.Module, name: str) -> bool:
+    return name in module._parameters or name in module._buffers or name in module._modules
+
+
+def registered(module: torch.nn.Module, name: str) -> Any:
+    """A parameter, buffer or child, even where the module has an attribute of that name."""
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._buffers:
+        return module._buffers[name]
+    return module._modules[name] if name in module._modules else getattr(module, name)
+
+
+def register(module: torch.nn.Module, name: str, value: Any) -> None:
+    """Stores what `registered` gives, and leaves such an attribute alone."""
+    if isinstance(value, torch.nn.Parameter) or name in module._parameters:
+        module._parameters[name] = value
+    elif isinstance(value, torch.Tensor):
+        module._buffers[name] = value
+        if not getattr(value, "persistent", True):
+            module._non_persistent_buffers_set.add(name)
+    else:
+        module._modules[name] = value
+
+
 def submodule(module: Any, path: str) -> Any:
     """As `get_submodule`, but fast enough for every call. None if there is none."""
     for key in path.split("."):

@@ -15,10 +15,11 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.signatures import nested
-from isolayer.spec.ir.values import Array, join
+from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import Op
+from isolayer.spec.structure import path_to
 from isolayer.spec.tracing.reference import Reference
 from isolayer.spec.tracing.run import Flat
 
@@ -112,7 +113,7 @@ class Tape(Reference):
         return tensor
 
     def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
-        tensor, path = super().load(layer, name, type), join(self.paths[layer], name)
+        tensor, path = super().load(layer, name, type), path_to(layer, self.paths[layer], name)
         if path in self.stored:
             self.steps.append(Step(STOP_GRADIENT, [self.stored[path]], {}, self._slot(tensor)))
         else:
@@ -120,7 +121,7 @@ class Tape(Reference):
         return tensor
 
     def store(self, layer: Layer, name: str, value: Tensor) -> None:
-        self.stored[join(self.paths[layer], name)] = self._slot(value)
+        self.stored[path_to(layer, self.paths[layer], name)] = self._slot(value)
         super().store(layer, name, value)
 
     def fuse(self, op: FusedOp, arguments: Mapping[str, Any]) -> Any:

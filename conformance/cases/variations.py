@@ -8,7 +8,7 @@ from typing import Any
 from isolayer.spec import Layer, SpecError
 from isolayer.spec.editing import replace_all
 from isolayer.spec.ir.values import join
-from isolayer.spec.structure import first_paths, structure_of
+from isolayer.spec.structure import first_paths, path_to, structure_of
 
 
 def variations(spec: Layer, vary: Mapping[str, Sequence[object]]) -> list[tuple[Layer, str]]:
@@ -34,7 +34,11 @@ def static_paths(spec: Layer) -> list[str]:
     """The static fields that can vary. Not a derived child's: its parent would make it anew."""
     paths = first_paths(spec)
     given = dict.fromkeys(_given(spec))
-    return [join(paths[layer], name) for layer in given for name in structure_of(layer).statics]
+    return [
+        join(paths[layer], path_to(layer, "", name) or name)
+        for layer in given
+        for name in structure_of(layer).statics
+    ]
 
 
 def _holders(layer: Any) -> dict[str, object]:

@@ -11,7 +11,7 @@ from isolayer.conformance.checks.samples import PRECISIONS, SampledCheck
 from isolayer.conformance.checks.verdicts import Verdict, wrong_type
 from isolayer.conformance.oracle.expectations import Expectation
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.values import join
+from isolayer.spec.structure import path_to
 
 
 class Dtype(SampledCheck):
@@ -39,7 +39,7 @@ class Dtype(SampledCheck):
         if verdict.has_failed_to_run(seen):
             return verdict.prefixed(f"cast to {expected.precision}")
         program = self.traced.program
-        accumulators = {join(program.paths[layer], name) for layer, name in program.accumulators}
+        accumulators = {path_to(x, program.paths[x], name) for x, name in program.accumulators}
         for path, field in self.traced.fields.items():
             is_wide = path in accumulators and not self.model.is_port
             wanted = stored_as(dtypes.WIDE if is_wide else field.dtype, expected.precision)

@@ -1,5 +1,6 @@
 """Plain values that specs and live models both handle: arrays, literals and dotted paths."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,10 +9,18 @@ from numpy.typing import NDArray
 from isolayer.spec.ir import dtypes
 
 Array: TypeAlias = NDArray[Any]  # of any dtype
+MASK_SUFFIX = "_mask"  # of a mask that an edit has added
 
 
 def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
+
+
+def items_of(held: object) -> dict[str, Any]:
+    """What a list or dict holds, by the part of a path that leads there."""
+    if isinstance(held, Mapping):
+        return {str(key): item for key, item in held.items()}
+    return {str(at): x for at, x in enumerate(held)} if isinstance(held, list | tuple) else {}
 
 
 def is_array(value: object) -> bool:

@@ -25,11 +25,10 @@ from isolayer.spec.ir.graph import (
     Value,
     While,
 )
-from isolayer.spec.ir.values import join
 from isolayer.spec.layer import Layer
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.record import ASTYPE
-from isolayer.spec.structure import first_paths, label, structure_of
+from isolayer.spec.structure import first_paths, label, path_to, structure_of
 
 _OUTPUT = object()
 _MOST_NAMED = 6
@@ -87,7 +86,7 @@ def expecting_gradients(program: Program) -> list[str]:
             for layer in (layer for child in held for layer in first_paths(child)):
                 excused.update(structure_of(layer).arrays.values())
     return [
-        join(path, name)
+        path_to(layer, path, name)
         for layer, path in program.paths.items()
         for name, field in structure_of(layer).arrays.items()
         if field.role == "trainable" and field not in excused
@@ -146,8 +145,11 @@ def _edges(
     `moved` has the path of the layer that the graph was traced on, and that of its twin.
     """
 
-    def path_of(layer: Layer) -> str:
+    def place_of(layer: Layer) -> str:
         return moved[1] + program.paths[layer].removeprefix(moved[0])
+
+    def path_of(node: Load | Store) -> str:
+        return path_to(node.layer, place_of(node.layer), node.field)
 
     def links(sources: Iterable[Any], targets: Iterable[Value], *ends: Any) -> Iterator[_Edge]:
         start, end = ends or (calls, calls)
@@ -156,10 +158,10 @@ def _edges(
 
     for node in graph.nodes:
         if isinstance(node, Load):
-            yield _Edge(join(path_of(node.layer), node.field), (calls, node.outputs[0]))
+            yield _Edge(path_of(node), (calls, node.outputs[0]))
         elif isinstance(node, Store):
             cut = Cut(f"its path is cut by the `assign` to {node.field!r}", node.line)
-            yield _Edge((calls, node.inputs[0]), join(path_of(node.layer), node.field), cut)
+            yield _Edge((calls, node.inputs[0]), path_of(node), cut)
         elif isinstance(node, Apply | CustomGradient):
             for at, x in enumerate(node.inputs):
                 if isinstance(x, Value):
@@ -191,7 +193,7 @@ def _edges(
             inner, callee = (*calls, node), node.graph
             yield from links(node.inputs, map(callee.inputs.get, node.passed), calls, inner)  # type: ignore[arg-type]
             traced_on = program.paths[node.method.layer or node.layer]
-            yield from _edges(program, callee, inner, (traced_on, path_of(node.layer)))
+            yield from _edges(program, callee, inner, (traced_on, place_of(node.layer)))
             yield from links(callee.results, node.outputs, inner, calls)
 
 

@@ -24,7 +24,7 @@ from isolayer.spec.methods import Method
 from isolayer.spec.ops.fused_ops import FusedOp
 from isolayer.spec.ops.record import ASTYPE, Op, as_tensor
 from isolayer.spec.passes.mixed_precision import WITH_BIAS, is_product
-from isolayer.spec.structure import evaluating_layers, first_paths, statics_of
+from isolayer.spec.structure import evaluating_layers, first_paths, path_to, statics_of
 from isolayer.spec.tensor import Tensor
 from isolayer.spec.tracing.calls import checked_call, flat_results
 from isolayer.spec.tracing.run import Flat, Run, blamed
@@ -267,7 +267,7 @@ class Reference(Run):
         return result
 
     def load(self, layer: Layer, name: str, type: TensorType) -> Tensor:
-        return self.constant(self.arrays[join(self.paths[layer], name)], type)
+        return self.constant(self.arrays[path_to(layer, self.paths[layer], name)], type)
 
     def store(self, layer: Layer, name: str, value: Tensor) -> None:
-        self.arrays[join(self.paths[layer], name)] = np.array(value.value)
+        self.arrays[path_to(layer, self.paths[layer], name)] = np.array(value.value)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from isolayer.backends.runtime.models import member_for, reach
 from isolayer.conformance.checks.experiments import EAGER
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.entries import described, has_containers_of
@@ -162,7 +163,9 @@ def attribute(holder: Any, path: str) -> Any:
     """Follows a dotted path through attributes, keys and indices."""
     for key in path.split(".") if path else ():
         try:
-            if hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
+            if (member := member_for(holder, key)) != key:
+                holder = reach(holder, member)
+            elif hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
                 holder = holder[key]
             else:
                 holder = getattr(holder, key) if hasattr(holder, key) else holder[int(key)]
@@ -178,6 +181,7 @@ def replace_attribute(model: object, path: str, value: object) -> None:
     """For an array that the framework does not know of, even in a frozen dataclass."""
     parent, _, key = path.rpartition(".")
     holder = attribute(model, parent)
+    key = member_for(holder, key)
     if hasattr(type(holder), key) and key not in getattr(holder, "__dict__", {key}):
         setattr(type(holder), key, value)
     elif hasattr(holder, key):
