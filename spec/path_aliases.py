@@ -89,6 +89,10 @@ def checked_aliases(layer: Layer) -> Pairs:
             )
         if not all(alias.split(".")):
             raise SpecError(f"path_aliases has the key {alias!r}. Give a path, as in {example}.")
+        if outer := [other for other in table if alias.startswith(f"{other}.")]:
+            raise SpecError(
+                f"path_aliases has {alias!r}, which lies inside the array {outer[0]!r}. Rename one."
+            )
         is_repeat = taken.options is None and taken[:2] == target[:2] and taken.walked != alias
         is_free = taken.held is None or (taken.options is not None and not taken.is_array)
         if not (is_free or is_repeat):

@@ -182,7 +182,7 @@ def test_compiled_gradients_go_by_path(backend):
 @pytest.mark.parametrize("backend", ["torch", "jax", "tensorflow", "nnx", "keras"])
 def test_conformance(backend, checked):
     report = checked(whole(), [backend])
-    assert report.passed, str(report)
+    assert report.ok, str(report)
 
 
 @pytest.mark.slow
