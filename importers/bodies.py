@@ -24,7 +24,7 @@ from isolayer.importers.operands import Array, UntranslatableError, Use, last_ax
 from isolayer.importers.problems import ON_VALUES, Frame, Problem, frames_of, untranslated
 from isolayer.importers.rehearsal import Parameters
 from isolayer.importers.sizes import Limits, UnknownSizeError, code_of
-from isolayer.importers.tidying import tidied
+from isolayer.importers.tidying import tidied, with_loops, with_shapes_named
 from isolayer.importers.tree import Method, Unit
 
 # Such an argument says what the code means, and is no setting that equal layers could differ in.
@@ -111,7 +111,8 @@ class Body:
         statements = _needed(
             [*self.statements, Statement(result, prefix="return ")], self._assigning
         )
-        return render(statements, self.variables, self._context.taken, lengths)
+        lines = render(with_shapes_named(statements), self.variables, self._context.taken, lengths)
+        return with_loops(lines, lengths, self._context.taken)
 
     def _frame(self, step: Node | Call) -> Frame | None:
         node = [*step.nodes()][-1] if isinstance(step, Call) else step

@@ -16,6 +16,7 @@ from isolayer.importers.capture import PREFIX
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.operators import WANTS_CHANNELS_LAST, name_in_table
 from isolayer.importers.problems import Problem, authors_frame, frames_of
+from isolayer.importers.simplification import simplify
 from isolayer.importers.tree import Tree, Unit, fingerprint
 from isolayer.spec.ir.values import join
 
@@ -69,6 +70,8 @@ class Graph:
         self.literals: dict[Node, torch.Tensor] = {}
         self.root = Call(tree.root, "", tree.root.module)
         self.problems: list[Problem] = []
+        self.attributes: set[tuple[torch.nn.Module, str]] = set()  # that it reads, and no buffers
+        self.equal_sizes = simplify(program.graph)
         nodes, signature = [*program.graph.nodes], program.graph_signature
         given = [*zip(nodes, signature.input_specs, strict=False)]
         self.arguments = [x for x, spec in given if spec.kind.name == "USER_INPUT" and is_tensor(x)]
@@ -91,7 +94,9 @@ class Graph:
         for node, spec in given:
             if node in self.live and spec.kind.name != "USER_INPUT":
                 self._find_field(node, spec.target, program)
-        for target, node in changes.items():
+        self.touched = {*self.fields.values()}
+        order = {node: at for at, node in enumerate(nodes)}
+        for target, node in sorted(changes.items(), key=lambda pair: order[pair[1]]):
             self._assign(target, node)
         wanting = (x for x in self.live if name_in_table(x.target) in WANTS_CHANNELS_LAST)
         self.wants_last = {node.args[0] for node in wanting if _is_batch_of_images(node)}
@@ -123,6 +128,8 @@ class Graph:
         if not isinstance(tensor, torch.Tensor):
             self._add_constant(node, program.constants[target])
             return
+        if name in vars(module):
+            self.attributes.add((module, name))
         if id(tensor) not in self._tree.places:
             unit = self._tree.units.get(module, self._tree.root)
             name = self._tree.add_buffer(unit, name, tensor)
@@ -133,11 +140,6 @@ class Graph:
         self.fields[node] = self._tree.places[id(tensor)]
 
     def _add_constant(self, node: Node, tensor: torch.Tensor) -> None:
-        if tensor.requires_grad:
-            self._tree.notes.append(
-                f"a parameter of shape {[*tensor.shape]} is not in `state_dict`, as one in a plain "
-                "list is not. It has become a constant. Use nn.ModuleList or nn.ParameterList."
-            )
         if tensor.numel() <= MOST_LITERALS:
             self.literals[node] = tensor
             return
@@ -152,6 +154,7 @@ class Graph:
 
     def _assign(self, target: str, node: Node) -> None:
         unit, name = self._tree.places[id(self._module(target))]
+        self.touched.add((unit, name))
         own = [call for call in self.root.calls() if call.unit is unit]
         order = {each: at for at, each in enumerate(self.root.nodes())}
         if own and order.get(node, -1) <= max(map(order.__getitem__, own[-1].nodes()), default=-1):

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import logging
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ _RECURRENT = {
     torch.rnn_tanh: "rnn_tanh",
     torch.rnn_relu: "rnn_relu",
 }
+_MOST_TERMS = 60  # in one size
 _WRITES = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"
 # Core ATen has these whole, although PyTorch can decompose them.
 _FURTHER = "grid_sampler_2d col2im im2col logit nan_to_num native_group_norm native_layer_norm"
@@ -120,9 +122,26 @@ class WithoutNeedlessBranches(TorchFunctionMode):
         return result
 
 
+class IntricateSizeError(BaseException):
+    """Not an `Exception`, so that no code of the module or of PyTorch catches it."""
+
+
+def _check_sizes(result: Any) -> None:
+    """Padding to windows doubles an expression in each block, and SymPy would take hours."""
+    for size in (private.expression_of(n) for y in tensors_in(result) for n in y.shape):
+        if not isinstance(size, int) and _count_of_terms(size) > _MOST_TERMS:
+            raise IntricateSizeError
+
+
+@functools.lru_cache(1024)
+def _count_of_terms(size: Any) -> int:
+    return 1 + sum(map(_count_of_terms, size.args))
+
+
 class _Rewrites(WithoutNeedlessBranches):
-    def __init__(self) -> None:
+    def __init__(self, checks_sizes: bool) -> None:
         super().__init__()
+        self._checks_sizes = checks_sizes
         self._without_gradient: dict[int, torch.Tensor] = {}
 
     def _detached(self, x: Any) -> Any:
@@ -144,7 +163,12 @@ class _Rewrites(WithoutNeedlessBranches):
             x, state, weights, _, _, dropout, train, both, batch_first = args
             options = 1 + both, int(batch_first), float(dropout * train)
             return tuple(_recurrent(_RECURRENT[function], x, tensors_in(state), weights, *options))
+        if function is torch.cdist and (kwargs or {}).get("compute_mode", "").endswith("necessary"):
+            # It would choose by the number of rows, and so limit that.
+            kwargs = kwargs | {"compute_mode": "use_mm_for_euclid_dist"}
         result = super().__torch_function__(function, types, args, kwargs)
+        if self._checks_sizes:
+            _check_sizes(result)
         if is_stopped and name != "__get__" and not is_write:
             self._without_gradient |= {id(y): y for y in tensors_in(result)}
         return result
@@ -157,7 +181,7 @@ class _Call(nn.Module):
 
     def forward(self, arguments: dict[str, Any]) -> list[torch.Tensor]:
         args, kwargs = self._example.in_call(arguments)
-        with _Rewrites():
+        with _Rewrites(checks_sizes=not self._example.has_fixed_sizes):
             result = plain(self.module(*args, **kwargs))
         tensors = tensors_in(result)
         places = iter(range(len(tensors)))
@@ -188,6 +212,22 @@ def _without_pruning(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _with_open_len(module: nn.Module) -> Iterator[None]:
+    """Python's own `len` gives only an int, so `len(x)` would fix the batch."""
+
+    def length(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
+
+    with contextlib.ExitStack() as undo:
+        for name in {type(each).__module__ for each in module.modules()}:
+            members = getattr(sys.modules.get(name), "__dict__", {})
+            if "len" not in members and not name.startswith("torch."):
+                members["len"] = length
+                undo.callback(members.pop, "len")
+        yield
+
+
+@contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """A capture that fails prints the graph that it has so far."""
     level = logging.root.manager.disable
@@ -211,11 +251,13 @@ def captured(
     """The program, and its result with a number in place of each tensor."""
     outlines: list[Any] = []  # the capture undoes whatever `forward` assigns to the module
     call = _Call(module, example, outlines.append)
-    sizes = private.tree_map(
-        lambda x: x if x is None else [Dim.AUTO if n > 1 else Dim.STATIC for n in x.shape],
-        dict(arguments),
-    )
-    with _without_pruning(module), _quietly(), torch.enable_grad():
+
+    def dims(x: torch.Tensor) -> list[Any]:
+        count = 1 if example.has_fixed_sizes else x.ndim
+        return [Dim.AUTO if n > 1 and at < count else Dim.STATIC for at, n in enumerate(x.shape)]
+
+    sizes = private.tree_map(lambda x: x if x is None else dims(x), dict(arguments))
+    with _without_pruning(module), _with_open_len(module), _quietly(), torch.enable_grad():
         program = torch.export.export(
             call, (dict(arguments),), dynamic_shapes=(sizes,), strict=False
         )

@@ -35,6 +35,7 @@ class Capture:
     parameters: Parameters
     problems: Sequence[Problem]
     suspects: Sequence[Problem]
+    changes: Mapping[tuple[nn.Module, str], Problem]  # if the graph reads such an attribute
     translations: Mapping[Any, Callable[..., Any]]
     specs: Mapping[str, Layer]
 
@@ -47,7 +48,9 @@ class Draft:
         graphs = [Graph(program, outline, tree) for program, outline in capture.programs]
         given, arguments = graphs[0].arguments, capture.arguments
         self.limits = limits = roots.limits_of([x.arguments for x in graphs], tensors_in(arguments))
-        limits.conditions |= dict.fromkeys(conditions)
+        for first, second in (pair for graph in graphs for pair in graph.equal_sizes):
+            limits.identify(first, second)
+        limits.conditions |= dict.fromkeys(conditions, True)
         self.shapes = [tuple(map(limits.settled, shape_of(node))) for node in given]
         names = roots.names_of_sizes(self.shapes, {*tree.root.fields, *tree.root.members})
         self._functions = {each.__name__: each for each in capture.translations.values()}
@@ -58,12 +61,14 @@ class Draft:
         roots.write_root(contexts, arguments, names, nests)
         self.shapes = [tuple(map(limits.settled, shape)) for shape in self.shapes]
         problems = [*capture.problems]
+        for graph in graphs:
+            problems += (x for key, x in capture.changes.items() if key in graph.attributes)
         usual = {*contexts[0].graph.problems, *contexts[0].problems}
         found = (x for each in contexts for x in (*each.graph.problems, *each.problems))
         problems += (x._replace(in_training=x not in usual) for x in found)
         if problems:
             raise refusal(capture.module, problems)
-        tree.drop_idle_layers()
+        tree.drop_idle_parts({place for graph in graphs for place in graph.touched})
         fields = source.Fields()
         patterns = roots.patterns(arguments, given, self.shapes, names, nests)
         self.signature = ", ".join(f"{name}={code}" for name, code in patterns.items())

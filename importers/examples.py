@@ -50,6 +50,7 @@ class Example:
             if tensors_in(plain(self._given[place])):
                 taken = {*self._places, "self", "training", "ops", "np", "math"}
                 self._places[free_name(wish if is_name(wish) else "x", taken)] = place
+        self.has_fixed_sizes = False  # but for the first of each tensor
         self.fixed = [
             place if isinstance(place, str) else [*positional[place:], f"argument {place}"][0]
             for place in self._given

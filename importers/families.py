@@ -76,7 +76,9 @@ class Family:
     statics: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # each unit's value
     defaults: dict[str, Any] = field(default_factory=dict)
     given: dict[str, list[Any]] = field(default_factory=dict)  # the layers that it is handed
+    by_author: set[str] = field(default_factory=set)
     counts: set[str] = field(default_factory=set)
+    has_fixed_depth: bool = False  # of the list at hand, since the code picks its entries
     _sizes: set[str] = field(default_factory=set)
 
     def _attribute(self, values: Sequence[Any], hint: str, is_own: bool = False) -> str | None:
@@ -86,6 +88,7 @@ class Family:
             holders.append([getattr(unit.module, "config", self.config) for unit in self.units])
         for own in holders:
             found = [{k: _one(x) for k, x in getattr(each, "__dict__", {}).items()} for each in own]
+            fitting = []
             for name in sorted(found[0], key=lambda name: name != hint):
                 same = (
                     type(x.get(name)) is type(n) and x[name] == n
@@ -96,10 +99,14 @@ class Family:
                     re.search(_WORDS[hint], name) if hint in _WORDS else is_rate
                 )
                 if is_name(name) and is_apt and name not in self.statics and all(same):
-                    return name
+                    fitting.append(name)
+            if fitting:  # Two rates may well be equal by chance.
+                return fitting[0] if len(fitting) == 1 or hint in _WORDS else hint
         return None
 
     def _add(self, wish: str, values: Sequence[Any]) -> str:
+        if wish in self.statics:
+            wish = re.sub("^(in|out)_", "hidden_", wish)
         name = free_name(wish.strip("_") or "n", {*self.taken, *self.statics})
         self.statics[name] = tuple(values)
         return name
@@ -119,8 +126,16 @@ class Family:
             name = None if max(values) < 2 else self._attribute(values, "size", is_own)
             if name is None and is_fixed and (values[0] < _SMALL or not wish):
                 return None
+            if name and is_fixed and len(self.units) > 1 and self.units[0].members:
+                return self.authors_size(values, name)
             wish = name or wish or "size"
         self._sizes.add(name := self._add(wish, values))
+        return name
+
+    def authors_size(self, values: Sequence[int], wish: str) -> str:
+        """One with the author's name for it, which the layers above hand down."""
+        self._sizes.add(name := self._add(wish, values))
+        self.by_author.add(name)
         return name
 
     def setting(self, values: Sequence[Any], hint: str, is_own: bool = False) -> str | None:
@@ -144,7 +159,7 @@ class Family:
 
     def count(self, values: Sequence[int]) -> str | None:
         """The static for the length of a list."""
-        name = self._attribute(values, "depth")
+        name = None if self.has_fixed_depth else self._attribute(values, "depth")
         if not name and len({*values}) == 1:
             return None
         self.counts.add(name := self._add(name or "depth", values))
@@ -280,6 +295,8 @@ class Families:
         children = []
         for member, made in members.items():
             if _is_alike(made):
+                lines = [x for each in first.methods.values() for x in in_both_modes(each)]
+                family.has_fixed_depth = any(f"self.{member}[" in x for x in lines)
                 code = self.code(made, family)
                 children.append(f"{member} = child(lambda self: {code})")
             else:
@@ -360,6 +377,8 @@ class Families:
                     code = f"self.{own}" if own else literal(values[0])
                 else:
                     code = self.code(values, family, name, inner.is_size(name))
+                    if family and name in inner.by_author and code.isdigit():
+                        code = f"self.{family.authors_size(values, name)}"
                 is_plain = code == f"self.{name}" or not (
                     name in inner.defaults or name in inner.given
                 )

@@ -219,3 +219,9 @@ def pair_distances(x: Tensor, p: float) -> Tensor:
     count = x.shape[0]
     pairs = [first * count + second for first in range(count) for second in range(first + 1, count)]
     return ops.take(distances(x, x, p).reshape(-1), pairs)
+
+
+def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    x = ops.stop_gradient(x).reshape(-1)
+    places = ops.clip(ops.floor((x - low) * bins / (high - low)).astype(int), 0, bins - 1)
+    return ops.segment_sum(((x >= low) & (x <= high)).astype(x.dtype), places, bins)

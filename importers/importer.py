@@ -19,6 +19,10 @@ from isolayer.importers.survey import survey
 from isolayer.importers.verification import TOLERANCE, Difference, UnrunnableError, Verifier
 from isolayer.spec import Layer, SpecError
 
+_INTRICATE = (
+    "its sizes grow too intricate for PyTorch to follow, so only the batch stays open. Import it "
+    "at the sizes that you need."
+)
 _UNSEEN = (
     "A capture does not see what Python code does beside PyTorch, and integers in a spec do not "
     "wrap around. Give a spec for such a module with Importer(specs=...)."
@@ -93,6 +97,10 @@ class Importer:
             without_changes(module, *example.copied_call(arguments))
 
         with capture.with_stand_ins(module, self.specs, rehearse):
+            try:
+                return capture.captured(module, example, arguments, self._kept())
+            except capture.IntricateSizeError:
+                example.has_fixed_sizes = True
             return capture.captured(module, example, arguments, self._kept())
 
     def _outside_specs(self, problems: Iterable[Problem]) -> list[Problem]:
@@ -115,7 +123,7 @@ class Importer:
                     found = self._outside_specs(places) or [whole]
                     problems += [x._replace(in_training=training) for x in found]
                     raise refusal(module, problems) from error
-        found_so_far = seen.parameters, problems, self._outside_specs(seen.suspects)
+        found_so_far = seen.parameters, problems, self._outside_specs(seen.suspects), seen.changes
         return Capture(module, arguments, programs, *found_so_far, self.translations, self.specs)
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Import:
@@ -181,7 +189,13 @@ def _verified(found: Capture, example: Example, notes: list[str]) -> Import:
     if special := verifier.sizes_that_differ_at_one():
         draft = Draft(found, [size >= 2 for size in special])
         verifier = Verifier(found.module, example, draft)
-    notes = [*notes, *listed(found.suspects), *draft.tree.notes, *verifier.notes()]
+    notes = [
+        *notes,
+        *[_INTRICATE] * example.has_fixed_sizes,
+        *listed(found.suspects),
+        *draft.tree.notes,
+        *verifier.notes(),
+    ]
     return Import(verifier.spec, verifier.model, draft, notes, largest)
 
 

@@ -39,6 +39,11 @@ def expression_of(size: Any) -> Any:
     return int(expression) if expression.is_Integer else float(expression)
 
 
+def example_of(size: Any) -> Any:
+    """Its value in the example. To ask with `int` would fix it at that."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def guards_of(size: torch.SymInt) -> Iterator[tuple[Any, bool]]:
     """What the capture assumed of all sizes, each with whether the model's own code asked."""
     sizes = size.node.shape_env

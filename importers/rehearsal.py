@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from isolayer.importers import private
+from isolayer.importers.examples import tensors_in
 from isolayer.importers.problems import Problem, authors_frame, frame_of, running_frames
 
 _HOOK = (
@@ -24,6 +25,10 @@ _HOOK = (
 _FUNCTION = (
     "the `backward` of a torch.autograd.Function is not captured, so the spec has the derivative "
     "of its `forward`. For another, give a spec that uses ops.custom_gradient."
+)
+_UNREGISTERED = (
+    "a parameter is not in `state_dict`, so it has become a constant. To train it, keep it in an "
+    "nn.ModuleList or nn.ParameterList."
 )
 _CHANCE = "it draws with `random` or NumPy, which would be captured as one outcome. Use torch.rand."
 Parameters = dict[nn.Module, list[tuple[str, torch.Size, torch.dtype]]]
@@ -89,7 +94,14 @@ def _pythons_chance() -> object:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: x for name, x in vars(module).items() if isinstance(x, int | float)}
+    return {name: repr(x) for name, x in vars(module).items() if isinstance(x, int | float)}
+
+
+def _tensor_attributes(module: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
+    own = (
+        (path, name, x) for path, each in module.named_modules() for name, x in vars(each).items()
+    )
+    return {(path, name): x.detach().clone() for path, name, x in own if torch.is_tensor(x)}
 
 
 @dataclass
@@ -99,10 +111,12 @@ class Rehearsal:
     parameters: Parameters = field(default_factory=dict)  # those of each module's first call
     problems: list[Problem] = field(default_factory=list)
     suspects: list[Problem] = field(default_factory=list)
+    changes: dict[tuple[nn.Module, str], Problem] = field(default_factory=dict)  # of attributes
 
     def watch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """One call, in the module's present mode."""
         before = {path: _plain_attributes(each) for path, each in module.named_modules()}
+        tensors = _tensor_attributes(module)
         with contextlib.ExitStack() as undo:
             for path, each in module.named_modules():
                 self.problems += [
@@ -115,11 +129,15 @@ class Rehearsal:
                     )
                     undo.callback(hooks.update, own)
                 undo.enter_context(each.register_forward_pre_hook(self._call, with_kwargs=True))
-            with followed(module) as paths, _Watch(self, paths, module.training):
+            with followed(module) as paths, _Watch(self, paths, module):
                 without_changes(module, args, kwargs)
+        for (path, name), x in _tensor_attributes(module).items():
+            if not torch.equal(x.nan_to_num(), tensors.get((path, name), x).nan_to_num()):
+                each, text = module.get_submodule(path), f"a call changes {name}. Make it a buffer."
+                self.changes[each, name] = Problem(path, frame_of(type(each).forward), text)
         for path, each in module.named_modules():
             for name, value in _plain_attributes(each).items():
-                if repr(before[path].get(name, value)) != repr(value):
+                if before[path].get(name, value) != value:
                     text = (
                         f"a call changes {name}, but the spec takes it as fixed. Make it a buffer."
                     )
@@ -139,9 +157,10 @@ class Rehearsal:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, found: Rehearsal, paths: list[str], training: bool) -> None:
+    def __init__(self, found: Rehearsal, paths: list[str], module: nn.Module) -> None:
         super().__init__()
-        self._found, self._paths, self._training = found, paths, training
+        self._found, self._paths, self._training = found, paths, module.training
+        self._parameters = {*map(id, module.parameters())}
         self._chance, self._is_inside = _pythons_chance(), False
 
     def _here(self, text: str) -> Problem:
@@ -159,6 +178,9 @@ class _Watch(TorchFunctionMode):
         was_inside, self._is_inside = self._is_inside, private.is_in_autograd_function()
         if self._is_inside and not was_inside:
             self._found.suspects.append(self._here(_FUNCTION))
+        given = (x for x in tensors_in((args, kwargs)) if isinstance(x, nn.Parameter))
+        if any(id(x) not in self._parameters for x in given):
+            self._found.suspects.append(self._here(_UNREGISTERED))
         if function is torch.Tensor.register_hook:
             self._found.problems.append(self._here(_HOOK))
         return function(*args, **kwargs or {})

@@ -126,6 +126,7 @@ def write_root(
                 body.take(next(nodes), variable if code == "x" else part)
         body.run()
     parameters = tuple(arguments)
+    contexts[0].limits.drop_implied()
     for context, body in zip(contexts, bodies, strict=True):
         graph = context.graph
         result = nests.code(graph.outline, (body.tensor(node)() for node in graph.results))

@@ -1,8 +1,16 @@
 """Rewrites that make a translation read as its author would have written it."""
 
 import ast
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Set
 from typing import Any
 
+from isolayer.backends.codegen.loops import free_name
+from isolayer.backends.codegen.statements import Statement, Variable
+from isolayer.backends.codegen.syntax import INDENT
+
+_LONGEST_REPEATED_SHAPE = 30
 # Of each op that takes such a keyword, but for the stride of a pool.
 DEFAULTS: dict[str, float] = {
     "stride": 1,
@@ -86,3 +94,43 @@ class _Finish(ast.NodeTransformer):
 def finished(module: ast.Module) -> ast.Module:
     """Without keywords that give the default, and with one subscript for several new axes."""
     return _Finish().visit(module)
+
+
+def with_shapes_named(statements: list[Statement]) -> list[Statement]:
+    """A long shape that several reshapes take is worked out once."""
+    uses: dict[Any, list[tuple[Statement, ast.Call]]] = defaultdict(list)
+    for statement in statements:
+        for call in ast.walk(statement.value):
+            if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "reshape":
+                shape = Statement(ast.Tuple(call.args))
+                variables = (variable for _, variable in shape.references())
+                uses[ast.unparse(shape.value), *variables].append((statement, call))
+    statements = [*statements]
+    for (text, *_), found in uses.items():
+        if len(found) > 1 and len(text) > _LONGEST_REPEATED_SHAPE:
+            (first, call), variable = found[0], Variable("shape")
+            statements.insert(statements.index(first), Statement(ast.Tuple(call.args), (variable,)))
+            for _, call in found:
+                call.args = [variable()]
+    return statements
+
+
+def with_loops(lines: list[str], lengths: Mapping[str, int], taken: Set[str]) -> list[str]:
+    """A loop wherever a value goes through a whole list, however short, and whatever its name."""
+    text = "".join(f"{line}\n" for line in lines)
+    entry = free_name("layer", {*taken, *re.findall(r"(?<![\w.])\w+", text)})
+    for holder, count in lengths.items():
+        first = rf"^(\w+) = {re.escape(holder)}\[0\]\((\w+)((?:, [\w, ]+)?)\)\n"
+        found = re.search(first, text, re.MULTILINE)
+        if not found or count < 2 or found[1] in found[3].split(", "):
+            continue
+        x, start, rest = found.groups()
+        turns = [f"{x} = {holder}[{at}]({x}{rest})\n" for at in range(1, count)]
+        rolled = [f"for i in range(1, {count}):\n", f"{INDENT}{x} = {holder}[i]({x}{rest})\n"]
+        loop = f"{x} = {start}\n" * (x != start)
+        loop += f"for {entry} in {holder}:\n{INDENT}{x} = {entry}({x}{rest})\n"
+        returning = [*turns[:-1], turns[-1].replace(f"{x} =", "return", 1)]
+        text = text.replace("".join([found[0], *returning]), f"{loop}return {x}\n")
+        for later in turns, rolled:
+            text = text.replace("".join([found[0], *later]), loop)
+    return text.split("\n")[:-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -122,8 +122,11 @@ class Tree:
         self.places[id(tensor)] = unit, name
         return name
 
-    def drop_idle_layers(self) -> None:
-        """Those that have no array and are never called, such as an `Identity`."""
+    def drop_idle_parts(self, touched: Set[tuple[Unit, str]]) -> None:
+        """What is neither saved nor used, such as an `Identity`. `touched` has the used fields."""
+        for unit in self.units.values():
+            own = unit.fields.items()
+            unit.fields = {name: x for name, x in own if x.is_saved or (unit, name) in touched}
 
         def is_idle(member: Any) -> bool:
             inner = (x for unit, _ in units_in(member) for x, _ in unit.descendants())

@@ -2,7 +2,7 @@
 
 import torch
 
-from isolayer.importers.operands import Use
+from isolayer.importers.operands import UntranslatableError, Use
 from isolayer.importers.operators.table import ELEMENTWISE, Entry, scaled, translates
 
 _SAME_NAME = """
@@ -83,7 +83,12 @@ def _add(op: Use) -> str:
 
 translates("sub", ELEMENTWISE)(lambda op: f"x - {scaled(op, 'other')}")
 translates("rsub", ELEMENTWISE)(lambda op: f"other - {scaled(op, 'x')}")
-translates("mul", ELEMENTWISE)(lambda op: _in_result_dtype(op, "x * other"))
+
+
+@translates("mul", ELEMENTWISE)
+def _multiply(op: Use) -> str:
+    is_one = isinstance(op.other, int | float) and op.other == 1
+    return "x" if is_one and op.x.dtype == op.result.dtype else _in_result_dtype(op, "x * other")
 
 
 @translates("logical_and logical_or logical_xor logical_not", ELEMENTWISE)
@@ -135,6 +140,9 @@ def _copy(op: Use) -> str:
 def _arange(op: Use) -> str:
     if not isinstance(op.step, int | float | None):  # a run-time size
         return "start + ops.arange((end - start + step - 1) // step) * step"
+    if not isinstance(op.result.shape[0], int) and isinstance(op.step, float):
+        op.count = op.result.shape[0]
+        return "start + ops.arange(count, dtype=DTYPE) * step"
     bounds = "end" if not op.start and op.step in (1, None) else "start, end"
     dtype = ", dtype=DTYPE" * op.result.dtype.is_floating_point
     return f"ops.arange({bounds}{', step' * (op.step not in (1, None))}{dtype})"
@@ -147,3 +155,12 @@ def _add_product(op: Use) -> str:
         return "ops.linear(mat1, mat2, x)"
     product = scaled(op, f"({a} @ {b})")
     return {0: product, 1: f"x + {product}"}.get(op.beta, f"beta * x + {product}")
+
+
+@translates("_grouped_mm grouped_mm_fallback")
+def _grouped_product(op: Use) -> str:
+    op.weight = op.weight or op.mat2
+    if op.x.ndim != 2 or op.weight.ndim != 3 or op.bias:
+        raise UntranslatableError("it does not multiply rows by a stack of matrices")
+    op.count = op.x.shape[0]
+    return 'ops.grouped_matmul(x, weight, ops.searchsorted(offs, ops.arange(count), "right"))'

@@ -87,3 +87,23 @@ def _search(op: Use) -> str:
         raise UntranslatableError("it has a sorter")
     op.side = "right" if op.right or op.side == "right" else "left"
     return f"ops.searchsorted({'boundaries' if op.boundaries else 'sorted_sequence'}, x, side)"
+
+
+@translates("histc")
+def _histogram(op: Use) -> str:
+    if op.min == op.max:
+        raise UntranslatableError("its range depends on the values")
+    return "histogram(x, bins, min, max)"
+
+
+@translates("logcumsumexp")
+def _log_cumulative_sum(op: Use) -> str:
+    return "ops.associative_scan(ops.logaddexp, x, axis=dim)" if op.x.ndim else "x"
+
+
+@translates("kthvalue")
+def _order_statistic(op: Use) -> str:
+    if not op.x.ndim:
+        return "x, ops.zeros((), int)"
+    op.place = op.k - 1
+    return "extreme(x, ops.dynamic_slice(ops.argsort(x, dim), place, 1, dim), dim, keepdim)"

@@ -21,6 +21,9 @@ def _reshape(op: Use) -> str:
     if x.shape == op.result.shape:
         op.as_it_is()
         return "x"
+    if not x.is_last and (kept := [n for n in shape if n != 1]) == [*x.shape] and kept:
+        entries = ", ".join("None" if n == 1 else ":" for n in shape)
+        return f"x[{entries.rstrip(':, ')}]"
     # What is hard to name need not be.
     sizes = [
         -1 if given == -1 and 0 not in shape else n for given, n in zip(op.size, shape, strict=True)
@@ -28,6 +31,8 @@ def _reshape(op: Use) -> str:
     unnamed = [at for at, n in enumerate(sizes) if not isinstance(n, int) and n not in x.shape]
     if unnamed and -1 not in sizes:
         sizes[unnamed[-1]] = -1
+    if len(shape) == 2 < x.ndim and shape[0] == x.shape[0] and -1 not in sizes and 0 not in shape:
+        sizes[1] = -1  # so that one class flattens any size
     if x.is_last and len(shape) > 2 and x.shape[:2] == op.result.shape[:2]:
         op.with_channels_last("x")
         sizes = [sizes[0], *sizes[2:], sizes[1]]

@@ -11,6 +11,7 @@ from isolayer.importers.operands import Use
 
 Entry: TypeAlias = str | Callable[[Use], str]
 TABLE: dict[str, Entry] = {}
+_NAMESPACES = "aten", "isolayer", "transformers"
 ELEMENTWISE: set[str] = set()
 WANTS_CHANNELS_LAST: set[str] = set()
 
@@ -28,7 +29,7 @@ def translates(names: str, kind: set[str] | None = None) -> Callable[[Any], Any]
 
 
 def name_in_table(operator: Any) -> str | None:
-    if not hasattr(operator, "overloadpacket") or operator.namespace not in ("aten", "isolayer"):
+    if not hasattr(operator, "overloadpacket") or operator.namespace not in _NAMESPACES:
         return None
     whole = operator.__name__
     return next((name for name in (whole, whole.partition(".")[0]) if name in TABLE), None)
