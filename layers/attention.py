@@ -43,7 +43,7 @@ class KeyValueCache(Layer):
             spare >= 0, "the input is longer than the cache. Shorten it, or give more cache_slots."
         )
         fits = (offset >= 0) & (offset <= spare)
-        # Or the next layer would store this one's NaN, and 0 times that would spoil later calls.
+        # Or the next layer would store this one's NaN over entries that are still in use.
         start = ops.where(fits, offset, self.slots)
         keys = ops.dynamic_update_slice(self.key, key, start, axis=2)
         values = ops.dynamic_update_slice(self.value, value, start, axis=2)

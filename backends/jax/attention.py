@@ -21,6 +21,8 @@ from isolayer.backends.runtime.attention import (
     block_size,
     is_large_cache,
     is_long,
+    is_step,
+    may_hide_keys,
 )
 
 
@@ -52,7 +54,7 @@ _TOOLS = Tools(
     minimum=jnp.minimum,
     max=lambda x: x.max(-1, keepdims=True),
     sum=lambda x: x.sum(-1, keepdims=True),
-    any=lambda x: x.any(-1, keepdims=True),
+    any=lambda x, axis=-1: x.any(axis, keepdims=True),
     softmax=jax.nn.softmax,
     matmul=_matmul,
     sum_like=_sum_like,
@@ -105,7 +107,13 @@ def _attention(
     mask = None if mask is None else jnp.atleast_2d(mask)
     given = Operands(query, key, value, mask, 0 if causal and offset is None else offset)
     if block is None:
-        return attend_whole(_TOOLS, given, grouped)
+        is_worth_a_branch = (
+            is_step(query.shape[-2], key.shape[-2])
+            and may_hide_keys(given)
+            and jax.default_backend() == "cpu"  # elsewhere a branch waits for the device
+            and not any(map(is_split, (query, key, value)))
+        )
+        return _step(grouped, given) if is_worth_a_branch else attend_whole(_TOOLS, given, grouped)
     arrays, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, given))
 
     def run(*arrays: jax.Array) -> jax.Array:
@@ -116,6 +124,30 @@ def _attention(
         return run(*arrays)
     [result] = jax.make_jaxpr(lambda: attend_whole(_TOOLS, given, grouped))().out_avals
     return jax.sharding.auto_axes(run, out_sharding=result.sharding)(*arrays)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _step(grouped: bool, given: Operands) -> jax.Array:
+    """Clears the keys and values that no query sees only if the result is not finite."""
+    whole = functools.partial(attend_whole, _TOOLS, grouped=grouped)
+
+    @jax.custom_batching.custom_vmap
+    def attend(given: Operands) -> jax.Array:
+        y = whole(given, clears=False)
+        return jax.lax.cond(jnp.isfinite(y).all(), lambda: y, lambda: whole(given))
+
+    @attend.def_vmap
+    def for_each(size: int, is_mapped: Sequence[Operands], given: Operands) -> Any:
+        """A mapped branch would take both sides."""
+        axes = jax.tree.map(lambda flag: 0 if flag else None, is_mapped[0])
+        return jax.vmap(whole, (axes,), axis_size=size)(given), True
+
+    return attend(given)
+
+
+@_step.defjvp
+def _step_jvp(grouped: bool, primals: Sequence[Operands], tangents: Sequence[Operands]) -> Any:
+    return jax.jvp(functools.partial(attend_whole, _TOOLS, grouped=grouped), primals, tangents)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 MOST_SCORES = 2**20  # that one head computes whole
 MOST_SLOTS = 512  # of a cache that is read whole
 BLOCK = 256
+MOST_IN_A_STEP = 16  # queries
 
 
 class Tools(NamedTuple):
@@ -29,7 +30,7 @@ class Tools(NamedTuple):
     minimum: Callable[..., Any]
     max: Callable[..., Any]
     sum: Callable[..., Any]
-    any: Callable[..., Any]
+    any: Callable[..., Any]  # (x, axis=-1)
     softmax: Callable[..., Any]
     matmul: Callable[..., Any]  # (a, b, transpose_a, transpose_b)
     sum_like: Callable[..., Any]  # (x, like): undoes the broadcasting of `like`
@@ -65,6 +66,11 @@ def is_large_cache(source: int) -> bool:
     return source > MOST_SLOTS
 
 
+def is_step(time: object, source: object) -> bool:
+    """Whether a copy of the keys and values would be a large part of the work."""
+    return isinstance(time, int) and isinstance(source, int) and time <= MOST_IN_A_STEP < source
+
+
 def _by_group(tools: Tools, x: Any, shared: Any) -> Any:
     """The heads of each group as rows of one matrix, so that `shared` need not be copied."""
     *batch, heads, time, depth = tools.shape(x)
@@ -81,26 +87,51 @@ def _product(tools: Tools, x: Any, shared: Any, grouped: bool, transpose: bool =
     return tools.reshape(y, (*batch, *tools.shape(x)[-3:-1], width))
 
 
-def _masked(tools: Tools, scores: Any, mask: Any, allowed: Any) -> tuple[Any, Any]:
-    """The scores with a float mask added, and where a query may look. None is everywhere."""
+def _masked(tools: Tools, mask: Any, allowed: Any) -> tuple[Any, Any]:
+    """What a float mask adds to the scores, and where a query may look. None is everywhere."""
+    bias = None
     if mask is None:
-        return scores, allowed
+        return bias, allowed
     if mask.dtype != bool:
-        bias, mask = mask, mask > -math.inf
-        scores = scores + tools.wide(tools.where(mask, bias, 0))
-    return scores, mask if allowed is None else allowed & mask
+        is_open = mask > -math.inf
+        bias, mask = tools.wide(tools.where(is_open, mask, 0)), is_open
+    return bias, mask if allowed is None else allowed & mask
 
 
-def attend_whole(tools: Tools, given: Operands, grouped: bool) -> Any:
-    query, key, value, mask, offset = given
-    scores, allowed = tools.wide(_product(tools, query, key, grouped, transpose=True)), None
+def _cleared(tools: Tools, allowed: Any, query: Any, shared: list[Any], grouped: bool) -> list[Any]:
+    """Keys and values with zeros for those that no query sees, since 0 times NaN is NaN."""
+    seen = tools.any(allowed, -2)
+    if grouped and len(seen.shape) > 2 and seen.shape[-3] != 1:
+        seen = seen & (tools.arange(tools.shape(query)[-3])[:, None, None] >= 0)
+        by_group = [tools.any(_by_group(tools, seen, x), -2) for x in shared]
+        columns = [tools.moveaxis(each, -1, -2) for each in by_group]
+    else:
+        columns = [tools.moveaxis(seen, -1, -2)] * len(shared)
+    return [tools.where(column, x, 0) for column, x in zip(columns, shared, strict=True)]
+
+
+def may_hide_keys(given: Operands) -> bool:
+    """Whether there may be a key that no query sees."""
+    query, key, _, mask, offset = given
+    if mask is not None or offset is None:
+        return mask is not None
+    numbers = offset, query.shape[-2], key.shape[-2]
+    return not all(isinstance(x, int) for x in numbers) or offset + numbers[1] < numbers[2]
+
+
+def attend_whole(tools: Tools, given: Operands, grouped: bool, clears: bool = True) -> Any:
+    """Without `clears` it copies no keys or values, and only a finite result can be trusted."""
+    (query, key, value, mask, offset), allowed = given, None
     if offset is not None:
         time, source = tools.shape(query)[-2], tools.shape(key)[-2]
         keys, queries = tools.arange(source), tools.arange(time)[:, None]
         is_zero = isinstance(offset, int) and offset == 0
         allowed = keys <= queries if is_zero else keys - queries <= offset  # a sum could overflow
-    scores, allowed = _masked(tools, scores, mask, allowed)
-    sees_any = None
+    bias, allowed = _masked(tools, mask, allowed)
+    if clears and may_hide_keys(given):
+        key, value = _cleared(tools, allowed, query, [key, value], grouped)
+    scores, sees_any = tools.wide(_product(tools, query, key, grouped, transpose=True)), None
+    scores = scores if bias is None else scores + bias
     if mask is not None or not (offset is None or (isinstance(offset, int) and offset >= 0)):
         sees_any = tools.any(allowed)
         allowed = allowed | ~sees_any  # a row of only -inf would be NaN, in the gradients too
@@ -151,7 +182,7 @@ class Tiles:
         self._tools, self._given, self._grouped = tools, given, grouped
         self._queries = _Blocks(tools, given.query.shape[-2], block)
         self._keys = _Blocks(tools, given.key.shape[-2], block)
-        self._reach = given.offset
+        self._reach, self._clears = given.offset, may_hide_keys(given)
         if len(getattr(given.offset, "shape", ())):
             self._reach = tools.max(tools.reshape(given.offset, (-1,)))[0]
 
@@ -182,15 +213,20 @@ class Tiles:
         mask = self._given.mask
         return None if mask is None else self._keys.of(self._queries.of(mask, row), column, -1)
 
-    def _scores(self, query: Any, key: Any, row: Any, column: Any) -> Any:
+    def _tile(self, query: Any, row: Any, column: Any) -> list[Any]:
+        """Its scores, keys and values."""
         tools, keys, offset = self._tools, self._keys, self._given.offset
         allowed = keys.is_new(column) if keys.overlap else None
         if offset is not None:
             earlier = keys.places(column) - self._queries.places(row)[:, None] <= offset
             allowed = earlier if allowed is None else allowed & earlier
+        bias, allowed = _masked(tools, self._mask(row, column), allowed)
+        key, value = self._key_and_value(column)
+        if self._clears:
+            key, value = _cleared(tools, allowed, query, [key, value], self._grouped)
         scores = self._times(query, key, transpose=True)
-        scores, allowed = _masked(tools, scores, self._mask(row, column), allowed)
-        return scores if allowed is None else tools.where(allowed, scores, -math.inf)
+        scores = scores if bias is None else scores + bias
+        return [scores if allowed is None else tools.where(allowed, scores, -math.inf), key, value]
 
     def _before_any_key(self) -> list[Any]:
         """Zeros in the shapes of a block's results."""
@@ -210,8 +246,7 @@ class Tiles:
             query = self._query(row)
 
             def take_in(column: Any, state: Sequence[Any]) -> list[Any]:
-                (y, peak, total), (key, value) = state, self._key_and_value(column)
-                scores = self._scores(query, key, row, column)
+                (y, peak, total), (scores, _, value) = state, self._tile(query, row, column)
                 new_peak = tools.maximum(peak, tools.max(scores))
                 shift = finite(new_peak)
                 weights, fade = tools.exp(scores - shift), tools.exp(peak - shift)
@@ -253,8 +288,8 @@ class Tiles:
 
             def add_tile(column: Any, state: Sequence[Any]) -> list[Any]:
                 d_query, d_key, d_value, *d_mask = state
-                key, value = self._key_and_value(column)
-                weights = tools.exp(self._scores(query, key, row, column) - shift)
+                scores, key, value = self._tile(query, row, column)
+                weights = tools.exp(scores - shift)
                 d_scores = weights * (self._times(d_y, value, transpose=True) - mean)
                 if of_mask:
                     at = column % columns * rows + row % rows

@@ -1,5 +1,6 @@
 """Attention in TensorFlow, which has no fused call for it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,8 @@ from isolayer.backends.runtime.attention import (
     block_size,
     is_large_cache,
     is_long,
+    is_step,
+    may_hide_keys,
 )
 from isolayer.backends.tensorflow import private
 from isolayer.backends.tensorflow.arrays import shape
@@ -23,8 +26,8 @@ from isolayer.backends.tensorflow.transforms import custom_gradient
 
 def _matmul(a: tf.Tensor, b: tf.Tensor, transpose_a: bool, transpose_b: bool) -> tf.Tensor:
     rows, keys = a.shape[-2], b.shape[-2]
-    is_step = transpose_b and rows in range(2, 9) and (keys is None or is_large_cache(keys))
-    if is_step and not private.is_compiling():  # the CPU's kernel is twice as quick this way round
+    is_thin = transpose_b and rows in range(2, 9) and (keys is None or is_large_cache(keys))
+    if is_thin and not private.is_compiling():  # the CPU's kernel is twice as quick this way round
         return tf.linalg.matrix_transpose(tf.matmul(b, a, False, not transpose_a))
     return tf.matmul(a, b, transpose_a, transpose_b)
 
@@ -95,7 +98,7 @@ _TOOLS = Tools(
     minimum=lambda a, b: tf.minimum(_int64(a), b),
     max=lambda x: tf.reduce_max(x, -1, keepdims=True),
     sum=lambda x: tf.reduce_sum(x, -1, keepdims=True),
-    any=lambda x: tf.reduce_any(x, -1, keepdims=True),
+    any=lambda x, axis=-1: tf.reduce_any(x, axis, keepdims=True),
     softmax=tf.nn.softmax,
     matmul=_matmul,
     sum_like=_sum_like,
@@ -133,6 +136,8 @@ def attention(
         return _by_tiles(given, grouped)
     if has_cache and _takes_any_size():
         given = _filled(given)
+    if is_step(query.shape[-2], source) and may_hide_keys(given):
+        return _step(given, grouped)
     return attend_whole(_TOOLS, given, grouped)
 
 
@@ -179,6 +184,10 @@ def _goes_by_tiles(given: Operands, has_cache: bool) -> bool:
         return False
     if not (is_long(time, source) or (has_cache and not _takes_any_size())):
         return False
+    return _takes_own_gradient(given)
+
+
+def _takes_own_gradient(given: Operands) -> bool:
     # A SavedModel would lose the gradient, and the other two would not use it.
     has_tangents = private.has_tangents([*filter(tf.is_tensor, given)])
     return not (private.is_saving() or has_tangents or _is_mapped())
@@ -188,31 +197,57 @@ def _goes_by_tiles(given: Operands, has_cache: bool) -> bool:
 _Function: TypeAlias = Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
 
+def _step(given: Operands, grouped: bool) -> tf.Tensor:
+    """Clears the keys and values that no query sees only if the result is not finite."""
+
+    def forward(own: Operands) -> list[tf.Tensor]:
+        y = attend_whole(_TOOLS, own, grouped, clears=False)
+        is_finite = tf.math.is_finite(tf.reduce_sum(y))
+        return [tf.cond(is_finite, lambda: y, lambda: attend_whole(_TOOLS, own, grouped))]
+
+    if not (private.may_be_differentiated() or private.is_in_forward_mode()):
+        return forward(given)[0]
+    if tf.executing_eagerly() or not _takes_own_gradient(given):
+        return attend_whole(_TOOLS, given, grouped)
+    return _in_place_of_whole(given, grouped, [forward])
+
+
 def _by_tiles(given: Operands, grouped: bool) -> tf.Tensor:
     """Its gradient goes by tiles too, and every further derivative holds the scores whole."""
+    results: list[tf.Tensor] = []
+
+    def forward(own: Operands) -> list[tf.Tensor]:
+        results[:] = _cut_off(Tiles(_TOOLS, own, grouped, block_size()).forward())
+        return [tf.cast(results[0], given.query.dtype)]
+
+    def backward(own: Operands, cotangent: tf.Tensor) -> list[tf.Tensor]:
+        of_mask = own.mask is not None and own.mask.dtype.is_floating
+        tiles = Tiles(_TOOLS, own, grouped, block_size())
+        return _cut_off(tiles.backward(results, cotangent, of_mask))
+
+    return _in_place_of_whole(given, grouped, [forward, backward])
+
+
+def _in_place_of_whole(
+    given: Operands, grouped: bool, quicker: Sequence[Callable[..., list[tf.Tensor]]]
+) -> tf.Tensor:
+    """`quicker` give the result and perhaps its gradient, from the operands and any cotangent."""
     names = [name for name, x in given._asdict().items() if tf.is_tensor(x)]
     tensors = [getattr(given, name) for name in names]
     count = sum(x.dtype.is_floating for x in tensors)  # the floats come first
-    results: list[tf.Tensor] = []
 
     def operands(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> Operands:
         return given._replace(**dict(zip(names, [*floats[:count], *others], strict=True)))
 
-    def tiles(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> Tiles:
-        return Tiles(_TOOLS, operands(_cut_off(floats), others), grouped, block_size())
-
     def whole(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [attend_whole(_TOOLS, operands(floats, others), grouped)]
 
-    def forward(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        results[:] = _cut_off(tiles(floats, others).forward())
-        return [tf.cast(results[0], given.query.dtype)]
+    def run(function: Any, floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> Any:
+        floats = _cut_off(floats)
+        return function(operands(floats, others), *floats[count:])
 
-    def backward(floats: Sequence[tf.Tensor], others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        cotangent = tf.stop_gradient(floats[count])
-        return _cut_off(tiles(floats, others).backward(results, cotangent, of_mask=count > 3))
-
-    return _standing_for(whole, [forward, backward], tensors[:count], tensors[count:])[0]
+    functions = [functools.partial(run, each) for each in quicker]
+    return _standing_for(whole, functions, tensors[:count], tensors[count:])[0]
 
 
 def _cut_off(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

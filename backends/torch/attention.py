@@ -15,7 +15,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from isolayer.backends.runtime.attention import is_large_cache, is_long, rows_at_once
 from isolayer.backends.torch.arrays import is_autocast
-from isolayer.backends.torch.private import is_batched_gradient, is_transforming, with_autograd
+from isolayer.backends.torch.private import (
+    current_dispatch_mode,
+    is_batched_gradient,
+    is_transforming,
+    with_autograd,
+)
 from isolayer.backends.torch.transforms import OP_LIBRARY, is_exporting
 
 
@@ -39,6 +44,7 @@ def attention(
         if offset is not None and _holds(is_large_cache(key.shape[-2])):
             return _in_blocks(query, key, value, mask, causal, scale, offset)
         if _is_fused(query, key, value, mask) and _mask_is_free(mask, causal, offset):
+            key, value = _cleared(query, key, value, mask, causal, grouped=True)
             return _fused_call(query, key, value, mask, causal, scale, grouped=True)
     elif type(offset) in (int, torch.Tensor):  # a fake tensor has no value
         key, value, mask, causal, offset = _filled(query.shape[-2], key, value, mask, offset)
@@ -132,6 +138,79 @@ def _whole(
 ) -> torch.Tensor:
     if offset is not None or (causal and mask is not None):  # PyTorch takes a mask or `causal`
         causal, mask = False, _with_causal(mask, query, key, offset)
+    if not _may_hide_keys(query, key, mask, causal):
+        return _by_heads(query, key, value, mask, causal, scale, grouped)
+    if _can_read(query):  # to look for a spoiled entry takes much less time than a copy
+        y = _by_heads(query, key, value, mask, causal, scale, grouped)
+        if all(map(_is_moderate, (key, value) if y.requires_grad else (y,))):
+            return y
+    key, value = _cleared(query, key, value, mask, causal, grouped)
+    return _by_heads(query, key, value, mask, causal, scale, grouped)
+
+
+def _may_hide_keys(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, causal: bool
+) -> bool:
+    """Whether there may be a key that no query sees. A length that may change gets no guard."""
+    if mask is not None or not causal:
+        return mask is not None
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return True
+    is_covered = key.shape[-2] <= query.shape[-2]
+    if torch.compiler.is_compiling() or not isinstance(is_covered, bool):
+        return not torch.fx.experimental.symbolic_shapes.statically_known_true(is_covered)
+    return not is_covered
+
+
+def _can_read(x: torch.Tensor) -> bool:
+    """With no wait for a device, and no value that a trace would keep."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    is_plain = type(x) is torch.Tensor and x.is_cpu
+    return is_plain and not is_transforming() and current_dispatch_mode() is None
+
+
+def _is_moderate(x: torch.Tensor) -> bool:
+    """Finite, and too small for a product of two entries to overflow."""
+    dtype = torch.float32 if x.dtype == torch.float16 else None
+    return math.isfinite(torch.linalg.vector_norm(x.detach(), dtype=dtype))
+
+
+def _cleared(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    grouped: bool,
+) -> list[torch.Tensor]:
+    """Keys and values with zeros for those that no query sees, since 0 times NaN is NaN."""
+    if not _may_hide_keys(query, key, mask, causal):
+        return [key, value]
+    if mask is None:
+        seen = torch.arange(key.shape[-2], device=key.device) < query.shape[-2]
+    else:
+        seen = (mask > -math.inf if mask.is_floating_point() else mask).any(-2)
+
+    def cleared(x: torch.Tensor) -> torch.Tensor:
+        if not (grouped and seen.ndim > 1 and x.shape[-3] > 0):
+            return torch.where(seen[..., None], x, 0)
+        by_head = seen.expand(*seen.shape[:-2], query.shape[-3], seen.shape[-1])
+        by_group = by_head.unflatten(-2, (x.shape[-3], query.shape[-3] // x.shape[-3]))
+        return torch.where(by_group.any(-2)[..., None], x, 0)
+
+    return [cleared(key), cleared(value)]
+
+
+def _by_heads(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> torch.Tensor:
     if not grouped:
         return _fused_call(query, key, value, mask, causal, scale)
     is_usual = query.ndim == key.ndim == 4 and key.shape[:2] == value.shape[:2]

@@ -19,6 +19,7 @@ traced_once = wrap.dynamo_bypassing_wrapper
 while_loop = _higher_order_ops.while_loop
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 _FIXING_FLOATS = decorators.DynamoConfigPatchProxy(config.patch(specialize_float=True))
 
 

@@ -62,6 +62,15 @@ def test_positions_past_the_cache_give_no_number(backend):
 
 
 @each_backend
+def test_a_stored_nan_spoils_only_its_own_sequence(backend):
+    _, model = decoded(lower(CACHED, backend), X * np.nan, 0)
+    y, model = decoded(model, X[:, :3], 3)
+    assert np.isnan(y).all()
+    y, _ = decoded(model, X[:, :3], 0)
+    np.testing.assert_allclose(y, lower(PLAIN, "numpy")(X[:, :3]), atol=1e-5)
+
+
+@each_backend
 def test_a_call_past_the_cache_does_not_spoil_the_next_sequence(backend):
     model = lower(CACHED, backend)
     _, model = decoded(model, X[:, :3] * np.nan, 4)  # as a layer gets it from the one before

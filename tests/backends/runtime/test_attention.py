@@ -1,5 +1,6 @@
 """Long inputs and large caches, at small sizes: each route gives what the whole scores give."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -70,10 +71,13 @@ def shrink(monkeypatch):
 
 
 def spec_of(name):
-    function, *arrays = CASES[name]
+    return spec_for(*CASES[name]), [*CASES[name][1:]]
+
+
+def spec_for(function, *arrays):
     kinds = {"f": "float", "i": "int", "b": "bool"}
     patterns = [f"{kinds[x.dtype.kind]}[{' '.join(map(str, x.shape))}]" for x in arrays]
-    return as_layer(function, *patterns), arrays
+    return as_layer(function, *patterns)
 
 
 def is_float(x):
@@ -155,6 +159,86 @@ def test_the_end_of_a_large_cache_is_never_read(shrink, backend, way):
     shrink(most_scores=100)
     y = RUNS[backend](lower(spec, backend), [q, k, spoiled, at], way)[0]
     np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+def dropping(q, k, v, mask):
+    return ops.attention(q, k, v, mask, dropout=1e-12)
+
+
+SLOTS = np.arange(20)
+PAST, STEP = normal(2, 2, 20, 3), Q[:, :, :1]
+BEGUN = np.reshape([0, 2], (2, 1, 1, 1)) <= SLOTS
+BY_HEAD = np.arange(4)[:, None, None] == SLOTS % 5
+UNSEEN_BY_GROUP = ~BY_HEAD.reshape(2, 2, 20).any(1)
+# Each has the slots that no query sees, and then the function, query and further arguments.
+STALE = {
+    "a step": (SLOTS > 4, causal_at, STEP, np.array(4)),
+    "rows": (
+        (np.reshape([7, 9], (2, 1, 1)) < SLOTS) | ~BEGUN[:, 0],
+        *(causal_at, Q, np.array([1, 3]), BEGUN),
+    ),
+    "a prompt": (SLOTS > 6, causal, Q),
+    "before every key": (SLOTS >= 0, causal_at, STEP, np.array(-1)),
+    "a ring": (SLOTS % 3 == 0, ops.attention, STEP, SLOTS % 3 > 0),
+    "a bias for each head": (
+        UNSEEN_BY_GROUP,
+        *(ops.attention, Q, np.where(BY_HEAD, normal(4, 7, 20), -np.inf)),
+    ),
+    "dropout": (UNSEEN_BY_GROUP, dropping, STEP, BY_HEAD),
+}
+
+
+def stale_marks(name, backend, way, route):
+    if (backend, way) == ("torch", False):
+        return ()
+    return promises if (name, route) == ("rows", "step") and way else slow
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "way", "route"),
+    [
+        pytest.param(name, *way, route, marks=stale_marks(name, *way, route))
+        for name in STALE
+        for way in WAYS
+        for route in ("step", "blocks")
+        if way != ("jax", False) and (name, route) != ("dropout", "blocks")
+    ],
+)
+def test_slots_that_no_query_sees_may_hold_anything(shrink, name, backend, way, route):
+    unseen, function, query, *others = STALE[name]
+    spec = spec_for(function, query, PAST, PAST, *others)
+    model, reference = (lower(spec, each, random="portable") for each in (backend, "numpy"))
+    if route == "blocks":
+        shrink()
+    expected = reference(query, PAST, PAST, *others)
+    run = RUNS[backend]
+    clean = run(model, [query, PAST, PAST, *others], way and backend == "jax")
+    np.testing.assert_allclose(clean[0], expected, atol=1e-5)
+    junk = np.resize(np.float32([np.nan, np.inf, -np.inf, 3e38]), PAST.shape)
+    arrays = [query, *[np.where(unseen[..., None], junk, PAST)] * 2, *others]
+    np.testing.assert_array_equal(reference(*arrays), expected)
+    assert_all_close(run(model, arrays, way), clean)
+    if backend == "jax" or not way:  # with no gradient these take another route
+        with torch.no_grad() if backend == "torch" else contextlib.nullcontext():
+            assert_all_close([model(*arrays)], clean[:1])
+
+
+@pytest.mark.parametrize("backend", [pytest.param(x, marks=slow) for x in FRAMEWORKS])
+def test_a_mapped_step_ignores_stale_slots(backend):
+    model = lower(spec_for(causal_at, STEP, PAST, PAST, np.array(0)), backend)
+    offsets = np.array([2, 4])
+    caches = np.stack([np.where(SLOTS[:, None] > at, np.nan, PAST) for at in offsets])
+
+    def step(pair):
+        return model(STEP, pair[0], pair[0], pair[1])
+
+    if backend == "tensorflow":
+        found = tf.vectorized_map(step, (tf.constant(caches), tf.constant(offsets)))
+    elif backend == "torch":
+        found = torch.vmap(step)((torch.tensor(caches), torch.tensor(offsets)))
+    else:
+        found = jax.vmap(step)((caches, offsets))
+    assert_all_close(found, [np.asarray(step((PAST, np.array(at)))) for at in offsets])
 
 
 def agrees_in_blocks(shrink, backend, derive):
