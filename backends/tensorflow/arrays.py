@@ -1,5 +1,6 @@
 """Tensors to and from NumPy, their sizes, and the checks on a generated method's arguments."""
 
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -124,6 +125,20 @@ def accept_size(layer: Model, name: str, size: Any) -> Any:
 def require(layer: Model, condition: object, message: str, **given: Any) -> None:
     """A limit on a size that is unknown while tracing is checked when the graph runs."""
     if tf.is_tensor(condition):
-        tf.debugging.Assert(condition, [f"{arguments.subject(layer)}: {message}"])
+        problem = f"{arguments.subject(layer)}: {message}"
+        checked = tf.debugging.Assert(condition, [problem])
+        if private.is_compiling() or private.is_saving():  # a SavedModel may be compiled later
+            with tf.control_dependencies([checked]):
+                _require_of_xla(condition, problem)
     else:
         arguments.require(layer, condition, message, **given)
+
+
+def _require_of_xla(condition: tf.Tensor, problem: str) -> None:
+    """XLA drops assertions, but it knows the sizes, and refuses a slice that does not fit.
+
+    Its error gives the op's name. Unlike a reshape, a slice lets pass what XLA cannot know.
+    """
+    start = 1 - tf.cast(condition, tf.int32)
+    name = "_".join(["refused", *re.findall("[A-Za-z0-9]+", problem)])
+    tf.debugging.Assert(True, [tf.slice([0], [start], [1], name=name)])  # or it would be pruned

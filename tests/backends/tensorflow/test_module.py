@@ -9,7 +9,7 @@ from isolayer.backends import lower, move
 from isolayer.backends.runtime import arguments
 from isolayer.backends.tensorflow import BACKEND, runtime
 from isolayer.layers import Dense, TopK
-from isolayer.spec import SpecError
+from isolayer.spec import Buffer, Layer, SpecError, buffer, init, ops, shaped
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(3, 4)
 
@@ -42,6 +42,40 @@ def test_sizes_that_are_tensors():
     np.testing.assert_allclose(strongest(X, 2), model.strongest(X, count=2))
     with pytest.raises(tf.errors.InvalidArgumentError, match="k is above"):
         strongest(X, 5)
+
+
+class Rows(Layer):
+    rows: Buffer = buffer("4", default=init.zeros)
+
+    @shaped("time")
+    def forward(self, x, at: int = 2):
+        self.rows.assign(ops.dynamic_update_slice(self.rows, x, at))
+        return self.rows.sum()
+
+
+@pytest.mark.promises
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_xla_refuses_a_write_that_does_not_fit(is_saved, tmp_path):
+    signature, holder = [tf.TensorSpec([None])], tf.Module()
+    holder.model = model = lower(Rows(), "tensorflow")
+    holder.write = lambda x: model(x)
+    if is_saved:
+        holder.write = tf.function(holder.write, signature)
+        tf.saved_model.save(holder, tmp_path)
+        holder = tf.saved_model.load(tmp_path)
+    write = tf.function(lambda x: holder.write(x), signature, jit_compile=True)
+    assert write([1.0, 2.0]) == 3
+    with pytest.raises(tf.errors.InvalidArgumentError, match="refused_Rows"):
+        write([5.0, 6.0, 7.0])
+    assert holder.model.rows.numpy().tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.promises
+def test_xla_refuses_a_start_that_is_given_as_a_tensor():
+    write = tf.function(lower(Rows(), "tensorflow"), jit_compile=True)
+    assert write(tf.ones(2), tf.constant(2)) == 2
+    with pytest.raises(tf.errors.InvalidArgumentError, match="refused_Rows"):
+        write(tf.ones(2), tf.constant(3))
 
 
 def test_an_unknown_rank_is_refused():
