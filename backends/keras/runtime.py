@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from isolayer.backends.runtime.setup import Model, Slot, dtype_name, supplied_sp
 from isolayer.backends.wrappers import Wrapper
 from isolayer.spec.errors import SpecError
 from isolayer.spec.ir.values import Array
+
+_COPIED = "copied."  # before the name of a buffer that only a pickle or a copy holds
 
 
 class Module(Wrapper, keras.layers.Layer):
@@ -122,11 +125,15 @@ class Module(Wrapper, keras.layers.Layer):
                 store[name] = read(Place(self, name, slot))
             elif slot.role != "constant" and slot.saved:
                 store[name] = getattr(self, name)
+            elif not slot.saved and _is_copying():
+                store[_COPIED + name] = getattr(self, name)
 
     def load_own_variables(self, store: Any) -> None:
         for name, slot in self._manifest.slots.items():
             if is_saved(slot) or (slot.role == "stream" and name in store.keys()):  # noqa: SIM118
                 getattr(self, name).assign(np.asarray(store[name]))
+            elif not slot.saved and _COPIED + name in store.keys():  # noqa: SIM118
+                getattr(self, name).assign(np.asarray(store[_COPIED + name]))
 
     @staticmethod
     def below() -> str:
@@ -164,6 +171,12 @@ class Module(Wrapper, keras.layers.Layer):
 
     def _write_variable(self, variable: keras.Variable, array: object) -> None:
         variable.assign(array)
+
+
+def _is_copying() -> bool:
+    """Keras pickles and copies any model through a file's bytes, and does not tell its layers."""
+    pickling = keras.layers.Layer.__reduce__.__code__
+    return any(frame.f_code is pickling for frame, _ in traceback.walk_stack(None))
 
 
 def _is_plain(value: object) -> bool:

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -91,6 +92,17 @@ def test_keras_leaves_it_out(tmp_path):
     model.load_weights(file)
     np.testing.assert_equal(state(model.layers[0]), state(source.layers[0]))
     np.testing.assert_array_equal(model.layers[0].previous.numpy(), INITIAL)
+
+
+@pytest.mark.promises
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_keras_model_keeps_it(copied):
+    needs("keras", "tensorflow")
+    import keras
+
+    model = keras.Sequential([used("keras")])
+    for layer in (copied(model.layers[0]), copied(model).layers[0]):
+        assert (layer.previous.numpy().tolist(), layer.calls.numpy()) == ([3, 4], 6)
 
 
 @pytest.mark.promises
