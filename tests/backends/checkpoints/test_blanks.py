@@ -14,6 +14,7 @@ from stream_holders import positions, stream_holder
 from isolayer.backends import CheckpointError, cast, load, lower, native, prune, save, state
 from isolayer.backends.checkpoints.files import Stored
 from isolayer.backends.runtime import storage
+from isolayer.backends.runtime.models import places, runtime_of
 from isolayer.cli import main
 from isolayer.layers import Dense, MaskedDense, Sequential
 from isolayer.spec import SpecError, init
@@ -106,8 +107,7 @@ def test_a_built_class(backend, options, tmp_path):
         return model
 
     model = load(make, {"weight": [[1], [2]]}, strict=False)
-    assert blank == [0]
-    assert state(model)["bias"] == state(built())["bias"] != 0
+    assert blank[0] == state(model)["bias"] == state(built())["bias"] != 0
 
 
 def test_the_result_is_like_any_other_model(tmp_path):
@@ -155,6 +155,32 @@ def test_a_function_that_does_more_than_make_the_model():
     with pytest.raises(CheckpointError, match=r"(?s)cannot make MaskedDense from the dict.*bias"):
         load(make, {})
     assert make().weight == 1
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax", "tensorflow", "numpy", *WRAPPERS])
+@pytest.mark.parametrize("factors", [[[0, 0], [0, 0]], [[1, 1], [0, 0]], [[0.5, 0.5], [0.5, 0.5]]])
+def test_a_change_that_would_leave_zeros_as_they_are_is_noticed(backend, factors):
+    needs(*{"nnx": ["flax"], "keras": ["keras", "tensorflow"]}.get(backend, []))
+
+    def make():
+        model = lower(Dense(2, 2), backend)
+        place = places(model)["weight"]
+        held = runtime_of(model).to_numpy(place.array)
+        storage.storage_of(model).write(place, [(..., (held * factors).astype(held.dtype))])
+        return model
+
+    with pytest.raises(CheckpointError, match=r"Changed while the model was blank.*\n  weight$"):
+        load(make, {"bias": [1.0, 2.0]}, strict=False)
+
+
+@each_framework
+@pytest.mark.parametrize("dtypes", [["float16"], ["bfloat16", "float32"]])
+def test_a_cast_is_no_change(backend, dtypes):
+    def make():
+        return functools.reduce(cast, dtypes, lower(Dense(30, 40), backend))
+
+    expected = state(lower(Dense(30, 40), backend, dtype=dtypes[-1]))
+    np.testing.assert_equal(state(load(make, {}, strict=False)), expected)
 
 
 def test_a_bad_path_is_found_before_the_model_is_made(tmp_path):
