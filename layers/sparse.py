@@ -49,8 +49,11 @@ class SparseLinear(Layer):
         resolve(self.activation)
         if np.iterable(self.connections):
             rows, columns = _two_lists(self.connections)
-            for name, value in (("rows", rows), ("columns", columns), ("connections", len(rows))):
-                object.__setattr__(self, name, value)
+            for axis, (name, ends) in enumerate({"rows": rows, "columns": columns}.items()):
+                _check_agreement(name, getattr(self, name), axis, ends)
+                ends.flags.writeable = False
+                object.__setattr__(self, name, ends)
+            object.__setattr__(self, "connections", len(rows))
         check_count("connections", self.connections, least=0)
         if not np.iterable(self.rows) and self.connections > self.n_in * self.n_out:
             raise SpecError(
@@ -67,6 +70,19 @@ class SparseLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         y = ops.sparse_matmul(x, self.values, self.rows, self.columns, self.n_out)
         return resolve(self.activation)(y if self.bias is None else y + self.bias)
+
+
+def _check_agreement(name: str, given: Any, axis: int, ends: Any) -> None:
+    if isinstance(given, np.ndarray):
+        # An edit of `connections` passes on the old layer's own arrays, which are frozen.
+        is_default = given.flags.owndata and not given.flags.writeable
+    else:
+        is_default = not np.iterable(given) and given == init.positions("n_in", "n_out", axis)
+    if not (is_default or np.array_equal(given, ends)):
+        raise SpecError(
+            f"field {name!r} differs from the {name} in 'connections'. Leave it out, or give "
+            "'connections' as a count."
+        )
 
 
 def _two_lists(connections: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import pytest
 from frameworks import each_backend, each_framework, gradients, run
 from kernel_uses import assert_close
 
-from isolayer import load, lower, ops, replace, save, state
+from isolayer import init, load, lower, ops, replace, save, state
 from isolayer.conformance.cases.trials import as_layer
 from isolayer.layers import Dense, Sequential, SparseLinear
 from isolayer.spec import SpecError
@@ -93,6 +93,22 @@ def test_bad_connections(connections, message):
 def test_connections_may_be_unzipped_pairs():
     pairs = [(0, 2), (1, 0), (1, 1)]
     assert places(lower(SparseLinear(2, 3, zip(*pairs, strict=True)), "numpy")) == pairs
+
+
+@pytest.mark.parametrize("name", ["rows", "columns"])
+def test_ends_that_are_given_twice_must_agree(name):
+    ends = {"rows": [0, 1], "columns": [2, 0]}
+    spec = SparseLinear(2, 3, [*ends.values()], **{name: ends[name]})
+    assert places(lower(spec, "numpy")) == [(0, 2), (1, 0)]
+    for other in ([1, 1], np.array([1, 1]), [0], init.zeros):
+        with pytest.raises(SpecError, match=f"'{name}' differs"):
+            SparseLinear(2, 3, [*ends.values()], **{name: other})
+
+
+@pytest.mark.parametrize("edit", [replace, lambda spec, k, x: dataclasses.replace(spec, **{k: x})])
+def test_an_edit_may_give_other_connections(edit):
+    spec = edit(SparseLinear(2, 3, ([0, 1], [2, 0])), "connections", ([1], [1]))
+    assert places(lower(spec, "numpy")) == [(1, 1)]
 
 
 def test_lists_of_unequal_length():
