@@ -54,7 +54,10 @@ def exact(x, context, errors):
     return normal.logpdf((x - context * SLOPES)[is_present])
 
 
-@pytest.mark.parametrize(("errors", "tolerance"), [(None, 2e-3), (ERRORS, 0.04)])
+@pytest.mark.parametrize(
+    ("errors", "tolerance"),
+    [(None, 2e-3), (ERRORS, 0.04), pytest.param(-ERRORS, 0.04, marks=pytest.mark.slow)],
+)
 def test_log_prob_and_posterior_are_the_gaussians(errors, tolerance):
     rows = [*zip(X, CONTEXT, 0 * ERRORS if errors is None else errors, strict=True)]
     found = observed().log_prob(X, CONTEXT, errors, BOUNDS, 20_000)
