@@ -84,7 +84,9 @@ def load(
             path = files.as_path(path_or_dict, "Give a file, a folder, or a dict of arrays.")
             source, contents = str(path), stack.enter_context(sources.opened(path))
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
-        made, is_new = blanks.made_by(model) if blanks.is_maker(model) else (model, False)
+        origins = names.origins(contents.entries, rename, problems := Problems())
+        given = None if strict and part is None else origins
+        made, is_new = blanks.made_by(model, given) if blanks.is_maker(model) else (model, False)
         loaded: Any = editable(made)
         is_callers = loaded is made and not is_new
         del made  # so that each blank is freed as its values arrive
@@ -92,7 +94,8 @@ def load(
         if is_new:
             summary = f"cannot make {type(loaded).__name__} from {source}."
         try:
-            plan = _Planner(loaded, spool, part).plan(contents, strict, rename, summary)
+            planner = _Planner(loaded, spool, part, problems)
+            plan = planner.plan(contents, origins, strict, rename, summary)
         except OSError as error:
             raise CheckpointError(f"{summary} {files.reason(error)}.") from error
         try:
@@ -111,8 +114,8 @@ def load(
 class _Planner:
     """Finds and checks the values for each array, and changes nothing but a blank."""
 
-    def __init__(self, model: object, spool: IO[bytes], part: Part) -> None:
-        self._spool, self._problems = spool, Problems()
+    def __init__(self, model: object, spool: IO[bytes], part: Part, problems: Problems) -> None:
+        self._spool, self._problems = spool, problems
         self._inventory = inventory(model)
         self._required = part_of(self._inventory.places, part)
         self._places = {
@@ -122,15 +125,19 @@ class _Planner:
         }
 
     def plan(
-        self, contents: Contents, strict: bool, rename: Rename | None, summary: str
+        self,
+        contents: Contents,
+        origins: Mapping[str, Origin],
+        strict: bool,
+        rename: Rename | None,
+        summary: str,
     ) -> list[Transfer]:
-        problems = self._problems
+        problems, obstacles = self._problems, Problems()
         for path, place in self._places.items():
             if obstacle := _obstacle(place, writing=True):
-                problems.add("Cannot be written", f"{path} {obstacle}")
-        problems.raise_any(summary)
+                obstacles.add("Cannot be written", f"{path} {obstacle}")
+        obstacles.raise_any(summary)
 
-        origins = names.origins(contents.entries, rename, problems)
         # A misspelt key would leave a square weight untransposed.
         for name, target in rename.items() if isinstance(rename, Mapping) and strict else ():
             if isinstance(target, tuple) and name not in contents.entries:

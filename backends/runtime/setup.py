@@ -70,6 +70,7 @@ class Start(NamedTuple):
     seed: int
     path: str
     shape: tuple[int, ...]
+    is_held: bool = False  # by a blank model, whose checkpoint lacks the field
 
     def values(self) -> Array:
         if isinstance(self.initial, np.ndarray):
@@ -120,16 +121,16 @@ class Outline:
     keras_numbers: str = ""  # a generated file's own, where they do not follow from the model
 
 
-def _is_wanted_blank(root: Outline) -> bool:
-    """Whether this is the first model made by a function that `load` is calling.
+def _blank_request(root: Outline) -> list[Outline] | None:
+    """`load`'s request, if this is the first model made by a function that it is calling.
 
     The request is found by its name, which a standalone file shares with isolayer.
     """
     for variable, roots in copy_context().items():
         if variable.name == BLANK_REQUEST and not roots:
             roots.append(root)
-            return True
-    return False
+            return roots
+    return None
 
 
 @dataclass
@@ -227,7 +228,7 @@ class BaseSetup(ABC):
         self._modules: dict[str, Any] = {}
         self._lineage: list[Manifest] = [self.manifest]
         self._flags: dict[str, Array] = {}
-        self._is_blank: bool = _is_wanted_blank(self._outline)
+        self._request: list[Outline] | None = _blank_request(self._outline)
 
     @abstractmethod
     def convert(self, array: Array, dtype: str) -> Any:
@@ -319,9 +320,14 @@ class BaseSetup(ABC):
         self._outline.arguments += repr(initial)
         source = self._read_given(name) if isinstance(initial, Given) else initial
         start = Start(name, source, self._seed, self._path_to(name), shape)
-        if self._is_blank or not slot.saved:
+        if not slot.saved:
             self.manifest.starts += (start,)
-        if self._is_blank and slot.saved:
+        elif self._request is not None:
+            given = getattr(self._request, "given", None)  # an older isolayer does not say
+            start = start._replace(is_held=given is not None and start.path not in given)
+            self.manifest.starts += (start,)
+            if start.is_held:  # among zeros, `load` could not see that zeros had been written
+                return self._add(name, start.values(), slot)
             self.manifest.slots[name] = slot
             return self.blank(shape, dtypes.held_as(slot.dtype, self.manifest.dtype))
         array = start.values()

@@ -20,7 +20,7 @@ from isolayer.spec.ir.shapes import (
 )
 from isolayer.spec.ir.sizes import Axes, Extent, Size, same
 from isolayer.spec.ops import random, statistical
-from isolayer.spec.ops.creation import arange
+from isolayer.spec.ops.creation import arange, ones
 from isolayer.spec.ops.elementwise.logic import where
 from isolayer.spec.ops.fused_ops import fused
 from isolayer.spec.ops.manipulation import BROADCAST_TO, broadcast_to, reshape
@@ -43,41 +43,61 @@ def _at_least_one(size: Extent) -> Extent:
     return size + 1 // (size + 1)
 
 
+def _by_group(x: Tensor, shared: Tensor) -> Tensor:
+    """The heads of a group as rows of one matrix, so that `shared` need not be copied."""
+    (heads, time, depth), groups = x.shape[-3:], shared.shape[-3]
+    return reshape(x, (*x.shape[:-3], groups, heads // _at_least_one(groups) * time, depth))
+
+
 def _product(x: Tensor, shared: Tensor, grouped: bool) -> Tensor:
-    """`x @ shared`. The heads of a group become rows of one matrix, so `shared` is not copied."""
     if not grouped or same(shared.shape[-3], 1):
         return x @ shared
-    (heads, time, depth), groups = x.shape[-3:], shared.shape[-3]
-    rows = heads // _at_least_one(groups) * time
-    y = reshape(x, (*x.shape[:-3], groups, rows, depth)) @ shared
-    return reshape(y, (*y.shape[:-3], heads, time, y.shape[-1]))
+    y = _by_group(x, shared) @ shared
+    return reshape(y, (*y.shape[:-3], *x.shape[-3:-1], y.shape[-1]))
+
+
+def _cleared(allowed: Tensor, query: Tensor, shared: list[Tensor], grouped: bool) -> list[Tensor]:
+    """Keys or values with zeros for those that no query sees, since 0 times NaN is NaN."""
+    # The ones fill out a mask, whose array may be smaller than its type.
+    seen = statistical.any(allowed & ones((1, allowed.shape[-1]), bool), -2, keepdims=True)
+    if not grouped:
+        return [where(seen.mT, x, 0) for x in shared]
+    seen = seen & ones(broadcast(seen.type.shape, (query.shape[-3], 1, 1)), bool)
+    return [where(statistical.any(_by_group(seen, x), -2)[..., None], x, 0) for x in shared]
 
 
 def _weights(
     query: Tensor,
     key: Tensor,
+    value: Tensor,
     mask: Tensor | None,
     offset: Tensor | Extent | None,
     causal: bool,
     scale: float | None,
     grouped: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The attention weights; and if some may not, which queries attend to at least one key."""
-    scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = _product(scaled, key.mT, grouped)
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The weights; if some may not, which queries attend to at least one key; and the values."""
     allowed: Any = mask
+    bias = None
     if mask is not None and mask.dtype != dtypes.BOOL:
         allowed = mask > -math.inf
-        scores = scores + where(allowed, mask, 0)
+        bias = where(allowed, mask, 0)
     if causal:
         keys, queries = arange(key.shape[-2]), arange(query.shape[-2])[:, None]
         earlier = keys <= queries if offset is None else keys - queries <= offset
         allowed = earlier if allowed is None else allowed & earlier
-    if mask is None and offset is None:
-        return softmax(scores if allowed is None else where(allowed, scores, -math.inf)), None
+    is_plain = mask is None and offset is None
+    if not is_plain or (causal and not same(query.shape[-2], key.shape[-2])):
+        key, value = _cleared(allowed, query, [key, value], grouped)
+    scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _product(scaled, key.mT, grouped)
+    scores = scores if bias is None else scores + bias
+    if is_plain:
+        scores = scores if allowed is None else where(allowed, scores, -math.inf)
+        return softmax(scores), None, value
     # A row of only -inf would be NaN, in the gradients too.
     sees_any = statistical.any(allowed, -1, keepdims=True)
-    return softmax(where(allowed | ~sees_any, scores, -math.inf)), sees_any
+    return softmax(where(allowed | ~sees_any, scores, -math.inf)), sees_any, value
 
 
 def _weighted_values(
@@ -136,7 +156,7 @@ def _attention(
     grouped: bool,
 ) -> Tensor:
     """A tensor of offsets has no axes, or broadcasts to the scores and ends in three of size 1."""
-    weights, sees_any = _weights(query, key, mask, offset, causal, scale, grouped)
+    weights, sees_any, value = _weights(query, key, value, mask, offset, causal, scale, grouped)
     return _weighted_values(weights, sees_any, value, grouped)
 
 
@@ -227,7 +247,7 @@ def attention(
     `query` is [..., time, depth], and `key` is [..., source, depth]. `scale` is by default `depth
     ** -0.5`. `mask` broadcasts to [..., time, source], from run-time sizes of 1 too: a bool says
     where a query may look, and a float is added to the scores. A query that may look nowhere gives
-    0. `dropout` is applied to the weights.
+    0. A key and value that no query sees may hold anything. `dropout` is applied to the weights.
 
     With `causal`, query i looks at keys 0 to `offset + i`. `offset` is an int, a run-time size or
     an int tensor, which may have an entry for each of the axes before the heads. The key and value
@@ -274,5 +294,5 @@ def attention(
         }
         if not dropout:
             return _attention(query, key, value, mask, shift, **options)
-        weights, sees_any = _weights(query, key, mask, shift, **options)
+        weights, sees_any, value = _weights(query, key, value, mask, shift, **options)
         return _weighted_values(random.dropout(weights, dropout), sees_any, value, grouped)
