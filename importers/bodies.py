@@ -29,6 +29,7 @@ from isolayer.importers.tree import Method, Unit
 
 # Such an argument says what the code means, and is no setting that equal layers could differ in.
 _STRUCTURAL = {"dim", "dims", "directions", "time_axis", "ord", "correction", "exponent"}
+_WISHES = {"arange": "positions"}
 
 
 @dataclass
@@ -197,6 +198,7 @@ class Body:
         is_handed_on = (
             is_listed and takes and len(gives) == 1 and takes[0].users.keys() <= {*call.nodes()}
         )
+        names = names[:1] if len(wishes) == 1 else names  # the others are not used
         targets = self._targets(wishes, [] if is_handed_on else names, is_listed)
         self.statements.append(Statement(code, targets, has_effect=not gives))
         self._assigning.update(targets if any(x.assigns for x in call.calls()) else ())
@@ -206,8 +208,7 @@ class Body:
     def _targets(
         self, wishes: Sequence[str], names: Sequence[str], is_wanted: bool = False
     ) -> tuple[Variable, ...]:
-        """The author's names, if there are as many. Any others come last, and are not used."""
-        names = names[: len(wishes)] if len(wishes) == 1 else names
+        """The author's names, if there are as many."""
         if len(names) == len(wishes) and all(is_name(name) and name != "_" for name in names):
             self._named.update(targets := [Variable(_legible(name), is_wanted) for name in names])
             return tuple(targets)
@@ -258,8 +259,11 @@ class Body:
         wish = (
             getattr(self.held[first].code, "name", "x")
             if first
-            else node.name.partition("_")[0] or "x"
+            else _WISHES.get(use.name, node.name.partition("_")[0] or "x")
         )
+        if len(nodes) == 1 < len(names):  # a step of some function, which gives several results
+            is_apt = wish in names or (first and self.held[first].code in self.variables)
+            names = [] if is_apt else names[:1]
         if isinstance(code, ast.Name) and hasattr(code, "variable") and nodes[0]:
             targets: tuple[Variable, ...] = (code.variable,)
             if targets[0] not in {*self._named, *self.variables}:

@@ -12,11 +12,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from isolayer.importers.capture import PREFIX
+from isolayer.importers.capture import PREFIX, Captured
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.operators import WANTS_CHANNELS_LAST, name_in_table
 from isolayer.importers.problems import Problem, authors_frame, frames_of
-from isolayer.importers.simplification import simplify
 from isolayer.importers.tree import Tree, Unit, fingerprint
 from isolayer.spec.ir.values import join
 
@@ -64,14 +63,14 @@ def problem_at(node: Node, text: str) -> Problem:
 class Graph:
     """One mode's program."""
 
-    def __init__(self, program: ExportedProgram, outline: Any, tree: Tree) -> None:
-        self.outline, self._tree = outline, tree
+    def __init__(self, captured: Captured, tree: Tree) -> None:
+        program, self.outline, self.equal_sizes = captured
+        self._tree = tree
         self.fields: dict[Node, tuple[Unit, str]] = {}
         self.literals: dict[Node, torch.Tensor] = {}
         self.root = Call(tree.root, "", tree.root.module)
         self.problems: list[Problem] = []
         self.attributes: set[tuple[torch.nn.Module, str]] = set()  # that it reads, and no buffers
-        self.equal_sizes = simplify(program.graph)
         nodes, signature = [*program.graph.nodes], program.graph_signature
         given = [*zip(nodes, signature.input_specs, strict=False)]
         self.arguments = [x for x, spec in given if spec.kind.name == "USER_INPUT" and is_tensor(x)]

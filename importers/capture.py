@@ -7,7 +7,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from isolayer.importers import private
 from isolayer.importers.examples import Example, plain, tensors_in
 from isolayer.importers.operators import name_in_table
+from isolayer.importers.simplification import simplify
 
 PREFIX = "module"  # of each path in the graph
 _RECURRENT = {
@@ -30,6 +31,12 @@ _MOST_TERMS = 60  # in one size
 _WRITES = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"
 # Core ATen has these whole, although PyTorch can decompose them.
 _FURTHER = "grid_sampler_2d col2im im2col logit nan_to_num native_group_norm native_layer_norm"
+
+
+class Captured(NamedTuple):
+    program: ExportedProgram
+    outline: Any  # its result, with a number in place of each tensor
+    equal_sizes: list[tuple[Any, Any]]
 
 
 @torch.library.custom_op("isolayer::recurrent", mutates_args=())
@@ -247,8 +254,7 @@ def decompositions(kept: Collection[Any]) -> dict[Any, Any]:
 
 def captured(
     module: nn.Module, example: Example, arguments: Mapping[str, Any], kept: Collection[Any]
-) -> tuple[ExportedProgram, Any]:
-    """The program, and its result with a number in place of each tensor."""
+) -> Captured:
     outlines: list[Any] = []  # the capture undoes whatever `forward` assigns to the module
     call = _Call(module, example, outlines.append)
 
@@ -261,4 +267,5 @@ def captured(
         program = torch.export.export(
             call, (dict(arguments),), dynamic_shapes=(sizes,), strict=False
         )
-        return program.run_decompositions(decompositions(kept)), outlines[-1]
+        program = program.run_decompositions(decompositions(kept))
+    return Captured(program, outlines[-1], simplify(program.graph))

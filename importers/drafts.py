@@ -14,6 +14,7 @@ from isolayer.backends.codegen.syntax import is_name
 from isolayer.importers import roots, source
 from isolayer.importers.bodies import Context, shape_of
 from isolayer.importers.calls import Graph, rates_in
+from isolayer.importers.capture import Captured
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.families import Families
 from isolayer.importers.problems import Problem, refusal
@@ -31,7 +32,7 @@ class Capture:
 
     module: nn.Module
     arguments: dict[str, Any]
-    programs: Sequence[tuple[Any, Any]]  # for evaluation and for training, each with its outline
+    programs: Sequence[Captured]  # for evaluation, and perhaps for training
     parameters: Parameters
     problems: Sequence[Problem]
     suspects: Sequence[Problem]
@@ -45,7 +46,7 @@ class Draft:
 
     def __init__(self, capture: Capture, conditions: Sequence[Any] = ()) -> None:
         self.tree = tree = Tree(capture.module, capture.specs)
-        graphs = [Graph(program, outline, tree) for program, outline in capture.programs]
+        graphs = [Graph(program, tree) for program in capture.programs]
         given, arguments = graphs[0].arguments, capture.arguments
         self.limits = limits = roots.limits_of([x.arguments for x in graphs], tensors_in(arguments))
         for first, second in (pair for graph in graphs for pair in graph.equal_sizes):

@@ -90,7 +90,7 @@ class Importer:
 
     def _captured(
         self, module: nn.Module, example: Example, arguments: dict[str, Any]
-    ) -> tuple[Any, Any]:
+    ) -> capture.Captured:
         """In the module's present mode."""
 
         def rehearse() -> None:

@@ -23,7 +23,7 @@ def limits_of(modes: Sequence[Sequence[Node]], example: Sequence[torch.Tensor]) 
     """`modes` has the arguments of each mode's graph. A size is open only if it is so in both."""
     numbers = [size for x in example for size in x.shape]
     sizes = [[size for node in nodes for size in node.meta["val"].shape] for nodes in modes]
-    usual, special = ([*map(private.expression_of, own)] for own in sizes)
+    usual, special = ([*map(private.expression_of, own)] for own in (sizes[0], sizes[-1]))
     given = zip([*usual, *special], 2 * numbers, strict=True)
     limits = Limits({size: n for size, n in given if isinstance(size, sympy.Symbol)})
     for first, second in zip(usual, special, strict=True):

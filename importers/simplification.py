@@ -37,11 +37,15 @@ def _shape(node: Any) -> list[Any]:
 
 def _source(node: Any) -> Any:
     """Behind the operators that only add axes of size 1, or nothing."""
-    while _name(node) in ("unsqueeze", "alias", "clone") or (
-        _name(node) == "add" and node.args[1] == 0 and isinstance(node.args[1], int)
-    ):
+    while _name(node) == "unsqueeze" or _changes_nothing(node):
         node = node.args[0]
     return node
+
+
+def _changes_nothing(node: Any) -> bool:
+    if _name(node) == "add":
+        return type(node.args[1]) is int and node.args[1] == 0
+    return _name(node) in ("alias", "clone", "slice") and _shape(node) == _shape(node.args[0])
 
 
 def _is_count(node: Any) -> bool:
@@ -104,7 +108,7 @@ def _before_repeated_heads(node: Any) -> Node | None:
         return None
     batch, heads, n, *rest = _shape(expanded)
     x = expanded.args[0]
-    while _name(x) in ("slice", "alias") and _shape(x) == _shape(x.args[0]):
+    while _changes_nothing(x):
         x = x.args[0]
     if _name(x) != "unsqueeze" or _shape(x) != [batch, heads, 1, *rest]:
         return None

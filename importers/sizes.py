@@ -95,7 +95,8 @@ class Limits:
     def drop_implied(self) -> None:
         """PyTorch's own code asks much that follows from the rest, but that SymPy cannot prove.
 
-        Such a condition goes if it holds at each of many sizes at which the rest do.
+        Such a condition goes if it holds at each of many sizes at which the rest do. A size that
+        has only one value left is fixed.
         """
         symbols = sorted({x for each in self.conditions for x in each.free_symbols}, key=str)
         points = np.array([*_around([self.example[x] for x in symbols])], object)
@@ -107,6 +108,10 @@ class Limits:
             )
             if not self.conditions[condition] and holds[condition][rest].all():
                 del self.conditions[condition], holds[condition]
+        for at, symbol in enumerate(symbols):
+            own = [found for x, found in holds.items() if x.free_symbols == {symbol}]
+            if own and len({*points[np.all(own, 0), at]}) == 1:
+                self.fix([symbol])
 
     def tests(self, names: Mapping[Any, str]) -> Iterator[Any]:
         """A condition that a spec cannot state fixes its sizes instead."""

@@ -22,7 +22,7 @@ from isolayer.importers.rehearsal import followed, without_changes
 _LEAVES = f"a tensor's values leave PyTorch. Compute with tensors, {REPLACE_IT}"
 # A real call runs these where a capture has others.
 _ONLY_EAGER = """
-    lift_fresh native_batch_norm native_layer_norm mkldnn_rnn_layer normal uniform rrelu_with_noise
+    lift_fresh native_batch_norm native_layer_norm mkldnn_rnn_layer bernoulli
     _scaled_dot_product_flash_attention_for_cpu _unsafe_view unsafe_split _linalg_check_errors
 """
 
