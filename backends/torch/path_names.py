@@ -118,6 +118,9 @@ def _assign_entries(module: Any, attribute: str, holder: Any) -> None:
     for key, child in entries.items():
         _put_child(module, str(key), child)
     known = getattr(module, "_entry_keys", {})
+    before = known.get(attribute, ())
+    for key in {*(range(before) if isinstance(before, int) else before)} - {*entries}:
+        private.remove_child(module, str(key))
     keys = tuple(entries) if is_dict else len(entries)
     vars(module)["_entry_keys"] = {**known, attribute: keys}
 

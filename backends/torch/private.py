@@ -114,6 +114,10 @@ def register(module: torch.nn.Module, name: str, value: Any) -> None:
         module._modules[name] = value
 
 
+def remove_child(module: torch.nn.Module, name: str) -> None:
+    module._modules.pop(name, None)
+
+
 def submodule(module: Any, path: str) -> Any:
     """As `get_submodule`, but fast enough for every call. None if there is none."""
     for key in path.split("."):

@@ -163,6 +163,8 @@ def test_a_member_is_replaced_by_its_attribute_or_by_its_name():
         setattr(model, "1", None)
     with pytest.warns(UserWarning, match="will not call the new child '3'"):
         model.add_module("3", torch.nn.ReLU())
+    model.layers[2].layers = {"b": torch.nn.PReLU()}
+    assert [*model.layers[2].state_dict()] == ["b.weight"]
 
 
 @pytest.mark.promises
