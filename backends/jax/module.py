@@ -27,7 +27,7 @@ from isolayer.backends.runtime.models import (
 )
 from isolayer.backends.runtime.recipes import PicklesByRecipe
 from isolayer.backends.runtime.recipes import named_tuple as plain_named_tuple
-from isolayer.backends.runtime.setup import BaseSetup, Model, path_in, untouched_zeros
+from isolayer.backends.runtime.setup import BaseSetup, Model, names_in, path_in, untouched_zeros
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.entries import show
@@ -132,8 +132,9 @@ class Module(PicklesByRecipe):
         for path, array in params.items():
             owner, _, name = str(path).rpartition(".")
             module = owners.get(owner)
-            slot = None if module is None else module._manifest.slots.get(name)
-            if slot is None or getattr(module._manifest, "path_names", ()):  # type: ignore[union-attr]
+            is_plain = module is not None and not names_in(module._manifest)
+            slot = owners[owner]._manifest.slots.get(name) if is_plain else None
+            if slot is None:
                 places = places or inventory_by(additions_to_children, model).places
                 module, name, slot = places.get(path, (None, name, None))
             if slot is None or slot.role != "trainable":

@@ -14,7 +14,15 @@ import numpy as np
 
 from isolayer.backends.registry import find_backend
 from isolayer.backends.runtime.edits import find
-from isolayer.backends.runtime.setup import Manifest, Model, Slot, Start, dtype_name, path_in
+from isolayer.backends.runtime.setup import (
+    Manifest,
+    Model,
+    Slot,
+    Start,
+    dtype_name,
+    names_in,
+    path_in,
+)
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.paths import member_named
@@ -152,7 +160,7 @@ def member(holder: Any, key: str) -> Any:
 def member_for(module: object, part: str) -> str:
     """The attribute that one part of a path stands for, with the key if it is in a container."""
     manifest: Any = getattr(module, "_manifest", None)
-    names = getattr(manifest, "path_names", ())
+    names = names_in(manifest)
     return member_named(names, manifest.children, part) if names else part
 
 
@@ -185,7 +193,7 @@ def _visit(
     found: list[Any],
     by_attribute: bool,
 ) -> None:
-    is_renamed = not by_attribute and getattr(manifest, "path_names", ())
+    is_renamed = not by_attribute and names_in(manifest)
     for name in manifest.children:
         try:
             child, path = (

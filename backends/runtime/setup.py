@@ -165,9 +165,15 @@ class Manifest:
         return hash((self.dtype, self.kernels, len(self.slots), len(self.children)))
 
 
+def names_in(manifest: Manifest | None) -> Pairs:
+    """A standalone file has its own `Manifest`, which may be older than path names."""
+    return getattr(manifest, "path_names", ())
+
+
 def path_in(manifest: Manifest, member: str) -> str:
-    """The path from a module to an array or a child. An older standalone file has no names."""
-    return renamed(getattr(manifest, "path_names", ()), member)
+    """The path from a module to an array or a child."""
+    names = names_in(manifest)
+    return renamed(names, member) if names else member
 
 
 class Model(Protocol):
