@@ -33,6 +33,7 @@ _MOST_SHRUNK = 2  # for each check; a large model may fail at hundreds of fields
 _MOST_RECORDED = 20_000_000  # entries; finding the op holds several copies of each
 _MOST_SCRIPTED = 1 << 20  # a drawn case with more entries is drawn again by its script
 _MAY_BE_FUSED = " (or an op that the port does in the same call)"
+_WITHOUT_CHANCE = "each random draw has one outcome, with which dropout keeps every entry"
 _CANNOT_FOLLOW = (
     "a port cannot repeat the reference's random draws, so cases that draw are not judged: "
     "check spec and port with a dropout rate of 0"
@@ -103,7 +104,8 @@ class Judge:
                     )
 
     def _cannot_follow(self, case: Case) -> bool:
-        return self._model.is_port and self._round.expected(case).draws
+        is_fixed = case.training and not self._traced.has_chance
+        return self._model.is_port and self._round.expected(case).draws and not is_fixed
 
     def _record(self, task: Task) -> None:
         tally = self._tallies[task.check.name]
@@ -112,6 +114,8 @@ class Judge:
             tally.has_left_out = True
             return
         expected = self._round.expected(task.case, task.precision)
+        if expected.draws and not self._traced.has_chance:
+            tally.notes.add(_WITHOUT_CHANCE)
         verdict = task.judge(expected)
         if self._new(task.check.name, verdict) and not verdict.has_crashed:
             expected, verdict = self._recheck(task, task.case, expected)

@@ -94,6 +94,7 @@ def run(
 def _run(
     name: str, spec: Layer, settings: Settings, workers: Workers, progress: Progress | None
 ) -> Report:
+    settings = _suited_to_an_original(spec, settings, workers)
     parts = list(_parts(spec, settings))
     tallies = {
         backend: {check: Tally() for check in settings.checks} for backend in settings.backends
@@ -109,7 +110,7 @@ def _run(
 
     inspected = functools.cache(inspect_kernel)  # once for all backends
     for plan, own, variation in parts:
-        _assign(plan.traced, own, workers)
+        _assign(plan.traced.spec, plan.traced.program.compute, own, workers)
         reach, rounds = GradientReach(plan.traced), plan.rounds()
         for planned in rounds:
             round_ = Round(plan.traced, planned, "gradients" in own.checks)
@@ -125,6 +126,21 @@ def _run(
     return Report(name, settings.seed, tallies, [x for plan, *_ in parts for x in plan.left_out])
 
 
+def _suited_to_an_original(spec: Layer, settings: Settings, workers: Workers) -> Settings:
+    """An import's original gets only calls that PyTorch accepts, and follows fixed draws."""
+    if "torch" not in settings.ports:
+        return settings
+    _assign(spec, settings.compute, settings, workers)
+    try:
+        own = workers["torch"].open().domains
+    except UnavailableError:  # the checks will say why
+        return settings
+    if own is None:
+        return settings
+    domains = {**own, **settings.domains}
+    return dataclasses.replace(settings, domains=domains, has_chance=len(settings.backends) > 1)
+
+
 def _effort(plan: "Plan", settings: Settings) -> float:
     sampled = sum(issubclass(CHECKS[check], SampledCheck) for check in settings.checks)
     return sum(
@@ -138,7 +154,7 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, 
 
     forms: dict[KernelForm, None] = {}
     for varied, variation in variations(spec, settings.vary):
-        traced = TracedSpec(varied, settings.seed, settings.compute)
+        traced = TracedSpec(varied, settings.seed, settings.compute, settings.has_chance)
         for port in settings.ports.values():
             locations(port, traced.fields)  # refuses a bad mapping at once
         yield Plan(traced, settings), settings, variation
@@ -153,14 +169,13 @@ def _parts(spec: Layer, settings: Settings) -> Iterator[tuple["Plan", Settings, 
                 yield plan, given, f" of the {form.name} kernel alone"
 
 
-def _assign(traced: TracedSpec, settings: Settings, workers: Workers) -> None:
+def _assign(spec: Layer, compute: str | None, settings: Settings, workers: Workers) -> None:
     from isolayer.conformance.workers.pickler import dumps  # cloudpickle is an extra
 
     for backend in settings.backends:
         port = settings.ports.get(backend)
-        compute = traced.program.compute
-        job = Job(traced.spec, settings.seed, port, settings.maker, settings.timeout, compute)
-        workers[backend].assign(dumps(job, traced.spec, port and port.make, settings.maker))
+        job = Job(spec, settings.seed, port, settings.maker, settings.timeout, compute)
+        workers[backend].assign(dumps(job, spec, port and port.make, settings.maker))
 
 
 def _judge(

@@ -37,6 +37,7 @@ class Settings:
     enlarges: bool = True  # large sizes are tried
     maker: Maker = model_maker
     shrinks: bool = True
+    has_chance: bool = True  # or each draw has one outcome, which an imported original can follow
     compute: str | None = None
 
 

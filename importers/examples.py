@@ -89,19 +89,6 @@ def unpacked(made: object) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, 
     )
 
 
-def called_as_its_spec(made: object) -> torch.nn.Module:
-    """The module, hooked so that it takes and gives what the spec from this example does."""
-    module, args, kwargs = unpacked(made)
-    example = Example(module, args, kwargs)
-
-    def own_call(_: Any, args: Any, kwargs: Any) -> Any:
-        return example.in_call(dict(zip(example.arguments, args, strict=False)) | kwargs)
-
-    module.register_forward_pre_hook(own_call, with_kwargs=True)
-    module.register_forward_hook(lambda _, args, result: plain(result))
-    return module
-
-
 def _own_copy(x: Any) -> Any:
     """One tensor as two arguments would be captured as one."""
     if not isinstance(x, torch.Tensor):

@@ -120,6 +120,12 @@ def distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     return (gaps != 0).astype(float).sum(-1) if p == 0 else ops.norm(gaps, p, axis=-1)
 
 
+def euclidean_distances(a: Tensor, b: Tensor) -> Tensor:
+    """By one product. A distance of 0 has no gradient."""
+    squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT
+    return ops.where(squares <= 0, 0, ops.sqrt(ops.where(squares <= 0, 1, squares)))
+
+
 def recurrent_step(
     kind: str, weights: Sequence[Any], state: list[Tensor], given: Tensor
 ) -> tuple[list[Tensor], Tensor]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -67,6 +68,9 @@ def plainly(module: nn.Module) -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # the user's own calls will give them
+        # A capture makes millions of objects, and each full collection would walk them all.
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
         for each, own in attributes.items():
             undo.callback(vars(each).update, own)
         yield

@@ -61,7 +61,7 @@ def authors_frame(frames: list[Frame]) -> Frame | None:
     frames = [x for x in frames if x.text and not Path(x.file).is_relative_to(_OURS)]
     own = [x for x in frames if not Path(x.file).is_relative_to(_TORCH)]
     layers = [x for x in frames if Path(x.file).is_relative_to(_TORCH / "nn" / "modules")]
-    return (own or layers or [None])[-1]
+    return next(reversed(own or layers), None)
 
 
 def summary(error: Exception) -> str:

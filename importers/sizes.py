@@ -169,7 +169,11 @@ def _only_excludes_one(condition: Any) -> bool:
     ):
         return False
     is_strict = condition.rel_op in ("<", ">")
-    return bool(condition.lts.is_number and condition.lts <= 2 - is_strict)
+    if condition.lts.is_number:
+        return bool(condition.lts <= 2 - is_strict)
+    # Strides are compared, as in `width < width * height`.
+    factors = sympy.cancel(condition.gts / condition.lts)
+    return not factors.is_number and sympy.denom(factors) == 1
 
 
 def code_of(size: Any, known: Mapping[Any, str]) -> str:

@@ -15,9 +15,11 @@ from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.nests import flatten
 from isolayer.spec.ir.shapes import TensorType
 from isolayer.spec.ir.signatures import nested
+from isolayer.spec.ir.streams import FIXED_NORMAL, FIXED_UNIFORM
 from isolayer.spec.ir.values import Array
 from isolayer.spec.ops.elementwise.logic import STOP_GRADIENT
 from isolayer.spec.ops.fused_ops import FusedOp
+from isolayer.spec.ops.random import DROPOUT, NORMAL
 from isolayer.spec.ops.record import Op
 from isolayer.spec.structure import path_to
 from isolayer.spec.tracing.reference import Reference
@@ -63,6 +65,14 @@ def is_float(operand: object) -> TypeGuard[Slot]:
     return isinstance(operand, Slot) and operand.is_float
 
 
+def _fixed_draw(op: Op, shape: Sequence[int]) -> Array:
+    """The uniform numbers from which an op makes its one outcome."""
+    if op is NORMAL:  # a radius, and an angle
+        radius = -np.expm1(-(FIXED_NORMAL**2) / 2)
+        return np.stack([np.full(shape[1:], radius), np.zeros(shape[1:])])
+    return np.full(shape, 1.0 if op is DROPOUT else FIXED_UNIFORM)
+
+
 class Tape(Reference):
     most_turns = 10_000
 
@@ -71,6 +81,7 @@ class Tape(Reference):
         super().__init__(
             traced.spec, arrays, training=case.training, compute=traced.program.compute
         )
+        self._has_chance = traced.has_chance
         self._slots: dict[object, Slot] = {}
         self.steps: list[Step] = []
         self.sources: dict[Slot, Source] = {}
@@ -155,6 +166,8 @@ class Tape(Reference):
     def evaluate(
         self, op: Op, operands: Sequence[Any], attributes: Mapping[str, Any], result: TensorType
     ) -> Tensor:
+        if op.draws and not self._has_chance:
+            attributes = {**attributes, "uniform": functools.partial(_fixed_draw, op)}
         tensor = super().evaluate(op, operands, attributes, result)
         slots = [self._slot(x) if isinstance(x, Tensor) else x for x in operands]
         self.steps.append(Step(op, slots, attributes, self._slot(tensor)))

@@ -29,7 +29,10 @@ Form: TypeAlias = tuple[str, Variant]  # a method, in one mode and with one set 
 
 
 class TracedSpec:
-    def __init__(self, spec: Layer, seed: int = 0, compute: str | None = None) -> None:
+    def __init__(
+        self, spec: Layer, seed: int = 0, compute: str | None = None, has_chance: bool = True
+    ) -> None:
+        self.has_chance = has_chance
         self.spec, self.seed, self.program = spec, seed, trace(spec, compute=compute)
         self.fields = array_fields(spec)
         self.masks = {path: field.mask for path, field in self.fields.items() if field.mask}

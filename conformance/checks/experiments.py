@@ -62,13 +62,14 @@ class Observation:
 
 
 class FrameworkInfo(NamedTuple):
-    """A worker's framework, devices and compilers. The last four fields come from its driver."""
+    """A worker's framework, devices and compilers. Those after `version` are its driver's."""
 
     version: str
     gpus: list[str]
     baseline: str
     compilers: tuple[str, ...]
     deep_compilers: tuple[str, ...]
+    domains: dict[str, tuple[int, float]] | None = None  # if the job's port is an import's original
 
 
 class UnavailableError(Exception):

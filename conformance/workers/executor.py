@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from isolayer.backends.runtime.dispatch import (
 from isolayer.backends.runtime.models import places
 from isolayer.conformance.cases.arrays import laid_out
 from isolayer.conformance.cases.costs import BULKY
-from isolayer.conformance.cases.shapes import axis_labels
+from isolayer.conformance.cases.shapes import axis_labels, size_names
 from isolayer.conformance.cases.tape import Source
 from isolayer.conformance.cases.traced_spec import TracedSpec
 from isolayer.conformance.checks.experiments import Experiment, Observation
@@ -64,11 +65,22 @@ class Executor:
         self._locations = ports.locations(job.port, self._traced.fields)
         self._own_paths = {path: location.path for path, location in self._locations.items()}
         self._make = None if job.port else job.maker(self._traced.program, backend)
-        self._check_locations()
+        driver = self._new_driver("off")
+        self.domains = self._domains(getattr(driver.model, ports.EXAMPLE, None))
+        self._check_locations(driver)
 
-    def _check_locations(self) -> None:
+    def _domains(self, largest: dict[str, int] | None) -> dict[str, tuple[int, float]] | None:
+        """PyTorch refuses an index out of range, and most modules an empty batch."""
+        if largest is None:
+            return None
+        methods = self._traced.methods.values()
+        sizes = {name: (1, math.inf) for method in methods for name in size_names(method)}
+        given = {parameter.name for method in methods for parameter in method.parameters}
+        return {**sizes, **{name: (0, n) for name, n in largest.items() if name in given}}
+
+    def _check_locations(self, driver: base.AnyDriver) -> None:
         """Refuses a model that does not store each field where and as the port says."""
-        job, driver = self._job, self._new_driver("off")
+        job = self._job
         if job.port and self._locations and self._new_driver("off").model is driver.model:
             raise SpecError(
                 "the port's function gave the same model twice. Have it build a new one."

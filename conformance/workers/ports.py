@@ -15,6 +15,7 @@ from isolayer.spec.ir.shapes import show
 from isolayer.spec.ir.values import Array
 
 Name: TypeAlias = str | tuple[str, Callable[..., Array]]
+EXAMPLE = "_isolayer_example"  # an attribute of a port that came with one
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ def build(port: Port, spec: Layer) -> object:
     made = port.make(spec=spec) if takes_spec else port.make()
     if type(made) is not tuple:
         return made
-    from isolayer.importers.examples import called_as_its_spec  # it needs PyTorch
+    from isolayer.importers.originals import called_as_its_spec  # it needs PyTorch
 
-    return called_as_its_spec(made)
+    module, largest_ints = called_as_its_spec(made)
+    setattr(module, EXAMPLE, largest_ints)
+    return module
 
 
 class Location(NamedTuple):

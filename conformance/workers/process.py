@@ -208,7 +208,8 @@ def _serve(backend: str) -> None:
             try:
                 job: Job = pickle.loads(shipped)
                 with _time_limit(job.timeout):
-                    executor, reply = Executor(backend, job), framework
+                    executor = Executor(backend, job)
+                reply = framework._replace(domains=executor.domains)
             except Exception as error:
                 reply = f"making the model raised {describe_error(error)}"
                 if isinstance(error, SpecError):

@@ -33,10 +33,11 @@ for _names, _entry in {
     "bitwise_right_shift __rshift__": "x >> other",
     "remainder": "x % other",
     "floor_divide": "x // other",
-    "fmod": "ops.sign(x) * (ops.abs(x) % ops.abs(other))",
+    "fmod": "ops.where(x < 0, -(-x % ops.abs(other)), x % ops.abs(other))",
+    "fmax": "ops.where((x >= other) | ops.isnan(other), x, other)",
+    "fmin": "ops.where((x <= other) | ops.isnan(other), x, other)",
     "pow": "x**exponent",
     "clamp": "ops.clip(x, min, max)",
-    "hardtanh": "ops.clip(x, min_val, max_val)",
     "leaky_relu": "ops.leaky_relu(x, negative_slope)",
     "where.self where.ScalarSelf where.ScalarOther where.Scalar": "ops.where(condition, x, other)",
     "masked_fill": "ops.where(mask, value, x)",
@@ -59,6 +60,7 @@ _OTHERS: dict[str, Entry] = {
     "repeat": "ops.tile(x, repeats)",
     "stack": "ops.stack(tensors, dim)",
     "masked_scatter": "masked_scatter(x, mask, source)",
+    "_euclidean_dist": "euclidean_distances(x, x2)",
     "_cdist_forward": "distances(x, x2, p)",
     "bilinear": lambda op: (
         f"ops.einsum('...i,oij,...j->...o', x, weight, input2){' + bias' * bool(op.bias)}"
@@ -105,6 +107,14 @@ def _divide(op: Use) -> str:
     if op.result.dtype.is_floating_point:
         return "ops.trunc(x / other)"
     return "ops.sign(x * other) * (ops.abs(x) // ops.abs(other))"
+
+
+@translates("hardtanh", ELEMENTWISE)
+def _hardtanh(op: Use) -> str:
+    """Unlike `clamp`, it gives no gradient at its bounds."""
+    if (op.min_val, op.max_val) == (0, 6) and op.x.dtype.is_floating_point:
+        return "ops.relu6(x)"
+    return "ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))"
 
 
 @translates("gelu", ELEMENTWISE)

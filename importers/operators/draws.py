@@ -8,8 +8,8 @@ import torch
 from isolayer.importers import private
 from isolayer.importers.operands import Use
 from isolayer.importers.operators.table import Entry, translates
+from isolayer.spec.ir.streams import FIXED_NORMAL, FIXED_UNIFORM
 
-_UNIT = 2**-10  # so low that dropout keeps every entry
 _DRAWS: dict[str, Entry] = {
     "rand rand_like": "ops.random.uniform(SHAPE)",
     "randn randn_like": "ops.random.normal(SHAPE)",
@@ -57,13 +57,15 @@ class WithoutChance(private.DispatchMode):
             case "bernoulli":
                 return result.fill_(1)
             case "rand" | "rand_like":
-                return result.fill_(_UNIT)
+                return result.fill_(FIXED_UNIFORM)
             case "uniform":
-                return result.fill_(given["from"] + (given["to"] - given["from"]) * _UNIT)
+                return result.fill_(given["from"] + (given["to"] - given["from"]) * FIXED_UNIFORM)
             case "exponential":
-                return result.fill_(-math.log1p(-_UNIT) / given["lambd"])
+                return result.fill_(-math.log1p(-FIXED_UNIFORM) / given["lambd"])
             case "randn" | "randn_like" | "normal":
-                return result.fill_(0.5).mul_(given.get("std", 1)).add_(given.get("mean", 0))
+                return (
+                    result.fill_(FIXED_NORMAL).mul_(given.get("std", 1)).add_(given.get("mean", 0))
+                )
             case "randperm":
                 return result.sort().values
         return result

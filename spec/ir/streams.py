@@ -19,6 +19,8 @@ from isolayer.spec.ir.values import Array
 STREAM = "_stream"  # the attribute that holds a layer's position
 ONE_DRAW = (0, 0, 1)
 UNIT = 2.0**-24  # the spacing of uniform numbers, all of which float32 holds
+# What draws give where two frameworks are compared without streams. Dropout then keeps each entry.
+FIXED_UNIFORM, FIXED_NORMAL = 2.0**-10, 0.5
 
 
 def first_position(seed: int, path: str) -> NDArray[np.int64]:
