@@ -11,7 +11,7 @@ INSTALLED := .venv/installed
 # The install compiles no bytecode, to save minutes, so each module must cache its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu published gpt2 imports
+.PHONY: test test-quick test-promises test-slow test-browser test-xla-gpu test-install test-oldest test-newest docs fuzz lint demo examples bench gpu published gpt2 imports imports-torchax
 
 test: $(INSTALLED)
 	$(MAKE) -j2 test-quick lint docs
@@ -90,8 +90,13 @@ published gpt2: $(INSTALLED)
 
 # Each part prints what disagrees, and the last three exit 1 if they miss their targets.
 imports: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet transformers timm expecttest
+	$(BIN)/python -m pip install --quiet transformers timm expecttest $$($(BIN)/pip freeze | grep '^torch==')
 	for name in samples sweep published speed; do $(BIN)/python -m benchmarks.importing.$$name || exit; done
+
+imports-torchax:
+	$(PYTHON) -m venv .venv/torchax
+	.venv/torchax/bin/pip install --quiet --no-compile --editable ".[jax,torch]" torch==2.11.0 torchax==0.0.13 transformers
+	.venv/torchax/bin/python -m benchmarks.importing.beside_torchax
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import itertools
 import logging
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -226,9 +226,9 @@ def _with_open_len(module: nn.Module) -> Iterator[None]:
         return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
 
     with contextlib.ExitStack() as undo:
-        for name in {type(each).__module__ for each in module.modules()}:
-            members = getattr(sys.modules.get(name), "__dict__", {})
-            if "len" not in members and not name.startswith("torch."):
+        for kind in {type(each) for each in module.modules()}:
+            members = getattr(inspect.unwrap(kind.forward), "__globals__", {})
+            if "len" not in members and not members.get("__name__", "").startswith("torch."):
                 members["len"] = length
                 undo.callback(members.pop, "len")
         yield

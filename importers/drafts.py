@@ -56,7 +56,7 @@ class Draft:
         names = roots.names_of_sizes(self.shapes, {*tree.root.fields, *tree.root.members})
         self._functions = {each.__name__: each for each in capture.translations.values()}
         taken = {*source.GLOBALS, *self._functions}
-        nests, rates = roots.Nests(taken), rates_in(*graphs)
+        nests, rates = roots.Nests(taken), rates_in(graphs[0], graphs[-1])
         shared = limits, capture.parameters, capture.translations, frozenset(taken), rates
         contexts = [Context(graph, bool(mode), *shared) for mode, graph in enumerate(graphs)]
         roots.write_root(contexts, arguments, names, nests)

@@ -31,9 +31,10 @@ def called_as_its_spec(made: object) -> tuple[torch.nn.Module, dict[str, int]]:
 
 
 def _largest_ints(nest: Any, path: str) -> Iterator[tuple[str, int]]:
-    if isinstance(nest, dict | list | tuple):
-        keys = nest if isinstance(nest, dict) else getattr(nest, "_fields", range(len(nest)))
-        for key, member in zip(keys, nest.values() if keys is nest else nest, strict=True):
+    if isinstance(nest, list | tuple):
+        nest = dict(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+    if isinstance(nest, dict):
+        for key, member in nest.items():
             yield from _largest_ints(member, join(path, str(key)))
     elif nest is not None and nest.numel() and nest.dtype in (torch.int64, torch.int32):
         yield path, max(int(nest.max()), 0)

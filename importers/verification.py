@@ -57,8 +57,8 @@ def _observed(
     found: dict[str, Any] = {f"result {at}": y.detach() for at, y in enumerate(results)}
     wanted = {f"the gradient of {path}": x for path, x in weights.items() if x.requires_grad}
     wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
-    ends, generator = [y for y in results if y.requires_grad], torch.Generator().manual_seed(0)
-    upstream = [torch.randn(y.shape, generator=generator).to(y.dtype) * _LOUD for y in ends]
+    ends = [y for y in results if y.requires_grad]
+    upstream = [_upstream(y, seed) for seed, y in enumerate(results) if y.requires_grad]
     with contextlib.suppress(*(RuntimeError,) * is_original):  # then it has no gradient to compare
         slopes = (
             torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True)
@@ -70,6 +70,11 @@ def _observed(
             for k, x in zip(wanted, slopes, strict=False)
         }
     return found | {f"the buffer {path}": x for path, x in buffers.items()}
+
+
+def _upstream(y: torch.Tensor, seed: int) -> torch.Tensor:
+    """Each result has a seed, since only one side may give another a gradient."""
+    return torch.randn(y.shape, generator=torch.Generator().manual_seed(seed)).to(y.dtype) * _LOUD
 
 
 def _largest(x: torch.Tensor | None) -> float:

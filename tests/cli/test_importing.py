@@ -9,7 +9,6 @@ from isolayer import load, lower
 from isolayer.cli import main
 from isolayer.cli.spec_files import load_specs, run_file
 
-pytestmark = pytest.mark.promises
 ORIGINAL = """
 import torch
 from torch import nn
@@ -27,6 +26,9 @@ def make():
     torch.manual_seed(0)
     return Mixer(), (torch.randn(3, 4), 2), {"shift": torch.randn(3)}
 
+def words():
+    return nn.Sequential(nn.Embedding(9, 4), nn.Dropout(0.3)), torch.tensor([[0, 8], [3, 1]])
+
 def broken():
     return nn.Sequential(nn.Linear(2, 2), nn.FractionalMaxPool2d(1, 1)), torch.ones(1, 2, 2)
 """
@@ -40,6 +42,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.promises
 def test_the_files_are_a_spec_to_keep(folder, capsys):
     assert main(["import", "original.py:make", "-o", "mixer.py"]) == 0
     assert "verified: the largest relative difference is" in capsys.readouterr().out
@@ -54,6 +57,17 @@ def test_the_files_are_a_spec_to_keep(folder, capsys):
     assert main(["check", "mixer.py", *against]) == 0
 
 
+@pytest.mark.slow
+def test_a_pair_with_ids_and_dropout_is_checked_whole(folder, capsys):
+    assert main(["import", "original.py:words", "-o", "words.py"]) == 0
+    arguments = ["check", "words.py", "--against", "torch=original.py:words"]
+    assert main(arguments) == 0
+    (folder / "words.py").write_text((folder / "words.py").read_text().replace("0.3", "0.2"))
+    assert main([*arguments, "--check", "values"]) == 1
+    assert "training=True" in capsys.readouterr().out
+
+
+@pytest.mark.promises
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from frameworks import each_framework, run
+from modules import imported
 from torch import nn
 from torch.nn.utils import prune
 
@@ -15,10 +16,6 @@ from isolayer.spec import SpecError
 from isolayer.spec.structure import array_fields
 
 pytestmark = pytest.mark.promises
-
-
-def imported(module, *args, **kwargs):
-    return Importer().run(module, args, kwargs)
 
 
 class Block(nn.Module):
@@ -203,7 +200,7 @@ class Adversary(nn.Module):
 
 
 def test_a_gradient_that_the_graph_lacks_is_noticed():
-    with pytest.raises(SpecError, match=r"disagrees .* the gradient of input 0"):
+    with pytest.raises(SpecError, match=r"(?s)disagrees .* gradient of input 0.*ctx, x: x.clone"):
         from_torch(Adversary(), torch.ones(3))
 
 
@@ -218,9 +215,8 @@ def test_a_name_stays_text():
     module = type('A"; b', (nn.Module,), {"forward": lambda self, x: {key: self.parts[key](x)}})()
     module.parts = nn.ModuleDict({key: nn.Linear(2, 2)})
     assert [*lower(from_torch(module, torch.ones(3, 2)), "numpy")(np.ones((1, 2)))] == [key]
-    module.register_parameter("not a name", nn.Parameter(torch.ones(1)))
+    module.register_parameter(key, nn.Parameter(torch.ones(1)))
+    assert key in state(lower(from_torch(module, torch.ones(3, 2)), "numpy"))
     module.parts['"'] = nn.ReLU()
-    with pytest.raises(
-        SpecError, match=r"(?s)'\"' cannot be a key.*'not a name' cannot be the name"
-    ):
+    with pytest.raises(SpecError, match="'\"' cannot be a key"):
         from_torch(module, torch.ones(3, 2))
