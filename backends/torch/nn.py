@@ -47,8 +47,19 @@ def conv(
     if all(isinstance(before, int) and before == after for before, after in cells):
         own, cells = [before for before, _ in cells], []
     kernel = weight.permute(count + 1, count, *range(count))
-    y = _CONV[count - 1](_padded(x, cells, 0), kernel, bias, stride, own, dilation, groups)
-    return y.movedim(1, -1)
+    x = _padded(x, cells, 0)
+    follows_kernel = _is_cheaper_to_move(x, kernel)
+    x = x.contiguous() if follows_kernel else x
+    y = _CONV[count - 1](x, kernel, bias, stride, own, dilation, groups).movedim(1, -1)
+    return y.contiguous() if follows_kernel else y
+
+
+def _is_cheaper_to_move(x: torch.Tensor, kernel: torch.Tensor) -> bool:
+    """PyTorch would copy a kernel in its own layout, as an import has, to that of the images."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not x.is_cpu:
+        return False
+    is_own = kernel.ndim == 4 and kernel.is_contiguous() and kernel.shape[2:] != (1, 1)
+    return is_own and kernel.numel() > 2 * x.numel()
 
 
 def conv_transpose(

@@ -103,9 +103,16 @@ from_transformers(
     text,
 )
 from_transformers("DebertaV2Model", TEXT, text)
-for _name in "Llama", "Mistral", "Qwen2", "Phi", "Olmo":
+for _name in "Llama", "Mistral", "Qwen2", "Phi", "Olmo", "Mixtral":
     from_transformers(f"{_name}ForCausalLM", DECODER, text)
-from_transformers("GemmaForCausalLM", DECODER | {"head_dim": 8}, text)
+for _name in "Gemma", "Gemma2", "Qwen3":
+    from_transformers(f"{_name}ForCausalLM", DECODER | {"head_dim": 8}, text)
+for _name in "Bloom", "Falcon":
+    from_transformers(f"{_name}ForCausalLM", {**TEXT, "use_cache": False}, text)
+from_transformers("ModernBertModel", TEXT | {"cls_token_id": 1, "sep_token_id": 2}, text)
+from_transformers(
+    "XLNetModel", {"vocab_size": 60, "d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 48}, text
+)
 from_transformers("GPT2LMHeadModel", {**TEXT, "use_cache": False, "n_inner": 48}, text)
 from_transformers("GPTNeoXForCausalLM", {**TEXT, "use_cache": False}, text)
 from_transformers("OPTForCausalLM", {**TEXT, "use_cache": False, "ffn_dim": 48}, text)
@@ -117,6 +124,12 @@ from_transformers(
     speech,
 )
 from_transformers("ViTForImageClassification", PATCHES, images("pixel_values", 32, 32))
+from_transformers("Dinov2Model", PATCHES, images("pixel_values", 48, 64))
+from_transformers(
+    "SwinModel",
+    {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
+    images("pixel_values", 32, 32),
+)
 from_transformers("CLIPVisionModel", PATCHES, images("pixel_values", 32, 32))
 from_transformers(
     "ResNetForImageClassification",
@@ -137,7 +150,7 @@ for _name in (
     "test_efficientnet_gn",
 ):
     from_timm(_name)
-for _name in "resnet10t", "regnetx_002", "mobilenetv3_small_050", "lcnet_035":
+for _name in "resnet10t", "regnetx_002", "mobilenetv3_small_050", "lcnet_035", "mobilenetv2_035":
     from_timm(_name)
 from_timm("test_vit", 48, 80, img_size=64, depth=2, drop_path_rate=0.1)
 from_timm("mixer_s32_224", 64, 64, img_size=64)

@@ -3,17 +3,25 @@
 python -m benchmarks.importing.published [NAME ...]
 """
 
+import runpy
 import sys
+import tempfile
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import numpy as np
 import torch
 import transformers
+from safetensors.numpy import save_file
 
 from benchmarks.importing.architectures import Arguments, ids, images, text, two_texts
 from benchmarks.importing.sweep import LIMIT, differences
+from isolayer import load, lower, state
 from isolayer.importers import Importer
+from isolayer.importers.importer import Import
 
 
 def speech(other: bool) -> dict[str, Any]:
@@ -31,6 +39,20 @@ MODELS: dict[str, tuple[str, Arguments]] = {
     "openai/whisper-tiny": ("WhisperForConditionalGeneration", speech),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("LlamaForCausalLM", text),
 }
+# transformers itself renames their arrays as it loads them, or ignores one.
+RENAMED = "google-bert/bert-base-uncased", "google/vit-base-patch16-224"
+WITH_SPARE_ARRAYS = ("google-t5/t5-small",)
+
+
+def difference_from_file(imported: Import, file: str, strict: bool) -> float:
+    """Of the written source, once it has loaded the published file with no `rename`."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "spec.py")
+        source.write_text(imported.draft.text("constants.safetensors"))
+        save_file(imported.draft.constants, source.with_name("constants.safetensors"))
+        spec = runpy.run_path(str(source))["model"]
+    loaded = state(load(lambda: lower(spec, "torch"), file, strict=strict))
+    return max(np.abs(loaded[path] - x).max() for path, x in state(imported.model).items())
 
 
 def agrees(name: str) -> bool:
@@ -41,6 +63,9 @@ def agrees(name: str) -> bool:
     imported = Importer().run(module, (), arguments(False))
     seconds, lines = time.perf_counter() - started, imported.draft.text("").count("\n")
     found = differences(imported.spec, module, arguments(True))
+    if name not in RENAMED:
+        file = huggingface_hub.hf_hub_download(name, "model.safetensors")
+        found["its file"] = difference_from_file(imported, file, name not in WITH_SPARE_ARRAYS)
     shown = ", ".join(f"{backend} {gap:.0e}" for backend, gap in found.items())
     print(f"{name}: {seconds:.0f} s, {lines} lines; {shown}", flush=True)
     return all(gap <= LIMIT for gap in found.values())

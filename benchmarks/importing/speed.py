@@ -30,8 +30,10 @@ CASES: dict[str, tuple[str, str, Callable[[], torch.Tensor]]] = {
 }
 
 
-def step_of(model: torch.nn.Module, x: torch.Tensor, result: str) -> Callable[[], float]:
-    optimizer = torch.optim.SGD(model.train().parameters(), RATE)
+def step_of(
+    model: torch.nn.Module, x: torch.Tensor, result: str, rate: float = RATE
+) -> Callable[[], float]:
+    optimizer = torch.optim.SGD(model.train().parameters(), rate)
 
     def step() -> float:
         optimizer.zero_grad()
@@ -42,7 +44,7 @@ def step_of(model: torch.nn.Module, x: torch.Tensor, result: str) -> Callable[[]
     return step
 
 
-def losses_on_jax(spec: Layer, x: np.ndarray, result: str) -> list[float]:
+def losses_on_jax(spec: Layer, x: np.ndarray, result: str, rate: float) -> list[float]:
     def loss(params: Any, model: Any) -> Any:
         outputs, model = model.bind(params).apply(x, training=True)
         return (outputs[result] ** 2).mean(), model
@@ -51,34 +53,46 @@ def losses_on_jax(spec: Layer, x: np.ndarray, result: str) -> list[float]:
     def step(model: Any) -> Any:
         params = model.params()
         (value, model), slopes = jax.value_and_grad(loss, has_aux=True)(params, model)
-        return value, model.bind({path: x - RATE * slopes[path] for path, x in params.items()})
+        return value, model.bind({path: x - rate * slopes[path] for path, x in params.items()})
 
-    model, losses = lower(spec, "jax", dtype="float64"), []
+    model, losses = lower(spec, "jax", dtype=x.dtype.name), []
     for _ in range(STEPS):
         value, model = step(model)
         losses.append(float(value))
     return losses
 
 
+def follows_on_jax(name: str, module: Any, spec: Layer, x: torch.Tensor, rate: float) -> bool:
+    """In the dtype of `x`."""
+    step = step_of(copy.deepcopy(module).to(x.dtype), x, "logits", rate)
+    theirs = [step() for _ in range(STEPS)]
+    with jax.enable_x64(x.dtype == torch.float64):
+        gap = np.abs(np.divide(losses_on_jax(spec, x.numpy(), "logits", rate), theirs) - 1).max()
+    print(f"{name}: from {theirs[0]:.3f} to {theirs[-1]:.3f}, JAX's losses differ by {gap:.0e}")
+    return bool(gap <= LIMIT)
+
+
+def small_resnet_follows() -> bool:
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2])
+    module, x = transformers.ResNetForImageClassification(config), torch.randn(8, 3, 32, 32)
+    return follows_on_jax("a small ResNet", module, Importer().run(module, (x,), {}).spec, x, 0.01)
+
+
 def meets_targets(name: str) -> bool:
     torch.manual_seed(0)
     kind, result, make_input = CASES[name]
-    module, x, gap = getattr(transformers, kind).from_pretrained(name), make_input(), 0.0
+    module, x, follows = getattr(transformers, kind).from_pretrained(name), make_input(), True
     spec = Importer().run(module, (x[:2, ..., :64],), {}).spec
     if kind.startswith("ResNet"):  # which draws nothing
         # In float32, or at a higher rate, rounding alone takes the original off its own course.
-        step = step_of(copy.deepcopy(module).double(), x.double(), result)
-        theirs = [step() for _ in range(STEPS)]
-        with jax.enable_x64():
-            ours = losses_on_jax(spec, x.double().numpy(), result)
-        gap = np.abs(np.divide(ours, theirs) - 1).max()
-        print(f"{name}: from {theirs[0]:.3f} to {theirs[-1]:.3f}, JAX's losses differ by {gap:.0e}")
+        follows = follows_on_jax(name, module, spec, x.double(), RATE)
     models = {"ours": lower(spec, "torch"), "theirs": module}
     times = milliseconds({key: step_of(each, x, result) for key, each in models.items()}, ROUNDS)
     ratios = [*np.divide(times["ours"], times["theirs"])]
     print(f"{name}: {with_spread(ratios, 2)} of {statistics.median(times['theirs']):.0f} ms")
-    return statistics.median(ratios) <= MOST and gap <= LIMIT
+    return statistics.median(ratios) <= MOST and follows
 
 
 if __name__ == "__main__":
-    sys.exit(not all([*map(meets_targets, CASES)]))
+    sys.exit(not all([small_resnet_follows(), *map(meets_targets, CASES)]))
