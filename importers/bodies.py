@@ -20,10 +20,11 @@ from isolayer.backends.codegen.statements import Statement, Variable, render
 from isolayer.backends.codegen.syntax import Binding, expression, fill, is_name, literal
 from isolayer.importers import operators, private
 from isolayer.importers.calls import Call, Graph, is_tensor, problem_at
+from isolayer.importers.limits import Limits
 from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
 from isolayer.importers.problems import ON_VALUES, Frame, Problem, frames_of, untranslated
 from isolayer.importers.rehearsal import Parameters
-from isolayer.importers.sizes import Limits, UnknownSizeError, code_of
+from isolayer.importers.sizes import UnknownSizeError, code_of
 from isolayer.importers.tidying import tidied, with_loops, with_shapes_named
 from isolayer.importers.tree import Method, Unit
 

@@ -15,6 +15,8 @@ from isolayer.importers.drafts import Capture, Draft
 from isolayer.importers.examples import Example, plain, resized, tensors_in
 from isolayer.importers.problems import Frame, Problem, authors_frame, listed, refusal, summary
 from isolayer.importers.rehearsal import Rehearsal, in_mode, without_changes
+from isolayer.importers.rewrites import IntricateSizeError
+from isolayer.importers.stand_ins import with_stand_ins
 from isolayer.importers.survey import survey
 from isolayer.importers.verification import TOLERANCE, Difference, UnrunnableError, Verifier
 from isolayer.spec import Layer, SpecError
@@ -96,10 +98,10 @@ class Importer:
         def rehearse() -> None:
             without_changes(module, *example.copied_call(arguments))
 
-        with capture.with_stand_ins(module, self.specs, rehearse):
+        with with_stand_ins(module, self.specs, rehearse):
             try:
                 return capture.captured(module, example, arguments, self._kept())
-            except capture.IntricateSizeError:
+            except IntricateSizeError:
                 example.has_fixed_sizes = True
             return capture.captured(module, example, arguments, self._kept())
 

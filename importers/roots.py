@@ -14,7 +14,8 @@ from isolayer.backends.codegen.statements import Statement, Variable
 from isolayer.backends.codegen.syntax import expression, fill, is_name, literal, unparse
 from isolayer.importers import private
 from isolayer.importers.bodies import Body, Context, add_method, dtype_code
-from isolayer.importers.sizes import Limits, code_of
+from isolayer.importers.limits import Limits
+from isolayer.importers.sizes import code_of
 
 _AXES = {4: "batch channels height width", 5: "batch channels depth height width"}
 

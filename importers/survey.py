@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from isolayer.importers import private
-from isolayer.importers.capture import WithoutNeedlessBranches, decompositions
+from isolayer.importers.capture import decompositions
 from isolayer.importers.operators import name_in_table
 from isolayer.importers.problems import (
     ON_VALUES,
@@ -18,6 +18,7 @@ from isolayer.importers.problems import (
     untranslated,
 )
 from isolayer.importers.rehearsal import followed, without_changes
+from isolayer.importers.rewrites import WithoutNeedlessBranches
 
 _LEAVES = f"a tensor's values leave PyTorch. Compute with tensors, {REPLACE_IT}"
 # A real call runs these where a capture has others.

@@ -35,6 +35,15 @@ class Difference(NamedTuple):
         return f"{self.size:.1e}, in {self.subject} {self.call}"
 
 
+class _WithPlainStrides(private.DispatchMode):
+    """PyTorch's batch norm on the CPU has wrong gradients for some strides of an axis of size 1."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.native_batch_norm_backward.default:
+            args = *(x.reshape(-1).view(x.shape) for x in args[:2]), *args[2:]
+        return op(*args, **kwargs or {})
+
+
 def _observed(
     module: nn.Module,
     args: Any,
@@ -59,7 +68,10 @@ def _observed(
     wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
     ends = [y for y in results if y.requires_grad]
     upstream = [_upstream(y, seed) for seed, y in enumerate(results) if y.requires_grad]
-    with contextlib.suppress(*(RuntimeError,) * is_original):  # then it has no gradient to compare
+    with contextlib.ExitStack() as stack:
+        if is_original:
+            stack.enter_context(contextlib.suppress(RuntimeError))  # then it has none to compare
+            stack.enter_context(_WithPlainStrides())
         slopes = (
             torch.autograd.grad(ends, [*wanted.values()], upstream, allow_unused=True)
             if ends and wanted

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from frameworks import each_framework, run
-from modules import imported
+from modules import imported, module_of
 from torch import nn
 from torch.nn.utils import prune
 
@@ -220,3 +220,10 @@ def test_a_name_stays_text():
     module.parts['"'] = nn.ReLU()
     with pytest.raises(SpecError, match="'\"' cannot be a key"):
         from_torch(module, torch.ones(3, 2))
+
+
+def test_pytorchs_own_wrong_gradient_for_a_batch_of_one_is_not_held_against_the_spec():
+    norm, x = nn.BatchNorm2d(3), torch.randn(1, 3, 4, 4)
+    model = imported(module_of(lambda self, x: self.norm(x).flatten(2).mT, norm=norm), x).model
+    model(x).backward(upstream := torch.randn(1, 16, 3))
+    torch.testing.assert_close(model.norm.bias.grad, upstream.sum((0, 1)))
