@@ -20,16 +20,20 @@ from isolayer.backends.codegen.statements import Statement, Variable, render
 from isolayer.backends.codegen.syntax import Binding, expression, fill, is_name, literal
 from isolayer.importers import operators, private
 from isolayer.importers.calls import Call, Graph, is_tensor, problem_at
+from isolayer.importers.examples import tensors_in
 from isolayer.importers.limits import Limits
 from isolayer.importers.operands import Array, UntranslatableError, Use, last_axis
 from isolayer.importers.problems import ON_VALUES, Frame, Problem, frames_of, untranslated
 from isolayer.importers.rehearsal import Parameters
 from isolayer.importers.sizes import UnknownSizeError, code_of
 from isolayer.importers.tidying import tidied, with_loops, with_shapes_named
-from isolayer.importers.tree import Method, Unit
+from isolayer.importers.tree import Method, Unit, lists_in
 
 # Such an argument says what the code means, and is no setting that equal layers could differ in.
 _STRUCTURAL = {"dim", "dims", "directions", "time_axis", "ord", "correction", "exponent"}
+_NARROW = torch.uint8, torch.int8, torch.int16  # which wrap around, where a spec's ints do not
+_WRAPPING = {"add", "sub", "rsub", "mul", "neg", "pow", "abs", "bitwise_not", "_to_copy", "copy"}
+_WRAPPING |= {"bitwise_left_shift", "__lshift__"}
 _WISHES = {"arange": "positions"}
 
 
@@ -107,9 +111,8 @@ class Body:
             self.statements.append(Statement(code, has_effect=True))
 
     def lines(self, result: ast.expr) -> list[str]:
-        lengths = {
-            f"self.{k}": len(x) for k, x in self._unit.members.items() if isinstance(x, list)
-        }
+        members = self._unit.members.items()
+        lengths = dict(x for name, member in members for x in lists_in(member, f"self.{name}"))
         statements = _needed(
             [*self.statements, Statement(result, prefix="return ")], self._assigning
         )
@@ -157,7 +160,10 @@ class Body:
             return fill(code_of(size, names), {name: self._sizes[x] for x, name in names.items()})
         except UnknownSizeError:
             if self._call is self._graph.root:
-                raise
+                if of_arguments or not size.free_symbols <= self._context.limits.example.keys():
+                    raise
+                self._context.limits.fix([size])  # a spec's sizes have no such function
+                return self.size(size)
         taken = {each.name for each in self.variables} | self._context.taken
         variable = self._sizes[size] = self._given_sizes[size] = Variable(free_name("size", taken))
         self.variables.append(variable)
@@ -189,19 +195,20 @@ class Body:
         sizes = body._given_sizes
         signature = tuple(x.name + ": int" * (x in sizes.values()) for x in body.variables)
         method = add_method(call.unit, call.module, signature, lines, self._context.training)
-        callee = self._call.reach[call.unit] + ("" if method == "forward" else f".{method}")
+        callee = self._call.access(call) + ("" if method == "forward" else f".{method}")
         code = ast.Call(expression(callee), [*(x() for x in arguments), *map(self.size, sizes)], [])
         # The calls of a list's entries keep their names, so that they can become a loop.
         is_listed = callee.endswith("]")
         wishes = [getattr(body.held[node].code, "name", "x") for node in gives]
-        if gives and (is_listed or len(gives) == 1):
-            wishes[-1] = getattr(arguments[0], "name", "x") if arguments else wishes[-1]
+        if gives and takes and (is_listed or len(gives) == 1):
+            wishes[-1] = _inherited(arguments[0], takes[0], gives[-1])
         is_handed_on = (
             is_listed and takes and len(gives) == 1 and takes[0].users.keys() <= {*call.nodes()}
         )
         names = names[:1] if len(wishes) == 1 else names  # the others are not used
         targets = self._targets(wishes, [] if is_handed_on else names, is_listed)
-        self.statements.append(Statement(code, targets, has_effect=not gives))
+        is_ordered = any(each.unit in self._graph.ordered for each in call.calls())
+        self.statements.append(Statement(code, targets, has_effect=not gives or is_ordered))
         self._assigning.update(targets if any(x.assigns for x in call.calls()) else ())
         for node, target in zip(gives, targets, strict=True):
             self.take(node, target, body.held[node].is_last)
@@ -258,9 +265,7 @@ class Body:
                 variable.is_wanted = True  # or one line would take them all
         first = next((x for x in node.all_input_nodes if x in self.held), None)
         wish = (
-            getattr(self.held[first].code, "name", "x")
-            if first
-            else _WISHES.get(use.name, node.name.partition("_")[0] or "x")
+            _inherited(self.held[first].code, first, node) if first else _WISHES.get(use.name, "x")
         )
         if len(nodes) == 1 < len(names):  # a step of some function, which gives several results
             is_apt = wish in names or (first and self.held[first].code in self.variables)
@@ -342,6 +347,13 @@ class Body:
             ):
                 use.with_channels_last(*tensors)
                 use.rank = use.result.ndim
+            if name in _WRAPPING and use.result.dtype in _NARROW:
+                low, count = torch.iinfo(use.result.dtype).min, 256**use.result.dtype.itemsize
+                template = (
+                    f"(({template}) + {-low}) % {count} - {-low}"
+                    if low
+                    else f"({template}) % {count}"
+                )
         given = vars(use) | {"DTYPE": use.result.dtype, "SHAPE": [*use.result.shape]}
         bindings = {key: lambda key=key: self._code(key, given[key], use) for key in given}
         return tidied(fill(template, bindings, drops_off=not function))
@@ -377,6 +389,14 @@ class Body:
         if not isinstance(value, int | float | str | None):
             raise UntranslatableError(f"its argument {name} is {value!r}")
         return expression(literal(value))
+
+
+def _inherited(code: Binding, operand: Node, result: Node) -> str:
+    """A result takes its operand's name, unless one has floats and the other not."""
+    kinds = {
+        x.is_floating_point() for node in (operand, result) for x in tensors_in(node.meta["val"])
+    }
+    return re.sub(r"_\d+$", "", getattr(code, "name", "x")) if len(kinds) == 1 else "x"
 
 
 def _needed(statements: list[Statement], wanted: set[Variable]) -> list[Statement]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +17,9 @@ from torch.fx import Node
 from isolayer.importers.capture import PREFIX, Captured
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.operators import WANTS_CHANNELS_LAST, name_in_table
+from isolayer.importers.private import tree_leaves
 from isolayer.importers.problems import Problem, authors_frame, frames_of
-from isolayer.importers.tree import Tree, Unit, fingerprint
+from isolayer.importers.tree import Field, Tree, Unit, fingerprint
 from isolayer.spec.ir.values import join
 
 MOST_LITERALS = 32  # entries of an array that is written out
@@ -27,6 +30,7 @@ class Call:
     unit: Unit
     key: str
     module: torch.nn.Module
+    name: str = ""  # the last part of its path
     steps: list[Node | Call] = field(default_factory=list)
     assigns: dict[str, Node] = field(default_factory=dict)  # by buffer
 
@@ -35,6 +39,12 @@ class Call:
         """The expression for each layer that its code can use: the shortest."""
         found = sorted(self.unit.descendants(), key=lambda pair: -pair[1].count("."))
         return dict(found)
+
+    def access(self, inner: Call) -> str:
+        """A shared layer goes by the name that the author called it by."""
+        codes = (code for unit, code in self.unit.descendants() if unit is inner.unit)
+        own = (x for x in codes if re.findall(r"\w+", x)[-1] == inner.name)
+        return next(own, self.reach[inner.unit]) if inner.unit.is_shared else self.reach[inner.unit]
 
     def calls(self) -> Iterator[Call]:
         yield self
@@ -64,7 +74,7 @@ class Graph:
     """One mode's program."""
 
     def __init__(self, captured: Captured, tree: Tree) -> None:
-        program, self.outline, self.equal_sizes = captured
+        program, self.outline, self.equal_sizes, assignments = captured
         self._tree = tree
         self.fields: dict[Node, tuple[Unit, str]] = {}
         self.literals: dict[Node, torch.Tensor] = {}
@@ -76,6 +86,9 @@ class Graph:
         self.arguments = [x for x, spec in given if spec.kind.name == "USER_INPUT" and is_tensor(x)]
         ends = [*zip(nodes[-1].args[0], signature.output_specs, strict=True)]
         self.results = [node for node, spec in ends if spec.kind.name == "USER_OUTPUT"]
+        del self.results[
+            len([x for x in tree_leaves(self.outline) if x is not None]) :
+        ]  # the marks
         changes = {spec.target: node for node, spec in ends if spec.kind.name == "BUFFER_MUTATION"}
         for node, spec in ends:
             if spec.kind.name == "PARAMETER_MUTATION":
@@ -85,7 +98,7 @@ class Graph:
             elif spec.kind.name == "USER_INPUT_MUTATION":
                 tree.notes.append("the module writes to an argument, which the spec leaves alone.")
         self.with_gradient = _with_gradient(nodes, [x for x, spec in given if _may_train(spec)])
-        self.live = _needed([*self.results, *changes.values()])
+        self.live = _needed([*self.results, *changes.values(), *assignments])
         self._calls: dict[Node, Call] = {}
         for node in nodes:
             if node in self.live and node.op == "call_function" and is_tensor(node):
@@ -93,10 +106,17 @@ class Graph:
         for node, spec in given:
             if node in self.live and spec.kind.name != "USER_INPUT":
                 self._find_field(node, spec.target, program)
+        counts = Counter(call.unit for call in self.root.calls())
+        # Each call of these may read what the last has assigned.
+        self.ordered = {
+            x for x, n in counts.items() if n > 1 and any(map(_is_buffer, x.fields.values()))
+        }
         self.touched = {*self.fields.values()}
         order = {node: at for at, node in enumerate(nodes)}
         for target, node in sorted(changes.items(), key=lambda pair: order[pair[1]]):
             self._assign(target, node)
+        for node in assignments:
+            self._assign_in(self._calls[node], self.fields[node.all_input_nodes[-1]], node)
         wanting = (x for x in self.live if name_in_table(x.target) in WANTS_CHANNELS_LAST)
         self.wants_last = {node.args[0] for node in wanting if _is_batch_of_images(node)}
 
@@ -115,7 +135,7 @@ class Graph:
                 continue
             last = call.steps[-1] if call.steps else None
             if not (isinstance(last, Call) and last.key == key):
-                call.steps.append(last := Call(unit, key, module))
+                call.steps.append(last := Call(unit, key, module, path.rpartition(".")[2]))
             call = last
         call.steps.append(node)
         self._calls[node] = call
@@ -123,12 +143,17 @@ class Graph:
     def _find_field(self, node: Node, target: str, program: ExportedProgram) -> None:
         owner, _, name = target.rpartition(".")
         module = self._module(owner)
-        tensor = getattr(module, f"{name}_orig", getattr(module, name, None))
+        tensor = getattr(module, name, None)
+        if name in vars(module):  # pruning's
+            tensor = getattr(module, f"{name}_orig", tensor)
         if not isinstance(tensor, torch.Tensor):
             self._add_constant(node, program.constants[target])
             return
         if name in vars(module):
             self.attributes.add((module, name))
+        if id(tensor) not in self._tree.places and self._follows_a_parameter(tensor):
+            text = f"{name} was worked out from a parameter once. Work it out in `forward`."
+            self.problems.append(problem_at(next(iter(node.users)), text))
         if id(tensor) not in self._tree.places:
             unit = self._tree.units.get(module, self._tree.root)
             name = self._tree.add_buffer(unit, name, tensor)
@@ -137,6 +162,10 @@ class Graph:
                 "moves with the model, and is not saved."
             )
         self.fields[node] = self._tree.places[id(tensor)]
+
+    def _follows_a_parameter(self, tensor: torch.Tensor) -> bool:
+        memory = {x.data_ptr() for x in self._tree.root.module.parameters() if x.numel()}
+        return bool(tensor.grad_fn) or tensor.data_ptr() in memory
 
     def _add_constant(self, node: Node, tensor: torch.Tensor) -> None:
         if tensor.numel() <= MOST_LITERALS:
@@ -153,11 +182,16 @@ class Graph:
 
     def _assign(self, target: str, node: Node) -> None:
         unit, name = self._tree.places[id(self._module(target))]
-        self.touched.add((unit, name))
         own = [call for call in self.root.calls() if call.unit is unit]
         order = {each: at for at, each in enumerate(self.root.nodes())}
-        if own and order.get(node, -1) <= max(map(order.__getitem__, own[-1].nodes()), default=-1):
-            own[-1].assigns[name] = node
+        last = max(map(order.__getitem__, own[-1].nodes()), default=-1) if own else -2
+        self._assign_in(own[-1] if order.get(node, -1) <= last else None, (unit, name), node)
+
+    def _assign_in(self, call: Call | None, place: tuple[Unit, str], node: Node) -> None:
+        unit, name = place
+        self.touched.add(place)
+        if call and call.unit is unit:
+            call.assigns[name] = node
         else:
             text = f"it changes {unit.path_of(name)}. Move that into its own layer."
             self.problems.append(problem_at(node, text))
@@ -196,6 +230,10 @@ def rates_in(evaluating: Graph, training: Graph) -> dict[Node, float]:
     usual, special = found(evaluating), found(training)
     pairs = zip(usual, special, strict=True) if len(usual) == len(special) else ()
     return {node: rate for (a, off), (b, rate) in pairs if rate and not off for node in (a, b)}
+
+
+def _is_buffer(each: Field) -> bool:
+    return not isinstance(each.tensor, torch.nn.Parameter)
 
 
 def _may_train(given: Any) -> bool:

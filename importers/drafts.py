@@ -44,7 +44,9 @@ class Capture:
 class Draft:
     """`conditions` are limits on sizes beside those that the capture has found."""
 
-    def __init__(self, capture: Capture, conditions: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, capture: Capture, conditions: Sequence[Any] = (), in_training: Sequence[Any] = ()
+    ) -> None:
         self.tree = tree = Tree(capture.module, capture.specs)
         graphs = [Graph(program, tree) for program in capture.programs]
         given, arguments = graphs[0].arguments, capture.arguments
@@ -59,7 +61,7 @@ class Draft:
         nests, rates = roots.Nests(taken), rates_in(graphs[0], graphs[-1])
         shared = limits, capture.parameters, capture.translations, frozenset(taken), rates
         contexts = [Context(graph, bool(mode), *shared) for mode, graph in enumerate(graphs)]
-        roots.write_root(contexts, arguments, names, nests)
+        roots.write_root(contexts, arguments, names, nests, in_training)
         self.shapes = [tuple(map(limits.settled, shape)) for shape in self.shapes]
         problems = [*capture.problems]
         for graph in graphs:
@@ -74,6 +76,7 @@ class Draft:
         patterns = roots.patterns(arguments, given, self.shapes, names, nests)
         self.signature = ", ".join(f"{name}={code}" for name, code in patterns.items())
         self.signature += "".join(f", {roots.shown(x, names)}" for x in limits.tests(names))
+        self.signature += "".join(f", {roots.shown(x, names)} in training" for x in in_training)
         decorator = f"@shaped({', '.join(patterns.values())})"
         families = Families(tree, taken, fields.declare, decorator, {*names.values()})
         top, self.constants = families.write(), fields.constants

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,24 @@ def plain(result: Any, dropped: Callable[[object], None] = lambda _: None) -> An
     return None
 
 
+def _filled(original: Any, own: Any) -> Any:
+    """`original`, with the tensors of `own`, which is in the containers of `plain`."""
+    if own is None or isinstance(original, torch.Tensor):
+        return original if own is None else own
+    if isinstance(original, list | tuple):
+        members = [*map(_filled, original, own)]
+        return getattr(original, "_make", type(original))(members)
+    if isinstance(original, Mapping):
+        filled = copy.copy(original) if isinstance(original, MutableMapping) else dict(original)
+        for key, member in own.items():
+            filled[key] = _filled(original[key], member)
+        return filled
+    record = copy.copy(original)
+    for name, member in own.items():
+        object.__setattr__(record, name, _filled(getattr(original, name), member))
+    return record
+
+
 class Example:
     """Arguments that hold tensors are the spec's. The others stay as they are given."""
 
@@ -56,14 +74,19 @@ class Example:
             for place in self._given
             if place not in self._places.values()
         ]
+        for name, place in self._places.items():
+            others: list[object] = []
+            plain(self._given[place], others.append)
+            self.fixed += [f"what is no tensor in {name}"] * bool(others)
         self.arguments: dict[str, Any] = {
-            name: tree_map(_own_copy, plain(self._given[place]))
+            name: tree_map(own_copy, plain(self._given[place]))
             for name, place in self._places.items()
         }
 
     def in_call(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The module's own call, with these in place of the example's arguments."""
-        given = self._given | {self._places[name]: x for name, x in arguments.items()}
+        places = ((self._places[name], x) for name, x in arguments.items())
+        given = self._given | {place: _filled(self._given[place], x) for place, x in places}
         args = tuple(x for place, x in given.items() if isinstance(place, int))
         return args, {place: x for place, x in given.items() if isinstance(place, str)}
 
@@ -89,7 +112,7 @@ def unpacked(made: object) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, 
     )
 
 
-def _own_copy(x: Any) -> Any:
+def own_copy(x: Any) -> Any:
     """One tensor as two arguments would be captured as one."""
     if not isinstance(x, torch.Tensor):
         return x

@@ -76,6 +76,14 @@ def _height(unit: Unit) -> int:
     return 1 + max(map(_height, inner), default=0)
 
 
+def _links_in(root: Unit) -> Iterator[tuple[str, str]]:
+    """Each child of the top layer that is one earlier layer again, with the code for that."""
+    for name, member in root.members.items():
+        codes = [code for unit, code in root.descendants() if unit is member]
+        if codes[1:] == [f"self.{name}"]:
+            yield name, codes[0]
+
+
 class Families:
     """`declare` gives a field's tag and options, as they follow its shape."""
 
@@ -93,6 +101,7 @@ class Families:
         self.classes: list[list[str]] = []
         self.shared: dict[Unit, tuple[str, str]] = {}  # its variable, and what makes it
         self.own_specs: dict[Unit, str] = {}
+        self._links = dict(_links_in(self._root))
         self.decorator, self.size_names = decorator, size_names  # of the top layer's `forward`
 
     def write(self) -> str:
@@ -125,7 +134,11 @@ class Families:
             if member not in self._of:
                 self._write_class(self._groups[member])
             made = self._of[member].new(member)
-        if member.spec or not member.is_shared:
+        if (
+            member.spec
+            or not member.is_shared
+            or member in map(self._root.members.get, self._links)
+        ):
             return made
         if member not in self.shared:
             wish = f"_{member.path.rpartition('.')[2]}"
@@ -136,7 +149,9 @@ class Families:
     def _write_class(self, units: list[Unit]) -> None:
         first = units[0]
         members = {
-            name: [self._made(unit.members[name]) for unit in units] for name in first.members
+            name: [self._made(unit.members[name]) for unit in units]
+            for name in first.members
+            if first is not self._root or name not in self._links
         }
         wish = type(first.module).__name__
         wish = wish if is_name(wish) else "Module"
@@ -156,11 +171,14 @@ class Families:
         for member, made in members.items():
             if _is_alike(made):
                 lines = [x for each in first.methods.values() for x in in_both_modes(each)]
-                family.has_fixed_depth = any(f"self.{member}[" in x for x in lines)
+                pick = rf'self\.{member}(\["[^"]*"\])*\[[^"]'
+                family.has_fixed_depth = any(re.search(pick, x) for x in lines)
                 code = self.code(made, family)
                 children.append(f"{member} = child(lambda self: {code})")
             else:
                 family.given[member] = made
+        for member, code in self._links.items() if first is self._root else ():
+            children.append(f"{member} = child(lambda self: {code})")
         methods = [*self._methods(family)]
         lines = []
         for each, (value, *_) in family.parameters().items():

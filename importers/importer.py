@@ -26,9 +26,13 @@ _INTRICATE = (
     "at the sizes that you need."
 )
 _UNSEEN = (
-    "A capture does not see what Python code does beside PyTorch, and integers in a spec do not "
-    "wrap around. Give a spec for such a module with Importer(specs=...)."
+    "A capture does not see what Python code does beside PyTorch. "
+    "Give a spec for such a module with Importer(specs=...)."
 )
+
+
+class DisagreementError(Exception):
+    pass
 
 
 class Import(NamedTuple):
@@ -91,7 +95,7 @@ class Importer:
         return {*self.translations, *(getattr(x, name) for x in packets for name in x.overloads())}
 
     def _captured(
-        self, module: nn.Module, example: Example, arguments: dict[str, Any]
+        self, module: nn.Module, example: Example, arguments: dict[str, Any], seen: Rehearsal
     ) -> capture.Captured:
         """In the module's present mode."""
 
@@ -100,10 +104,10 @@ class Importer:
 
         with with_stand_ins(module, self.specs, rehearse):
             try:
-                return capture.captured(module, example, arguments, self._kept())
+                return capture.captured(module, example, arguments, self._kept(), seen.tracked)
             except IntricateSizeError:
                 example.has_fixed_sizes = True
-            return capture.captured(module, example, arguments, self._kept())
+            return capture.captured(module, example, arguments, self._kept(), seen.tracked)
 
     def _outside_specs(self, problems: Iterable[Problem]) -> list[Problem]:
         replaced = tuple(f"{path}." for path in self.specs)
@@ -118,7 +122,7 @@ class Importer:
         for training in modes:
             with in_mode(module, training):
                 try:
-                    programs.append(self._captured(module, example, arguments))
+                    programs.append(self._captured(module, example, arguments, seen))
                 except Exception as error:
                     places = survey(module, *example.copied_call(arguments), self._kept())
                     whole = Problem("", None, f"torch.export cannot capture it. {summary(error)}")
@@ -132,16 +136,20 @@ class Importer:
         """As `from_torch`, but it prints nothing, and also gives the source and the evidence."""
         module = intake.in_float32(module)
         self._check(module)
-        with intake.plainly(module):
+        with intake.plainly():
             example = Example(module, args, kwargs)
             notes = [*self._notes(module, example)]
             doubled = _with_batch_of_two(module, example)
             for arguments in [doubled, example.arguments][doubled is example.arguments :]:
                 try:
                     return _verified(self._capture(module, example, arguments), example, notes)
-                except UnrunnableError as error:  # perhaps because what was doubled is no batch
-                    failure = Problem("", None, f"its translation is refused: {error}")
-        raise refusal(module, [failure])
+                # What was doubled may be no batch, or a batch of 1 may take another branch.
+                except UnrunnableError as error:
+                    problem = Problem("", None, f"its translation is refused: {error}")
+                    failure = refusal(module, [problem])
+                except DisagreementError as error:
+                    failure = SpecError(str(error))
+        raise failure
 
     def _notes(self, module: nn.Module, example: Example) -> Iterator[str]:
         """From the first call, which also shows whether the example is one."""
@@ -182,14 +190,19 @@ def _verified(found: Capture, example: Example, notes: list[str]) -> Import:
     """A capture takes each open size to be above 1, and so misses a branch on that."""
     draft = Draft(found)
     verifier = Verifier(found.module, example, draft)
-    differences = [verifier.at_the_example(), *verifier.at_other_sizes()]
-    differences += verifier.in_training(found.arguments) if len(found.programs) > 1 else ()
+    trains = len(found.programs) > 1
+    differences = [verifier.at_the_example(), *verifier.at_other_sizes(False)]
+    differences += (
+        [*verifier.in_training(found.arguments), *verifier.at_other_sizes(True)] if trains else []
+    )
     if (largest := max(differences)).size > TOLERANCE:
         causes = [f"- {x}" for x in listed(found.suspects)] or [_UNSEEN]
         heading = f"the import of {type(found.module).__name__} disagrees with it by {largest}."
-        raise SpecError("\n".join([heading, *causes]))
-    if special := verifier.sizes_that_differ_at_one():
-        draft = Draft(found, [size >= 2 for size in special])
+        raise DisagreementError("\n".join([heading, *causes]))
+    always = verifier.sizes_that_differ_at_one(False)
+    in_training = verifier.sizes_that_differ_at_one(True, always) if trains else []
+    if always or in_training:
+        draft = Draft(found, *([size >= 2 for size in own] for own in (always, in_training)))
         verifier = Verifier(found.module, example, draft)
     notes = [
         *notes,

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import gc
-import itertools
+import keyword
 import warnings
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from isolayer.importers import private
+from isolayer.importers.examples import own_copy
 from isolayer.importers.problems import Problem, frame_of, refusal
 from isolayer.spec import SpecError
 from isolayer.spec.ir.values import join
@@ -20,12 +21,26 @@ def in_float32(module: nn.Module) -> nn.Module:
     """Itself, or a copy on the CPU."""
     if not isinstance(module, nn.Module):
         raise SpecError(f"from_torch takes a torch.nn.Module, and not a {type(module).__name__}.")
-    if problems := [x for path, each in module.named_modules() for x in _obstacles(path, each)]:
+    problems = [x for path, each in module.named_modules() for x in _obstacles(path, each)]
+    if problems := problems or [*_ties_by_memory(module)]:
         raise refusal(module, problems)
     arrays = [*module.parameters(), *module.buffers()]
     if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in arrays):
         return module
-    return copy.deepcopy(module).cpu().float()
+    # Pruning leaves attributes that `deepcopy` refuses, and `float` converts no attribute.
+    attributes = (x for each in module.modules() for x in vars(each).values() if torch.is_tensor(x))
+    return copy.deepcopy(module, {id(x): own_copy(x) for x in attributes}).cpu().float()
+
+
+def _ties_by_memory(module: nn.Module) -> Iterator[Problem]:
+    firsts: dict[int, str] = {}
+    for path, x in module.named_parameters():
+        if x.numel() and (first := firsts.setdefault(x.data_ptr(), path)) != path:
+            text = (
+                f"it is another parameter than {first}, but shares its memory. Use one parameter "
+                "in both places, or give each its own with `clone`."
+            )
+            yield Problem(path, None, text)
 
 
 def _obstacles(path: str, module: nn.Module) -> Iterator[Problem]:
@@ -35,11 +50,13 @@ def _obstacles(path: str, module: nn.Module) -> Iterator[Problem]:
         yield Problem(path, None, "it only spreads work over devices. Import its `.module`.")
     arrays = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
     for key in [*private.children_of(module), *arrays]:
-        # The capture pastes each into Python code, between quotes.
-        if not key.isprintable() or {*key} & {*"\\'\""}:
+        # The capture pastes each into Python code.
+        if not key.isprintable() or {*key} & {*"\\'\""} or keyword.iskeyword(key):
             yield Problem(path, None, f"{key!r} cannot be a key. Rename it.")
     for name, x in arrays.items():
-        if x.is_meta:
+        if nn.parameter.is_lazy(x):
+            yield Problem(path, None, "it is lazy, and has no weights yet. Call it once first.")
+        elif x.is_meta:
             yield Problem(path, None, "it is on the meta device. Load its weights first.")
         elif x.layout != torch.strided:
             text = f"{name} is sparse. Make it dense, and a mask of it with torch.nn.utils.prune."
@@ -56,10 +73,8 @@ def _obstacles(path: str, module: nn.Module) -> Iterator[Problem]:
 
 
 @contextlib.contextmanager
-def plainly(module: nn.Module) -> Iterator[None]:
-    """Without PyTorch's compiler and shortcuts. Afterwards its attributes are as they were."""
-    is_lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
-    attributes = {} if is_lazy else {each: dict(vars(each)) for each in module.modules()}
+def plainly() -> Iterator[None]:
+    """Without PyTorch's compiler, shortcuts and warnings."""
     attention = torch.backends.mha
     with contextlib.ExitStack() as undo:
         undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
@@ -71,6 +86,4 @@ def plainly(module: nn.Module) -> Iterator[None]:
         # A capture makes millions of objects, and each full collection would walk them all.
         undo.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000)
-        for each, own in attributes.items():
-            undo.callback(vars(each).update, own)
         yield

@@ -62,6 +62,7 @@ class Limits:
 
     def _keep(self, condition: Any, is_authors: bool) -> None:
         if getattr(condition, "free_symbols", None):
+            condition = getattr(condition, "canonical", condition)
             self.conditions[condition] = is_authors or self.conditions.get(condition, False)
 
     def add(self, condition: Any, is_authors: bool) -> None:

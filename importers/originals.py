@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from isolayer.importers.examples import Example, plain, unpacked
+from isolayer.importers.intake import in_float32
 from isolayer.importers.operators.draws import WithoutChance
 from isolayer.spec.ir.values import join
 
@@ -13,6 +14,7 @@ from isolayer.spec.ir.values import join
 def called_as_its_spec(made: object) -> tuple[torch.nn.Module, dict[str, int]]:
     """The module, which now takes and gives what its spec does; and the example's largest ints."""
     module, args, kwargs = unpacked(made)
+    module = in_float32(module)
     example, fixed = Example(module, args, kwargs), list[WithoutChance]()
 
     def before(own: torch.nn.Module, args: Any, kwargs: Any) -> Any:

@@ -84,6 +84,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def pruned_name(hook: Any) -> str:
     return hook._tensor_name
 

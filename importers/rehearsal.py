@@ -5,6 +5,7 @@ import functools
 import inspect
 import pickle
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from isolayer.importers import private
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.problems import Problem, authors_frame, frame_of, running_frames
+from isolayer.importers.state import numbers_in, on_copies
 
 _HOOK = (
     "a hook has side effects, or changes gradients, which no spec could repeat. Remove it for the "
@@ -30,6 +32,16 @@ _UNREGISTERED = (
     "a parameter is not in `state_dict`, so it has become a constant. To train it, keep it in an "
     "nn.ModuleList or nn.ParameterList."
 )
+_PARAMETER = (
+    "a call changes the parameter {}. Move that to the training step; or if it happens only once, "
+    "import the module after that."
+)
+_WIDE = (
+    "its integers may pass 2**31, at which JAX's wrap around. There, turn on jax_enable_x64, or "
+    "keep the inputs small."
+)
+_SEED = "it seeds PyTorch, or has a generator of its own. Draw without, and seed the model."
+_LARGE_FACTOR, _ODD_SEED = 2**12, 0x15014E4
 _CHANCE = "it draws with `random` or NumPy, which would be captured as one outcome. Use torch.rand."
 Parameters = dict[nn.Module, list[tuple[str, torch.Size, torch.dtype]]]
 
@@ -48,9 +60,8 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
 
 
 def without_changes(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    buffers = {path: x.clone() for path, x in module.named_buffers()}
-    with torch.no_grad():
-        return torch.func.functional_call(module, buffers, args, kwargs)
+    with on_copies(module), torch.no_grad():
+        return module(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -93,15 +104,14 @@ def _pythons_chance() -> object:
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: repr(x) for name, x in vars(module).items() if isinstance(x, int | float)}
+def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters, and those that are only attributes."""
+    own = {**vars(module), **private.parameters_of(module)}
+    return {name: x for name, x in own.items() if isinstance(x, torch.Tensor)}
 
 
-def _tensor_attributes(module: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
-    own = (
-        (path, name, x) for path, each in module.named_modules() for name, x in vars(each).items()
-    )
-    return {(path, name): x.detach().clone() for path, name, x in own if torch.is_tensor(x)}
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | b.isnan()).all()))
 
 
 @dataclass
@@ -112,38 +122,56 @@ class Rehearsal:
     problems: list[Problem] = field(default_factory=list)
     suspects: list[Problem] = field(default_factory=list)
     changes: dict[tuple[nn.Module, str], Problem] = field(default_factory=dict)  # of attributes
+    # Those that replace a buffer, or whose buffers may change in several calls.
+    tracked: set[nn.Module] = field(default_factory=set)
+    _called: set[nn.Module] = field(default_factory=set)
 
     def watch(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """One call, in the module's present mode."""
-        before = {path: _plain_attributes(each) for path, each in module.named_modules()}
-        tensors = _tensor_attributes(module)
-        with contextlib.ExitStack() as undo:
-            for path, each in module.named_modules():
-                self.problems += [
-                    Problem(path, frame_of(x), _HOOK) for x in private.backward_hooks(each)
-                ]
-                for hooks in private.forward_hooks(each):
-                    own = {key: x for key, x in hooks.items() if not _is_a_librarys(x)}
-                    hooks.update(
-                        {k: functools.partial(self._hook, path, x) for k, x in own.items()}
-                    )
-                    undo.callback(hooks.update, own)
-                undo.enter_context(each.register_forward_pre_hook(self._call, with_kwargs=True))
-            with followed(module) as paths, _Watch(self, paths, module):
-                without_changes(module, args, kwargs)
-        for (path, name), x in _tensor_attributes(module).items():
-            if not torch.equal(x.nan_to_num(), tensors.get((path, name), x).nan_to_num()):
-                each, text = module.get_submodule(path), f"a call changes {name}. Make it a buffer."
-                self.changes[each, name] = Problem(path, frame_of(type(each).forward), text)
-        for path, each in module.named_modules():
-            for name, value in _plain_attributes(each).items():
-                if before[path].get(name, value) != value:
-                    text = (
-                        f"a call changes {name}, but the spec takes it as fixed. Make it a buffer."
-                    )
-                    self.suspects.append(Problem(path, frame_of(type(each).forward), text))
+        paths = {each: path for path, each in module.named_modules()}
+        counts = Counter(each for _, each in module.named_modules(remove_duplicate=False))
+        self.tracked |= {each for each, count in counts.items() if count > 1}
+        self._called.clear()
+        tensors = {each: _tensors_of(each) for each in paths}
+        with on_copies(module), torch.no_grad():
+            numbers = {each: numbers_in(each) for each in paths}
+            buffers = {each: dict(private.buffers_of(each)) for each in paths}
+            for each, path in paths.items():
+                self._add_hooks(each, path)
+            with followed(module) as running, _Watch(self, running, module):
+                module(*args, **kwargs)
+            for each, path in paths.items():
+                self._find_changes(each, path, numbers[each], tensors[each])
+                if any(x is not buffers[each].get(k) for k, x in private.buffers_of(each).items()):
+                    self.tracked.add(each)
+
+    def _add_hooks(self, module: nn.Module, path: str) -> None:
+        self.problems += [Problem(path, frame_of(x), _HOOK) for x in private.backward_hooks(module)]
+        for hooks in private.forward_hooks(module):
+            own = {key: x for key, x in hooks.items() if not _is_a_librarys(x)}
+            hooks.update({key: functools.partial(self._hook, path, x) for key, x in own.items()})
+        module.register_forward_pre_hook(self._call, with_kwargs=True)
+
+    def _find_changes(
+        self, module: nn.Module, path: str, numbers: dict[str, str], tensors: dict[str, Any]
+    ) -> None:
+        def found(text: str) -> Problem:
+            return Problem(path, frame_of(type(module).forward), text, module.training)
+
+        for name, value in numbers_in(module).items():
+            if numbers.get(name, value) != value:
+                text = f"a call changes {name}, but the spec takes it as fixed. Make it a buffer."
+                self.suspects.append(found(text))
+        for name, x in _tensors_of(module).items():
+            if _is_same(x, tensors.get(name, x)):
+                continue
+            if isinstance(tensors[name], nn.Parameter):
+                self.problems.append(found(_PARAMETER.format(name)))
+            else:
+                self.changes[module, name] = found(f"a call changes {name}. Make it a buffer.")
 
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        (self.tracked if module in self._called else self._called).add(module)
         with contextlib.suppress(TypeError, ValueError):
             given = inspect.signature(module.forward).bind(*args, **kwargs).arguments.items()
             tensors = [(k, x.shape, x.dtype) for k, x in given if isinstance(x, torch.Tensor)]
@@ -156,10 +184,20 @@ class Rehearsal:
         return result
 
 
+def _may_overflow(name: str, args: Any, result: Any) -> bool:
+    """As a hash does. The example may hold smaller ints than later calls."""
+    is_growing = name.strip("_").removeprefix("r").removeprefix("i") in ("mul", "lshift", "pow")
+    if not (is_growing and getattr(result, "dtype", None) == torch.int64 and result.numel()):
+        return False
+    has_large_factor = any(type(x) is int and abs(x) >= _LARGE_FACTOR for x in args)
+    return has_large_factor or bool(result.abs().max() >= 2**31)
+
+
 class _Watch(TorchFunctionMode):
     def __init__(self, found: Rehearsal, paths: list[str], module: nn.Module) -> None:
         super().__init__()
         self._found, self._paths, self._training = found, paths, module.training
+        torch.default_generator.manual_seed(_ODD_SEED)
         self._parameters = {*map(id, module.parameters())}
         self._chance, self._is_inside = _pythons_chance(), False
 
@@ -183,7 +221,13 @@ class _Watch(TorchFunctionMode):
             self._found.suspects.append(self._here(_UNREGISTERED))
         if function is torch.Tensor.register_hook:
             self._found.problems.append(self._here(_HOOK))
-        return function(*args, **kwargs or {})
+        if torch.initial_seed() != _ODD_SEED or (kwargs or {}).get("generator"):
+            self._found.problems.append(self._here(_SEED))
+            torch.default_generator.manual_seed(_ODD_SEED)
+        result = function(*args, **kwargs or {})
+        if _may_overflow(getattr(function, "__name__", ""), args, result):
+            self._found.suspects.append(self._here(_WIDE))
+        return result
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)

@@ -96,6 +96,10 @@ class Rewrites(WithoutNeedlessBranches):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            function, args = torch.Tensor.copy_, (args[0].detach(), args[1].detach())
         # The decomposed graph would forget `torch.no_grad()`.
         is_stopped = not torch.is_grad_enabled() and not private.is_in_autograd_function()
         name = getattr(function, "__name__", "")

@@ -115,6 +115,7 @@ def write_root(
     arguments: Mapping[str, Any],
     names: Mapping[Any, str],
     nests: Nests,
+    in_training: Sequence[Any],
 ) -> None:
     """The limits are known only once the calls of both modes have been written."""
     bodies = [Body(context, context.graph.root) for context in contexts]
@@ -131,7 +132,8 @@ def write_root(
     for context, body in zip(contexts, bodies, strict=True):
         graph = context.graph
         result = nests.code(graph.outline, (body.tensor(node)() for node in graph.results))
-        body.statements[:0] = [_required(x, body, names) for x in context.limits.tests(names)]
+        tests = [*context.limits.tests(names), *(in_training if context.training else ())]
+        body.statements[:0] = [_required(x, body, names) for x in tests]
         add_method(
             graph.root.unit, graph.root.module, parameters, body.lines(result), context.training
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import is_name, literal
 from isolayer.backends.registry import generated_backends
 from isolayer.importers import private
-from isolayer.importers.capture import pruned_fields
+from isolayer.importers.capture import masked_weights
 from isolayer.spec import Layer
 from isolayer.spec.ir.values import join
 
@@ -79,6 +79,15 @@ class Unit:
                 yield from unit.descendants(access)
 
 
+def lists_in(member: Any, code: str) -> Iterator[tuple[str, int]]:
+    """The code and the length of each."""
+    if isinstance(member, list):
+        yield code, len(member)
+    if not isinstance(member, Unit):
+        for key, inner in member.items() if isinstance(member, dict) else enumerate(member):
+            yield from lists_in(inner, f"{code}[{literal(key)}]")
+
+
 def units_in(member: Any, code: str = "") -> Iterator[tuple[Unit, str]]:
     if isinstance(member, Unit):
         yield member, code
@@ -92,15 +101,14 @@ def fingerprint(tensor: torch.Tensor) -> str:
     return hashlib.sha256(repr((array.shape, array.dtype)).encode() + array.tobytes()).hexdigest()
 
 
-def _own_fields(module: nn.Module) -> dict[str, Field]:
-    masks = {f"{name}_orig": f"{name}_mask" for name in pruned_fields(module).values()}
+def _own_fields(module: nn.Module, pruned: Iterable[str] = ()) -> dict[str, Field]:
+    masks = {f"{name}_orig": f"{name}_mask" for name in pruned}
     fields = {}
     for name, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
         values = tensor != 0 if name in masks.values() else tensor
         fields[name] = Field(name, values, is_saved=private.is_persistent(module, name))
     for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
-        is_trainable = tensor.requires_grad or name in masks
-        fields[name] = Field(name, tensor, is_trainable, mask=masks.get(name))
+        fields[name] = Field(name, tensor, tensor.requires_grad, mask=masks.get(name))
     return fields
 
 
@@ -111,7 +119,7 @@ class Tree:
         self.aliases: dict[str, str] = {}  # the first path of each array that has a further one
         self.places: dict[int, tuple[Unit, str]] = {}  # by a tensor's id
         self._ties: dict[frozenset[tuple[str, int]], Unit] = {}
-        self._specs = specs
+        self._specs, self._masked = specs, masked_weights(module)
         self.root = self._unit(module, "")
 
     def add_buffer(self, unit: Unit, wish: str, tensor: torch.Tensor) -> str:
@@ -152,7 +160,8 @@ class Tree:
         return [*members.values()] if [*members] == [*map(str, range(len(members)))] else members
 
     def _unit(self, module: nn.Module, path: str) -> Unit:
-        fields, children = _own_fields(module), private.children_of(module)
+        fields = _own_fields(module, self._masked[module].values())
+        children = private.children_of(module)
         ties = frozenset((name, id(each.tensor)) for name, each in fields.items() if each.is_saved)
         if known := self.units.get(module) or (not children and self._ties.get(ties)):
             self.units[module], known.is_shared = known, True

@@ -1,7 +1,8 @@
 """Compares an imported spec with its original: results, gradients and buffers."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -14,6 +15,7 @@ from isolayer.importers.drafts import Draft
 from isolayer.importers.examples import Example, plain, resized, tensors_in
 from isolayer.importers.operators.draws import WithoutChance
 from isolayer.importers.rehearsal import in_mode
+from isolayer.importers.state import on_copies
 from isolayer.spec import SpecError
 
 TOLERANCE = 1e-3  # of an array's largest entry
@@ -44,26 +46,54 @@ class _WithPlainStrides(private.DispatchMode):
         return op(*args, **kwargs or {})
 
 
+class _Trial(NamedTuple):
+    arguments: dict[str, Any]
+    training: bool
+    with_gradients: bool = True
+    is_repeated: bool = False  # a second call shows whatever the first has left behind
+
+
 def _observed(
     module: nn.Module,
-    args: Any,
-    kwargs: Any,
-    inputs: Sequence[torch.Tensor],
+    call: Callable[[Any], Any],
+    trial: _Trial,
     dtype: torch.dtype,
+    varies: bool,
     is_original: bool = False,
 ) -> dict[str, torch.Tensor | None]:
-    """Of a call that leaves the module as it is."""
+    """Of calls that leave the module as it is. `call` gives their `args` and `kwargs`."""
 
     def own(x: torch.Tensor) -> torch.Tensor:
-        return x.detach().to(dtype if x.is_floating_point() else x.dtype)
+        copy = x.detach().to(dtype if x.is_floating_point() else x.dtype)
+        return nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy.clone()
 
-    weights = {k: own(x).requires_grad_(x.requires_grad) for k, x in module.named_parameters()}
-    buffers = {k: own(x).clone() for k, x in module.named_buffers()}
-    with WithoutChance():
-        results = tensors_in(
-            plain(torch.func.functional_call(module, (weights, buffers), args, kwargs))
-        )
-    found: dict[str, Any] = {f"result {at}": y.detach() for at, y in enumerate(results)}
+    def results_of(arguments: dict[str, Any], with_gradients: bool) -> list[torch.Tensor]:
+        args, kwargs = call(arguments)
+        with WithoutChance(), torch.set_grad_enabled(with_gradients):
+            return tensors_in(plain(module(*args, **kwargs)))
+
+    arguments, inputs = _varied(trial.arguments, dtype, varies)
+    with on_copies(module, own):
+        shapes = {path: x.shape for path, x in module.named_buffers()}
+        results = results_of(arguments, trial.with_gradients)
+        found = {f"result {at}": y.detach().clone() for at, y in enumerate(results)}
+        if trial.with_gradients:
+            found |= _gradients(results, dict(module.named_parameters()), inputs, is_original)
+        if trial.is_repeated:
+            later = results_of(_scaled(trial.arguments, dtype), False)
+            found |= {f"result {at} of a second call": y for at, y in enumerate(later)}
+        # One that takes another shape is a table that each call can work out again.
+        kept = {path: x for path, x in module.named_buffers() if x.shape == shapes.get(path)}
+    return {**found, **{f"the buffer {path}": x.detach() for path, x in kept.items()}}
+
+
+def _gradients(
+    results: Sequence[torch.Tensor],
+    weights: Mapping[str, torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    is_original: bool,
+) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     wanted = {f"the gradient of {path}": x for path, x in weights.items() if x.requires_grad}
     wanted |= {f"the gradient of input {at}": x for at, x in enumerate(inputs) if x.requires_grad}
     ends = [y for y in results if y.requires_grad]
@@ -81,7 +111,7 @@ def _observed(
             k: x if x is None else x.to_dense() / _LOUD
             for k, x in zip(wanted, slopes, strict=False)
         }
-    return found | {f"the buffer {path}": x for path, x in buffers.items()}
+    return found
 
 
 def _upstream(y: torch.Tensor, seed: int) -> torch.Tensor:
@@ -135,79 +165,79 @@ class Verifier:
             if paths:
                 yield f"only the {side}'s `state_dict` has {', '.join(sorted(paths))}."
 
-    def _compared(
-        self, arguments: dict[str, Any], training: bool, dtype: torch.dtype
-    ) -> tuple[float, str] | None:
+    def _compared(self, trial: _Trial, dtype: torch.dtype) -> tuple[float, str] | None:
         """None if the original refuses the call."""
-        with in_mode(self._module, training), torch.enable_grad():
-            copies, inputs = _varied(arguments, dtype, self._varies)
+        how = trial, dtype, self._varies
+        with in_mode(self._module, trial.training):
             try:
-                theirs = _observed(
-                    self._module, *self._example.in_call(copies), inputs, dtype, True
-                )
+                theirs = _observed(self._module, self._example.in_call, *how, is_original=True)
             except Exception:
                 return None
-            copies, inputs = _varied(arguments, dtype, self._varies)
-            with _running_ours():
-                ours = _observed(self.model.train(training), (), copies, inputs, dtype)
+        with _running_ours(), torch.random.fork_rng([]):
+            ours = _observed(self.model.train(trial.training), lambda given: ((), given), *how)
         if any("gradient" in x for x in ours) and not any("gradient" in x for x in theirs):
             self._is_differentiable = False
         return max(_gaps(ours, theirs), default=(0, "no result"))
 
-    def _difference(self, arguments: dict[str, Any], training: bool) -> Difference | None:
+    def _difference(self, trial: _Trial) -> Difference | None:
         """Rounding alone can flip a ReLU, so float64 decides where float32 differs."""
-        found = self._compared(arguments, training, torch.float32)
+        found = self._compared(trial, torch.float32)
         if found and found[0] > TOLERANCE:
             cast(self.model, "float64")
             try:
-                found = self._compared(arguments, training, torch.float64) or found
+                found = self._compared(trial, torch.float64) or found
             finally:
                 cast(self.model, "float32")
-        shapes = ", ".join(str([*x.shape]) for x in tensors_in(arguments))
-        return found and Difference(
-            *found, f"for {shapes} in {'training' if training else 'evaluation'}"
-        )
+        shapes = ", ".join(str([*x.shape]) for x in tensors_in(trial.arguments))
+        mode = "training" if trial.training else "evaluation"
+        return found and Difference(*found, f"for {shapes} in {mode}")
 
     def at_the_example(self) -> Difference:
-        if not (found := self._difference(self._example.arguments, False)):
+        trial = _Trial(self._example.arguments, False, is_repeated=True)
+        if not (found := self._difference(trial)):
             self._varies = False
-            found = self._difference(self._example.arguments, False)
+            found = self._difference(trial)
         if not found:
-            raise UnrunnableError("the module itself runs only under torch.no_grad().")
+            raise UnrunnableError("the module runs only once, or only under torch.no_grad().")
         return found
 
     def in_training(self, arguments: dict[str, Any]) -> Iterator[Difference]:
-        return filter(None, [self._difference(arguments, True)])
+        return filter(None, [self._difference(_Trial(arguments, True, is_repeated=True))])
 
     def _fits(self, sizes: Mapping[Any, int]) -> bool:
         return min(sizes.values()) > 0 and all(x.subs(sizes) for x in self._draft.limits.conditions)
 
-    def _at(self, sizes: Mapping[Any, int]) -> Difference | None:
+    def _at(
+        self, sizes: Mapping[Any, int], training: bool, with_gradients: bool = False
+    ) -> Difference | None:
         """None too if the spec refuses the call, which is no wrong result."""
         if sizes == self._sizes or not self._fits(sizes):
             return None
         shapes = [[int(sympy.sympify(n).subs(sizes)) for n in x] for x in self._draft.shapes]
+        arguments = resized(self._example.arguments, shapes)
         with contextlib.suppress(UnrunnableError):
-            return self._difference(resized(self._example.arguments, shapes), False)
+            return self._difference(_Trial(arguments, training, with_gradients))
         return None
 
-    def at_other_sizes(self) -> Iterator[Difference]:
+    def at_other_sizes(self, training: bool) -> Iterator[Difference]:
         changed = dict(self._sizes)
         for symbol, size in self._sizes.items():
             others = (size + n for n in _STEPS if size + n > 1)
             changed[symbol] = next((n for n in others if self._fits(changed | {symbol: n})), size)
         doubled = {symbol: 2 * size for symbol, size in self._sizes.items()}
-        return filter(None, [self._at(changed) or self._at(doubled)])
+        how = training, not training  # the gradients are most of the time
+        return filter(None, [self._at(changed, *how) or self._at(doubled, *how)])
 
-    def sizes_that_differ_at_one(self) -> list[Any]:
-        """Each is tried alone only if something is amiss with all of them at 1."""
-        ones = {symbol: 1 for symbol in self._sizes if self._fits(self._sizes | {symbol: 1})}
-        if (found := self._at(self._sizes | ones)) and found.size <= TOLERANCE:
-            return []
-        alone = {symbol: self._at(self._sizes | {symbol: 1}) for symbol in ones}
-        return [x for x, each in alone.items() if each and each.size > TOLERANCE] or [*ones] * bool(
-            found
-        )
+    def sizes_that_differ_at_one(self, training: bool, known: Collection[Any] = ()) -> list[Any]:
+        """Each is tried alone, then with each other, and then all at once."""
+        found: list[Any] = []
+        symbols = [x for x in self._sizes if x not in known]
+        for count in sorted({1, 2, len(symbols)} - {0}):
+            for ones in itertools.combinations(symbols, count):
+                if {*found}.isdisjoint(ones):
+                    seen = self._at(self._sizes | dict.fromkeys(ones, 1), training)
+                    found += ones if seen and seen.size > TOLERANCE else ()
+        return found
 
 
 def _varied(
@@ -221,6 +251,15 @@ def _varied(
 
     leaves = private.tree_map(leaf, arguments)
     return private.tree_map(lambda x: x if x is None else x.clone(), leaves), tensors_in(leaves)
+
+
+def _scaled(arguments: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """With other floats, or a module that keeps its first input would seem to keep nothing."""
+
+    def other(x: Any) -> Any:
+        return x if x is None else x.to(dtype) * 0.75 if x.is_floating_point() else x.clone()
+
+    return private.tree_map(other, arguments)
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def conv(
 
 def _is_cheaper_to_move(x: torch.Tensor, kernel: torch.Tensor) -> bool:
     """PyTorch would copy a kernel in its own layout, as an import has, to that of the images."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not x.is_cpu:
+    if torch.compiler.is_compiling() or not x.is_cpu:
         return False
     is_own = kernel.ndim == 4 and kernel.is_contiguous() and kernel.shape[2:] != (1, 1)
     return is_own and kernel.numel() > 2 * x.numel()

@@ -68,6 +68,8 @@ class Sparsity(EveryCaseCheck):
             stored, is_masked = seen.trained[path], ~given[mask]
             if np.any(given[path][is_masked]):  # the case itself put other values than 0 there
                 continue
+            if self.model.is_port and not np.isfinite(stored[~is_masked]).all():
+                continue  # training has diverged, and a port may multiply that by its mask
             if problem := first_of(is_masked & (stored != 0), stored, np.zeros(stored.shape)):
                 verdict.add(path, f"after training, where {mask} is false, it {problem}", stored)
         return verdict

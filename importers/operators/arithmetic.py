@@ -14,7 +14,7 @@ _SAME_NAME_OF_TWO = "atan2 copysign hypot logaddexp maximum minimum"
 for _names, _entry in {
     **{name: f"ops.{name}(x)" for name in _SAME_NAME.split()},
     **{name: f"ops.{name}(x, other)" for name in _SAME_NAME_OF_TWO.split()},
-    "alias clone contiguous lift_fresh_copy": "x",
+    "alias clone contiguous lift_fresh_copy assigned": "x",
     "detach": lambda op: "ops.stop_gradient(x)" if op.has_gradient else "x",
     "neg": "-x",
     "round.default": "ops.round(x)",

@@ -227,3 +227,31 @@ def test_pytorchs_own_wrong_gradient_for_a_batch_of_one_is_not_held_against_the_
     model = imported(module_of(lambda self, x: self.norm(x).flatten(2).mT, norm=norm), x).model
     model(x).backward(upstream := torch.randn(1, 16, 3))
     torch.testing.assert_close(model.norm.bias.grad, upstream.sum((0, 1)))
+
+
+def test_what_is_no_tensor_in_an_argument_stays_as_it_is():
+    module, x = module_of(lambda self, b: b["x"] / b.get("temperature", 1)), torch.randn(2, 3)
+    found = imported(module, {"x": x, "temperature": 0.1})
+    torch.testing.assert_close(found.model({"x": x}), x / 0.1)
+    assert "what is no tensor in b" in found.report()
+
+
+def test_a_branch_at_size_one_limits_only_its_own_mode():
+    module = module_of(lambda self, x: x - x.mean(0) if self.training and len(x) > 1 else x)
+    model, x = imported(module, torch.randn(2, 3)).model, torch.randn(1, 3)
+    assert torch.equal(model.eval()(x), x)
+    with pytest.raises(SpecError, match="batch >= 2"):
+        model.train()(x)
+
+
+def test_a_pruned_weight_that_is_frozen_stays_so():
+    module = prune.l1_unstructured(nn.Linear(6, 4).double().requires_grad_(False), "weight", 0.5)
+    assert not [*imported(module, torch.randn(3, 6).double()).model.parameters()]
+
+
+def test_bytes_wrap_around():
+    module, x = (
+        module_of(lambda self, x: (x + 200).float()),
+        torch.tensor([1, 2], dtype=torch.uint8),
+    )
+    assert lower(from_torch(module, x), "numpy")([55, 56]).tolist() == [255, 0]

@@ -37,6 +37,29 @@ class Clipped(torch.autograd.Function):
     backward = staticmethod(lambda ctx, upstream: upstream.clamp(-100, 100))
 
 
+def starts(self, x):
+    if self.shift is None:
+        self.shift = x.mean(0).detach()
+    return x - self.shift
+
+
+def seeds(self, x):
+    torch.manual_seed(0)
+    return x + torch.rand_like(x)
+
+
+def with_view():
+    module = module_of(lambda self, x: self.dense(x) @ self.turned, dense=nn.Linear(3, 3))
+    module.turned = module.dense.weight.detach().T
+    return module
+
+
+def with_shared_memory():
+    module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    module[1].weight.data = module[0].weight.data.T
+    return module
+
+
 def with_recording_hook():
     module, seen = nn.Linear(3, 3), {}
     module.register_forward_hook(lambda _, x, y: seen.setdefault(len(seen), y) * 2)
@@ -56,6 +79,11 @@ def with_gradient_hook():
         (lambda: module_of(averages, mean=torch.zeros(3)), "changes mean. Make it a buffer"),
         (lambda: module_of(counts, steps=0), "disagrees.*a call changes steps"),
         (lambda: module_of(lambda self, x: Clipped.apply(x)), "disagrees.*autograd.Function"),
+        (lambda: module_of(starts, shift=None), "disagrees.*of a second call"),
+        (lambda: module_of(seeds), "it seeds PyTorch"),
+        (with_view, "turned was worked out from a parameter once"),
+        (with_shared_memory, "1.weight: it is another parameter than 0.weight"),
+        (lambda: nn.ModuleDict({"in": nn.ReLU()}), "'in' cannot be a key"),
         (with_recording_hook, "a hook has side effects"),
         (with_gradient_hook, "in weight: a hook sees its gradient"),
         (lambda: nn.Linear(4, 2), "the example call fails in evaluation.*2x3 and 4x2"),
@@ -83,10 +111,18 @@ def test_training_can_be_left_out():
 
 def test_what_makes_no_difference_yet_gets_a_note():
     def forward(self, x):
-        self.steps += 1
-        return x @ self.loose[0] * (self.steps < 1000)
+        self.steps["all"].append(x.sum())
+        return x @ self.loose[0] * (len(self.steps["all"]) < 1000) + x.long() * 50257 % 11
 
-    module = module_of(forward, steps=0, loose=[parameter(3, 3)])
+    module = module_of(forward, steps={"all": []}, loose=[parameter(3, 3)])
     report = imported(module, X).report()
     assert "a call changes steps" in report and "a parameter is not in `state_dict`" in report
-    assert module.steps == 0
+    assert "may pass 2**31" in report and module.steps == {"all": []}
+
+
+def test_a_refused_import_leaves_the_weights_alone():
+    module = nn.Embedding(5, 4, max_norm=0.1)
+    before = module.weight.detach().clone()
+    with pytest.raises(SpecError, match="a call changes the parameter weight"):
+        imported(module, torch.arange(3))
+    assert torch.equal(module.weight, before)

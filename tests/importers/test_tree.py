@@ -7,10 +7,11 @@ import pytest
 import torch
 from frameworks import each_framework, run
 from modules import imported, module_of, parameter
+from safetensors.torch import load_model
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from isolayer import load, lower
+from isolayer import load, lower, save
 
 pytestmark = pytest.mark.promises
 
@@ -43,11 +44,13 @@ def test_the_written_spec_loads_the_state_dict_as_it_is(pair, backend):
     np.testing.assert_allclose(run(model, x.numpy()), module(x).detach(), atol=1e-6)
 
 
-def test_weights_trained_here_load_back(pair):
+def test_weights_trained_here_load_back(pair, tmp_path):
     model, module, x = copy.deepcopy(pair[1].model), awkward(), torch.randn(5, 3)
     assert dict(model.named_parameters()).keys() == dict(module.named_parameters()).keys()
     model(x).sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     module.load_state_dict(model.state_dict())
-    torch.testing.assert_close(module(x), model(x))
+    save(model, tmp_path / "weights.safetensors")
+    load_model(other := awkward(), tmp_path / "weights.safetensors")
+    torch.testing.assert_close([module(x), other(x)], [model(x)] * 2)
     assert "note" not in pair[1].report()
