@@ -14,6 +14,7 @@ from isolayer.spec import SpecError
 def import_module(place: str, output: Path, overwrites: bool, evaluation_only: bool) -> None:
     from isolayer.importers import Importer
     from isolayer.importers.examples import unpacked
+    from isolayer.importers.problems import summary
 
     file, _, name = place.rpartition(":")
     if not (file and name.isidentifier()):
@@ -31,10 +32,17 @@ def import_module(place: str, output: Path, overwrites: bool, evaluation_only: b
         raise SpecError(
             f"{file} has no function {name!r}, which should give a module and its example."
         )
-    importer = next((x for x in members.values() if isinstance(x, Importer)), Importer())
+    own = {id(x): x for x in members.values() if isinstance(x, Importer)}
+    if len(own) > 1:
+        raise SpecError(f"{file} has {len(own)} Importers at its top level. Keep one there.")
+    importer = next(iter(own.values()), Importer())
     if evaluation_only:
         importer = dataclasses.replace(importer, evaluation_only=True)
-    found = importer.run(*unpacked(members[name]()))
+    try:
+        made = members[name]()
+    except Exception as error:
+        raise SpecError(f"{name}() in {file} raised {summary(error)}") from error
+    found = importer.run(*unpacked(made), as_written=True)
     contents = {output: found.draft.text(constants.name).encode()}
     if found.draft.constants:
         contents[constants] = encoded(found.draft.constants, {"isolayer_constants": "1"})

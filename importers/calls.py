@@ -17,7 +17,7 @@ from torch.fx import Node
 from isolayer.importers.capture import PREFIX, Captured
 from isolayer.importers.examples import tensors_in
 from isolayer.importers.operators import WANTS_CHANNELS_LAST, name_in_table
-from isolayer.importers.private import tree_leaves
+from isolayer.importers.private import expression_of, tree_leaves
 from isolayer.importers.problems import Problem, authors_frame, frames_of
 from isolayer.importers.tree import Field, Tree, Unit, fingerprint
 from isolayer.spec.ir.values import join
@@ -80,7 +80,7 @@ class Graph:
         self.literals: dict[Node, torch.Tensor] = {}
         self.root = Call(tree.root, "", tree.root.module)
         self.problems: list[Problem] = []
-        self.attributes: set[tuple[torch.nn.Module, str]] = set()  # that it reads, and no buffers
+        self.attributes: set[tuple[torch.nn.Module, str]] = set()  # that it reads
         nodes, signature = [*program.graph.nodes], program.graph_signature
         given = [*zip(nodes, signature.input_specs, strict=False)]
         self.arguments = [x for x, spec in given if spec.kind.name == "USER_INPUT" and is_tensor(x)]
@@ -149,8 +149,7 @@ class Graph:
         if not isinstance(tensor, torch.Tensor):
             self._add_constant(node, program.constants[target])
             return
-        if name in vars(module):
-            self.attributes.add((module, name))
+        self.attributes.add((module, name))
         if id(tensor) not in self._tree.places and self._follows_a_parameter(tensor):
             text = f"{name} was worked out from a parameter once. Work it out in `forward`."
             self.problems.append(problem_at(next(iter(node.users)), text))
@@ -195,6 +194,12 @@ class Graph:
         else:
             text = f"it changes {unit.path_of(name)}. Move that into its own layer."
             self.problems.append(problem_at(node, text))
+
+    def sizes(self) -> Iterator[Any]:
+        """Those that depend on the arguments."""
+        values = (x for node in self.live for x in tree_leaves(node.meta.get("val")))
+        sizes = (expression_of(n) for x in values for n in getattr(x, "shape", [x]))
+        return iter(sorted({n for n in sizes if getattr(n, "args", None)}, key=str))
 
     def crossings(self, call: Call) -> tuple[list[Node], list[Node]]:
         """The tensors that a call takes from outside, and those that it gives."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import sympy
 from torch import nn
 
 from isolayer.backends.codegen.syntax import is_name
@@ -39,6 +40,7 @@ class Capture:
     changes: Mapping[tuple[nn.Module, str], Problem]  # if the graph reads such an attribute
     translations: Mapping[Any, Callable[..., Any]]
     specs: Mapping[str, Layer]
+    as_written: bool  # the user's own code is run from its copy in the source
 
 
 class Draft:
@@ -53,11 +55,16 @@ class Draft:
         self.limits = limits = roots.limits_of([x.arguments for x in graphs], tensors_in(arguments))
         for first, second in (pair for graph in graphs for pair in graph.equal_sizes):
             limits.identify(first, second)
+        for graph in graphs:
+            limits.check_rounding(graph.sizes())
         limits.conditions |= dict.fromkeys(conditions, True)
         self.shapes = [tuple(map(limits.settled, shape_of(node))) for node in given]
         names = roots.names_of_sizes(self.shapes, {*tree.root.fields, *tree.root.members})
         self._functions = {each.__name__: each for each in capture.translations.values()}
+        self._as_written = capture.as_written
         taken = {*source.GLOBALS, *self._functions}
+        if self._as_written:
+            taken |= source.own_names(capture.specs.values(), self._functions)
         nests, rates = roots.Nests(taken), rates_in(graphs[0], graphs[-1])
         shared = limits, capture.parameters, capture.translations, frozenset(taken), rates
         contexts = [Context(graph, bool(mode), *shared) for mode, graph in enumerate(graphs)]
@@ -86,7 +93,11 @@ class Draft:
         name = type(capture.module).__name__
         self._title = f"{name if is_name(name) else 'A module'}, imported from PyTorch."
 
-    def text(self, constants_file: str) -> str:
+    def shapes_at(self, sizes: Mapping[Any, int]) -> list[list[int]]:
+        """Those of the arguments."""
+        return [[int(sympy.sympify(n).subs(sizes)) for n in shape] for shape in self.shapes]
+
+    def text(self, constants_file: str | None) -> str:
         """Its source, which reads `constants` from that file if there are any."""
         copied = dict(self._functions)
         made = {name: source.constructor_of(x, copied) for name, x in self._own_specs.items()}
@@ -94,9 +105,13 @@ class Draft:
         return source.file_text(self._title, self._definitions, assignments, copied, constants_file)
 
     def spec(self) -> Layer:
-        """With the module's weights. The user's own code is used as it is, and needs no source."""
-        text = source.file_text(self._title, self._definitions, self._assignments, {}, None)
-        spec = _executed(text, {**self._own_specs, **self._functions, "CONSTANTS": self.constants})
+        """With the module's weights."""
+        if self._as_written:
+            text, given = self.text(None), {}
+        else:
+            text = source.file_text(self._title, self._definitions, self._assignments, {}, None)
+            given = {**self._own_specs, **self._functions}
+        spec = _executed(text, {**given, "CONSTANTS": self.constants})
         arrays: dict[str, object] = {}
         for unit in self.tree.units.values():
             own = {each.name: each.tensor for each in unit.fields.values() if each.is_saved}

@@ -11,6 +11,7 @@ import torch
 from isolayer.backends.codegen.loops import free_name
 from isolayer.backends.codegen.syntax import is_name
 from isolayer.importers.private import tree_leaves, tree_map
+from isolayer.importers.state import holds_tensors
 from isolayer.spec import SpecError
 
 
@@ -52,6 +53,20 @@ def _filled(original: Any, own: Any) -> Any:
     return record
 
 
+def _refuse_hidden_tensors(given: object) -> None:
+    if holds_tensors(given):
+        raise SpecError(
+            f"an argument holds tensors in a {type(given).__name__}. Leave it out, or wrap the "
+            "module in one that takes them in tuples, lists, dicts or dataclasses."
+        )
+
+
+def _unshared(given: Any) -> Any:
+    """A call may fill an object of the user's, such as an empty cache."""
+    is_object = hasattr(given, "__dict__") and not (callable(given) or inspect.ismodule(given))
+    return copy.deepcopy(given) if is_object and not tensors_in(plain(given)) else given
+
+
 class Example:
     """Arguments that hold tensors are the spec's. The others stay as they are given."""
 
@@ -74,6 +89,8 @@ class Example:
             for place in self._given
             if place not in self._places.values()
         ]
+        for given in self._given.values():
+            plain(given, _refuse_hidden_tensors)
         for name, place in self._places.items():
             others: list[object] = []
             plain(self._given[place], others.append)
@@ -86,7 +103,8 @@ class Example:
     def in_call(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The module's own call, with these in place of the example's arguments."""
         places = ((self._places[name], x) for name, x in arguments.items())
-        given = self._given | {place: _filled(self._given[place], x) for place, x in places}
+        given = {place: _unshared(x) for place, x in self._given.items()}
+        given |= {place: _filled(self._given[place], x) for place, x in places}
         args = tuple(x for place, x in given.items() if isinstance(place, int))
         return args, {place: x for place, x in given.items() if isinstance(place, str)}
 

@@ -63,15 +63,15 @@ def ranked(x: Tensor, axis: int, descending: bool, k: int | None = None) -> tupl
     return ops.take_along_axis(x, order, axis), order
 
 
-def nearest(x: Tensor, sizes: Sequence[int], factors: Sequence[float] | None = None) -> Tensor:
-    """PyTorch's "nearest", which takes the cell in which a new one starts."""
+def nearest(
+    x: Tensor, sizes: Sequence[int], factors: Sequence[float] | None = None, shift: float = 0
+) -> Tensor:
+    """PyTorch's "nearest", which rounds in float32. A shift of 0.5 gives its "nearest-exact"."""
     for axis, size in enumerate(sizes, 1):
-        cells = ops.arange(size)
-        if factors:
-            sources = ops.floor(cells.astype("float32") * (1 / factors[axis - 1])).astype(int)
-        else:
-            sources = cells * x.shape[axis] // size
-        x = ops.take(x, ops.minimum(sources, x.shape[axis] - 1), axis)
+        cells, length = ops.arange(size), x.shape[axis]
+        ratio = 1 / factors[axis - 1] if factors else length / size
+        sources = ops.floor((cells.astype("float32") + shift) * ratio).astype(int)
+        x = ops.take(x, ops.minimum(sources, length - 1), axis)
     return x
 
 
@@ -83,6 +83,8 @@ def interpolated(
         cells, last = ops.arange(size, dtype=float), x.shape[axis] - 1
         if factors:
             places = (cells + 0.5) / factors[axis - 1] - 0.5
+            # PyTorch's linear kind leaves an axis alone whose size stays.
+            places = places if cubic else ops.where(ops.asarray(size) == last + 1, cells, places)
         else:
             places = cells * last / ops.maximum(ops.astype(size - 1, float), 1)
         total = ops.asarray(0)

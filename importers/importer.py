@@ -25,6 +25,10 @@ _INTRICATE = (
     "its sizes grow too intricate for PyTorch to follow, so only the batch stays open. Import it "
     "at the sizes that you need."
 )
+_OWN_CODE = (
+    "Check your translations and specs. A spec gets only those weights whose names and layouts are "
+    "the submodule's, and its file gets no other array."
+)
 _UNSEEN = (
     "A capture does not see what Python code does beside PyTorch. "
     "Give a spec for such a module with Importer(specs=...)."
@@ -89,6 +93,9 @@ class Importer:
                     f"translations has {operator!r}: {function!r}. Give an operator, such as "
                     "torch.ops.aten.erfinv, and a function that has a name."
                 )
+        functions = {*self.translations.values()}
+        if len({each.__name__ for each in functions}) < len(functions):
+            raise SpecError("two functions in translations have the same name. Rename one.")
 
     def _kept(self) -> set[Any]:
         packets = (x for x in self.translations if hasattr(x, "overloads"))
@@ -113,7 +120,9 @@ class Importer:
         replaced = tuple(f"{path}." for path in self.specs)
         return [x for x in problems if not f"{x.path}.".startswith(replaced)]
 
-    def _capture(self, module: nn.Module, example: Example, arguments: dict[str, Any]) -> Capture:
+    def _capture(
+        self, module: nn.Module, example: Example, arguments: dict[str, Any], as_written: bool
+    ) -> Capture:
         modes, seen = [False] if self.evaluation_only else [False, True], Rehearsal()
         for training in modes:
             with in_mode(module, training), _running_theirs(module, training):
@@ -130,26 +139,33 @@ class Importer:
                     problems += [x._replace(in_training=training) for x in found]
                     raise refusal(module, problems) from error
         found_so_far = seen.parameters, problems, self._outside_specs(seen.suspects), seen.changes
-        return Capture(module, arguments, programs, *found_so_far, self.translations, self.specs)
+        return Capture(
+            module, arguments, programs, *found_so_far, self.translations, self.specs, as_written
+        )
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Import:
-        """As `from_torch`, but it prints nothing, and also gives the source and the evidence."""
+    def run(self, module: nn.Module, args: Any, kwargs: Any, as_written: bool = False) -> Import:
+        """As `from_torch`, but it prints nothing, and also gives the source and the evidence.
+
+        With `as_written` it verifies the source by itself, with its copies of your own code.
+        """
         module = intake.in_float32(module)
         self._check(module)
         with intake.plainly():
             example = Example(module, args, kwargs)
             notes = [*self._notes(module, example)]
-            doubled = _with_batch_of_two(module, example)
-            for arguments in [doubled, example.arguments][doubled is example.arguments :]:
-                try:
-                    return _verified(self._capture(module, example, arguments), example, notes)
-                # What was doubled may be no batch, or a batch of 1 may take another branch.
-                except UnrunnableError as error:
-                    problem = Problem("", None, f"its translation is refused: {error}")
-                    failure = refusal(module, [problem])
-                except DisagreementError as error:
-                    failure = SpecError(str(error))
-        raise failure
+
+            def attempt(arguments: dict[str, Any]) -> Import:
+                return _verified(
+                    self._capture(module, example, arguments, as_written), example, notes
+                )
+
+            try:
+                return _most_open(attempt, module, example)
+            except UnrunnableError as error:
+                problem = Problem("", None, f"its translation is refused: {error}")
+                raise refusal(module, [problem]) from error
+            except DisagreementError as error:
+                raise SpecError(str(error)) from None
 
     def _notes(self, module: nn.Module, example: Example) -> Iterator[str]:
         """From the first call, which also shows whether the example is one."""
@@ -186,6 +202,21 @@ def _running_theirs(module: nn.Module, training: bool) -> Iterator[None]:
         raise refusal(module, [Problem("", authors_frame(frames), text, training)]) from error
 
 
+def _most_open(attempt: Callable[[Any], Import], module: nn.Module, example: Example) -> Import:
+    """PyTorch captures a size of 1 as fixed, so a larger call is captured where that agrees too."""
+    arguments, found = _with_batch_of_two(module, example), None
+    if arguments is not example.arguments:
+        with contextlib.suppress(UnrunnableError, DisagreementError):
+            found = attempt(arguments)
+    found = found or attempt(example.arguments)
+    limits = found.draft.limits
+    if pinned := limits.pinned():
+        larger = {x: n * (2 if x in pinned else 1) for x, n in limits.example.items()}
+        with contextlib.suppress(UnrunnableError, DisagreementError, SpecError):
+            return attempt(resized(example.arguments, found.draft.shapes_at(larger)))
+    return found
+
+
 def _verified(found: Capture, example: Example, notes: list[str]) -> Import:
     """A capture takes each open size to be above 1, and so misses a branch on that."""
     draft = Draft(found)
@@ -196,13 +227,15 @@ def _verified(found: Capture, example: Example, notes: list[str]) -> Import:
         [*verifier.in_training(found.arguments), *verifier.at_other_sizes(True)] if trains else []
     )
     if (largest := max(differences)).size > TOLERANCE:
-        causes = [f"- {x}" for x in listed(found.suspects)] or [_UNSEEN]
+        causes = [f"- {x}" for x in listed(found.suspects)]
+        causes += [_OWN_CODE] if found.specs or found.translations else []
         heading = f"the import of {type(found.module).__name__} disagrees with it by {largest}."
-        raise DisagreementError("\n".join([heading, *causes]))
+        raise DisagreementError("\n".join([heading, *(causes or [_UNSEEN])]))
     always = verifier.sizes_that_differ_at_one(False)
     in_training = verifier.sizes_that_differ_at_one(True, always) if trains else []
-    if always or in_training:
-        draft = Draft(found, *([size >= 2 for size in own] for own in (always, in_training)))
+    limits = [*(size >= 2 for size in always), *verifier.limits_on_small_sizes()]
+    if limits or in_training:
+        draft = Draft(found, limits, [size >= 2 for size in in_training])
         verifier = Verifier(found.module, example, draft)
     notes = [
         *notes,

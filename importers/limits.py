@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import sympy
 
-from isolayer.importers.sizes import UnknownSizeError, code_of
+from isolayer.importers.sizes import ROUNDINGS, UnknownSizeError, code_of, first_misrounded
 
+_MOST_SCANNED = 2048
 _FACTORS = 1, 2, 3, 4, 8, 64, 1000, 2**20
 _RELATIONS = {"==", "!=", "<", "<=", ">", ">="}
 
@@ -19,6 +20,7 @@ class Limits:
     def __init__(self, example: Mapping[Any, int]) -> None:
         self.example = example  # by symbol
         self.conditions: dict[Any, bool] = {}  # each with whether the author's code asked it
+        self._dropped: dict[Any, None] = {}  # which ask only whether some size is 1
         self.equal: dict[Any, Any] = {}  # the symbols that stand for others, or for numbers
 
     def settled(self, expression: Any) -> Any:
@@ -41,7 +43,10 @@ class Limits:
             ),
         )
         for part in parts:
-            self.add((sympy.Ge if kind == "Max" else sympy.Le)(chosen, part), is_authors=False)
+            condition = (sympy.Ge if kind == "Max" else sympy.Le)(chosen, part)
+            is_of_an_argument = isinstance(getattr(condition, "gts", None), sympy.Symbol)
+            if not (is_of_an_argument and _only_excludes_one(condition)):
+                self._keep(condition, is_authors=False)
         return chosen
 
     def fix(self, sizes: Iterable[Any]) -> None:
@@ -70,6 +75,7 @@ class Limits:
         if not getattr(condition, "free_symbols", None):
             return
         if not is_authors and (isinstance(condition, sympy.Ne) or _only_excludes_one(condition)):
+            self._dropped[condition] = None
             return
         if isinstance(condition, sympy.And):
             for part in condition.args:
@@ -80,6 +86,42 @@ class Limits:
             condition = self.settled(condition)
             if is_authors or not _only_excludes_one(condition):
                 self._keep(condition, is_authors)
+
+    def turning_points(self, symbol: Any) -> list[int]:
+        """Downwards from the example: each size at which another dropped condition fails."""
+        symbols = [*self.example]
+        sizes = range(min(self.example[symbol], _MOST_SCANNED), 1, -1)
+        points = [[n if x == symbol else self.example[x] for x in symbols] for n in sizes]
+        own = (self.settled(x) for x in self._dropped if symbol in x.free_symbols)
+        holds = (_where_it_holds(x, symbols, points) for x in own if x not in (True, False))
+        return sorted({sizes[x.argmin()] for x in holds if x.any() and not x.all()}, reverse=True)
+
+    def pinned(self) -> set[Any]:
+        """The sizes that are limited only since the example makes one inside 1."""
+        own = (x for x, is_authors in self.conditions.items() if not is_authors)
+        return {
+            x
+            for each in own
+            if isinstance(each, sympy.Eq) and each.rhs in (0, 1)
+            for x in each.free_symbols
+        }
+
+    def check_rounding(self, sizes: Iterable[Any]) -> None:
+        """A spec works out `int(0.7 * n)` exactly, and so differs from floats at some sizes."""
+        parts = (x for size in sizes for x in sympy.preorder_traversal(size))
+        for part in dict.fromkeys(x for x in parts if type(x).__name__ in ROUNDINGS):
+            if not part.atoms(sympy.Float):
+                continue
+            inner = {
+                x.args[0] for x in sympy.preorder_traversal(part) if type(x).__name__ == "ToFloat"
+            }
+            limit = first_misrounded(part, *inner) if len(inner) == 1 else 0
+            if limit is None:
+                continue
+            if all(x.subs(self.example) < limit for x in inner) and limit:
+                self._keep(self.settled(inner.pop() < limit), is_authors=True)
+            else:
+                self.fix([part])
 
     def drop_implied(self) -> None:
         """PyTorch's own code asks much that follows from the rest, but that SymPy cannot prove.

@@ -142,8 +142,18 @@ class Rehearsal:
                 module(*args, **kwargs)
             for each, path in paths.items():
                 self._find_changes(each, path, numbers[each], tensors[each])
-                if any(x is not buffers[each].get(k) for k, x in private.buffers_of(each).items()):
-                    self.tracked.add(each)
+                self._find_replacements(each, path, buffers[each])
+
+    def _find_replacements(self, module: nn.Module, path: str, before: dict[str, Any]) -> None:
+        for name, x in private.buffers_of(module).items():
+            if x is not before.get(name):
+                self.tracked.add(module)
+            if getattr(x, "shape", None) != getattr(before.get(name), "shape", None):
+                text = f"a call changes the shape of the buffer {name}. Make it in its final shape."
+                problem = Problem(path, frame_of(type(module).forward), text, module.training)
+                # One that is neither saved nor read is a table that each call can work out again.
+                self.changes[module, name] = problem
+                self.problems += [problem] * private.is_persistent(module, name)
 
     def _add_hooks(self, module: nn.Module, path: str) -> None:
         self.problems += [Problem(path, frame_of(x), _HOOK) for x in private.backward_hooks(module)]

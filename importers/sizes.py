@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import sympy
 
 _OPERATORS = {
@@ -15,6 +16,7 @@ _OPERATORS = {
     "Identity": "{}",
     "OpaqueUnaryFn_sqrt": "{} ** 0.5",
 }
+ROUNDINGS = {"TruncToInt": np.trunc, "FloorToInt": np.floor, "CeilToInt": np.ceil}
 
 
 class UnknownSizeError(Exception):
@@ -34,7 +36,7 @@ def code_of(size: Any, known: Mapping[Any, str]) -> str:
         if (ratio := size / whole).is_Rational and not whole.is_Symbol:
             return _scaled(code, ratio.p, ratio.q)
     kind = type(size).__name__
-    if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+    if kind in ROUNDINGS:
         top, bottom = _as_ratio(size.args[0])
         top = top + bottom - 1 if kind == "CeilToInt" else top
         return (
@@ -58,6 +60,17 @@ def code_of(size: Any, known: Mapping[Any, str]) -> str:
     if kind not in _OPERATORS:
         raise UnknownSizeError
     return f"({_OPERATORS[kind].format(*(code_of(part, known) for part in size.args))})"
+
+
+def first_misrounded(size: Any, inner: Any) -> int | None:
+    """The least value of `inner`, up to 2**20, at which our code for `size` is not Python's."""
+    given = {"n": np.arange(2**20)}
+    try:
+        exact, unrounded = (eval(code_of(x, {inner: "n"}), given) for x in (size, size.args[0]))
+    except UnknownSizeError:
+        return 0
+    differs = exact != ROUNDINGS[type(size).__name__](unrounded)
+    return int(differs.argmax()) if differs.any() else None
 
 
 def _scaled(code: str, top: int, bottom: int) -> str:

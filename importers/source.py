@@ -167,11 +167,22 @@ def _names_in(texts: Iterable[str]) -> set[str]:
     return {name.id for name in names if isinstance(name.ctx, ast.Load)}
 
 
-def _definitions_for(blocks: Sequence[str], copied: Mapping[str, Any]) -> list[str]:
+def own_names(specs: Iterable[Layer], functions: Mapping[str, Any]) -> set[str]:
+    """Those that the user's own code takes in the file."""
+    copied = dict(functions)
+    for spec in specs:
+        constructor_of(spec, copied)
+    return {*_definitions_for([*copied], copied)}
+
+
+def _definitions_for(blocks: Sequence[str], copied: Mapping[str, Any]) -> dict[str, str]:
     """The helpers and the user's own code that the blocks use, each before whatever uses it."""
     written: dict[str, str] = {}
 
     def add(name: str, thing: Any) -> None:
+        if any(thing is getattr(ops, each) for each in ops.__all__):
+            written[name] = f"{name} = ops.{name}"
+            return
         text = _without_annotations(thing) if thing in HELPERS.values() else _users_source(thing)
         written[name], module = "", inspect.getmodule(thing)
         for used in sorted(_names_in([text]) - written.keys()):
@@ -179,12 +190,14 @@ def _definitions_for(blocks: Sequence[str], copied: Mapping[str, Any]) -> list[s
                 inner
             ):
                 add(used, inner)
+            elif type(inner) in (bool, int, float, str) and used not in GLOBALS:
+                written[used] = f"{used} = {literal(inner)}"
         written[name] = written.pop(name) + text
 
     for name, thing in {**HELPERS, **copied}.items():
         if name in _names_in(blocks) and name not in written:
             add(name, thing)
-    return [*written.values()]
+    return written
 
 
 def file_text(
@@ -202,7 +215,7 @@ def file_text(
 
     blocks = [*map(laid_out, definitions)]
     blocks.append("\n".join(laid_out(f"{name} = {code}") for name, code in assignments.items()))
-    blocks[:0] = _definitions_for(blocks, copied)
+    blocks[:0] = _definitions_for(blocks, copied).values()
     if constants_file and "CONSTANTS" in _names_in(blocks):
         blocks.insert(
             0, f"CONSTANTS = load_file(Path(__file__).with_name({literal(constants_file)}))"

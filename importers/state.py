@@ -60,6 +60,11 @@ def on_copies(module: nn.Module, copy_of: Callable[[Any], Any] = _copy_of) -> It
         yield
 
 
+def holds_tensors(value: Any) -> bool:
+    entries = (x.values() if isinstance(x, dict) else x for x in _containers(value))
+    return any(isinstance(x, torch.Tensor) for own in entries for x in own)
+
+
 def numbers_in(module: nn.Module) -> dict[str, str]:
     """By attribute, as text: its own numbers, and the lengths of its containers."""
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import nn
 
@@ -20,6 +19,10 @@ from isolayer.spec import SpecError
 
 TOLERANCE = 1e-3  # of an array's largest entry
 _NOTHING = 1e-9  # An array that should be 0 is only rounding, which in float64 is far below this.
+_NOT_COPIED = (
+    "The spec's file gets your functions and classes, and the numbers and texts that they name. "
+    "Beside those they can use only `np`, `math` and isolayer's names, without `as`."
+)
 _STEPS = 1, 2, -1, -2, 4, 8, 16, 32, -32, 64
 _LOUD = 2.0**16  # A gradient of this size shows whether a backward pass clips it.
 
@@ -82,6 +85,10 @@ def _observed(
         if trial.is_repeated:
             later = results_of(_scaled(trial.arguments, dtype), False)
             found |= {f"result {at} of a second call": y for at, y in enumerate(later)}
+        if trial.is_repeated and trial.training:
+            module.eval()
+            later = results_of(_scaled(trial.arguments, dtype), False)
+            found |= {f"result {at} of an evaluation afterwards": y for at, y in enumerate(later)}
         # One that takes another shape is a table that each call can work out again.
         kept = {path: x for path, x in module.named_buffers() if x.shape == shapes.get(path)}
     return {**found, **{f"the buffer {path}": x.detach() for path, x in kept.items()}}
@@ -213,8 +220,7 @@ class Verifier:
         """None too if the spec refuses the call, which is no wrong result."""
         if sizes == self._sizes or not self._fits(sizes):
             return None
-        shapes = [[int(sympy.sympify(n).subs(sizes)) for n in x] for x in self._draft.shapes]
-        arguments = resized(self._example.arguments, shapes)
+        arguments = resized(self._example.arguments, self._draft.shapes_at(sizes))
         with contextlib.suppress(UnrunnableError):
             return self._difference(_Trial(arguments, training, with_gradients))
         return None
@@ -227,6 +233,15 @@ class Verifier:
         doubled = {symbol: 2 * size for symbol, size in self._sizes.items()}
         how = training, not training  # the gradients are most of the time
         return filter(None, [self._at(changed, *how) or self._at(doubled, *how)])
+
+    def limits_on_small_sizes(self) -> Iterator[Any]:
+        """A size inside may be 1 where no argument's is, and change what `squeeze` does."""
+        for symbol in self._sizes:
+            for size in self._draft.limits.turning_points(symbol):
+                seen = self._at(self._sizes | {symbol: size}, False)
+                if seen and seen.size > TOLERANCE:
+                    yield symbol >= size + 1
+                    break
 
     def sizes_that_differ_at_one(self, training: bool, known: Collection[Any] = ()) -> list[Any]:
         """Each is tried alone, then with each other, and then all at once."""
@@ -267,4 +282,7 @@ def _running_ours() -> Iterator[None]:
     try:
         yield
     except SpecError as error:
-        raise UnrunnableError(str(error)) from error
+        advice = f"\n{_NOT_COPIED}" if "NameError" in str(error) else ""
+        raise UnrunnableError(f"{error}{advice}") from error
+    except NameError as error:
+        raise UnrunnableError(f"{error}. {_NOT_COPIED}") from error

@@ -40,7 +40,6 @@ for _names, _entry in {
     "clamp": "ops.clip(x, min, max)",
     "leaky_relu": "ops.leaky_relu(x, negative_slope)",
     "where.self where.ScalarSelf where.ScalarOther where.Scalar": "ops.where(condition, x, other)",
-    "masked_fill": "ops.where(mask, value, x)",
 }.items():
     translates(_names, ELEMENTWISE)(_entry)
 
@@ -106,7 +105,15 @@ def _divide(op: Use) -> str:
         return "x // other" if op.rounding_mode else "x / other"
     if op.result.dtype.is_floating_point:
         return "ops.trunc(x / other)"
-    return "ops.sign(x * other) * (ops.abs(x) // ops.abs(other))"
+    return "ops.sign(x) * ops.sign(other) * (ops.abs(x) // ops.abs(other))"
+
+
+@translates("masked_fill", ELEMENTWISE)
+def _masked_fill(op: Use) -> str:
+    if isinstance(op.value, int | float) and not op.x.dtype.is_floating_point:
+        op.value = torch.tensor(op.value).to(op.x.dtype).item()
+    is_other = getattr(op.value, "dtype", op.x.dtype) != op.x.dtype
+    return f"ops.where(mask, value{'.astype(DTYPE)' * is_other}, x)"
 
 
 @translates("hardtanh", ELEMENTWISE)

@@ -137,13 +137,13 @@ def _resize(op: Use) -> str:
     op.sizes, op.cubic = [*op.result.shape[2:]], "cubic" in op.name
     # A whole factor is the ratio of the sizes, and any other may not be.
     op.factors = op.scale_factors if any(x % 1 for x in op.scale_factors or ()) else None
-    if "nearest" in op.name and "exact" not in op.name:
-        return "nearest(x, sizes, factors)" if op.factors else "nearest(x, sizes)"
-    if "exact" in op.name and op.factors:
-        raise UntranslatableError("its factor is no whole number")
+    if "nearest" in op.name:
+        op.factors = op.scale_factors
+        options = ", factors" * bool(op.factors) + ", shift=0.5" * ("exact" in op.name)
+        return f"nearest(x, sizes{options})"
     if op.align_corners or op.factors:
         return f"interpolated(x, sizes, {'None' if op.align_corners else 'factors'}, cubic=cubic)"
-    op.method = "nearest" if "exact" in op.name else "cubic" if op.cubic else "linear"
+    op.method = "cubic" if op.cubic else "linear"
     return "ops.resize(x, sizes, method)"
 
 

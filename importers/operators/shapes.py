@@ -191,6 +191,8 @@ def _scatter(op: Use) -> str:
 def _scatter_reduce(op: Use) -> str:
     if op.reduce == "prod" or not op.x.ndim:
         raise UntranslatableError("it multiplies, or its operand has no axes")
+    if op.reduce == "mean" and not op.x.dtype.is_floating_point:
+        raise UntranslatableError("it averages integers")
     op.dim %= op.x.ndim
     return "scatter_reduce(x, dim, index, src, reduce, include_self)"
 

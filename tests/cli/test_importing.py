@@ -82,3 +82,33 @@ def test_a_failed_import_writes_nothing(folder, capsys, arguments, message):
     assert main(["import", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert [file.name for file in folder.glob("*.*")] == ["original.py"]
+
+
+OWN_CODE = """
+import torch
+from isolayer import Layer, ops
+from isolayer import ops as aliased
+from isolayer.importers import Importer
+
+SLOPE = 2.0
+
+class Tanh(Layer):
+    def forward(self, x):
+        return {}.relu(x * SLOPE) / SLOPE
+
+importer = Importer({{torch.ops.aten.tanh: ops.tanh}}, {{"0": Tanh()}})
+
+def make():
+    return torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), torch.randn(2, 3)
+"""
+
+
+@pytest.mark.promises
+def test_the_copy_of_the_users_code_is_what_is_verified(folder, capsys):
+    (folder / "own.py").write_text(OWN_CODE.format("aliased"))
+    assert main(["import", "own.py:make", "-o", "spec.py"]) == 2
+    assert "without `as`" in capsys.readouterr().err
+    (folder / "own.py").write_text(OWN_CODE.format("ops"))
+    assert main(["import", "own.py:make", "-o", "spec.py"]) == 0
+    model = lower(run_file(folder / "spec.py").model, "numpy")
+    np.testing.assert_allclose(model([[-1, 0, 1]]), [[0, 0, np.tanh(1)]])

@@ -1,6 +1,7 @@
 """What no captured graph shows is refused or noted, with its place."""
 
 import random
+from argparse import Namespace
 
 import pytest
 import torch
@@ -43,6 +44,11 @@ def starts(self, x):
     return x - self.shift
 
 
+def grows(self, x):
+    self.bank = torch.cat([self.bank, x.detach()])
+    return x
+
+
 def seeds(self, x):
     torch.manual_seed(0)
     return x + torch.rand_like(x)
@@ -79,7 +85,8 @@ def with_gradient_hook():
         (lambda: module_of(averages, mean=torch.zeros(3)), "changes mean. Make it a buffer"),
         (lambda: module_of(counts, steps=0), "disagrees.*a call changes steps"),
         (lambda: module_of(lambda self, x: Clipped.apply(x)), "disagrees.*autograd.Function"),
-        (lambda: module_of(starts, shift=None), "disagrees.*of a second call"),
+        (lambda: module_of(starts, shift=None), "disagrees.*(second call|afterwards)"),
+        (lambda: module_of(grows, {"bank": X}), "changes the shape of the buffer bank"),
         (lambda: module_of(seeds), "it seeds PyTorch"),
         (with_view, "turned was worked out from a parameter once"),
         (with_shared_memory, "1.weight: it is another parameter than 0.weight"),
@@ -126,3 +133,13 @@ def test_a_refused_import_leaves_the_weights_alone():
     with pytest.raises(SpecError, match="a call changes the parameter weight"):
         imported(module, torch.arange(3))
     assert torch.equal(module.weight, before)
+
+
+def test_an_object_among_the_arguments_is_not_filled():
+    module, cache = (
+        module_of(lambda self, x, cache: cache.kept.append(x) or x + 1),
+        Namespace(kept=[]),
+    )
+    assert imported(module, X, cache) and cache.kept == []
+    with pytest.raises(SpecError, match="holds tensors in a Namespace"):
+        imported(module, X, Namespace(kept=[X]))
