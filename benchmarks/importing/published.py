@@ -41,17 +41,19 @@ MODELS: dict[str, tuple[str, Arguments]] = {
 }
 # transformers itself renames their arrays as it loads them, or ignores one.
 RENAMED = "google-bert/bert-base-uncased", "google/vit-base-patch16-224"
-WITH_SPARE_ARRAYS = ("google-t5/t5-small",)
+SPARE = {
+    "google-t5/t5-small": ["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"]
+}
 
 
-def difference_from_file(imported: Import, file: str, strict: bool) -> float:
-    """Of the written source, once it has loaded the published file with no `rename`."""
+def difference_from_file(imported: Import, file: str, spare: list[str]) -> float:
+    """Of the written source, once it has loaded the published file under its own names."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "spec.py")
         source.write_text(imported.draft.text("constants.safetensors"))
         save_file(imported.draft.constants, source.with_name("constants.safetensors"))
         spec = runpy.run_path(str(source))["model"]
-    loaded = state(load(lambda: lower(spec, "torch"), file, strict=strict))
+    loaded = state(load(lambda: lower(spec, "torch"), file, rename=dict.fromkeys(spare)))
     return max(np.abs(loaded[path] - x).max() for path, x in state(imported.model).items())
 
 
@@ -65,7 +67,7 @@ def agrees(name: str) -> bool:
     found = differences(imported.spec, module, arguments(True))
     if name not in RENAMED:
         file = huggingface_hub.hf_hub_download(name, "model.safetensors")
-        found["its file"] = difference_from_file(imported, file, name not in WITH_SPARE_ARRAYS)
+        found["its file"] = difference_from_file(imported, file, SPARE.get(name, []))
     shown = ", ".join(f"{backend} {gap:.0e}" for backend, gap in found.items())
     print(f"{name}: {seconds:.0f} s, {lines} lines; {shown}", flush=True)
     return all(gap <= LIMIT for gap in found.values())

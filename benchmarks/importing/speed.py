@@ -30,6 +30,11 @@ CASES: dict[str, tuple[str, str, Callable[[], torch.Tensor]]] = {
 }
 
 
+def loss_of(y: Any, log_softmax: Callable[..., Any]) -> Any:
+    """The cross-entropy where the class of each row is its number."""
+    return -log_softmax(y.reshape(len(y), -1), -1).diagonal().mean()
+
+
 def step_of(
     model: torch.nn.Module, x: torch.Tensor, result: str, rate: float = RATE
 ) -> Callable[[], float]:
@@ -37,7 +42,7 @@ def step_of(
 
     def step() -> float:
         optimizer.zero_grad()
-        (loss := model(x)[result].square().mean()).backward()
+        (loss := loss_of(model(x)[result], torch.log_softmax)).backward()
         optimizer.step()
         return loss.item()
 
@@ -47,7 +52,7 @@ def step_of(
 def losses_on_jax(spec: Layer, x: np.ndarray, result: str, rate: float) -> list[float]:
     def loss(params: Any, model: Any) -> Any:
         outputs, model = model.bind(params).apply(x, training=True)
-        return (outputs[result] ** 2).mean(), model
+        return loss_of(outputs[result], jax.nn.log_softmax), model
 
     @jax.jit
     def step(model: Any) -> Any:
@@ -74,7 +79,9 @@ def follows_on_jax(name: str, module: Any, spec: Layer, x: torch.Tensor, rate: f
 
 def small_resnet_follows() -> bool:
     torch.manual_seed(0)
-    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2])
+    config = transformers.ResNetConfig(
+        embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2], num_labels=10
+    )
     module, x = transformers.ResNetForImageClassification(config), torch.randn(8, 3, 32, 32)
     return follows_on_jax("a small ResNet", module, Importer().run(module, (x,), {}).spec, x, 0.01)
 
