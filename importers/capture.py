@@ -1,6 +1,7 @@
 """Captures one mode of a module as a graph of the table's operators, with its sizes open."""
 
 import contextlib
+import functools
 import io
 import logging
 from collections import Counter
@@ -93,9 +94,17 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
+def _with_fixed_statistics(norm: Callable[..., Any], *args: Any) -> tuple[torch.Tensor, ...]:
+    """The operator gives its mean and deviation no gradient, where its decomposition would."""
+    y, *statistics = norm(*args)
+    return y, *(x.detach() for x in statistics)
+
+
 def decompositions(kept: Collection[Any]) -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     table |= private.decompositions_of(*(getattr(torch.ops.aten, x) for x in _FURTHER.split()))
+    norm = torch.ops.aten.native_layer_norm.default
+    table[norm] = functools.partial(_with_fixed_statistics, table[norm])
     return {op: x for op, x in table.items() if op not in kept and not name_in_table(op)}
 
 

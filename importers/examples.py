@@ -145,12 +145,13 @@ def resized(arguments: dict[str, Any], shapes: Sequence[Sequence[int]]) -> dict[
     def in_shape(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
+        is_sorted = x.ndim == 1 and x.dtype == torch.int64 and bool((x[1:] >= x[:-1]).all())
         for axis, size in enumerate(next(remaining)):
             own, positions = max(x.shape[axis], 1), torch.arange(size)
             x = x.index_select(axis, positions % own)
             if x.is_floating_point():  # PyTorch would order the ties of a sort as it likes
                 shrinking = 1 - (positions // own) * (1 + axis) / 128
                 x = x * shrinking.view(-1, *[1] * (x.ndim - 1 - axis))
-        return x.clone()
+        return x.sort().values if is_sorted else x.clone()  # as offsets must be
 
     return tree_map(in_shape, arguments)

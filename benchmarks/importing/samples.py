@@ -34,6 +34,10 @@ ALIASES = """
     nn.functional.max_pool2d nn.functional.max_pool3d nn.functional.pad nn.functional.pdist
     nn.functional.relu nn.functional.scaled_dot_product_attention softmax fft.rfft __getitem__
 """
+# The samples' own function seeds PyTorch, for a dropout that is left out here.
+UNSEEDED = {
+    "nn.functional.scaled_dot_product_attention": torch.nn.functional.scaled_dot_product_attention
+}
 
 
 class Call(torch.nn.Module):
@@ -64,7 +68,7 @@ def outcomes(info: Any, count: int) -> Iterator[tuple[str, str]]:
     dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else torch.int64
     samples = [x for x in info.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]
     for sample in itertools.islice(samples, 0, None, -(-len(samples) // count) or 1):
-        call = Call(info.op, sample)
+        call = Call(UNSEEDED.get(info.name, info.op), sample)
         tensors = [x for x in tree_leaves(call.given) if torch.is_tensor(x)]
         if not tensors:
             continue

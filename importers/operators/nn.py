@@ -44,6 +44,12 @@ def _batch_norm(op: Use) -> str:
         op.only(0)
         op.n = op.x.shape[1]
         return "ops.batch_norm(x, ops.zeros(n), ops.ones(n), weight, bias, eps=eps)[0]"
+    if op.training and op.used & {1, 2}:  # the batch's own statistics
+        op.gives = [0, 3, 4, 1, 2]
+        axes = tuple(range(op.x.ndim - 1))
+        own = f"x.mean({axes})", f"ops.rsqrt(ops.var(x, {axes}) + eps)"
+        rest = ", ".join(f"ops.stop_gradient({code})" for code in own)
+        return f"(*ops.batch_norm({given}, momentum=momentum, eps=eps), {rest})"
     if op.training:
         op.only(0, 3, 4)
         return f"ops.batch_norm({given}, momentum=momentum, eps=eps)"

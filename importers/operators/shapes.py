@@ -177,6 +177,8 @@ def _gather(op: Use) -> str:
 
 @translates("scatter.src scatter.value scatter_add")
 def _scatter(op: Use) -> str:
+    if not op.x.ndim and op.name == "scatter_add" and op.index.shape == op.src.shape:
+        return "x + src.sum()"
     if not op.x.ndim:
         raise UntranslatableError("its operand has no axes")
     op.dim %= op.x.ndim

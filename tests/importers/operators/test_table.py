@@ -46,6 +46,7 @@ def others(x):
         functional.bilinear(x[:, :2], x[:, 2:4], x[:2, 4:].reshape(2, 2, 2)),
         (x + torch.arange(8) / 100).kthvalue(2, 1)[0],
         x.logcumsumexp(1),
+        *torch.native_layer_norm(x + torch.arange(8), (8,), None, None, 1e-5),
         torch.histc(x.detach(), 4, -1, 3),
     ]
 
@@ -80,3 +81,12 @@ def test_draws_have_the_originals_distributions():
     model, x = imported(module_of(draws), torch.ones(3)).model.eval(), torch.ones(40_000)
     for ours, theirs in zip(model(x), draws(None, x), strict=True):
         torch.testing.assert_close(torch.std_mean(ours), torch.std_mean(theirs), rtol=0.05, atol=0)
+
+
+@pytest.mark.slow
+def test_offsets_stay_in_order_at_other_sizes():
+    module, given = (
+        torch.nn.EmbeddingBag(9, 4),
+        (torch.tensor([1, 4, 2, 8, 5]), torch.tensor([0, 3])),
+    )
+    torch.testing.assert_close(imported(module, *given).model(*given), module(*given))
