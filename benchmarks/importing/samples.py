@@ -84,7 +84,7 @@ def outcomes(info: Any, count: int) -> Iterator[tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--samples", type=int, default=4, help="of each operator, evenly spread")
+    parser.add_argument("--samples", type=int, default=3, help="of each operator, evenly spread")
     options, totals = parser.parse_args(), collections.Counter[str]()
     warnings.simplefilter("ignore")
     infos = [x for x in op_db if (x.name in options.names if options.names else is_core(x))]
