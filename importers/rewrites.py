@@ -71,7 +71,7 @@ class IntricateSizeError(BaseException):
 
 
 def _check_sizes(result: Any) -> None:
-    """Padding to windows doubles an expression in each block, and SymPy would take hours."""
+    """Padding to windows doubles an expression in each block, and SymPy cannot keep up."""
     for size in (private.expression_of(n) for y in tensors_in(result) for n in y.shape):
         if not isinstance(size, int) and _count_of_terms(size) > _MOST_TERMS:
             raise IntricateSizeError

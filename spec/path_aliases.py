@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from isolayer.spec.errors import SpecError
-from isolayer.spec.ir.paths import Pairs, renamed
-from isolayer.spec.ir.values import items_of, join
+from isolayer.spec.ir.values import Pairs, items_of, join, renamed
 from isolayer.spec.path_names import declared_table
 from isolayer.spec.structure import (
     STRUCTURE,

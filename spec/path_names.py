@@ -6,9 +6,8 @@ from numbers import Number
 
 from isolayer.spec.errors import SpecError
 from isolayer.spec.fields import Tag
-from isolayer.spec.ir.paths import Pairs
 from isolayer.spec.ir.streams import STREAM
-from isolayer.spec.ir.values import MASK_SUFFIX, factors_of, items_of
+from isolayer.spec.ir.values import MASK_SUFFIX, Pairs, factors_of, items_of
 
 
 def declared_table(

@@ -23,10 +23,9 @@ from isolayer.spec.fields import EDITS, ArrayField, Tag, checked_initial, child,
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes
 from isolayer.spec.ir.context import entered
-from isolayer.spec.ir.paths import Pairs, renamed
 from isolayer.spec.ir.patterns import Statics, field_shape
 from isolayer.spec.ir.shapes import show
-from isolayer.spec.ir.values import factors_of, is_array, join
+from isolayer.spec.ir.values import Pairs, factors_of, is_array, join, renamed
 from isolayer.spec.methods import Method
 from isolayer.spec.path_names import checked_names
 

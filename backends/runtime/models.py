@@ -25,8 +25,7 @@ from isolayer.backends.runtime.setup import (
 )
 from isolayer.spec.errors import SpecError, warn_of_model
 from isolayer.spec.ir import dtypes
-from isolayer.spec.ir.paths import member_named
-from isolayer.spec.ir.values import Array, join
+from isolayer.spec.ir.values import Array, join, member_named
 
 Additions: TypeAlias = Iterator[tuple[str, Any]]  # modules, and `Added` arrays
 

@@ -19,8 +19,7 @@ import numpy as np
 from isolayer.spec.errors import Line, SpecError
 from isolayer.spec.initializer import Initializer
 from isolayer.spec.ir import dtypes, streams
-from isolayer.spec.ir.paths import Pairs, renamed
-from isolayer.spec.ir.values import Array, join
+from isolayer.spec.ir.values import Array, Pairs, join, renamed
 
 KERNEL_MODES = ("auto", "off", "require", "interpret")
 COMPUTE_DTYPES = ("bfloat16", "float16")

@@ -1,6 +1,6 @@
 """Plain values that specs and live models both handle: arrays, literals and dotted paths."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,11 +9,31 @@ from numpy.typing import NDArray
 from isolayer.spec.ir import dtypes
 
 Array: TypeAlias = NDArray[Any]  # of any dtype
+Pairs: TypeAlias = tuple[tuple[str, str], ...]  # a layer's `path_names` or `path_aliases`
 MASK_SUFFIX = "_mask"  # of a mask that an edit has added
 
 
 def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
+
+
+def renamed(names: Pairs, member: str) -> str:
+    """The path from a layer to an attribute, or to something inside one."""
+    if not names:
+        return member
+    attribute, _, rest = member.partition(".")
+    return join(dict(names).get(attribute, attribute), rest)
+
+
+def member_named(names: Pairs, children: Iterable[str], part: str) -> str:
+    """The member that the first part of a path stands for."""
+    for attribute, name in names:
+        entry = f"{attribute}.{part}"
+        if name == part:
+            return attribute
+        if not name and any(f"{child}.".startswith(f"{entry}.") for child in children):
+            return entry
+    return part
 
 
 def items_of(held: object) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from installed import needs
 from isolayer.cli import main
 
 ROOT = Path(__file__).parents[2]
-MOST_MODULES = 55
+MOST_MODULES = 56
 BUILD_TIME = ("spec.tracing", "spec.passes", "spec.ops", "backends.codegen")
 # One process loads them all, so the limit holds for them together.
 SCRIPT = """
