@@ -109,7 +109,8 @@ def _broadcast(name: str, x: Tensor, pattern: Pattern, names: dict[str, Any]) ->
     wanted: list[Any] = []
     for entry in pattern.entries:
         wanted += names[str(entry)] if is_group(entry) else [names.get(str(entry), entry)]
-    if same_shape(x.type.shape, tuple(wanted)):
+    is_known = not any(isinstance(size, str) for size in wanted)  # an absent argument may name one
+    if is_known and same_shape(x.type.shape, tuple(wanted)):
         return x
     if group_index((*x.type.shape, *wanted)) is not None:
         raise SpecError(

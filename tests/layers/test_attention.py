@@ -116,3 +116,9 @@ def test_only_a_layer_with_a_cache_decodes():
         lower(Parent(PLAIN, True), "numpy")
     with pytest.raises(SpecError, match="Name one of: decodes"):
         lower(Misspelled(PLAIN, True), "numpy")
+
+
+def test_the_reference_takes_a_whole_mask_without_a_context():
+    model = lower(layers.MultiHeadAttention(4, 2), "numpy")
+    x, mask = np.arange(24).reshape(2, 3, 4) / 24, np.tri(3, dtype=bool)
+    np.testing.assert_allclose(model(x, mask=np.tile(mask, (2, 2, 1, 1))), model(x, mask=mask))
