@@ -8,7 +8,7 @@ from isolayer.importers.operators.table import ELEMENTWISE, Entry, scaled, trans
 _SAME_NAME = """
     abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor hardsigmoid hardswish
     isfinite isinf isnan lgamma log log10 log1p log2 log_sigmoid mish reciprocal relu
-    relu6 rsqrt selu sigmoid sign signbit silu sin sinh sqrt square tan tanh trunc
+    relu6 rsqrt selu sigmoid signbit silu sin sinh sqrt square tan tanh trunc
 """
 _SAME_NAME_OF_TWO = "atan2 copysign hypot logaddexp maximum minimum"
 for _names, _entry in {
@@ -106,6 +106,13 @@ def _divide(op: Use) -> str:
     if op.result.dtype.is_floating_point:
         return "ops.trunc(x / other)"
     return "ops.sign(x) * ops.sign(other) * (ops.abs(x) // ops.abs(other))"
+
+
+@translates("sign", ELEMENTWISE)
+def _sign(op: Use) -> str:
+    """PyTorch's sign of NaN is 0."""
+    is_float = op.x.dtype.is_floating_point
+    return "ops.where(ops.isnan(x), 0, ops.sign(x))" if is_float else "ops.sign(x)"
 
 
 @translates("masked_fill", ELEMENTWISE)

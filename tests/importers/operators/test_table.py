@@ -90,3 +90,11 @@ def test_offsets_stay_in_order_at_other_sizes():
         (torch.tensor([1, 4, 2, 8, 5]), torch.tensor([0, 3])),
     )
     torch.testing.assert_close(imported(module, *given).model(*given), module(*given))
+
+
+@pytest.mark.promises
+def test_the_sign_of_nan_is_pytorchs():
+    spec = imported(module_of(lambda self, x: x.sign()), torch.randn(3)).spec
+    x = torch.tensor([math.nan, -2, 0, 3])
+    for backend in INSTALLED:
+        np.testing.assert_array_equal(lower(spec, backend)(x.numpy()), x.sign())
